@@ -1,0 +1,1 @@
+"""Detect hallucinations from inside a language model."""

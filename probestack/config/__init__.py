@@ -1,0 +1,1 @@
+"""Frozen, documented settings, filled by flags and by experiment files alike."""

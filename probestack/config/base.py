@@ -1,0 +1,39 @@
+"""What all settings share: they are frozen, documented, and refuse unknown keys."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from probestack.errors import ConfigError
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], where: str = "Settings") -> Self:
+        """Validate `values`, reporting every mistake in one `ConfigError`."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise ConfigError(f"{where}: {explain(error)}.") from None
+
+
+def explain(error: ValidationError) -> str:
+    """Put pydantic's findings in one line."""
+    return "; ".join(_explain_one(finding) for finding in error.errors())
+
+
+def _explain_one(finding: Mapping[str, Any]) -> str:
+    key = ".".join(str(part) for part in finding["loc"])
+    match finding["type"]:
+        case "extra_forbidden":
+            return f"'{key}' is not a known setting"
+        case "missing":
+            return f"'{key}' is required"
+        case "value_error":
+            reason = str(finding["ctx"]["error"]).rstrip(".")
+            return f"{key}: {reason}" if key else reason
+    expected = finding["msg"].removeprefix("Input ")
+    return f"'{key}' {expected[0].lower()}{expected[1:]}, not {finding['input']!r}"

@@ -1,0 +1,34 @@
+"""The errors that a user can act on. The command line prints them without a traceback."""
+
+from collections.abc import Iterable
+
+
+class ProbestackError(Exception):
+    """Base of every error below. The message says where, what came and what to do."""
+
+
+class ConfigError(ProbestackError, ValueError):
+    """A setting is unknown, malformed or at odds with another."""
+
+
+class DataError(ProbestackError, ValueError):
+    """Questions, answers or labels cannot be used as given."""
+
+
+class ModelError(ProbestackError, RuntimeError):
+    """A model cannot be found, loaded or captured."""
+
+
+class StoreError(ProbestackError, RuntimeError):
+    """A store lacks what was asked for, or cannot take what was offered."""
+
+
+class DamagedStoreError(StoreError):
+    """A committed file is missing, or is not what was written."""
+
+
+def listed(items: Iterable[object], most: int = 12) -> str:
+    """Join names for a message, cutting a long list short."""
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest if names else "none"

@@ -1,0 +1,1 @@
+"""Questions to prompts, decoding with capture, and labels."""
