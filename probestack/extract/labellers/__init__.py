@@ -1,0 +1,1 @@
+"""Labellers: they compare a response with its references and say whether it is hallucinated."""
