@@ -1,0 +1,69 @@
+"""The right answers in a cell, however they are written."""
+
+import ast
+import json
+import re
+import warnings
+from typing import Any
+
+from probestack.extract.questions.cells import CellError, as_text, name_key, shown
+
+# The fields that hold answers in TriviaQA, SQuAD and their like, the canonical one first.
+_ANSWER_FIELDS = ("value", "text", "answer", "aliases", "normalizedaliases")
+
+_QUOTED = r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\""""
+_BARE = r"-?\d++(?:\.\d++)?+|[Tt]rue|[Ff]alse|None|null|nan"
+_ITEM = re.compile(f"{_QUOTED}|{_BARE}", re.DOTALL)
+# numpy writes lists without commas, and Python would read ['a' 'b'] as ['ab'].
+_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM.pattern})(?:\s*+,\s*+|\s++|(?=\])))*+\]", re.DOTALL)
+_OPENS_LIKE_DATA = re.compile(r"""\[[\s\[{]*+['"]|\{\s*+(['"])\w++\1\s*+:""")
+_WORDS = {"true": True, "false": False, "none": None, "null": None, "nan": None}
+
+
+def as_references(cell: Any, separator: str | None = None) -> tuple[str, ...]:
+    """The answers in a cell, in order. An empty one is kept as "", so that positions hold."""
+    if isinstance(cell, str):
+        cell = _parse_text(as_text(cell) or "", separator)
+    return tuple(_flatten(cell))
+
+
+def _parse_text(text: str, separator: str | None) -> Any:
+    if _LIST.fullmatch(text):
+        return [_parse_item(item) for item in _ITEM.findall(text)]
+    if _OPENS_LIKE_DATA.match(text):
+        return _parse_literal(text)
+    return text.split(separator) if separator else text
+
+
+def _parse_item(item: str) -> Any:
+    if item[0] not in "'\"":
+        return _WORDS.get(item.lower(), item.removesuffix(".0"))
+    return _parse_literal(item) if "\\" in item else item[1:-1]
+
+
+def _parse_literal(text: str) -> Any:
+    """JSON comes first, as only it joins the two escapes that stand for one emoji."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            with warnings.catch_warnings(action="ignore"):  # of escapes such as \d
+                return parse(text)
+        except (ValueError, SyntaxError, TypeError, RecursionError):
+            continue
+    raise CellError(
+        f"{shown(text)} opens like a list or an object but is neither valid JSON nor Python; "
+        """write it as ["first", "second"]"""
+    )
+
+
+def _flatten(value: Any) -> list[str]:
+    if isinstance(value, list | tuple):
+        return [text for item in value for text in _flatten(item)]
+    if not isinstance(value, dict):
+        return [as_text(value) or ""]
+    fields = {name_key(str(name)): item for name, item in value.items()}
+    if fields and fields.keys().isdisjoint(_ANSWER_FIELDS):
+        raise CellError(
+            f"expected answers but found an object with the fields {', '.join(map(str, value))}; "
+            "name the right one by its dotted path with --references-column"
+        )
+    return _flatten([fields[name] for name in _ANSWER_FIELDS if name in fields])

@@ -1,0 +1,49 @@
+"""Train, validation and test splits that depend on nothing but each question and a seed."""
+
+from hashlib import blake2b
+
+import numpy as np
+import polars as pl
+
+
+def question_groups(questions: pl.Series) -> pl.Series:
+    """Hash each question so that repeats match despite case, spacing and punctuation."""
+    # Symbols stay, so that "2 + 2" and "2 × 2" are different questions.
+    plain = questions.str.normalize("NFKC").str.to_lowercase().str.replace_all(r"[\p{P}\s]+", " ")
+    digests = [
+        blake2b(text.encode(), digest_size=8).hexdigest() for text in plain.str.strip_chars()
+    ]
+    return pl.Series("group", digests, dtype=pl.String)
+
+
+def assign_splits(
+    groups: pl.Series,
+    given: pl.Series | None = None,
+    *,
+    test_share: float = 0.2,
+    validation_share: float = 0.2,
+    seed: int = 0,
+) -> pl.Series:
+    """Name each row's split. Rows of one group stay together, whatever other rows there are.
+
+    Rows that `given` puts in validation or test stay there. Whichever of those two splits it
+    lacks is carved from the other rows: test first, then validation from what is left.
+    """
+    draws = _uniform_draws(groups, seed)
+    splits = pl.repeat("train", len(groups), eager=True) if given is None else given
+    splits = splits.cast(pl.String).fill_null("train").alias("split")
+    for split, share, draw in [
+        ("test", test_share, draws[:, 0]),
+        ("validation", validation_share, draws[:, 1]),
+    ]:
+        if not (splits == split).any():
+            splits = splits.set((splits == "train") & pl.Series(draw < share), split)
+    return splits
+
+
+def _uniform_draws(groups: pl.Series, seed: int) -> np.ndarray:
+    """Two independent numbers in [0, 1) a row. polars' own hash changes between versions."""
+    digests = b"".join(
+        blake2b(f"{seed}:{group}".encode(), digest_size=8).digest() for group in groups
+    )
+    return np.frombuffer(digests, dtype="<u4").reshape(-1, 2) / 2**32
