@@ -1,0 +1,1 @@
+"""Batched decoding with capture. It imports only torch, transformers and numpy."""

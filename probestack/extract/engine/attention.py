@@ -1,0 +1,194 @@
+"""Attention over one copy of the shared prefix and a preallocated cache of each row's own tokens.
+
+The model sees a step's tokens packed into one sequence, with no padding and with explicit
+positions. It hands queries, keys and values to `attend`, which keeps the rows apart.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from probestack.extract.engine.architectures import Architecture
+
+# Queries of one row that are scored at once. It bounds the memory that a long prompt needs.
+_QUERY_BLOCK = 512
+
+
+def register_attention() -> str:
+    """Make `attend` known to transformers, and return the name to load models with."""
+    AttentionInterface.register("probestack", attend)
+    return "probestack"
+
+
+class Cache:
+    """Keys and values of the rows being decoded. Live rows fill the first slots, without gaps."""
+
+    def __init__(self, shape: Architecture, n_slots: int, n_tokens: int, like: Tensor) -> None:
+        # (layer, key or value, slot, kv_head, token, feature). Zeros, because a masked NaN is NaN.
+        self.data = like.new_zeros(
+            shape.n_layers, 2, n_slots, shape.n_kv_heads, n_tokens, shape.head_size
+        )
+
+    def move(self, source: int, target: int, n_tokens: int) -> None:
+        self.data[:, :, target, :, :n_tokens] = self.data[:, :, source, :, :n_tokens]
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Queries of neighbouring slots, padded to a rectangle and scored together."""
+
+    slots: slice
+    tokens: Tensor
+    """(row, query): places in the packed sequence. A short row repeats its last token."""
+    distance: Tensor
+    """(row, 1, query, 1, key): how far each key lies behind each query."""
+
+
+class Step:
+    """Where each token of one forward pass belongs.
+
+    Slot i of the first `len(cached)` holds `cached[i]` tokens and is fed one more. The slots
+    after those are new, and are fed whole prompts of `prompt_lengths`.
+    """
+
+    def __init__(
+        self,
+        cache: Cache,
+        prefix: Tensor | None,
+        cached: Sequence[int],
+        prompt_lengths: Sequence[int],
+    ) -> None:
+        self.cache = cache
+        self.prefix = prefix  # (layer, key or value, kv_head, token, feature)
+        self.n_continued = len(cached)
+        lengths = [1] * len(cached) + list(prompt_lengths)
+        self.slots = self._tensor([slot for slot, n in enumerate(lengths) for _ in range(n)])
+        self.offsets = self._tensor([*cached, *(i for n in prompt_lengths for i in range(n))])
+        self.positions = self.offsets + (0 if prefix is None else prefix.shape[3])
+        self.last_tokens = self._tensor(list(accumulate(lengths))) - 1
+        self._first_tokens = self.last_tokens - self._tensor(lengths) + 1
+
+        longest = max(prompt_lengths, default=0)
+        new = slice(len(cached), len(lengths))
+        self.prompt_tokens = self._tokens_of(new, range(longest))
+        self.groups = (
+            [self._group(slice(0, len(cached)), range(1), max(cached) + 1)] if cached else []
+        )
+        for start in range(0, longest, _QUERY_BLOCK):
+            stop = min(start + _QUERY_BLOCK, longest)
+            self.groups.append(self._group(new, range(start, stop), stop))
+        self.unpadding = self._unpadding()
+
+    def _tensor(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self.cache.data.device)
+
+    def _tokens_of(self, slots: slice, queries: range) -> Tensor:
+        places = self._first_tokens[slots, None] + self._tensor(queries)
+        return places.minimum(self.last_tokens[slots, None])
+
+    def _group(self, slots: slice, queries: range, n_keys: int) -> _Group:
+        tokens = self._tokens_of(slots, queries)
+        keys = torch.arange(n_keys, device=tokens.device)
+        return _Group(slots, tokens, self.offsets[tokens][:, None, :, None, None] - keys)
+
+    def _unpadding(self) -> Tensor:
+        """For each packed token, its first place among the groups' padded queries."""
+        padded = torch.cat([group.tokens.flatten() for group in self.groups])
+        places = torch.arange(len(padded), device=padded.device)
+        return torch.zeros_like(self.slots).scatter_reduce_(
+            0, padded, places, "amin", include_self=False
+        )
+
+
+@dataclass(frozen=True)
+class _Scoring:
+    window: int | None
+    softcap: float | None
+
+
+def attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    step: Step,
+    scaling: float,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """Transformers' attention interface. Inputs are (1, head, token, feature)."""
+    layer: Any = module.layer_idx
+    scoring = _Scoring(sliding_window, softcap)
+    keys, values = step.cache.data[layer]
+    keys[step.slots, :, step.offsets] = key[0].transpose(0, 1).to(keys.dtype)
+    values[step.slots, :, step.offsets] = value[0].transpose(0, 1).to(values.dtype)
+
+    # (token, kv_head, head of that kv_head, feature)
+    queries = (query[0].transpose(0, 1) * scaling).to(keys.dtype).unflatten(1, (key.shape[1], -1))
+    parts = [_attend_own(queries, keys, values, group, scoring) for group in step.groups]
+    output, mass = (
+        torch.cat(padded).index_select(0, step.unpadding) for padded in zip(*parts, strict=True)
+    )
+    if step.prefix is not None:
+        shared, shared_mass = _attend_prefix(queries, step.prefix[layer], step.positions, scoring)
+        output.lerp_(shared, torch.sigmoid(shared_mass - mass))
+    return output.to(value.dtype).flatten(1, 2)[None], None
+
+
+def _attend_own(
+    queries: Tensor, keys: Tensor, values: Tensor, group: _Group, scoring: _Scoring
+) -> tuple[Tensor, Tensor]:
+    n_keys = group.distance.shape[-1]
+    hidden = group.distance < 0
+    if scoring.window is not None:
+        hidden |= group.distance >= scoring.window
+    output, mass = _softmax_part(
+        queries[group.tokens].transpose(1, 2),
+        keys[group.slots, :, :n_keys],
+        values[group.slots, :, :n_keys],
+        hidden,
+        scoring.softcap,
+    )
+    return output.transpose(1, 2).flatten(0, 1), mass.transpose(1, 2).flatten(0, 1)
+
+
+def _attend_prefix(
+    queries: Tensor, prefix: Tensor, positions: Tensor, scoring: _Scoring
+) -> tuple[Tensor, Tensor]:
+    keys, values = prefix
+    hidden = None
+    if scoring.window is not None:
+        distance = positions[:, None, None] - torch.arange(keys.shape[1], device=keys.device)
+        hidden = distance >= scoring.window
+    output, mass = _softmax_part(queries.transpose(0, 1), keys, values, hidden, scoring.softcap)
+    return output.transpose(0, 1), mass.transpose(0, 1)
+
+
+def _softmax_part(
+    queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor | None, softcap: float | None
+) -> tuple[Tensor, Tensor]:
+    """Attend to some of the keys. Also returns the log of their softmax mass, to merge parts by.
+
+    Queries are (..., query, head, feature); keys and values are (..., key, feature).
+    """
+    by_head = queries.shape[-3:-1]
+    scores = (queries.flatten(-3, -2) @ keys.mT).float().unflatten(-2, by_head)
+    if softcap is not None:
+        scores.div_(softcap).tanh_().mul_(softcap)
+    if hidden is not None:
+        # Finite, so that a part with every key hidden gets no mass rather than NaN.
+        scores.masked_fill_(hidden, -1e30)
+    peak = scores.amax(-1, keepdim=True)
+    weights = scores.softmax(-1)
+    # The largest weight is exp(peak) over the mass, which saves a second pass of exponentials.
+    mass = peak - weights.amax(-1, keepdim=True).log()
+    output = weights.to(values.dtype).flatten(-3, -2) @ values
+    return output.float().unflatten(-2, by_head), mass

@@ -1,0 +1,111 @@
+"""Listening to a model's components, and reducing what they say on the device."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from probestack.extract.engine.architectures import Architecture
+from probestack.extract.engine.attention import Step
+from probestack.extract.engine.positions import EVERY_TOKEN, POSITIONS, Prompt, Token
+
+
+@dataclass(frozen=True)
+class Sites:
+    """What to capture. A state is one vector: each component's layers, side by side."""
+
+    architecture: Architecture
+    components: tuple[str, ...]
+    positions: tuple[str, ...]
+    layers: tuple[int, ...]
+
+    @property
+    def reductions(self) -> list[str]:
+        return [position for position in self.positions if position != EVERY_TOKEN]
+
+    @property
+    def width(self) -> int:
+        return len(self.layers) * sum(map(self._layer_width, self.components))
+
+    def _layer_width(self, component: str) -> int:
+        return prod(self.architecture.feature_shape(component))
+
+    def split(self, states: Tensor) -> dict[str, Tensor]:
+        """Views of (row, width) states by component, each (row, layer, *features)."""
+        widths = [len(self.layers) * self._layer_width(name) for name in self.components]
+        return {
+            name: part.unflatten(1, (len(self.layers), *self.architecture.feature_shape(name)))
+            for name, part in zip(self.components, states.split(widths, dim=1), strict=True)
+        }
+
+
+class Capture:
+    """The running value of every position, for each slot of a batch."""
+
+    def __init__(self, sites: Sites, n_slots: int, device: torch.device) -> None:
+        self.sites = sites
+        self.values = torch.empty(n_slots, len(sites.reductions), sites.width, device=device)
+        self.newest, self._previous, self.prompt_peak = torch.empty(
+            3, n_slots, sites.width, device=device
+        )
+
+    @contextmanager
+    def listening(self, model: nn.Module, step: Step) -> Iterator[None]:
+        """During one forward pass, keep each row's newest state and each new prompt's maximum."""
+        self.newest, self._previous = self._previous, self.newest
+        newest = self.sites.split(self.newest[: len(step.last_tokens)])
+        peaks = self.sites.split(self.prompt_peak[: len(step.prompt_tokens)])
+        with ExitStack() as hooks:
+            for component in self.sites.components:
+                for index, layer in enumerate(self.sites.layers):
+                    targets = newest[component][:, index], peaks[component][:, index]
+                    hook = partial(_keep, step, component == "attention", *targets)
+                    module = self.sites.architecture.module(model, component, layer)
+                    hooks.enter_context(module.register_forward_hook(hook))
+            yield
+
+    def start(self, slots: slice, prefix_peak: Tensor | None) -> None:
+        """Begin the rows whose prompts were just read."""
+        peak = self.prompt_peak[: slots.stop - slots.start]
+        if prefix_peak is not None:
+            torch.maximum(peak, prefix_peak, out=peak)
+        prompt = Prompt(self.newest[slots], peak)
+        for index, position in enumerate(self.sites.reductions):
+            self.values[slots, index] = POSITIONS[position].start(prompt)
+
+    def advance(self, counts: Sequence[int], least_likely: Sequence[bool]) -> None:
+        """Take in the answer token that each of the first slots was just fed."""
+        slots = slice(len(counts))
+        token = Token(
+            self.newest[slots],
+            self._previous[slots],
+            self.values.new_tensor(counts)[:, None],
+            self.values.new_tensor(least_likely, dtype=torch.bool)[:, None],
+        )
+        for index, position in enumerate(self.sites.reductions):
+            POSITIONS[position].advance(self.values[slots, index], token)
+
+    def move(self, source: int, target: int) -> None:
+        self.values[target] = self.values[source]
+        self.newest[target] = self.newest[source]
+
+
+def _keep(
+    step: Step,
+    reads_input: bool,
+    newest: Tensor,
+    peak: Tensor,
+    module: nn.Module,
+    inputs: tuple[Tensor, ...],
+    output: Any,
+) -> None:
+    states = (inputs[0] if reads_input else output).reshape(len(step.slots), *newest.shape[1:])
+    newest.copy_(states.index_select(0, step.last_tokens))
+    if len(peak):
+        prompts = states.index_select(0, step.prompt_tokens.flatten())
+        peak.copy_(prompts.unflatten(0, step.prompt_tokens.shape).amax(1))

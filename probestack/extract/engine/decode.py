@@ -1,0 +1,140 @@
+"""The decoding loop: greedy or teacher-forced, with capture, refilling rows as they finish."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from os.path import commonprefix
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from probestack.extract.engine.answers import Answer, Request, StopRule
+from probestack.extract.engine.batch import Batch, Prefix, Row
+from probestack.extract.engine.capture import Sites
+from probestack.extract.engine.positions import EVERY_TOKEN
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Bounds on one batch. They change speed and memory, and results only by rounding."""
+
+    rows: int = 128
+    prompt_tokens: int = 512
+    """Prompt tokens read in one step, unless a single prompt is longer."""
+    cache_bytes: int = 2 * 2**30
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """Answers and activations, in the order of the requests."""
+
+    answers: list[Answer]
+    activations: dict[tuple[str, str], np.ndarray]
+    """By (component, position): float32 (row or token, layer, *features)."""
+
+
+class Decoder:
+    """Decodes with one model, and remembers the last shared prefix between calls."""
+
+    def __init__(self, model: PreTrainedModel, sites: Sites, rule: StopRule, budget: Budget):
+        self.model = model
+        self.sites = sites
+        self.rule = rule
+        self.budget = budget
+        self._prefix = Prefix()
+
+    @torch.inference_mode()
+    def decode(
+        self, requests: Sequence[Request], on_rows_done: Callable[[int], object] = int
+    ) -> Decoded:
+        prefix = self._shared_prefix(requests)
+        rows = [
+            Row(index, request.prompt_ids[len(prefix.ids) :], request.given_ids)
+            for index, request in enumerate(requests)
+        ]
+        # Prompts that enter together are then alike in length, and lack of memory shows at once.
+        waiting = deque(sorted(rows, key=lambda row: -len(row.own_prompt)))
+        batch = self._empty_batch(prefix, rows)
+        values = torch.empty(len(rows), *batch.capture.values.shape[1:])
+
+        while waiting or batch.rows:
+            logits = batch.forward(self._admit(waiting, batch.n_slots - len(batch.rows)))
+            self._extend_answers(batch.rows, logits)
+            if retired := batch.retire(values):
+                on_rows_done(len(retired))
+        return Decoded([row.answer for row in rows], self._by_site(values, rows))
+
+    def _shared_prefix(self, requests: Sequence[Request]) -> Prefix:
+        # Found among tokens, not text, since a prefix tokenised alone may split differently.
+        # Each row keeps its last prompt token, whose logits start the answer.
+        heads: list[Any] = [tuple(request.prompt_ids[:-1]) for request in requests]
+        ids = tuple(commonprefix(heads))
+        if ids != self._prefix.ids:
+            self._prefix = self._read_prefix(ids) if ids else Prefix()
+        return self._prefix
+
+    def _read_prefix(self, ids: tuple[Any, ...]) -> Prefix:
+        batch = Batch(self.model, self.sites, Prefix(), n_slots=1, n_tokens=len(ids))
+        batch.forward([Row(0, ids)])
+        return Prefix(ids, batch.cache.data[:, :, 0], batch.capture.prompt_peak[0].clone())
+
+    def _empty_batch(self, prefix: Prefix, rows: Sequence[Row]) -> Batch:
+        n_tokens = max(
+            len(row.own_prompt)
+            + (self.rule.max_new_tokens if row.given_ids is None else len(row.given_ids))
+            for row in rows
+        )
+        token_bytes = self.sites.architecture.cache_values_per_token() * self.model.dtype.itemsize
+        affordable = max(1, self.budget.cache_bytes // (n_tokens * token_bytes))
+        n_slots = min(len(rows), self.budget.rows, affordable)
+        return Batch(self.model, self.sites, prefix, n_slots, n_tokens)
+
+    def _admit(self, waiting: deque[Row], free_slots: int) -> list[Row]:
+        admitted: list[Row] = []
+        n_tokens = 0
+        while waiting and len(admitted) < free_slots:
+            n_tokens += len(waiting[0].own_prompt)
+            if admitted and n_tokens > self.budget.prompt_tokens:
+                break
+            admitted.append(waiting.popleft())
+        return admitted
+
+    def _extend_answers(self, rows: Sequence[Row], logits: Tensor) -> None:
+        given = torch.tensor([_next_given(row) for row in rows], device=logits.device)
+        logits = logits.float()
+        tokens = torch.where(given >= 0, given, logits.argmax(-1))
+        logprobs = logits.log_softmax(-1)
+        chosen = logprobs.gather(1, tokens[:, None])[:, 0]
+        entropies = -torch.linalg.vecdot(logits.softmax(-1), logprobs)
+        # One transfer a step. Float32 holds every token id below 2**24 exactly.
+        news = torch.stack([tokens.float(), chosen, entropies], dim=1).tolist()
+        for row, (token, logprob, entropy) in zip(rows, news, strict=True):
+            if row.answer.finish_reason is not None:
+                continue
+            if row.given_ids is None:
+                row.answer.extend(int(token), logprob, entropy, self.rule)
+            elif row.n_fed < len(row.given_ids):
+                row.answer.append(int(token), logprob, entropy)
+            else:
+                row.answer.finish_reason = "given"
+
+    def _by_site(self, values: Tensor, rows: Sequence[Row]) -> dict[tuple[str, str], np.ndarray]:
+        states = dict(zip(self.sites.reductions, values.unbind(1), strict=True))
+        if EVERY_TOKEN in self.sites.positions:
+            tokens = [state[None] for row in rows for state in row.token_states]
+            states[EVERY_TOKEN] = torch.cat([torch.empty(0, self.sites.width), *tokens])
+        return {
+            (component, position): part.numpy()
+            for position, position_states in states.items()
+            for component, part in self.sites.split(position_states).items()
+        }
+
+
+def _next_given(row: Row) -> int:
+    """The next token of a given answer, or a negative number where the model chooses."""
+    if row.given_ids is None or row.n_fed >= len(row.given_ids):
+        return -1
+    return row.given_ids[row.n_fed]
