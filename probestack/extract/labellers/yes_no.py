@@ -13,6 +13,7 @@ _GAP = r"[\W_]"
 _WORD = r"([^\W_]+)"
 # "No one knows" and "True Grit is a western" open with a word that is no verdict.
 _ALONE = r"(?![^\S\n]*[^\W_]|-\w)"
+_OPENING_VERDICT = rf"yes\b|no(?= (?:it|he|she|they|because)\b)|(?:no|true|false){_ALONE}"
 
 
 def _word_after(phrase: str) -> re.Pattern[str]:
@@ -24,10 +25,7 @@ _PATTERNS_BY_PRIORITY = (
     _word_after(VERDICT_PHRASE),
     _word_after("the answer is"),
     _word_after("the final answer is"),
-    re.compile(
-        rf"\A{_GAP}*(?:answer{_GAP}+)?(yes\b|no(?= (?:it|he|she|they|because)\b)|\w+?{_ALONE})",
-        re.I,
-    ),
+    re.compile(rf"\A{_GAP}*(?:answer{_GAP}+)?({_OPENING_VERDICT})", re.I),
 )
 
 
