@@ -44,6 +44,6 @@ def assign_splits(
 def _uniform_draws(groups: pl.Series, seed: int) -> np.ndarray:
     """Two independent numbers in [0, 1) a row. polars' own hash changes between versions."""
     digests = b"".join(
-        blake2b(f"{seed}:{group}".encode(), digest_size=8).digest() for group in groups
+        blake2b(f"{seed}:{group}".encode(), digest_size=8).digest() for group in groups.to_list()
     )
     return np.frombuffer(digests, dtype="<u4").reshape(-1, 2) / 2**32

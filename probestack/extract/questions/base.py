@@ -106,7 +106,7 @@ class Table:
             column = pl.Series(name, cells, dtype=dtype, strict=False)
             # An integer too large for 64 bits has become null.
             if column.null_count() == cells.count(None):
-                return column
+                return column.fill_nan(None) if float in kinds else column
         try:
             return pl.Series(name, [as_text(cell) for cell in cells], dtype=pl.String)
         except CellError:

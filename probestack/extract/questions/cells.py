@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
@@ -37,6 +38,9 @@ def as_text(cell: Any) -> str | None:
             raise CellError(TOO_LONG)
         if "\r" in cell:
             cell = cell.replace("\r\n", "\n").replace("\r", "\n")
+        if not cell.isascii():
+            # Text that looks the same must give the same tokens, matches and ids.
+            cell = unicodedata.normalize("NFC", cell).replace("\xa0", " ").replace("\ufeff", "")
         return cell.strip() or None
     match cell:
         case None:

@@ -6,16 +6,12 @@ from probestack.config.data import ReadOptions
 from probestack.errors import ConfigError, DataError, listed
 from probestack.extract.questions.base import Table
 from probestack.extract.questions.cells import name_key
-from probestack.extract.questions.grid import Header, numbered_name
+from probestack.extract.questions.grid import Header, is_written_list
 
-_REFERENCES = " ".join(
-    [
-        *(
-            f"{kind}answer {kind}answers"
-            for kind in ("", "gold", "golden", "correct", "best", "expected", "true", "reference")
-        ),
-        "reference references aliases answeraliases groundtruth groundtruths gold target targets",
-    ]
+_KINDS_OF_ANSWER = ("", "gold", "golden", "correct", "best", "expected", "true", "reference")
+_REFERENCES = (
+    "reference references aliases answeraliases groundtruth groundtruths gold target targets "
+    + " ".join(f"{kind}answer {kind}answers" for kind in _KINDS_OF_ANSWER)
 )
 
 # For each role, ranks of names as `name_key` gives them. Two columns of one rank are ambiguous.
@@ -67,9 +63,9 @@ def choose_columns(table: Table, options: ReadOptions) -> Roles:
         if role in unset and (column := _guess(table, role, ranks, roles)):
             roles[role] = column
 
-    headless_pair = list(table.columns) == [numbered_name(0), numbered_name(1)]
-    guess("question", [["column1"]] if headless_pair else _USUAL_NAMES["question"])
-    guess("references", [["column2"]] if headless_pair else _USUAL_NAMES["references"])
+    headless = _is_question_and_list(table)
+    guess("question", [["column1"]] if headless else _USUAL_NAMES["question"])
+    guess("references", [["column2"]] if headless else _USUAL_NAMES["references"])
     guess("response", _USUAL_NAMES["response"] if "question" in roles else _STATEMENT_NAMES)
     for role in ("id", "context", "split", *(["label"] if "response" in roles else [])):
         guess(role, _USUAL_NAMES[role])
@@ -81,6 +77,12 @@ def choose_columns(table: Table, options: ReadOptions) -> Roles:
 
 def _named(options: ReadOptions, role: str) -> str | None:
     return getattr(options, f"{role}_column")
+
+
+def _is_question_and_list(table: Table) -> bool:
+    """The one layout without a header that is safe to guess, as in TriviaQA's and NQ's TSV."""
+    columns = table.columns
+    return list(columns) == ["column_1", "column_2"] and is_written_list(columns["column_2"][0])
 
 
 def _find_named(table: Table, role: str, name: str) -> str:

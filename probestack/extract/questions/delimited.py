@@ -12,6 +12,8 @@ from probestack.extract.questions.grid import HEADER_SEARCH_ROWS, Header, Row, g
 
 _DELIMITERS = "\t,;|"
 _SAMPLE_CHARACTERS = 100_000
+# A row of these alone is blank, a rule, a Markdown fence or the end mark of DOS.
+_DECORATION = " \t\n\xa0-=:`\x1a"
 
 
 def read_delimited(name: str, text: str, header: Header) -> Table:
@@ -37,7 +39,8 @@ def _fit(sample: str, delimiter: str, header: Header) -> tuple[int, bool, int]:
         # A lone column ties, and the tab wins, which leaves the commas in its questions alone.
         return score, any(len(row) > 1 and header.score(row) == score for row in rows), 0
     widths = Counter(len(row) for row in rows if len(row) > 1)
-    return 0, False, max(widths.values(), default=0)
+    even_rows = max(widths.values(), default=0)
+    return 0, False, even_rows if even_rows >= len(rows) / 2 else 0
 
 
 def _split(name: str, text: str, delimiter: str, *, quoted: bool) -> tuple[list[Row], list[int]]:
@@ -65,7 +68,7 @@ def _split(name: str, text: str, delimiter: str, *, quoted: bool) -> tuple[list[
 
 
 def _has_text(row: list[str]) -> bool:
-    return any(map(str.strip, row))
+    return bool("".join(row).strip(_DECORATION))
 
 
 def _explain(error: csv.Error) -> str:

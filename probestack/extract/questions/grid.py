@@ -1,5 +1,6 @@
 """From rows of cells, as a spreadsheet shows them, to named columns: where is the header?"""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -37,12 +38,12 @@ class Header:
         return max(map(self.score, rows), default=0)
 
 
-def numbered_name(position: int) -> str:
-    return f"column_{position + 1}"
-
-
 def is_filled(cell: Any) -> bool:
     return bool(cell.strip()) if isinstance(cell, str) else cell is not None
+
+
+def is_written_list(cell: Any) -> bool:
+    return isinstance(cell, str) and cell.lstrip().startswith(("['", '["'))
 
 
 def width(row: Row) -> int:
@@ -62,8 +63,8 @@ def grid_table(
     titles = rows[top] if has_header else ()
     body = Table(name, {}, numbers[start:], "row" if typed else "line", typed)
     if not typed and rows:
-        _refuse_extra_cells(body, rows[start:], len(rows[top]))
-    columns = _name_columns(name, titles, zip_longest(*rows[start:]))
+        _refuse_extra_cells(body, rows[start:], rows[top])
+    columns = _name_columns(name, titles, rows[start:])
     table = Table(name, columns, body.numbers, body.unit, typed)
     if top:
         table = table.noting(f"skipped what stands above {table.unit} {numbers[top]}")
@@ -77,29 +78,30 @@ def _find_top(rows: list[Row], header: Header) -> tuple[int, bool]:
         return scores.index(max(scores)), True
     top = next((index for index, row in enumerate(rows) if sum(map(is_filled, row)) > 1), 0)
     # No column is called ['Paris'], so such a row is data.
-    holds_list = any(str(cell).lstrip().startswith(("['", '["')) for cell in rows[top])
-    return top, not (header.absent or holds_list)
+    return top, not (header.absent or any(map(is_written_list, rows[top])))
 
 
-def _refuse_extra_cells(table: Table, rows: list[Row], expected: int) -> None:
+def _refuse_extra_cells(table: Table, rows: list[Row], first: Row) -> None:
+    """An unquoted separator moves every later cell, even if only an empty one falls off the end."""
+    expected = len(first)
+    lengths = Counter(map(len, rows))
+    # Some programs end every row but the header with a separator.
+    usual = max(lengths, key=lambda length: (lengths[length], -length), default=0)
     for index, row in enumerate(rows):
-        if len(row) > expected and width(row) > expected:
+        if len(row) > expected and (len(row) > usual or width(row) > width(first)):
             raise DataError(
-                f"{table.place(index)}: expected {expected} cells but found {width(row)}, the "
-                f"last being {shown(row[width(row) - 1])}; put double quotes around a cell that "
-                "holds the separator."
+                f"{table.place(index)}: expected {expected} cells but found {len(row)} in "
+                f"{shown(list(row))}; put double quotes around a cell that holds the separator."
             )
 
 
-def _name_columns(name: str, titles: Row, columns: Iterable[Row]) -> dict[str, Row]:
+def _name_columns(name: str, titles: Row, rows: list[Row]) -> dict[str, Row]:
     named: dict[str, Row] = {}
-    columns = list(columns)
-    empty = (None,) * (len(columns[0]) if columns else 0)
-    for position, (title, cells) in enumerate(zip_longest(titles, columns)):
-        cells = cells or empty
+    for position, title in zip_longest(range(max(map(len, [titles, *rows]))), titles):
+        cells = [row[position] if position < len(row) else None for row in rows]
         if not is_filled(title) and not any(map(is_filled, cells)):
             continue
-        title = " ".join(str(title).split()) if is_filled(title) else numbered_name(position)
+        title = " ".join(str(title).split()) if is_filled(title) else f"column_{position + 1}"
         if named.get(title, cells) != cells:
             raise DataError(f"{name}: two different columns are named '{title}'; rename one.")
         named[title] = cells

@@ -1,6 +1,9 @@
 """A whole question set: its inputs joined, with an id and a split for every row."""
 
-from collections.abc import Collection, Mapping
+import gc
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from hashlib import blake2b
 
@@ -50,9 +53,27 @@ class QuestionSet:
 
 
 def read_questions(data: DataConfig) -> QuestionSet:
-    parts = [
-        part for split, source in data.sources().items() for part in open_source(source, split)
-    ]
+    """Read every input of `data`. Bad input raises `DataError` or `ConfigError`."""
+    with _collector_paused():
+        sources = data.sources().items()
+        return _assemble(
+            [part for split, source in sources for part in open_source(source, split)], data
+        )
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Searching millions of new cells for reference cycles would take a quarter of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _assemble(parts: list[Part], data: DataConfig) -> QuestionSet:
     frames: list[pl.DataFrame] = []
     notes: list[str] = []
     for part in parts:
@@ -60,7 +81,9 @@ def read_questions(data: DataConfig) -> QuestionSet:
         notes += part_notes
         if any(frame["id"].is_in(earlier["id"].implode()).any() for earlier in frames):
             frame = frame.with_columns(id=f"{part.split}:" + pl.col("id"))
-            notes.append(f"The {part.split} ids occur in another split, so get '{part.split}:'.")
+            notes.append(
+                f"Ids repeat across splits, so '{part.split}:' is put before that split's."
+            )
         frames.append(frame)
     rows = _with_input(_with_splits(_join(frames), data))
     _refuse_repeated_ids(rows["id"])
@@ -98,10 +121,17 @@ def _derived_ids(rows: pl.DataFrame, split: str | None) -> pl.Series:
         pl.col("references").list.join("\x1f"),
     ]
     contents = rows.select(pl.concat_str(fields, separator="\x1e")).to_series()
-    digests = [blake2b(content.encode(), digest_size=8).hexdigest() for content in contents]
-    count = pl.int_range(1, pl.len() + 1).over("id")
-    numbered = pl.when(count > 1).then(pl.format("{}-{}", "id", count)).otherwise("id")
-    return pl.DataFrame({"id": digests}).select(numbered).to_series()
+    digests = [
+        blake2b(content.encode(), digest_size=8).hexdigest() for content in contents.to_list()
+    ]
+    ids = pl.Series(digests)
+    counts: Counter[str] = Counter()
+    for row in ids.is_duplicated().arg_true():
+        digest = digests[row]
+        counts[digest] += 1
+        if counts[digest] > 1:
+            digests[row] = f"{digest}-{counts[digest]}"
+    return pl.Series(digests) if counts else ids
 
 
 def _with_splits(rows: pl.DataFrame, data: DataConfig) -> pl.DataFrame:

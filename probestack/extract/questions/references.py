@@ -23,13 +23,16 @@ _WORDS = {"true": True, "false": False, "none": None, "null": None, "nan": None}
 def as_references(cell: Any, separator: str | None = None) -> tuple[str, ...]:
     """The answers in a cell, in order. An empty one is kept as "", so that positions hold."""
     if isinstance(cell, str):
-        cell = _parse_text(as_text(cell) or "", separator)
+        text = as_text(cell) or ""
+        if not separator and not text.startswith(("[", "{")):
+            return (text,)
+        cell = _parse_text(text, separator)
     return tuple(_flatten(cell))
 
 
 def _parse_text(text: str, separator: str | None) -> Any:
     if _LIST.fullmatch(text):
-        return [_parse_item(item) for item in _ITEM.findall(text)]
+        return list(map(_parse_item, _ITEM.findall(text)))
     if _OPENS_LIKE_DATA.match(text):
         return _parse_literal(text)
     return text.split(separator) if separator else text
@@ -57,7 +60,10 @@ def _parse_literal(text: str) -> Any:
 
 def _flatten(value: Any) -> list[str]:
     if isinstance(value, list | tuple):
-        return [text for item in value for text in _flatten(item)]
+        try:
+            return [as_text(item) or "" for item in value]
+        except CellError:
+            return [text for item in value for text in _flatten(item)]
     if not isinstance(value, dict):
         return [as_text(value) or ""]
     fields = {name_key(str(name)): item for name, item in value.items()}

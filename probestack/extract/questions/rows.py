@@ -47,6 +47,9 @@ def question_rows(table: Table, options: ReadOptions) -> tuple[pl.DataFrame, tup
             f"{table.name}: {shown(getattr(error, 'object', ''))} holds half of a \\u escape "
             "pair; correct it."
         ) from None
+    used = {*others.columns, *roles.values(), *(path.partition(".")[0] for path in roles.values())}
+    if dropped := [name for name in table.columns if name and name not in used]:
+        table = table.noting(f"not kept, being nested or too long: {listed(dropped)}")
     if "question" in roles and "label" not in roles:
         table = _noting_doubtful_references(table, roles, rows["references"], options)
     return rows.with_columns(

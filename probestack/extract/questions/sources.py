@@ -35,7 +35,10 @@ def open_source(source: Source, split: str | None) -> list[Part]:
     if preset:
         unset = {key: text for key, text in preset.options.items() if getattr(source, key) is None}
         source = source.model_copy(update=unset)
-    name, contents = _locate(source, preset)
+    try:
+        name, contents = _locate(source, preset)
+    except OSError as error:
+        raise DataError(f"{source.path}: cannot be read ({error.strerror}).") from None
     if not isinstance(contents, Mapping):
         if source.hub_split:
             raise ConfigError(f"{name}: a single table has no splits; remove 'hub_split'.")

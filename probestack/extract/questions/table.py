@@ -83,7 +83,7 @@ def _read_text(path: Path, encoding: str | None) -> str:
         ) from None
     except UnicodeError as error:
         raise DataError(
-            f"{path}: expected {encoding or 'UTF-8'} text ({error}); save the file as UTF-8, or "
+            f"{path}: the text is not {encoding or 'UTF-8'} ({error}); save the file as UTF-8, or "
             "name its encoding with --encoding, such as cp1252 or utf-16."
         ) from None
 
