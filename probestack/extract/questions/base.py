@@ -103,10 +103,10 @@ class Table:
         kinds = set(map(type, cells)) - {type(None)}
         if kinds in ({bool}, {int}, {float}, {int, float}):
             dtype = pl.Boolean if bool in kinds else pl.Float64 if float in kinds else pl.Int64
-            column = pl.Series(name, cells, dtype=dtype, strict=False)
+            column = pl.Series(cells, dtype=dtype, strict=False)
             # An integer too large for 64 bits has become null.
             if column.null_count() == cells.count(None):
-                return column.fill_nan(None) if float in kinds else column
+                return (column.fill_nan(None) if float in kinds else column).alias(name)
         try:
             return pl.Series(name, [as_text(cell) for cell in cells], dtype=pl.String)
         except CellError:

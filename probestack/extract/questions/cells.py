@@ -47,11 +47,11 @@ def as_text(cell: Any) -> str | None:
             return None
         case bool():
             return "yes" if cell else "no"
-        case float():
-            return None if math.isnan(cell) else f"{Decimal(repr(cell)):f}".removesuffix(".0")
+        case float() | Decimal():
+            return None if math.isnan(cell) else f"{Decimal(str(cell)).normalize():f}"
         case datetime():
             return str(cell.date() if cell.time() == time() else cell)
-        case int() | Decimal() | date() | time() | timedelta():
+        case int() | date() | time() | timedelta():
             return str(cell)
     raise CellError(
         f"expected one value, not {shown(cell)}; name another column, or a nested one by its "

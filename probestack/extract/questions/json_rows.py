@@ -12,6 +12,8 @@ from probestack.extract.questions.cells import CellError, name_key, shown
 from probestack.extract.questions.grid import Header
 
 _SPACE = re.compile(r"[\s\ufeff]*")
+# Every key becomes a column, so rows keyed by their ids would take quadratic memory.
+_MAX_KEYS = 1_000
 
 
 def read_json(name: str, text: str, header: Header) -> Table:
@@ -104,4 +106,9 @@ def _table_of_objects(name: str, items: list[Any], numbers: Sequence[int], unit:
                 f'{shown(item)}; write each row as {{"name": value, ...}}.'
             )
     keys = dict.fromkeys(key for item in items for key in item)
+    if len(keys) > _MAX_KEYS:
+        raise DataError(
+            f"{name}: expected at most {_MAX_KEYS:,} field names but found {listed(keys, most=3)}; "
+            "write the rows as a list of objects with the same fields."
+        )
     return Table(name, {key: [item.get(key) for item in items] for key in keys}, numbers, unit)

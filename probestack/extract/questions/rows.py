@@ -33,19 +33,15 @@ def question_rows(table: Table, options: ReadOptions) -> tuple[pl.DataFrame, tup
         raise DataError(f"{table.name}: expected rows of questions but found none.")
     roles = choose_columns(table, options)
     table = table.noting(", ".join(f"{role} from '{column}'" for role, column in roles.items()))
-    if options.where:
-        table = _matching(table, options.where)
-    table = _without_empty(table, roles)
-    references = _read_references(table, roles, options.references_separator)
     try:
-        rows = _read_roles(table, roles, options).with_columns(
-            references=pl.Series(pa.array(references, pa.large_list(pa.large_string())))
-        )
+        if options.where:
+            table = _matching(table, options.where)
+        table = _without_empty(table, roles)
+        rows = _read_roles(table, roles, options)
         others = _plain_columns(table, without=list(roles.values()))
-    except UnicodeError as error:
+    except UnicodeEncodeError as error:
         raise DataError(
-            f"{table.name}: {shown(getattr(error, 'object', ''))} holds half of a \\u escape "
-            "pair; correct it."
+            f"{table.name}: {shown(error.object)} holds half of a \\u escape pair; correct it."
         ) from None
     used = {*others.columns, *roles.values(), *(path.partition(".")[0] for path in roles.values())}
     if dropped := [name for name in table.columns if name and name not in used]:
@@ -63,6 +59,7 @@ def _read_roles(table: Table, roles: Roles, options: ReadOptions) -> pl.DataFram
 
     ids = read("id", as_text)
     refuse_repeated_ids(table, ids, "make the ids unique, or pass --id-column '' to derive them")
+    references = _read_references(table, roles, options.references_separator)
     labels = pl.Series(read("label", as_boolean), dtype=pl.Boolean)
     texts = {
         "id": ids,
@@ -73,6 +70,8 @@ def _read_roles(table: Table, roles: Roles, options: ReadOptions) -> pl.DataFram
     }
     return pl.DataFrame(texts, schema=dict.fromkeys(texts, pl.String)).with_columns(
         pl.col("question").fill_null(""),
+        # pyarrow builds a column of lists many times faster than polars does.
+        references=pl.Series(pa.array(references, pa.large_list(pa.large_string()))),
         hallucinated=~labels if options.label_means == "true" else labels,
     )
 

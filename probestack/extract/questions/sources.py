@@ -58,7 +58,7 @@ def _locate(source: Source, preset: Preset | None) -> tuple[str, Any]:
         return f"The {type(source.path).__name__}", source.path
     if preset:
         return preset.hub_id, load_splits(preset.hub_id, source.subset)
-    path = Path(source.path).expanduser()
+    path = Path(source.path).expanduser() if source.path.startswith("~/") else Path(source.path)
     if path.is_file():
         return str(path), [path]
     if path.is_dir():

@@ -47,7 +47,7 @@ def read_table(
 def read_verdicts(path: str | Path, *, encoding: str | None = None) -> pl.DataFrame:
     """Read the columns `id` (unique text) and `hallucinated` (null where the cell is empty)."""
     header = Header(needed=frozenset({"id", "hallucinated"}))
-    table = read_table(Path(path).expanduser(), header, encoding=encoding)
+    table = read_table(Path(path), header, encoding=encoding)
     id_column, verdict_column = table.find("id"), table.find("hallucinated")
     if id_column is None or verdict_column is None:
         raise DataError(
