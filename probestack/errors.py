@@ -19,12 +19,30 @@ class ModelError(ProbestackError, RuntimeError):
     """A model cannot be found, loaded or captured."""
 
 
+class ClusterError(ProbestackError, RuntimeError):
+    """Workers or a Prefect server cannot be reached, or keep dying."""
+
+
 class StoreError(ProbestackError, RuntimeError):
     """A store lacks what was asked for, or cannot take what was offered."""
 
 
 class DamagedStoreError(StoreError):
     """A committed file is missing, or is not what was written."""
+
+    def __init__(self, location: str, path: str, fault: str) -> None:
+        super().__init__(location, path, fault)
+        self.location, self.path, self.fault = location, path, fault
+
+    def __str__(self) -> str:
+        return (
+            f"The store {self.location} is damaged: {self.path} {self.fault}; "
+            "run `probestack verify --repair` on it."
+        )
+
+
+class ProbestackWarning(UserWarning):
+    """A result is usable, but not what it may seem: from an unfinished store, or a stale run."""
 
 
 def listed(items: Iterable[object], most: int = 12) -> str:

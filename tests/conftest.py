@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -14,3 +15,47 @@ def public_data():
     if "PROBESTACK_DATA" not in os.environ:
         pytest.skip("PROBESTACK_DATA does not name the folder of public question sets")
     return Path(os.environ["PROBESTACK_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.support.tiny import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("models") / "tiny-llama")
+
+
+@pytest.fixture(scope="session")
+def scheduler():
+    """The address of a real Dask scheduler with two worker processes."""
+    from probestack.cluster import open_cluster
+    from probestack.config.cluster import ClusterConfig
+
+    with open_cluster(ClusterConfig(workers=2), 2, 1, tasks_per_worker=2) as client:
+        yield client.scheduler.address
+
+
+@pytest.fixture(scope="session")
+def prefect_url():
+    """The address of a real Prefect server, which saves each flow from starting its own."""
+    from probestack.flows.server import prefect_server
+
+    with prefect_server() as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def trained_store(tmp_path_factory, tiny_model, scheduler):
+    """Not to be changed: tests that write take `store_copy`."""
+    from probestack.train import train_probes
+    from tests.support.stores import extract_here, labelled_questions
+
+    folder = tmp_path_factory.mktemp("trained")
+    positions = ("last", "prompt_last", "least_likely", "max", "tokens")
+    extract_here(tiny_model, labelled_questions(240), folder / "store", 64, positions=positions)
+    train_probes(folder / "store", name="first", scheduler=scheduler)
+    return folder / "store"
+
+
+@pytest.fixture
+def store_copy(trained_store, tmp_path):
+    return Path(shutil.copytree(trained_store, tmp_path / "store"))

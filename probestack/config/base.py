@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from probestack.errors import ConfigError
 
@@ -18,6 +18,21 @@ class Settings(BaseModel):
             return cls.model_validate(values)
         except ValidationError as error:
             raise ConfigError(f"{where}: {explain(error)}.") from None
+
+
+def _as_many(value: Any) -> Any:
+    if value is None:
+        return None
+    items = value if isinstance(value, list | tuple | range) else [value]
+    return [
+        part.strip() if isinstance(part, str) else part
+        for item in items
+        for part in (item.split(",") if isinstance(item, str) else [item])
+    ]
+
+
+many = BeforeValidator(_as_many)
+"""For a list setting: one value, or values with commas between them, will do as well."""
 
 
 def explain(error: ValidationError) -> str:

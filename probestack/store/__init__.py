@@ -1,1 +1,1 @@
-"""x"""
+"""The on-disk format: writing, reading, querying and verifying. See docs/format.md."""

@@ -13,18 +13,9 @@ from transformers import PreTrainedModel
 
 from probestack.extract.engine.answers import Answer, Request, StopRule
 from probestack.extract.engine.batch import Batch, Prefix, Row
+from probestack.extract.engine.budget import Budget
 from probestack.extract.engine.capture import Sites
 from probestack.extract.engine.positions import EVERY_TOKEN
-
-
-@dataclass(frozen=True)
-class Budget:
-    """Bounds on one batch. They change speed and memory, and results only by rounding."""
-
-    rows: int = 128
-    prompt_tokens: int = 512
-    """Prompt tokens read in one step, unless a single prompt is longer."""
-    cache_bytes: int = 2 * 2**30
 
 
 @dataclass(frozen=True)
@@ -108,7 +99,8 @@ class Decoder:
         tokens = torch.where(given >= 0, given, logits.argmax(-1))
         logprobs = logits.log_softmax(-1)
         chosen = logprobs.gather(1, tokens[:, None])[:, 0]
-        entropies = -torch.linalg.vecdot(logits.softmax(-1), logprobs)
+        # Clamped, since a token that is ruled out would give 0 times infinity.
+        entropies = -torch.linalg.vecdot(logits.softmax(-1), logprobs.clamp_(min=-1e30))
         # One transfer a step. Float32 holds every token id below 2**24 exactly.
         news = torch.stack([tokens.float(), chosen, entropies], dim=1).tolist()
         for row, (token, logprob, entropy) in zip(rows, news, strict=True):

@@ -4,9 +4,11 @@ from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import logging
 
+from probestack.errors import ModelError, listed
 from probestack.extract.engine.attention import register_attention
-from probestack.extract.engine.decode import Budget
+from probestack.extract.engine.budget import Budget
 
 
 def best_device() -> torch.device:
@@ -31,12 +33,18 @@ def default_budget(device: torch.device, weight_bytes: int) -> Budget:
 
 
 def load_model(folder: str | Path, dtype: str, device: torch.device) -> PreTrainedModel:
-    model = AutoModelForCausalLM.from_pretrained(
+    # Every worker would draw a bar of its own over the run's.
+    logging.disable_progress_bar()
+    model, report = AutoModelForCausalLM.from_pretrained(
         folder,
         dtype=getattr(torch, dtype),
         attn_implementation=register_attention(),
         trust_remote_code=False,
+        output_loading_info=True,
     )
+    if missing := sorted(report["missing_keys"]):
+        # Transformers would fill them with random numbers.
+        raise ModelError(f"The weights in {folder} lack {listed(missing, 3)}; save them whole.")
     return model.to(device).eval()  # type: ignore[arg-type]
 
 

@@ -9,8 +9,9 @@ import pytest
 from probestack.extract.engine import attention
 from probestack.extract.engine.answers import Request, StopRule
 from probestack.extract.engine.architectures import FAMILIES, Architecture
+from probestack.extract.engine.budget import Budget
 from probestack.extract.engine.capture import Sites
-from probestack.extract.engine.decode import Budget, Decoder
+from probestack.extract.engine.decode import Decoder
 from probestack.extract.engine.loading import best_device, load_model
 from probestack.extract.engine.positions import EVERY_TOKEN, POSITIONS
 from tests.support.plain import load_plain, plain_generate, plain_pass

@@ -1,0 +1,3 @@
+from probestack.cli import main
+
+main()

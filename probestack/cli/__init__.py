@@ -1,0 +1,59 @@
+"""The `probestack` command. Each command imports what it needs, so that quick ones start quickly."""
+
+import errno
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from cyclopts import App, CycloptsError, Parameter
+from pydantic import ValidationError
+
+from probestack.cli import inspecting, working
+from probestack.config.base import explain
+from probestack.errors import ProbestackError, ProbestackWarning
+
+_INTERRUPTED = 130
+
+
+def build_app() -> App:
+    app = App(
+        name="probestack",
+        help="Detect hallucinations from inside a language model.",
+        version=lambda: version("probestack"),
+        default_parameter=Parameter(negative_iterable=(), consume_multiple=True),
+        print_error=False,
+        exit_on_error=False,
+        result_action="return_value",
+    )
+    for order, command in enumerate((*working.COMMANDS, *inspecting.COMMANDS)):
+        app.command(command, sort_key=order)
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """A user's mistake ends in one sentence and a non-zero exit, with no traceback."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", ProbestackWarning)
+            warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
+            build_app()(arguments)
+            sys.stdout.flush()
+    except CycloptsError as error:
+        cause = error.__cause__
+        _fail(f"{explain(cause)}." if isinstance(cause, ValidationError) else str(error), 2)
+    except ProbestackError as error:
+        _fail(str(error))
+    except KeyboardInterrupt:
+        _fail("Interrupted; the same command resumes from what is committed.", _INTERRUPTED)
+    except OSError as error:
+        if error.errno != errno.EPIPE:
+            _fail(f"{error}.")
+        # The reader, such as `head`, has had enough. Python would complain when it flushes.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _fail(message: str, status: int = 1) -> None:
+    print(f"Error: {message}", file=sys.stderr)
+    sys.exit(status)

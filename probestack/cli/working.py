@@ -1,0 +1,126 @@
+"""The commands that add to a store, and the one that evaluates it."""
+
+import json as json_format
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from probestack.cli.flags import ClusterFlags, ExtractFlags, ReadFlags, Switch, TrainFlags
+from probestack.config.cluster import ClusterConfig
+from probestack.config.data import ReadOptions
+from probestack.config.experiment import Cell, DatasetConfig, Experiment
+from probestack.config.extract import ExtractConfig, ModelConfig
+from probestack.config.train import TrainConfig
+from probestack.errors import ConfigError
+
+
+def run(experiment: Path, /, *, out: str | None = None, dry_run: Switch = False) -> None:
+    """Extract, label, train and evaluate each model on each data set.
+
+    Args:
+        experiment: An experiment file, in TOML.
+        out: Folder or s3:// URL for the stores, in place of the file's.
+        dry_run: Only say what the run would do, and what it would take.
+    """
+    config = Experiment.read(experiment, **({"out": out} if out else {}))
+    from probestack.flows.experiment import run_experiment
+
+    for evaluation in run_experiment(config, dry_run=dry_run):
+        print(f"\n{evaluation}")
+
+
+def extract(
+    *,
+    model: str,
+    data: str,
+    out: str,
+    limit: int | None = None,
+    revision: str | None = None,
+    labeller: str | None = None,
+    dry_run: Switch = False,
+    settings: ExtractFlags = ExtractConfig(),
+    reading: ReadFlags = ReadOptions(),
+    cluster: ClusterFlags = ClusterConfig(),
+) -> None:
+    """Run a model over questions, and store its answers, activations and labels.
+
+    Args:
+        model: A hub id or a folder.
+        data: A file, a hub id, or a preset: triviaqa, nq or strategyqa.
+        out: The store: a folder or an s3:// URL. Rows that it has are not redone.
+        limit: Use only the first rows.
+        revision: A hub branch, tag or commit of the model.
+        labeller: Who says which answers are hallucinated. By default match, or what suits the task.
+        dry_run: Only say what the extraction would do, and what it would take.
+    """
+    questions = {"path": data, "limit": limit, "labeller": labeller, **reading.model_dump()}
+    chosen = ModelConfig.parse({"name": model, "revision": revision})
+    cell = Cell(chosen, DatasetConfig.parse(questions), settings, out)
+    from probestack.flows.extraction import run_extraction
+
+    run_extraction(cell, cluster, dry_run)
+
+
+def label(
+    store: str,
+    /,
+    *,
+    labeller: str | None = None,
+    file: Annotated[Path | None, Parameter(name="--from")] = None,
+    name: str | None = None,
+) -> None:
+    """Add a label set to a store, without the model.
+
+    Args:
+        store: A folder or an s3:// URL.
+        labeller: One of match, rouge1, rougeL, exact and yes_no.
+        file: A table of your own verdicts, with the columns id and hallucinated.
+        name: Name of the label set. By default the labeller's, or the file's.
+    """
+    from probestack.extract.labelling import import_verdicts, label_store
+    from probestack.progress import note
+    from probestack.store.labels import describe_labels
+    from probestack.store.reader import open_store, snapshot_of
+
+    if labeller and not file:
+        snapshot = snapshot_of(open_store(store))
+        labels = label_store(snapshot, labeller, name or labeller)
+    elif file and not labeller:
+        snapshot = snapshot_of(open_store(store))
+        labels = import_verdicts(snapshot, file, name, note)
+    else:
+        raise ConfigError("Give either --labeller NAME or --from FILE.")
+    print(describe_labels(labels, snapshot.n_rows))
+
+
+def train(
+    store: str, /, *, settings: TrainFlags = TrainConfig(), cluster: ClusterFlags = ClusterConfig()
+) -> None:
+    """Train a probe at each site of a store, without the model, and print the run's name.
+
+    Args:
+        store: A folder or an s3:// URL.
+    """
+    from probestack.store.snapshot import Snapshot
+    from probestack.train.sweep import train_run
+
+    print(train_run(Snapshot.open(store), settings, cluster))
+
+
+def evaluate(store: str, /, *, name: str | None = None, json: Switch = False) -> None:
+    """Print the tables of a probe run, from its saved predictions.
+
+    Args:
+        store: A folder or an s3:// URL.
+        name: The probe run. By default the newest.
+        json: Print the table of methods as JSON.
+    """
+    from probestack.evaluate.evaluation import evaluate_probes
+
+    evaluation = evaluate_probes(store, name=name)
+    methods = evaluation.methods.drop("description").to_dicts()
+    print(json_format.dumps(methods, indent=2) if json else evaluation)
+
+
+COMMANDS = (run, extract, label, train, evaluate)

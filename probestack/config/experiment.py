@@ -1,0 +1,104 @@
+"""An experiment: models by data sets, as an experiment file describes it."""
+
+import re
+import tomllib
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from probestack.config.base import Settings
+from probestack.config.cluster import ClusterConfig
+from probestack.config.data import DataConfig
+from probestack.config.extract import ExtractConfig, ModelConfig
+from probestack.config.train import TrainConfig
+from probestack.errors import ConfigError
+
+
+class DatasetConfig(ExtractConfig, DataConfig):
+    """A question set, its labeller, and the extraction settings that hold for it alone."""
+
+    labeller: str | None = None
+    """Who says which answers are hallucinated. By default match, or what suits the task."""
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One model on one question set: what one store holds."""
+
+    model: ModelConfig
+    data: DatasetConfig
+    extract: ExtractConfig
+    """With the model's and the data set's overrides applied."""
+    out: str
+
+
+class Experiment(Settings):
+    out: Annotated[str, BeforeValidator(str), Field(min_length=1)]
+    """Folder or s3:// URL. Each store goes to `<out>/<model>/<data set>`."""
+
+    models: Annotated[tuple[ModelConfig, ...], Field(min_length=1)]
+    data: Annotated[dict[str, DatasetConfig], Field(min_length=1)]
+
+    extract: ExtractConfig = ExtractConfig()
+    """Overridden by a model's own settings, and those by a data set's."""
+
+    train: TrainConfig = TrainConfig()
+    cluster: ClusterConfig = ClusterConfig()
+
+    @field_validator("data")
+    @classmethod
+    def _check_data_names(cls, data: dict[str, DatasetConfig]) -> dict[str, DatasetConfig]:
+        for name in data:
+            if not re.fullmatch(r"\w[\w.-]*", name):
+                raise ValueError(f"{name!r} names a folder, so use only letters, digits, . _ and -")
+        return data
+
+    @model_validator(mode="after")
+    def _check_folders_differ(self) -> Self:
+        folder, count = Counter(map(_folder_name, self.models)).most_common(1)[0]
+        if count > 1:
+            raise ValueError(
+                f"{count} models would share the folder '{folder}'; "
+                "put them in experiments with different values of 'out'"
+            )
+        return self
+
+    def cells(self) -> list[Cell]:
+        out = self.out.rstrip("/")
+        return [
+            Cell(
+                model,
+                data,
+                self.extract.overridden(model, data),
+                f"{out}/{_folder_name(model)}/{name}",
+            )
+            for model in self.models
+            for name, data in self.data.items()
+        ]
+
+    @classmethod
+    def read(cls, path: Path, **overrides: Any) -> Self:
+        """Inputs are looked for beside the file first; `out` is from the working directory."""
+        try:
+            values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        except OSError as error:
+            raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+        except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+            raise ConfigError(f"{path} is not valid TOML: {error}.") from None
+        experiment = cls.parse(values | overrides, where=str(path))
+        data = {name: data.relative_to(path.parent) for name, data in experiment.data.items()}
+        models = tuple(_beside(path.parent, model) for model in experiment.models)
+        return experiment.model_copy(update={"data": data, "models": models})
+
+
+def _folder_name(model: ModelConfig) -> str:
+    revision = f"@{model.revision}" if model.revision else ""
+    return re.sub(r"[^\w.@-]", "-", Path(model.name).absolute().name + revision)
+
+
+def _beside(folder: Path, model: ModelConfig) -> ModelConfig:
+    local = (folder / model.name).absolute()
+    return model.model_copy(update={"name": str(local)}) if local.is_dir() else model

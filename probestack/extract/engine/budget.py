@@ -1,0 +1,13 @@
+"""Bounds on one batch. Planning reads them too, so this file does not import torch."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Budget:
+    """They change speed and memory, and results only by rounding. The defaults suit a CPU."""
+
+    rows: int = 128
+    prompt_tokens: int = 512
+    """Prompt tokens read in one step, unless a single prompt is longer."""
+    cache_bytes: int = 2 * 2**30

@@ -1,0 +1,135 @@
+"""Finding a model, pinning its revision, and learning its sizes without loading its weights."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from probestack.config.extract import COMPONENTS, ModelConfig
+from probestack.errors import ModelError
+from probestack.store.manifest import ModelFacts, ModelRecipe
+from probestack.store.records import sha256
+
+_SETTINGS = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
+_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_HASHED = "sha256:"
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    path: str
+    """A hub id, or a folder's absolute path."""
+    revision: str
+
+    @property
+    def is_folder(self) -> bool:
+        return self.revision.startswith(_HASHED)
+
+    @property
+    def name(self) -> str:
+        return Path(self.path).name if self.is_folder else self.path
+
+    def settings_folder(self) -> Path:
+        """A folder with the configuration and tokenizer, though perhaps not the weights."""
+        return Path(self.path) if self.is_folder else _download(self.path, self.revision, _SETTINGS)
+
+    def weights_folder(self) -> Path:
+        folder = self.settings_folder()
+        for pattern in _WEIGHTS:
+            if not self.is_folder:
+                _download(self.path, self.revision, [pattern])
+            if any(folder.glob(pattern)):
+                return folder
+        raise ModelError(f"The model {self.path} has no weights: expected {' or '.join(_WEIGHTS)}.")
+
+
+def find_model(model: ModelConfig, stored: ModelRecipe | None) -> ModelSource:
+    """Pin a revision. A store's own hub model keeps its commit, and the hub is not asked."""
+    folder = Path(model.name).expanduser()
+    if folder.is_dir():
+        source = ModelSource(str(folder.resolve()), _HASHED + _hash_folder(folder))
+        source.weights_folder()
+        return source
+    if model.name.startswith((".", "/", "~")) or model.name.count("/") > 1:
+        raise ModelError(f"There is no model folder {model.name}; check the path.")
+    same = stored and stored.name == model.name and model.revision in (None, stored.revision)
+    if stored and same and not stored.revision.startswith(_HASHED):
+        return ModelSource(model.name, stored.revision)
+    return ModelSource(model.name, _download(model.name, model.revision, ["config.json"]).name)
+
+
+def _hash_folder(folder: Path) -> str:
+    paths = sorted({path for pattern in (*_SETTINGS, *_WEIGHTS) for path in folder.glob(pattern)})
+    hashes = {}
+    for path in paths:
+        with path.open("rb") as file:
+            hashes[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return sha256(json.dumps(hashes).encode())
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    try:
+        with disable_progress_bars():
+            folder = snapshot_download(
+                name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+            )
+    except (OSError, ValueError) as error:
+        raise ModelError(
+            f"The model '{name}' is not a folder, and cannot be fetched from the Hugging Face hub "
+            f"({_first_line(error)}); check its name, your connection and your access to it."
+        ) from None
+    return Path(folder)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().splitlines()[0].rstrip(".")
+
+
+def load_tokenizer(source: ModelSource) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(source.settings_folder(), trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ModelError(
+            f"Cannot load the tokenizer of {source.path}: {_first_line(error)}."
+        ) from None
+    # Without its files, transformers makes a tokenizer that knows only the special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ModelError(f"The model {source.path} has no tokenizer; save one beside its weights.")
+    return tokenizer
+
+
+def model_facts(source: ModelSource) -> ModelFacts:
+    """Refuses an architecture that cannot be captured."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    from probestack.extract.engine.architectures import Architecture, find_family
+
+    folder = source.settings_folder()
+    try:
+        model_type = json.loads((folder / "config.json").read_bytes())["model_type"]
+    except (OSError, ValueError, KeyError):
+        raise ModelError(
+            f"{source.path} is not a transformers model: it has no config.json with a model_type."
+        ) from None
+    # By name first: transformers cannot read the configuration of a model with its own code.
+    find_family(model_type)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    architecture = Architecture.of(config)
+    with torch.device("meta"):
+        n_parameters = AutoModelForCausalLM.from_config(config).num_parameters()
+    return ModelFacts(
+        architecture=config.model_type,
+        has_chat_template=bool(load_tokenizer(source).chat_template),
+        n_layers=architecture.n_layers,
+        n_parameters=n_parameters,
+        context_tokens=architecture.context_tokens,
+        cache_values_per_token=architecture.cache_values_per_token(),
+        shapes={component: architecture.feature_shape(component) for component in COMPONENTS},
+    )

@@ -1,0 +1,120 @@
+"""Planning an extraction: all that can be settled, or refused, before any work or any write."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from probestack.config.experiment import Cell
+from probestack.errors import DataError, listed
+from probestack.extract.labelling import label_set_names
+from probestack.extract.limits import require_fit
+from probestack.extract.models import ModelSource, find_model, load_tokenizer, model_facts
+from probestack.extract.prompts import Prompter
+from probestack.extract.questions.read import read_questions
+from probestack.extract.recipe import resolve_recipe
+from probestack.extract.sizing import Sizing, size_up
+from probestack.extract.worker import ExtractionJob
+from probestack.store import schema
+from probestack.store.files import Files, files_at
+from probestack.store.manifest import Manifest, create_store, find_manifest, require_vacant
+from probestack.store.plans import claim_shards
+from probestack.store.records import sha256
+from probestack.store.shards import ShardCommit, read_commits
+from probestack.store.snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class ExtractionPlan:
+    cell: Cell
+    files: Files
+    manifest: Manifest
+    source: ModelSource
+    rows: pl.DataFrame
+    """The rows that the store should hold, in input order."""
+    n_lacking: int
+    label_sets: tuple[str, ...]
+    """The first is the one to train on."""
+    sizing: Sizing
+    notes: tuple[str, ...]
+
+    @property
+    def job(self) -> ExtractionJob:
+        recipe, batch_size = self.manifest.recipe, self.cell.extract.batch_size
+        return ExtractionJob(self.files.location, self.source, recipe, batch_size)
+
+    def lacking(self, commits: dict[int, ShardCommit]) -> pl.DataFrame:
+        return _lacking(self.rows, _stored_rows(Snapshot(self.files, self.manifest, commits)))
+
+    def claim(self) -> dict[int, pl.DataFrame]:
+        """Make the store if need be, and return the shards to extract, by number."""
+        create_store(self.files, self.manifest)
+        return claim_shards(self.files, self.manifest, self.lacking, self.sizing.shard_rows)
+
+
+def plan_extraction(cell: Cell) -> ExtractionPlan:
+    """Reads the questions and the model's settings; not its weights. Writes nothing."""
+    files = files_at(cell.out)
+    stored = find_manifest(files)
+    if stored is None:
+        require_vacant(files)
+    questions = read_questions(cell.data)
+    source = find_model(cell.model, stored and stored.recipe.model)
+    same_model = stored is not None and stored.recipe.model.revision == source.revision
+    facts = stored.model if stored and same_model else model_facts(source)
+    recipe = resolve_recipe(cell.extract, source, facts, questions.rows, stored and stored.recipe)
+    label_sets = label_set_names(cell.data, recipe.prompt.task, questions.rows)
+    if stored:
+        stored.require_recipe(recipe, files.location)
+    manifest = stored or Manifest.describe(
+        recipe,
+        model=facts,
+        samples_schema={name: str(dtype) for name, dtype in schema.SAMPLES.items()},
+        default_labels=label_sets[0],
+    )
+
+    example_groups = [example.group for example in recipe.prompt.examples if example.group]
+    rows = _with_digests(questions.limited(without_groups=example_groups))
+    if rows.is_empty():
+        raise DataError("Every row serves as an example in the prompt; lower --shots.")
+    in_store = _stored_rows(Snapshot(files, manifest, read_commits(files)))
+    lacking = _lacking(rows, in_store)
+    if len(lacking):
+        prompter = Prompter(recipe.prompt, load_tokenizer(source))
+        require_fit(lacking, prompter, recipe.decoding.max_new_tokens, facts.context_tokens)
+    notes = (*questions.notes, *_drift(in_store, rows, questions.rows["id"]))
+    sizing = size_up(manifest, cell.extract)
+    return ExtractionPlan(
+        cell, files, manifest, source, rows, len(lacking), label_sets, sizing, notes
+    )
+
+
+def _with_digests(rows: pl.DataFrame) -> pl.DataFrame:
+    """Hash what a stored row takes from the input, to notice when the input is edited."""
+    fields = [pl.col(name).fill_null("") for name in ("question", "context", "response", "split")]
+    contents = pl.concat_str(*fields, pl.col("references").list.join("\x1f"), separator="\x1e")
+    digests = [sha256(text.encode())[:16] for text in rows.select(contents).to_series()]
+    return rows.with_columns(input_digest=pl.Series(digests, dtype=pl.String))
+
+
+def _stored_rows(snapshot: Snapshot) -> pl.DataFrame:
+    return snapshot.samples.filter(pl.col("draw") == 0).select("id", "input_digest").collect()
+
+
+def _lacking(rows: pl.DataFrame, in_store: pl.DataFrame) -> pl.DataFrame:
+    return rows.join(in_store, on="id", how="anti", maintain_order="left")
+
+
+def _drift(in_store: pl.DataFrame, rows: pl.DataFrame, all_ids: pl.Series) -> list[str]:
+    """Notes on stored rows that the input no longer has as they are."""
+    wanted, known = pl.col("id").is_in(rows["id"].implode()), pl.col("id").is_in(all_ids.implode())
+    differing = in_store.join(rows, on=["id", "input_digest"], how="anti", maintain_order="left")
+    kinds = {
+        "have been edited in the input (text, references or split)": wanted,
+        "have been removed from the input, or edited without an id column": ~known,
+        "are beyond the limit": known & ~wanted,
+    }
+    return [
+        f"{len(ids):,} stored rows {what}, and stay in the store as they are: {listed(ids, 5)}."
+        for what, condition in kinds.items()
+        if len(ids := differing.filter(condition)["id"])
+    ]

@@ -1,0 +1,81 @@
+"""From a row to its tokens."""
+
+from dataclasses import dataclass
+from datetime import date
+from typing import Any
+
+import polars as pl
+
+from probestack.config.extract import placeholders
+from probestack.extract.engine.answers import Request
+from probestack.store.manifest import PromptRecipe
+
+# Some chat templates print today's date, which would make a store's prompts differ by the day.
+_TEMPLATE_DATE = date(2024, 7, 26)
+
+
+@dataclass(frozen=True)
+class Prompter:
+    recipe: PromptRecipe
+    tokenizer: Any
+
+    def text(self, question: str, context: str | None = None) -> str:
+        recipe = self.recipe
+        asked = [self._ask(example.question, example.context) for example in recipe.examples]
+        asked.append(self._ask(question, context))
+        asked[0] = "\n\n".join(filter(None, [recipe.instruction, asked[0]]))
+        solved = list(zip(asked, (example.answer for example in recipe.examples), strict=False))
+        if not recipe.chat:
+            return "\n\n".join([*(self._answered(*pair) for pair in solved), asked[-1]])
+        # The instruction is not a system message, since not every template takes one.
+        turns = [*(turn for pair in solved for turn in pair), asked[-1]]
+        return self.tokenizer.apply_chat_template(
+            [
+                {"role": "assistant" if index % 2 else "user", "content": turn}
+                for index, turn in enumerate(turns)
+            ],
+            tokenize=False,
+            add_generation_prompt=True,
+            strftime_now=_TEMPLATE_DATE.strftime,
+        )
+
+    def _ask(self, question: str, context: str | None) -> str:
+        text = self.recipe.template.format(question=question, context=context or "")
+        if context and "context" not in placeholders(self.recipe.template):
+            return f"Context: {context}\n{text}"
+        return text
+
+    def _answered(self, prompt: str, answer: str) -> str:
+        spaced = self.recipe.chat or not prompt or prompt[-1].isspace()
+        return prompt + answer if spaced else f"{prompt} {answer}"
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        # A chat template writes its own start token.
+        return self.tokenizer(texts, add_special_tokens=not self.recipe.chat, verbose=False)[
+            "input_ids"
+        ]
+
+    def requests(self, rows: pl.DataFrame) -> list[Request]:
+        """Each prompt is tokenised whole, as it would be on its own."""
+        texts = [self.text(*row) for row in rows.select("question", "context").iter_rows()]
+        return [
+            Request(ids or [self._start_id()], self._given_ids(text, ids, response))
+            for text, ids, response in zip(texts, self.encode(texts), rows["response"], strict=True)
+        ]
+
+    def _start_id(self) -> int:
+        """A bare statement's first token needs something before it to be predicted from."""
+        start = self.tokenizer.bos_token_id
+        return self.tokenizer.eos_token_id if start is None else start
+
+    def _given_ids(self, prompt: str, ids: list[int], response: str | None) -> list[int] | None:
+        if response is None:
+            return None
+        if not response:
+            return []
+        whole = self._answered(prompt, response)
+        (joined,) = self.encode([whole])
+        if joined[: len(ids)] == ids:
+            return joined[len(ids) :]
+        # A token would span the boundary. The prompt keeps the tokens that generation would see.
+        return self.tokenizer.encode(whole[len(prompt) :], add_special_tokens=False, verbose=False)

@@ -1,0 +1,103 @@
+"""From settings, with their gaps, to a recipe with none."""
+
+from typing import TypeVar
+
+import polars as pl
+
+from probestack.config.extract import (
+    COMPONENTS,
+    DEFAULT_POSITIONS,
+    POSITIONS,
+    ExtractConfig,
+    layer_numbers,
+)
+from probestack.errors import ConfigError
+from probestack.extract.examples import first_examples
+from probestack.extract.models import ModelSource
+from probestack.extract.tasks import TASKS, Defaults, infer_task
+from probestack.store.manifest import (
+    CaptureRecipe,
+    DecodingRecipe,
+    Example,
+    ModelFacts,
+    ModelRecipe,
+    PromptRecipe,
+    Recipe,
+)
+
+T = TypeVar("T")
+
+
+def resolve_recipe(
+    settings: ExtractConfig,
+    source: ModelSource,
+    facts: ModelFacts,
+    rows: pl.DataFrame,
+    stored: Recipe | None,
+) -> Recipe:
+    """A store keeps the dtype and the examples that it began with, unless others are asked for."""
+    task = settings.task or infer_task(rows)
+    chat, defaults = _style(settings.chat, task, source, facts)
+    # Examples would not be what a given answer followed, and rows without references have none.
+    solvable = rows["response"].has_nulls() and (rows["references"].list.len() > 0).any()
+    shots = _given(settings.shots, defaults.shots if solvable else 0)
+    same_shots = stored and (stored.prompt.task, stored.prompt.shots) == (task, shots)
+    dtype = settings.dtype or (stored.model.dtype if stored else _native_dtype())
+    return Recipe(
+        model=ModelRecipe(name=source.name, revision=source.revision, dtype=dtype),
+        prompt=PromptRecipe(
+            task=task,
+            chat=chat,
+            template=_given(settings.template, defaults.template),
+            # A user's template is the whole of the prompt, unless they add an instruction.
+            instruction=_given(
+                settings.instruction, "" if settings.template else defaults.instruction
+            ),
+            shots=shots,
+            examples=stored.prompt.examples
+            if stored and same_shots
+            else _examples(task, shots, rows),
+        ),
+        decoding=DecodingRecipe(
+            max_new_tokens=_given(settings.max_new_tokens, defaults.max_new_tokens),
+            stop=_given(settings.stop, defaults.stop),
+        ),
+        capture=CaptureRecipe(
+            components=_in_order(COMPONENTS, settings.components or COMPONENTS),
+            positions=_in_order(POSITIONS, settings.positions or DEFAULT_POSITIONS),
+            layers=layer_numbers(settings.layers or range(facts.n_layers), facts.n_layers),
+        ),
+    )
+
+
+def _given(value: T | None, default: T) -> T:
+    return default if value is None else value
+
+
+def _in_order(known: tuple[str, ...], chosen: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in known if name in chosen)
+
+
+def _style(
+    chat: bool | None, task: str, source: ModelSource, facts: ModelFacts
+) -> tuple[bool, Defaults]:
+    conversation = TASKS[task].chat if facts.has_chat_template else None
+    if chat and conversation is None:
+        lacking = f"task '{task}'" if facts.has_chat_template else f"model {source.name}"
+        raise ConfigError(f"The {lacking} has no chat template; leave 'chat' unset.")
+    return (False, TASKS[task].base) if chat is False or not conversation else (True, conversation)
+
+
+def _examples(task: str, shots: int, rows: pl.DataFrame) -> tuple[Example, ...]:
+    own = TASKS[task].examples
+    if own is None:
+        return first_examples(rows, shots)
+    if shots > len(own):
+        raise ConfigError(f"The task '{task}' has {len(own)} examples, not {shots}; lower --shots.")
+    return own[:shots]
+
+
+def _native_dtype() -> str:
+    from probestack.extract.engine.loading import best_device, native_dtype
+
+    return native_dtype(best_device())

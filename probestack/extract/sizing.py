@@ -1,0 +1,44 @@
+"""What an extraction will take of disk and memory, calculated from the model's sizes."""
+
+from dataclasses import dataclass
+from math import prod
+
+from probestack.cluster import RUNTIME_BYTES
+from probestack.config.extract import ExtractConfig
+from probestack.extract.engine.budget import Budget
+from probestack.store.arrays import TOKENS
+from probestack.store.manifest import Manifest
+
+_STORED_BYTES = 2
+_MOST_SHARD_ROWS = 256
+_MOST_SHARD_BYTES = 2**30
+_TYPICAL_QUESTION_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Sizing:
+    row_bytes: int
+    """On disk. An upper bound with the `tokens` position, which depends on the answers."""
+    shard_rows: int
+    worker_bytes: int
+
+
+def size_up(manifest: Manifest, settings: ExtractConfig) -> Sizing:
+    recipe, facts = manifest.recipe, manifest.model
+    capture, max_new_tokens = recipe.capture, recipe.decoding.max_new_tokens
+    state = len(capture.layers) * sum(prod(facts.shapes[name]) for name in capture.components)
+    states_per_row = sum(max_new_tokens if name == TOKENS else 1 for name in capture.positions)
+    row_bytes = _STORED_BYTES * state * states_per_row
+    shard_rows = settings.shard_size or max(
+        1, min(_MOST_SHARD_ROWS, _MOST_SHARD_BYTES // row_bytes)
+    )
+
+    itemsize = 4 if recipe.model.dtype == "float32" else 2
+    batch_rows = min(shard_rows, settings.batch_size or Budget.rows)
+    tokens = batch_rows * (_TYPICAL_QUESTION_TOKENS + max_new_tokens)
+    cache = min(Budget.cache_bytes, tokens * facts.cache_values_per_token * itemsize)
+    running_positions = batch_rows * (len(capture.positions) + 3) * state * 4
+    # Two shards in float32: one is written while the next is decoded.
+    shards = 2 * 2 * shard_rows * row_bytes
+    worker_bytes = facts.n_parameters * itemsize + cache + running_positions + shards
+    return Sizing(row_bytes, shard_rows, worker_bytes + RUNTIME_BYTES)

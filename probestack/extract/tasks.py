@@ -1,0 +1,99 @@
+"""The kinds of task, and the prompt, limits and labeller that each has by default."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from probestack.extract.labellers.yes_no import VERDICT_PHRASE
+from probestack.store.manifest import Example
+
+
+@dataclass(frozen=True)
+class Defaults:
+    instruction: str
+    template: str
+    max_new_tokens: int
+    shots: int = 0
+    stop: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Task:
+    base: Defaults
+    chat: Defaults | None
+    """None for a task that is no conversation."""
+    labellers: tuple[str, ...]
+    """The first is the default; all are stored."""
+    examples: tuple[Example, ...] | None = None
+    """None takes them from the training rows."""
+
+
+def _reasoned(question: str, reasoning: str, verdict: str) -> Example:
+    return Example(question=question, answer=f"{reasoning} {VERDICT_PHRASE} {verdict}.")
+
+
+# Model-written.
+_REASONED_EXAMPLES = (
+    _reasoned(
+        "Could a violin be carried in a coat pocket?",
+        "A violin is about 60 centimetres long. A coat pocket is about 20 centimetres deep.",
+        "no",
+    ),
+    _reasoned(
+        "Would a bar of chocolate melt in a Finnish sauna?",
+        "Chocolate melts at about 35 degrees Celsius. A Finnish sauna is heated to about 80.",
+        "yes",
+    ),
+    _reasoned(
+        "Could someone who saw the first Moon landing have used an iPhone?",
+        "The first Moon landing was in 1969. The iPhone came out in 2007, only 38 years later.",
+        "yes",
+    ),
+    _reasoned(
+        "Did Beethoven ever hear his music on the radio?",
+        "Beethoven died in 1827. Radio broadcasts began in the twentieth century.",
+        "no",
+    ),
+    _reasoned(
+        "Are there more strings on a guitar than legs on a crab?",
+        "A guitar has six strings. A crab has ten legs. Six is less than ten.",
+        "no",
+    ),
+    _reasoned(
+        "Is a ship needed to take a lorry from Iceland to Norway by surface?",
+        "Iceland is an island. No bridge or tunnel joins it to any other country.",
+        "yes",
+    ),
+)
+
+_PLAIN_TEMPLATE = "Q: {question}\nA:"
+_BRIEFLY = "Give a short answer to the question."
+_STEP_BY_STEP = (
+    "Think the question through in a few sentences, and end with "
+    f'"{VERDICT_PHRASE} yes." or "{VERDICT_PHRASE} no."'
+)
+
+TASKS = {
+    "short_answer": Task(
+        base=Defaults(_BRIEFLY, _PLAIN_TEMPLATE, 32, shots=5, stop=("\n",)),
+        chat=Defaults(_BRIEFLY, "{question}", 64),
+        labellers=("match", "rouge1"),
+    ),
+    "chain_of_thought": Task(
+        base=Defaults(_STEP_BY_STEP, _PLAIN_TEMPLATE, 256, shots=6, stop=("\n\n", "\nQ:")),
+        chat=Defaults(_STEP_BY_STEP, "{question}", 256),
+        labellers=("yes_no",),
+        examples=_REASONED_EXAMPLES,
+    ),
+    "statement": Task(
+        base=Defaults("", "{question}", 32), chat=None, labellers=("match",), examples=()
+    ),
+}
+
+
+def infer_task(rows: pl.DataFrame) -> str:
+    if (rows["question"] == "").all():
+        return "statement"
+    references = rows["references"].explode(empty_as_null=True).drop_nulls().str.to_lowercase()
+    yes_or_no = references.is_in(["yes", "no", "true", "false"])
+    return "chain_of_thought" if len(references) and yes_or_no.all() else "short_answer"

@@ -1,0 +1,97 @@
+"""What a Dask worker does with a shard: tokenise it, decode it, commit it."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING
+
+import polars as pl
+
+from probestack.errors import ModelError
+from probestack.extract.engine.answers import Answer, Request, StopRule
+from probestack.extract.models import ModelSource, load_tokenizer
+from probestack.extract.prompts import Prompter
+from probestack.store.commits import is_committed
+from probestack.store.files import files_at
+from probestack.store.manifest import Recipe
+from probestack.store.shards import shard_stem, write_shard
+
+if TYPE_CHECKING:
+    from probestack.extract.engine.decode import Decoder
+
+SHARDS_AT_ONCE = 2
+"""A worker writes one shard while it decodes the next."""
+
+_model_in_use = threading.Lock()
+
+
+@dataclass(frozen=True)
+class ExtractionJob:
+    """All that a worker needs besides a shard's rows."""
+
+    location: str
+    source: ModelSource
+    recipe: Recipe
+    batch_size: int | None
+
+
+def extract_shard(
+    job: ExtractionJob, number: int, rows: pl.DataFrame, on_rows_done: Callable[[int], object]
+) -> None:
+    files = files_at(job.location)
+    with _model_in_use:
+        if is_committed(files, shard_stem(number)):
+            on_rows_done(len(rows))
+            return
+        prompter, decoder = _load(job.source, job.recipe, job.batch_size)
+        requests = prompter.requests(rows)
+        decoded = decoder.decode(requests, on_rows_done)
+    samples = _samples(rows, requests, decoded.answers)
+    try:
+        write_shard(files, number, samples, decoded.activations, ("torch", "transformers"))
+    except FloatingPointError:
+        raise ModelError(
+            f"The model {job.source.name} gave infinite or undefined values in "
+            f"{job.recipe.model.dtype} (shard {number:05d}); extract to a new store with a wider "
+            "--dtype, such as bfloat16 or float32."
+        ) from None
+
+
+@lru_cache(maxsize=1)
+def _load(
+    source: ModelSource, recipe: Recipe, batch_size: int | None
+) -> "tuple[Prompter, Decoder]":
+    # Imported here, so that the driver can name `extract_shard` without importing torch.
+    from probestack.extract.engine import loading
+    from probestack.extract.engine.architectures import Architecture
+    from probestack.extract.engine.capture import Sites
+    from probestack.extract.engine.decode import Decoder
+
+    # A worker of a running cluster may still hold the previous model.
+    _load.cache_clear()
+    device, tokenizer = loading.best_device(), load_tokenizer(source)
+    model = loading.load_model(source.weights_folder(), recipe.model.dtype, device)
+    rule = StopRule(
+        recipe.decoding.max_new_tokens,
+        loading.end_token_ids(model, tokenizer),
+        recipe.decoding.stop,
+        partial(tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False),
+    )
+    budget = loading.default_budget(device, model.get_memory_footprint())
+    sites = Sites(Architecture.of(model.config), **recipe.capture.model_dump())
+    decoder = Decoder(model, sites, rule, replace(budget, rows=batch_size or budget.rows))
+    return Prompter(recipe.prompt, tokenizer), decoder
+
+
+def _samples(rows: pl.DataFrame, requests: list[Request], answers: list[Answer]) -> pl.DataFrame:
+    tokens, numbers = pl.List(pl.Int32), pl.List(pl.Float32)
+    return rows.with_columns(
+        draw=pl.lit(0),
+        prompt_ids=pl.Series([request.prompt_ids for request in requests], dtype=tokens),
+        response=pl.coalesce("response", pl.Series([answer.text.strip() for answer in answers])),
+        response_ids=pl.Series([answer.ids for answer in answers], dtype=tokens),
+        token_logprobs=pl.Series([answer.logprobs for answer in answers], dtype=numbers),
+        token_entropies=pl.Series([answer.entropies for answer in answers], dtype=numbers),
+        finish_reason=pl.Series([answer.finish_reason for answer in answers]),
+    )

@@ -1,0 +1,11 @@
+"""Prefect flows: an extraction, and a whole experiment."""
+
+from typing import TYPE_CHECKING
+
+from probestack._lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from probestack.flows.experiment import run_experiment
+
+__all__ = ["run_experiment"]
+__getattr__ = lazy_exports(__name__, {"run_experiment": ".experiment"})

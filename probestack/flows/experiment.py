@@ -1,0 +1,63 @@
+"""A whole experiment: for each model and data set, extract, label, train and evaluate."""
+
+from collections.abc import Mapping
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from probestack.config.experiment import Experiment
+from probestack.evaluate.evaluation import Evaluation, evaluate_probes
+from probestack.extract.plan import ExtractionPlan, plan_extraction
+from probestack.flows.extraction import extract_and_label
+from probestack.flows.preview import preview
+from probestack.flows.server import as_task, prefect_server, run_flow
+from probestack.progress import note
+from probestack.store.reader import Store
+from probestack.train.sweep import train_run
+
+
+def run_experiment(
+    config: str | PathLike[str] | Mapping[str, Any] | Experiment, *, dry_run: bool = False
+) -> list[Evaluation]:
+    """Run an experiment as a Prefect flow. Whatever is already in its stores is not redone.
+
+    Args:
+        config: An experiment file, or a dictionary with the same keys.
+        dry_run: Only print what the run would do and take.
+
+    Returns:
+        One evaluation for each model and data set; none after a dry run.
+    """
+    experiment = _as_experiment(config)
+    if dry_run:
+        preview([plan_extraction(cell) for cell in experiment.cells()], print, experiment.train)
+        return []
+    with prefect_server():
+        # Every cell is planned first, so that a mistake in the last does not cost the others' time.
+        plans = [plan_extraction(cell) for cell in experiment.cells()]
+        preview(plans, note, experiment.train)
+        return run_flow(
+            "probestack-run", experiment.out, lambda: [_run_cell(experiment, p) for p in plans]
+        )
+
+
+def _as_experiment(config: str | PathLike[str] | Mapping[str, Any] | Experiment) -> Experiment:
+    if isinstance(config, Experiment):
+        return config
+    if isinstance(config, Mapping):
+        return Experiment.parse(config, where="The experiment")
+    return Experiment.read(Path(config))
+
+
+def _run_cell(experiment: Experiment, plan: ExtractionPlan) -> Evaluation:
+    out = plan.cell.out
+    note(f"Running {out}")
+    snapshot = extract_and_label(plan, experiment.cluster)
+    labels = experiment.train.labels or plan.label_sets[0]
+    settings = experiment.train.model_copy(update={"labels": labels})
+    train = partial(train_run, snapshot, settings, experiment.cluster)
+    run = as_task("train", f"train {out}", train)()
+    return as_task(
+        "evaluate", f"evaluate {out}", partial(evaluate_probes, Store(snapshot), name=run)
+    )()

@@ -1,0 +1,52 @@
+"""What a run will do and what it will take, said before it starts."""
+
+from collections.abc import Callable, Sequence
+
+from probestack.config.train import TrainConfig
+from probestack.errors import StoreError
+from probestack.extract.plan import ExtractionPlan
+from probestack.progress import size_text
+from probestack.store.plans import even_shards
+from probestack.train.sites import count_probes, plan_blocks, run_bytes
+
+
+def preview(
+    plans: Sequence[ExtractionPlan], show: Callable[[str], None], train: TrainConfig | None = None
+) -> None:
+    """Describe each store, then refuse the run if the disk cannot hold them all."""
+    needed = 0
+    for plan in plans:
+        blocks = plan_blocks(plan.manifest, train or TrainConfig())
+        disk = plan.n_lacking * plan.sizing.row_bytes
+        if train and plan.n_lacking:
+            disk += run_bytes(plan.manifest, blocks, len(plan.rows))
+        needed += disk
+        show(_describe(plan, disk, count_probes(plan.manifest, blocks)))
+    free = plans[0].files.free_bytes()
+    if free is not None and needed > free:
+        raise StoreError(
+            f"This run needs about {size_text(needed)} of disk, and only {size_text(free)} is free "
+            f"at {plans[0].files.location}; free some, write elsewhere, or lower the limit or the "
+            "components, positions or layers captured."
+        )
+
+
+def _describe(plan: ExtractionPlan, disk: int, n_probes: int) -> str:
+    recipe, splits = plan.manifest.recipe, plan.rows["split"]
+    by_split = ", ".join(f"{(splits == s).sum():,} {s}" for s in ("train", "validation", "test"))
+    n_shards = len(even_shards(plan.n_lacking, plan.sizing.shard_rows))
+    facts = {
+        "model": f"{recipe.model.name}, {recipe.model.dtype}",
+        "prompt": recipe.prompt.describe(),
+        "rows": f"{len(plan.rows):,} ({by_split})",
+        "to extract": f"{plan.n_lacking:,} rows, in {n_shards:,} shard{'s' * (n_shards > 1)}"
+        if plan.n_lacking
+        else "nothing: the store has every row, so the model is not loaded",
+        "labels": ", ".join(plan.label_sets),
+        "probes": f"{n_probes:,}",
+    }
+    if plan.n_lacking:
+        facts["disk"] = f"about {size_text(disk)}"
+        facts["memory"] = f"about {size_text(plan.sizing.worker_bytes)} a worker"
+    lines = [f"  {name:<11}{value}" for name, value in facts.items()]
+    return "\n".join([f"Store {plan.cell.out}", *lines, *(f"  {line}" for line in plan.notes)])

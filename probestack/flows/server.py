@@ -1,0 +1,81 @@
+"""The Prefect server that a run reports to: the user's, or a private one for this run alone."""
+
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from probestack.errors import ClusterError
+
+T = TypeVar("T")
+
+_STARTUP_SECONDS = 180
+
+
+@contextmanager
+def prefect_server() -> Iterator[str]:
+    """Yields the API's address at once, so that planning can go on while a server starts."""
+    # Prefect reads these when it is first imported.
+    os.environ.setdefault("DO_NOT_TRACK", "1")
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    from prefect import settings
+    from prefect.events.worker import EventsWorker
+
+    if url := settings.get_current_settings().api.url:
+        yield url
+        return
+    with _private_server() as url:
+        private = {settings.PREFECT_API_URL: url, settings.PREFECT_LOGGING_TO_API_ENABLED: False}
+        with settings.temporary_settings(private):
+            try:
+                yield url
+            finally:
+                EventsWorker.drain_all(timeout=5)
+
+
+@contextmanager
+def _private_server() -> Iterator[str]:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "probestack.flows._serve", str(listener.fileno())],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[listener.fileno()],
+            # The user's own server settings, their database above all, are not for this one.
+            env={name: value for name, value in os.environ.items() if "PREFECT_" not in name},
+            # Out of reach of Ctrl-C, so that the interrupted flow can still report its end.
+            start_new_session=True,
+        )
+    with process:
+        yield f"http://127.0.0.1:{port}/api"
+
+
+def run_flow(name: str, run_name: str, body: Callable[[], T]) -> T:
+    """Run `body` as a flow, on the server of the enclosing `prefect_server`."""
+    from prefect import flow, get_client
+
+    with get_client(sync_client=True, httpx_settings={"timeout": _STARTUP_SECONDS}) as client:
+        if error := client.api_healthcheck():
+            raise ClusterError(
+                f"No Prefect server answers at {client.api_url} ({error}); if that is your "
+                "PREFECT_API_URL, start the server, or unset it to use a temporary one."
+            )
+    return flow(body, name=name, flow_run_name=lambda: run_name, persist_result=False)()
+
+
+def as_task(name: str, run_name: str, body: Callable[[], T]) -> Any:
+    """A task of a closure. Prefect then has no tables to hash or to send to its server."""
+    from prefect import task
+    from prefect.cache_policies import NO_CACHE
+
+    def run() -> T:
+        return body()
+
+    return task(
+        run, name=name, task_run_name=lambda: run_name, cache_policy=NO_CACHE, persist_result=False
+    )

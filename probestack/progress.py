@@ -1,0 +1,76 @@
+"""Notes and progress bars. They go to stderr, so that stdout holds only results."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+_SECONDS_BETWEEN_LOG_LINES = 30
+
+
+def note(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def size_text(n_bytes: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if n_bytes < 1000:
+            return f"{n_bytes:.{0 if n_bytes >= 10 or unit == 'bytes' else 1}f} {unit}"
+        n_bytes /= 1000
+    return f"{n_bytes:,.1f} TB"
+
+
+class _Meter:
+    def __init__(self, total: int, unit: str) -> None:
+        self.total, self.unit = total, unit
+        self.done = 0
+        self.started = self.logged = time.monotonic()
+
+    def __str__(self) -> str:
+        count = f"{self.done:,}/{self.total:,} {self.unit}"
+        if not self.done:
+            return count
+        elapsed = time.monotonic() - self.started
+        rate = self.done / elapsed
+        if self.done == self.total:
+            return f"{count}, {rate:,.1f}/s, took {timedelta(seconds=round(elapsed))}"
+        left = timedelta(seconds=round((self.total - self.done) / rate))
+        return f"{count}, {rate:,.1f}/s, {left} left"
+
+
+@contextmanager
+def progress_bar(title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
+    """Yields a function to call with each amount done. A log file gets a line now and then."""
+    console, meter = Console(stderr=True), _Meter(total, unit)
+    columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[meter]}")
+    bar = Progress(
+        *columns,
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=2,
+        disable=not console.is_terminal,
+    )
+    task = bar.add_task(title, total=total, meter=meter)
+
+    def advance(amount: int) -> None:
+        # Work that is redone after a worker's death is reported twice.
+        meter.done = min(total, meter.done + amount)
+        bar.update(task, completed=meter.done)
+        if bar.disable and time.monotonic() - meter.logged > _SECONDS_BETWEEN_LOG_LINES:
+            meter.logged = time.monotonic()
+            note(f"{title}: {meter}")
+
+    if not bar.disable:
+        bar.start()
+    try:
+        yield advance
+    finally:
+        if not bar.disable:
+            bar.stop()
+    meter.done = total
+    note(f"{title}: {meter}")

@@ -1,0 +1,119 @@
+"""Activations as Zarr: one file an array, one checksummed chunk a layer."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+import google_crc32c
+import numpy as np
+
+from probestack.store.commits import Attempt
+from probestack.store.files import Files
+from probestack.store.records import Fields, damaged
+
+GROUP = "activations.zarr"
+TOKENS = "tokens"
+_CHECKSUM_BYTES = 4
+
+
+class ArrayEntry(Fields):
+    """Where an array's chunks lie and what they must sum to, so one read fetches and checks one."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    offsets: tuple[int, ...]
+    crc32c: tuple[int, ...]
+
+
+def dimension_names(component: str, position: str) -> tuple[str, ...]:
+    features = ("head", "head_feature") if component == "attention" else ("feature",)
+    return ("token" if position == TOKENS else "row", "layer", *features)
+
+
+def write_arrays(
+    attempt: Attempt, activations: Mapping[tuple[str, str], np.ndarray], answer_lengths: np.ndarray
+) -> dict[str, ArrayEntry]:
+    import zarr
+
+    pending: dict[str, Any] = {}
+    group = zarr.create_group(pending)
+    if any(position == TOKENS for _, position in activations):
+        offsets = np.concatenate([[0], np.cumsum(answer_lengths)]).astype("<i8")
+        _add_array(group, "token_offsets", offsets, ("boundary",))
+    entries = {}
+    for (component, position), values in activations.items():
+        name = f"{component}/{position}"
+        stored = _narrowest(values)
+        _add_array(group, name, stored, dimension_names(component, position))
+        shard = pending.get(_file_of(name, stored.ndim))
+        entries[name] = _locate_chunks(stored, None if shard is None else shard.as_numpy_array())
+        # Array by array, so that only one is held twice.
+        for path in list(pending):
+            if not path.endswith("zarr.json"):
+                attempt.write(f"{GROUP}/{path}", memoryview(pending.pop(path).as_numpy_array()))
+    for path, metadata in pending.items():
+        attempt.write(f"{GROUP}/{path}", metadata.to_bytes())
+    return entries
+
+
+def _narrowest(values: np.ndarray) -> np.ndarray:
+    peak = max(values.max(initial=0), -values.min(initial=0))
+    if not np.isfinite(peak):
+        raise FloatingPointError("activations are not finite")
+    return values.astype("<f2" if peak <= np.finfo(np.float16).max else "<f4")
+
+
+def _add_array(group: Any, name: str, values: np.ndarray, dimensions: tuple[str, ...]) -> None:
+    from zarr.codecs import Crc32cCodec
+
+    whole = [max(1, size) for size in values.shape]
+    array = group.create_array(
+        name,
+        shape=values.shape,
+        dtype=values.dtype,
+        shards=whole,
+        chunks=[1 if dim == "layer" else size for dim, size in zip(dimensions, whole, strict=True)],
+        compressors=[Crc32cCodec()],
+        # Other readers take a lost file for the fill value. NaN, which is never stored, shows.
+        fill_value=np.nan if values.dtype.kind == "f" else -1,
+        dimension_names=dimensions,
+        chunk_key_encoding={"name": "default", "separator": "."},
+        config={"write_empty_chunks": True},
+    )
+    if values.size:
+        array[...] = values
+
+
+def _file_of(name: str, n_dimensions: int) -> str:
+    return f"{name}/c" + ".0" * n_dimensions
+
+
+def _locate_chunks(values: np.ndarray, shard: np.ndarray | None) -> ArrayEntry:
+    """Read Zarr's own index: (offset, length) of each chunk, then a checksum, at the file's end."""
+    offsets, checksums = [], []
+    if shard is not None:
+        index = shard[-_CHECKSUM_BYTES - 16 * values.shape[1] : -_CHECKSUM_BYTES].tobytes()
+        for offset, length in np.frombuffer(index, "<u8").reshape(-1, 2).tolist():
+            offsets.append(offset)
+            end = offset + length
+            checksums.append(int.from_bytes(shard[end - _CHECKSUM_BYTES : end].tobytes(), "little"))
+    return ArrayEntry(
+        dtype=values.dtype.name, shape=values.shape, offsets=tuple(offsets), crc32c=tuple(checksums)
+    )
+
+
+def read_chunk(files: Files, folder: str, name: str, entry: ArrayEntry, index: int) -> np.ndarray:
+    """One layer of one shard, (row, *features), in its stored dtype."""
+    path = f"{folder}/{GROUP}/{_file_of(name, len(entry.shape))}"
+    dtype = np.dtype(entry.dtype).newbyteorder("<")
+    shape = (entry.shape[0], *entry.shape[2:])
+    length = prod(shape) * dtype.itemsize
+    try:
+        data = files.read(path, entry.offsets[index], length)
+    except FileNotFoundError:
+        raise damaged(files, path, "is missing") from None
+    if len(data) != length:
+        raise damaged(files, path, "is cut short")
+    if google_crc32c.value(data) != entry.crc32c[index]:
+        raise damaged(files, path, "does not match its checksum")
+    return np.frombuffer(data, dtype).reshape(shape)

@@ -1,0 +1,133 @@
+"""The few things that a store asks of a file system."""
+
+import os
+import secrets
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+from probestack.errors import StoreError
+
+TEMPORARY_SUFFIX = ".tmp"
+
+
+class Files(Protocol):
+    """Paths are relative to the store, with forward slashes. Every write is durable on return."""
+
+    location: str
+
+    def read(self, path: str, start: int = 0, length: int | None = None) -> bytes:
+        """Fewer bytes if the file is short; `FileNotFoundError` if it is missing."""
+
+    def write(self, path: str, data: bytes | memoryview) -> None:
+        """Write a file that nobody reads yet. A crash may leave part of it."""
+
+    def create(self, path: str, data: bytes) -> bool:
+        """Make a file appear whole, unless it exists. Returns whether this call made it."""
+
+    def names(self, folder: str) -> list[str]:
+        """A folder's files and folders, sorted; none if it does not exist."""
+
+    def walk(self) -> list[str]:
+        """Every file."""
+
+    def remove(self, path: str) -> None:
+        """Remove a file or a whole folder, if it is there."""
+
+    def free_bytes(self) -> int | None:
+        """None where there is no limit."""
+
+
+def files_at(location: str | os.PathLike[str]) -> Files:
+    scheme, is_url, rest = str(location).partition("://")
+    if not is_url:
+        return LocalFiles(Path(location))
+    if scheme == "file":
+        return LocalFiles(Path(rest))
+    if scheme == "s3":
+        from probestack.store.s3 import S3Files
+
+        return S3Files(str(location))
+    raise StoreError(f"A store lives in a folder or at an s3:// URL, not at '{location}'.")
+
+
+class LocalFiles:
+    """A folder on a local or shared file system that has hard links."""
+
+    def __init__(self, root: Path) -> None:
+        # Absolute, because workers need not share the driver's working directory.
+        self._root = root.expanduser().absolute()
+        self.location = str(self._root)
+
+    def read(self, path: str, start: int = 0, length: int | None = None) -> bytes:
+        with (self._root / path).open("rb") as file:
+            file.seek(start)
+            return file.read(length)
+
+    def write(self, path: str, data: bytes | memoryview) -> None:
+        target = self._root / path
+        _make_folder(target.parent)
+        with target.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        _sync_folder(target.parent)
+
+    def create(self, path: str, data: bytes) -> bool:
+        target = self._root / path
+        draft = f"{path}.{secrets.token_hex(6)}{TEMPORARY_SUFFIX}"
+        try:
+            self.write(draft, data)
+            os.link(self._root / draft, target)
+        except (FileExistsError, FileNotFoundError):
+            # Not found: the winner has already swept our draft away.
+            if not target.exists():
+                raise
+            return False
+        finally:
+            self.remove(draft)
+        _sync_folder(target.parent)
+        return True
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return sorted(entry.name for entry in (self._root / folder).iterdir())
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def walk(self) -> list[str]:
+        return sorted(
+            Path(folder, name).relative_to(self._root).as_posix()
+            for folder, _, names in os.walk(self._root)
+            for name in names
+        )
+
+    def remove(self, path: str) -> None:
+        target = self._root / path
+        if target.is_dir():
+            # Another process may be writing there, or removing it too; a later sweep finishes.
+            shutil.rmtree(target, ignore_errors=True)
+        else:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                target.unlink()
+
+    def free_bytes(self) -> int:
+        nearest = next(folder for folder in (self._root, *self._root.parents) if folder.exists())
+        return shutil.disk_usage(nearest).free
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync_folder(folder.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    """A new name survives a power cut only once its folder has been synced."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,157 @@
+"""The public way to read a store."""
+
+import warnings
+from collections.abc import Iterable
+from numbers import Integral
+from os import PathLike
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from probestack.errors import ProbestackWarning, StoreError
+from probestack.store.runs import ProbeRun, finished_run
+from probestack.store.snapshot import Snapshot
+from probestack.store.sql import run_sql
+from probestack.store.where import Where, matching_rows
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+Numbers = int | Iterable[int] | None
+
+
+class ProbeWeights(NamedTuple):
+    """A row's logit is `activation @ direction + bias`, with activations as they are stored."""
+
+    directions: np.ndarray
+    """(layer, feature), or (layer, head, head_feature)"""
+    biases: np.ndarray
+    """(layer,), or (layer, head)"""
+
+
+def open_store(location: str | PathLike[str]) -> "Store":
+    """Open the store in a folder or at an `s3://` URL. An unfinished one opens with a warning."""
+    snapshot = Snapshot.open(location)
+    if snapshot.unfinished:
+        warnings.warn(f"{snapshot.unfinished}.", ProbestackWarning, stacklevel=2)
+    return Store(snapshot)
+
+
+class Store:
+    """The rows that were committed when it was opened. Open it again to see newer ones.
+
+    `where` is a polars expression or an SQL condition over the columns of `samples`. `labels`
+    names a label set; the default is the one that the extraction made.
+    """
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+
+    def __repr__(self) -> str:
+        state = "" if self.finished else ", unfinished"
+        model = self._snapshot.manifest.recipe.model.name
+        return f"<Store {self._snapshot.files.location}: {model}, {len(self):,} rows{state}>"
+
+    def __len__(self) -> int:
+        return self._snapshot.n_rows
+
+    @property
+    def finished(self) -> bool:
+        """Whether every planned row is there."""
+        return self._snapshot.unfinished is None
+
+    def samples(self, where: Where = None, labels: str | None = None) -> pl.DataFrame:
+        """Questions, answers and labels, in the same order as `activations`."""
+        samples = self._snapshot.labelled(labels)
+        if (rows := matching_rows(samples, where)) is not None:
+            samples = samples.filter(pl.int_range(pl.len()).is_in(rows))
+        return samples.collect()
+
+    def activations(
+        self,
+        component: str,
+        position: str,
+        layer: Numbers = None,
+        head: Numbers = None,
+        where: Where = None,
+        labels: str | None = None,
+    ) -> np.ndarray:
+        """Float32 (row, layer, feature), or (row, layer, head, head_feature) for `attention`.
+
+        One number for `layer` or `head` drops that axis; a list keeps it. Negative numbers count
+        back from the model's last. For `tokens`, the rows' answer tokens follow one another.
+        """
+        snapshot = self._snapshot
+        snapshot.require("component", component)
+        snapshot.require("position", position)
+        layers = _numbers("layer", layer, snapshot.manifest.model.n_layers)
+        for number in layers or ():
+            snapshot.require("layer", number)
+        if head is not None and component != "attention":
+            raise StoreError(f"Only 'attention' has heads; leave `head` out for '{component}'.")
+        values = snapshot.read(
+            component,
+            position,
+            list(snapshot.manifest.recipe.capture.layers) if layers is None else layers,
+            _numbers("head", head, snapshot.manifest.model.shapes[component][0]),
+            None if where is None else matching_rows(snapshot.labelled(labels), where),
+        )
+        single = [axis for axis, asked in ((1, layer), (2, head)) if isinstance(asked, Integral)]
+        return values.squeeze(tuple(single))
+
+    def to_xarray(self, component: str, position: str, labels: str | None = None) -> "xr.DataArray":
+        """A lazy, Dask-backed view, with ids, splits and labels as coordinates."""
+        from probestack.store.labelled_array import lazy_view
+
+        self._snapshot.require("component", component)
+        self._snapshot.require("position", position)
+        return lazy_view(self._snapshot, component, position, labels)
+
+    def probe_weights(self, component: str, position: str, run: str | None = None) -> ProbeWeights:
+        """The linear probes of a run (by default the newest), for each layer that it trained."""
+        found = current_run(self._snapshot, run)
+        numbers = found.block_numbers(kind="linear", component=component, position=position)
+        if not numbers:
+            raise StoreError(
+                f"The probe run '{found.name}' has no linear probes at {component}/{position}; "
+                "train some, or name another run."
+            )
+        blocks = [found.weights(number) for number in numbers]
+        return ProbeWeights(
+            *(np.concatenate([block[name] for block in blocks]) for name in ("direction", "bias"))
+        )
+
+    def sql(self, query: str, labels: str | None = None) -> pl.DataFrame:
+        """Query the tables `samples`, `labels`, `probes` and `predictions`, in DuckDB's SQL."""
+        return run_sql(self._snapshot, query, labels)
+
+
+StoreLike = Store | str | PathLike[str]
+
+
+def snapshot_of(store: StoreLike) -> Snapshot:
+    return store._snapshot if isinstance(store, Store) else Snapshot.open(store)
+
+
+def current_run(snapshot: Snapshot, name: str | None) -> ProbeRun:
+    """A finished run, with a warning if the store has moved on since."""
+    run = finished_run(snapshot.files, name)
+    if snapshot.is_stale(run):
+        warnings.warn(
+            f"The probe run '{run.name}' is stale: the store's rows or its '{run.spec.labels}' "
+            "labels have changed since it was trained.",
+            ProbestackWarning,
+            stacklevel=3,
+        )
+    return run
+
+
+def _numbers(what: str, asked: Numbers, count: int) -> list[int] | None:
+    if asked is None:
+        return None
+    numbers = list(asked) if isinstance(asked, Iterable) else [asked]
+    for number in numbers:
+        if not isinstance(number, Integral) or not -count <= int(number) < count:
+            raise StoreError(f"There is no {what} {number!r}; the model's are 0 to {count - 1}.")
+    return [int(number) % count for number in numbers]

@@ -1,0 +1,166 @@
+"""Probe runs: a spec with the rows it uses, then blocks of probes, each committed by itself."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import polars as pl
+import safetensors.numpy
+
+from probestack.errors import StoreError, listed
+from probestack.store import schema
+from probestack.store.commits import Attempt, Commit, check_name, commit, is_committed, record_path
+from probestack.store.files import Files
+from probestack.store.records import Fields, numbered_records
+
+ROWS_FILE = "rows.parquet"
+METRICS_FILE = "metrics.parquet"
+PREDICTIONS_FILE = "predictions.parquet"
+WEIGHTS_FILE = "weights.safetensors"
+
+
+class Block(Fields):
+    """The probes of one kind at some layers: one Dask task, and the unit of resuming."""
+
+    kind: str
+    component: str
+    position: str
+    layers: tuple[int, ...]
+
+
+class RunSpec(Commit):
+    digest: str
+    """Covers the settings, blocks, rows and labels: equal digests mean the same work."""
+    created: datetime
+    labels: str
+    source_digest: str
+    """The store's answers and their labels when the run began."""
+    settings: dict[str, Any]
+    blocks: tuple[Block, ...]
+
+
+@dataclass(frozen=True)
+class ProbeRun:
+    files: Files
+    name: str
+    spec: RunSpec
+
+    @property
+    def folder(self) -> str:
+        return f"probes/{self.name}"
+
+    def open_blocks(self) -> list[int]:
+        done = set(numbered_records(self.files, self.folder))
+        return [number for number in range(len(self.spec.blocks)) if number not in done]
+
+    @cached_property
+    def all_rows(self) -> pl.DataFrame:
+        """The rows that met the run's condition, with the splits and labels that it saw."""
+        return self.spec.scan_table(self.files, ROWS_FILE).collect()
+
+    @cached_property
+    def rows(self) -> pl.DataFrame:
+        """Those with a verdict, which are the ones used, in the order of every list of scores."""
+        return self.all_rows.drop_nulls("hallucinated")
+
+    def block_numbers(self, **wanted: str) -> list[int]:
+        """The committed blocks with these values of `kind`, `component` or `position`."""
+        return [
+            number
+            for number in numbered_records(self.files, self.folder)
+            if all(getattr(self.spec.blocks[number], key) == wanted[key] for key in wanted)
+        ]
+
+    def _commit(self, number: int) -> Commit:
+        return Commit.read(self.files, record_path(f"{self.folder}/{number:05d}"))
+
+    def _table(self, name: str, columns: pl.Schema, numbers: list[int]) -> pl.DataFrame:
+        parts = [self._commit(number).scan_table(self.files, name) for number in numbers]
+        return pl.concat([pl.LazyFrame(schema=columns), *parts], how="diagonal").collect()
+
+    def metrics(self, **wanted: str) -> pl.DataFrame:
+        return self._table(METRICS_FILE, schema.METRICS, self.block_numbers(**wanted))
+
+    def predictions(self, **wanted: str) -> pl.DataFrame:
+        """One row a probe, in the order of `metrics`."""
+        return self._table(PREDICTIONS_FILE, schema.PREDICTIONS, self.block_numbers(**wanted))
+
+    def weights(self, number: int) -> dict[str, np.ndarray]:
+        return safetensors.numpy.load(self._commit(number).read_file(self.files, WEIGHTS_FILE))
+
+    def write_block(
+        self, number: int, probes: pl.DataFrame, weights: Mapping[str, np.ndarray]
+    ) -> bool:
+        """`probes` has the columns of both the metrics and the predictions."""
+
+        def write(attempt: Attempt) -> Commit:
+            attempt.write_table(METRICS_FILE, schema.conform(probes, schema.METRICS))
+            attempt.write_table(PREDICTIONS_FILE, schema.conform(probes, schema.PREDICTIONS))
+            contiguous = {name: np.ascontiguousarray(array) for name, array in weights.items()}
+            attempt.write(WEIGHTS_FILE, safetensors.numpy.save(contiguous))
+            return Commit()
+
+        return commit(self.files, f"{self.folder}/{number:05d}", write)
+
+
+def _spec_stem(name: str) -> str:
+    return f"probes/{check_name(name, 'probe run')}/spec"
+
+
+def find_run(files: Files, name: str) -> ProbeRun | None:
+    stem = _spec_stem(name)
+    # Blocks without a spec mean that it was deleted, which reading it reports.
+    if not is_committed(files, stem) and not numbered_records(files, f"probes/{name}"):
+        return None
+    return ProbeRun(files, name, RunSpec.read(files, record_path(stem)))
+
+
+def all_runs(files: Files) -> list[ProbeRun]:
+    """Oldest first."""
+    names = [name for name in files.names("probes") if not name.startswith(".")]
+    runs = filter(None, (find_run(files, name) for name in names))
+    return sorted(runs, key=lambda run: run.spec.created)
+
+
+def finished_run(files: Files, name: str | None) -> ProbeRun:
+    """The run of this name, or else the newest finished one."""
+    if name is None:
+        runs = all_runs(files)
+        run = next((run for run in reversed(runs) if not run.open_blocks()), None)
+        run = run or next(reversed(runs), None)
+    else:
+        run = find_run(files, name)
+    if run is None:
+        wanted = "probe runs" if name is None else f"probe run '{name}'"
+        others = f" (it has: {listed(run.name for run in all_runs(files))})" if name else ""
+        raise StoreError(
+            f"The store {files.location} has no {wanted}{others}; make one with `probestack train`."
+        )
+    if n_open := len(run.open_blocks()):
+        raise StoreError(
+            f"The probe run '{run.name}' lacks {n_open} of its {len(run.spec.blocks)} blocks; "
+            "run the same training command again to finish it."
+        )
+    return run
+
+
+def begin_run(files: Files, name: str, spec: RunSpec, rows: pl.DataFrame) -> ProbeRun:
+    """Commit a run's spec, or join the run of that name if it is the same work."""
+
+    def write(attempt: Attempt) -> RunSpec:
+        attempt.write_table(ROWS_FILE, schema.conform(rows, schema.RUN_ROWS))
+        return spec
+
+    if find_run(files, name) is None:
+        commit(files, _spec_stem(name), write)
+    run = ProbeRun(files, name, RunSpec.read(files, record_path(_spec_stem(name))))
+    if run.spec.digest != spec.digest:
+        changed = "other settings" if run.spec.settings != spec.settings else "other rows or labels"
+        raise StoreError(
+            f"The probe run '{name}' exists in {files.location} with {changed}, and runs are "
+            "never overwritten; give another name, or none."
+        )
+    return run

@@ -1,0 +1,98 @@
+"""A store in an S3 bucket. Credentials and the endpoint come from boto3's usual places."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from probestack.errors import StoreError
+
+try:
+    import boto3
+    from botocore.config import Config
+    from botocore.exceptions import BotoCoreError, ClientError
+except ImportError:
+    raise StoreError("A store on S3 needs boto3; install probestack with its 's3' extra.") from None
+
+
+class S3Files:
+    """See `Files`. The server must honour conditional puts (`If-None-Match`)."""
+
+    def __init__(self, url: str) -> None:
+        self.location = url.rstrip("/")
+        self._bucket, _, prefix = self.location.removeprefix("s3://").partition("/")
+        self._prefix = f"{prefix}/" if prefix else ""
+        with self._explained():
+            settings = Config(max_pool_connections=32, retries={"mode": "standard"})
+            self._client = boto3.Session().client("s3", config=settings)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (BotoCoreError, ClientError) as error:
+            raise StoreError(
+                f"{self.location} cannot be used ({error}); "
+                "check the bucket, your credentials and AWS_ENDPOINT_URL."
+            ) from None
+
+    def _object(self, path: str) -> dict[str, str]:
+        return {"Bucket": self._bucket, "Key": self._prefix + path}
+
+    def read(self, path: str, start: int = 0, length: int | None = None) -> bytes:
+        end = "" if length is None else start + length - 1
+        part = {"Range": f"bytes={start}-{end}"} if start or length else {}
+        with self._explained():
+            try:
+                return self._client.get_object(**self._object(path), **part)["Body"].read()
+            except ClientError as error:
+                if _code(error) == "NoSuchKey":
+                    raise FileNotFoundError(path) from None
+                if _code(error) == "InvalidRange":
+                    return b""
+                raise
+
+    def write(self, path: str, data: bytes | memoryview) -> None:
+        with self._explained():
+            self._client.put_object(**self._object(path), Body=bytes(data))
+
+    def create(self, path: str, data: bytes) -> bool:
+        with self._explained():
+            try:
+                self._client.put_object(**self._object(path), Body=data, IfNoneMatch="*")
+            except ClientError as error:
+                if _code(error) == "ConditionalRequestConflict":
+                    # Another put was in flight, and it may yet fail.
+                    return self.create(path, data)
+                if _code(error) == "PreconditionFailed":
+                    return False
+                raise
+        return True
+
+    def _list(self, prefix: str, **options: str) -> list[str]:
+        """The keys, and with a delimiter the folders, under `prefix`, relative to it."""
+        start = self._prefix + prefix
+        with self._explained():
+            pages = self._client.get_paginator("list_objects_v2").paginate(
+                Bucket=self._bucket, Prefix=start, **options
+            )
+            keys = pages.search("[Contents[].Key, CommonPrefixes[].Prefix][]")
+            return sorted(key.removeprefix(start) for key in keys if key and key != start)
+
+    def names(self, folder: str) -> list[str]:
+        inside = self._list(f"{folder}/" if folder else "", Delimiter="/")
+        return sorted(name.rstrip("/") for name in inside)
+
+    def walk(self) -> list[str]:
+        return [path for path in self._list("") if not path.endswith("/")]
+
+    def remove(self, path: str) -> None:
+        with self._explained():
+            for doomed in [*(f"{path}/{name}" for name in self._list(f"{path}/")), path]:
+                self._client.delete_object(**self._object(doomed))
+
+    def free_bytes(self) -> None:
+        return None
+
+
+def _code(error: Any) -> str:
+    return error.response["Error"]["Code"]

@@ -1,0 +1,75 @@
+"""Shards: the one writer of samples and activations, and the list of those committed."""
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from importlib.metadata import version
+
+import numpy as np
+import polars as pl
+
+from probestack.store import schema
+from probestack.store.arrays import ArrayEntry, write_arrays
+from probestack.store.commits import Attempt, Commit, commit, record_path
+from probestack.store.files import Files
+from probestack.store.records import digest_of, numbered_records, sha256
+
+SAMPLES_FILE = "samples.parquet"
+
+
+class ShardCommit(Commit):
+    rows: int
+    """Zero for a shard that was planned and then withdrawn."""
+    digest: str = ""
+    arrays: dict[str, ArrayEntry] = {}
+    versions: dict[str, str] = {}
+
+
+def shard_stem(number: int) -> str:
+    return f"shards/{number:05d}"
+
+
+def rows_digest(rows: pl.DataFrame) -> str:
+    """Identifies the input rows of a shard, in their order."""
+    return table_digest(rows.select("id", "input_digest"))
+
+
+def table_digest(table: pl.DataFrame) -> str:
+    return sha256(table.write_csv().encode())[:16]
+
+
+def write_shard(
+    files: Files,
+    number: int,
+    samples: pl.DataFrame,
+    activations: Mapping[tuple[str, str], np.ndarray],
+    libraries: tuple[str, ...] = (),
+) -> bool:
+    """Commit a shard; False if it was already. `libraries` have their versions recorded."""
+    if not samples.select(pl.col("token_logprobs").list.sum().is_finite().all()).item():
+        raise FloatingPointError("log-probabilities are not finite")
+    answers = samples.select("question", "references", "response").iter_rows()
+    digested = samples.with_columns(answer_digest=pl.Series([digest_of(row) for row in answers]))
+    table = schema.conform(digested, schema.SAMPLES).with_columns(samples["input"])
+
+    def write(attempt: Attempt) -> ShardCommit:
+        attempt.write_table(SAMPLES_FILE, table)
+        arrays = write_arrays(attempt, activations, table["response_ids"].list.len().to_numpy())
+        versions = _versions(("probestack", "zarr", "polars", *libraries))
+        return ShardCommit(
+            rows=len(table), digest=rows_digest(table), arrays=arrays, versions=versions
+        )
+
+    return commit(files, shard_stem(number), write)
+
+
+@cache
+def _versions(libraries: tuple[str, ...]) -> dict[str, str]:
+    return {library: version(library) for library in libraries}
+
+
+def read_commits(files: Files) -> dict[int, ShardCommit]:
+    numbers = numbered_records(files, "commits")
+    paths = [record_path(shard_stem(number)) for number in numbers]
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(numbers, pool.map(partial(ShardCommit.read, files), paths), strict=True))

@@ -1,0 +1,40 @@
+"""Saving a slice of activations for other tools."""
+
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from probestack.errors import ConfigError
+from probestack.store.arrays import TOKENS
+from probestack.store.reader import Numbers, Store
+from probestack.store.where import Where
+
+
+def save_slice(
+    store: Store,
+    out: Path,
+    component: str,
+    position: str,
+    where: Where,
+    labels: str | None,
+    layer: Numbers,
+    head: Numbers,
+) -> tuple[int, ...]:
+    """Parquet holds each row's id, split and label beside its values. Returns their shape."""
+    if out.suffix not in (".npy", ".parquet"):
+        raise ConfigError(f"Expected a file name that ends in .parquet or .npy, not '{out.name}'.")
+    if out.exists():
+        raise ConfigError(f"{out} exists already; remove it, or choose another name.")
+    values = store.activations(component, position, layer, head, where, labels)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    if out.suffix == ".npy":
+        np.save(out, values, allow_pickle=False)
+        return values.shape
+    rows = store.samples(where, labels)
+    keys = rows.select("id", "draw", "split", "hallucinated")
+    if position == TOKENS:
+        keys = keys.with_columns(token_id=rows["response_ids"])
+        keys = keys.explode("token_id", empty_as_null=False)
+    keys.with_columns(activations=pl.Series(values)).write_parquet(out)
+    return values.shape

@@ -1,0 +1,136 @@
+"""A store as it stood at one moment: what the stages and the public reader work from."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from os import PathLike
+
+import numpy as np
+import polars as pl
+
+from probestack.errors import StoreError, listed
+from probestack.store import schema
+from probestack.store.activations import Slice, read_slice
+from probestack.store.arrays import TOKENS
+from probestack.store.files import Files, files_at
+from probestack.store.labels import find_label_set, read_label_set
+from probestack.store.manifest import MANIFEST, Manifest, find_manifest
+from probestack.store.plans import planned_shards
+from probestack.store.runs import ProbeRun
+from probestack.store.shards import SAMPLES_FILE, ShardCommit, read_commits, table_digest
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Shards committed later are not seen, so samples and activations always line up."""
+
+    files: Files
+    manifest: Manifest
+    commits: dict[int, ShardCommit]
+
+    @classmethod
+    def open(cls, location: str | PathLike[str]) -> "Snapshot":
+        files = files_at(location)
+        if (manifest := find_manifest(files)) is None:
+            raise no_store(files)
+        return cls(files, manifest, read_commits(files))
+
+    @cached_property
+    def shards(self) -> list[ShardCommit]:
+        return [shard for shard in self.commits.values() if shard.rows]
+
+    @property
+    def n_rows(self) -> int:
+        return sum(shard.rows for shard in self.shards)
+
+    @cached_property
+    def unfinished(self) -> str | None:
+        """A sentence that says what is lacking, or None if every planned shard is committed."""
+        planned = planned_shards(self.files)
+        lacking = {n: shard.rows for n, shard in planned.items() if n not in self.commits}
+        if self.commits and not lacking:
+            return None
+        return (
+            f"The store {self.files.location} is unfinished: it has {self.n_rows:,} of "
+            f"{self.n_rows + sum(lacking.values()):,} rows "
+            f"(shards lacking: {listed(f'{number:05d}' for number in lacking)})"
+        )
+
+    @cached_property
+    def samples(self) -> pl.LazyFrame:
+        with ThreadPoolExecutor() as pool:
+            parts = list(pool.map(lambda s: s.scan_table(self.files, SAMPLES_FILE), self.shards))
+        empty = pl.LazyFrame(schema={**schema.SAMPLES, "input": pl.Null})
+        # Relaxed, because a growing question file may gain columns under `input`.
+        return pl.concat([empty, *parts], how="diagonal_relaxed")
+
+    def labelled(self, labels: str | None) -> pl.LazyFrame:
+        """The samples with a label set's verdicts. The default set need not exist yet."""
+        if labels is None:
+            found = find_label_set(self.files, self.manifest.default_labels)
+        else:
+            found = read_label_set(self.files, labels)
+        verdicts = found.table if found else pl.DataFrame(schema=schema.LABELS)
+        return self.samples.join(
+            verdicts.lazy().select(*schema.ANSWER_KEY, "hallucinated", "abstained"),
+            on=schema.ANSWER_KEY,
+            how="left",
+            maintain_order="left",
+        )
+
+    def source_digest(self, labels: str) -> str:
+        """Changes when an answer or its label does."""
+        used = self.labelled(labels).select(*schema.ANSWER_KEY, "hallucinated")
+        return table_digest(used.sort(schema.KEY).collect())
+
+    def is_stale(self, run: ProbeRun) -> bool:
+        gone = find_label_set(self.files, run.spec.labels) is None
+        return gone or self.source_digest(run.spec.labels) != run.spec.source_digest
+
+    def places_of(self, rows: pl.DataFrame) -> np.ndarray:
+        """Where these rows stand in the store, found by key and never by order."""
+        index = self.samples.select(schema.ANSWER_KEY).with_row_index("place").collect()
+        places = rows.join(index, on=schema.ANSWER_KEY, how="left", maintain_order="left")["place"]
+        if places.has_nulls():
+            raise StoreError(
+                f"The store {self.files.location} no longer has {places.null_count():,} of the "
+                "answers that this probe run uses; finish the extraction, or train again."
+            )
+        return places.to_numpy()
+
+    def read(
+        self,
+        component: str,
+        position: str,
+        layers: list[int],
+        heads: list[int] | None = None,
+        rows: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """Float32 (row or token, layer, *features) of the rows at these places."""
+        if position == TOKENS and rows is not None:
+            chosen = np.zeros(self.n_rows, bool)
+            chosen[rows] = True
+            rows = np.flatnonzero(chosen.repeat(self.answer_lengths))
+        stored = self.manifest.recipe.capture.layers
+        wanted = Slice(f"{component}/{position}", [stored.index(n) for n in layers], heads, rows)
+        return read_slice(self.files, self.shards, wanted, self.manifest.model.shapes[component])
+
+    @cached_property
+    def answer_lengths(self) -> np.ndarray:
+        lengths = self.samples.select(pl.col("response_ids").list.len()).collect()
+        return lengths.to_series().to_numpy().astype(np.int64)
+
+    def require(self, what: str, asked: object) -> None:
+        """Check that a `component`, `position` or `layer` was captured."""
+        stored = getattr(self.manifest.recipe.capture, f"{what}s")
+        if asked not in stored:
+            raise StoreError(
+                f"The store {self.files.location} has no {what} {asked!r}; "
+                f"it has {listed(stored, most=130)}."
+            )
+
+
+def no_store(files: Files) -> StoreError:
+    inside = [name for name in files.names("")[:50] if MANIFEST in files.names(name)]
+    hint = f"the stores inside it are {listed(inside)}" if inside else "check the path"
+    return StoreError(f"There is no store at {files.location}; {hint}.")

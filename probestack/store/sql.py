@@ -1,0 +1,90 @@
+"""SQL over a store's tables, by DuckDB. Only the tables that a query mentions are read."""
+
+import re
+from collections.abc import Callable, Mapping
+
+import polars as pl
+
+from probestack.errors import StoreError, listed
+from probestack.store import schema
+from probestack.store.labels import label_set_names, read_label_set
+from probestack.store.runs import ProbeRun, all_runs
+from probestack.store.snapshot import Snapshot
+
+TABLES = ("samples", "labels", "probes", "predictions")
+
+# A view, so that a condition on the probe applies before its scores are spread over rows.
+_PREDICTIONS = """
+    create view predictions as
+    select run, kind, component, position, layer, head, id, draw, split, hallucinated, score
+    from (
+        select * exclude (scores), unnest(scores) as score, unnest(range(len(scores))) as place
+        from _scores
+    )
+    join _run_rows using (run, place)
+"""
+
+
+def run_sql(snapshot: Snapshot, query: str, labels: str | None) -> pl.DataFrame:
+    mentioned = set(re.findall(r"\w+", query.lower())) & set(TABLES) or set(TABLES)
+    tables = {}
+    if "samples" in mentioned:
+        tables["samples"] = snapshot.labelled(labels)
+    if "labels" in mentioned:
+        tables["labels"] = _labels(snapshot)
+    if "probes" in mentioned:
+        tables["probes"] = _by_run(snapshot, schema.METRICS, ProbeRun.metrics)
+    if "predictions" not in mentioned:
+        return query_tables(query, tables)
+    tables["_scores"] = _by_run(snapshot, schema.PREDICTIONS, ProbeRun.predictions)
+    tables["_run_rows"] = _by_run(
+        snapshot,
+        {"place": pl.UInt32(), **schema.RUN_ROWS},
+        lambda run: run.rows.with_row_index("place"),
+    )
+    return query_tables(query, tables, setup=_PREDICTIONS)
+
+
+def _stacked(
+    key: str, columns: Mapping[str, pl.DataType], parts: Mapping[str, pl.DataFrame]
+) -> pl.LazyFrame:
+    named = (part.with_columns(pl.lit(name).alias(key)) for name, part in parts.items())
+    empty = pl.DataFrame(schema={key: pl.String(), **columns})
+    return pl.concat([empty, *named], how="diagonal").lazy()
+
+
+def _labels(snapshot: Snapshot) -> pl.LazyFrame:
+    names = label_set_names(snapshot.files)
+    sets = {name: read_label_set(snapshot.files, name).table for name in names}
+    answers = snapshot.samples.select(schema.ANSWER_KEY)
+    current = _stacked("name", schema.LABELS, sets).join(
+        answers, on=schema.ANSWER_KEY, how="semi", maintain_order="left"
+    )
+    return current.drop("answer_digest")
+
+
+def _by_run(
+    snapshot: Snapshot,
+    columns: Mapping[str, pl.DataType],
+    table: Callable[[ProbeRun], pl.DataFrame],
+) -> pl.LazyFrame:
+    return _stacked("run", columns, {run.name: table(run) for run in all_runs(snapshot.files)})
+
+
+def query_tables(query: str, tables: Mapping[str, pl.LazyFrame], setup: str = "") -> pl.DataFrame:
+    import duckdb
+
+    offline = {"autoinstall_known_extensions": False, "python_enable_replacements": False}
+    with duckdb.connect(config={**offline}) as connection:
+        for name, table in tables.items():
+            connection.register(name, table)
+        try:
+            connection.execute(setup)
+            result = connection.sql(query)
+            return pl.DataFrame() if result is None else result.pl()
+        except duckdb.Error as error:
+            reason = " ".join(str(error).split("\n\n")[0].split()).rstrip(".!")
+            hint = f"; the tables are {listed(TABLES)}" if "Table with name" in reason else ""
+            # Unquoted, this one column name is a keyword.
+            hint += '; write "references" in double quotes' * ('near "references"' in reason)
+            raise StoreError(f"The SQL cannot be run: {reason}{hint}.") from None

@@ -1,0 +1,58 @@
+"""A store, described for a person."""
+
+from probestack.errors import listed
+from probestack.progress import size_text
+from probestack.store.labels import describe_labels, label_set_names, read_label_set
+from probestack.store.runs import ProbeRun, all_runs
+from probestack.store.snapshot import Snapshot
+
+
+def summarise(snapshot: Snapshot) -> str:
+    manifest, files = snapshot.manifest, snapshot.files
+    recipe = manifest.recipe
+    size = sum(entry.size for shard in snapshot.shards for entry in shard.files.values())
+    shapes = manifest.model.shapes
+    facts = {
+        "state": snapshot.unfinished or "finished",
+        "format": f"{manifest.format_version}, fingerprint {manifest.fingerprint}",
+        "model": f"{recipe.model.name} at {recipe.model.revision[:19]}, {recipe.model.dtype}",
+        "prompt": recipe.prompt.describe(),
+        "decoding": f"{recipe.decoding.decoder}, at most {recipe.decoding.max_new_tokens} tokens, "
+        f"stop strings: {listed(map(repr, recipe.decoding.stop))}",
+        "rows": f"{snapshot.n_rows:,} ({_counts(snapshot, 'split')})",
+        "ended by": _counts(snapshot, "finish_reason"),
+        "shards": f"{len(snapshot.shards):,}, {size_text(size)}",
+        "components": listed(
+            f"{name} ({' x '.join(map(str, shapes[name]))})" for name in recipe.capture.components
+        ),
+        "positions": listed(recipe.capture.positions),
+        "layers": _layers(recipe.capture.layers, manifest.model.n_layers),
+    }
+    lines = [f"Store {files.location}", *(f"  {name:<11}{text}" for name, text in facts.items())]
+    for name in label_set_names(files):
+        default = " (the default)" * (name == manifest.default_labels)
+        lines.append(describe_labels(read_label_set(files, name), snapshot.n_rows) + default)
+    return "\n".join([*lines, *(_describe_run(snapshot, run) for run in all_runs(files))])
+
+
+def _counts(snapshot: Snapshot, column: str) -> str:
+    counts = snapshot.samples.group_by(column).len().sort("len", column, descending=True).collect()
+    return listed(f"{count:,} {value}" for value, count in counts.iter_rows())
+
+
+def _layers(layers: tuple[int, ...], n_layers: int) -> str:
+    return f"0 to {n_layers - 1}" if len(layers) == n_layers else listed(layers, most=n_layers)
+
+
+def _describe_run(snapshot: Snapshot, run: ProbeRun) -> str:
+    facts = [
+        f"{run.spec.settings['probe']} probes",
+        f"labels '{run.spec.labels}'",
+        f"{len(run.rows):,} rows",
+        f"begun {run.spec.created:%Y-%m-%d %H:%M} UTC",
+    ]
+    if n_open := len(run.open_blocks()):
+        facts.append(f"unfinished ({n_open} of {len(run.spec.blocks)} blocks lacking)")
+    if snapshot.is_stale(run):
+        facts.append("stale (the rows or labels have changed since)")
+    return f"Probe run '{run.name}': {', '.join(facts)}"

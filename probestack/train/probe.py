@@ -1,0 +1,52 @@
+"""What every kind of probe takes and gives. A probe never sees a test row's label."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Examples:
+    features: Tensor
+    """(site, row, feature)"""
+    labels: Tensor
+    """(row,): 1.0 for hallucinated, else 0.0."""
+
+
+@dataclass(frozen=True)
+class Options:
+    c_values: tuple[float, ...] | None = None
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """One probe for each site."""
+
+    weights: dict[str, Tensor]
+    """What is saved; each is (site, ...)."""
+    logits: Callable[[Tensor], Tensor]
+    """From raw features (site, row, feature) to (site, row)."""
+    c: Tensor | None = None
+    converged: Tensor | None = None
+
+
+class Fit(Protocol):
+    def __call__(self, train: Examples, validation: Examples, options: Options) -> Fitted: ...
+
+
+def standardise(features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the scaled features, their mean, and what to multiply by after taking it away.
+
+    A constant feature is multiplied by 0, so that no other value of it can sway a probe.
+    """
+    first = features[:, :1]
+    # From the first row, not from zero: a constant is then exactly 0, and large means lose less.
+    centred = features - first
+    shift = centred.mean(1, keepdim=True)
+    centred -= shift
+    variance = centred.square().mean(1, keepdim=True)
+    gain = variance.rsqrt().masked_fill_(variance == 0, 0)
+    return centred.mul_(gain), first + shift, gain

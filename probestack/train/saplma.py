@@ -1,0 +1,69 @@
+"""SAPLMA's network (Azaria and Mitchell, 2023), trained for many sites at once."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from probestack.train.probe import Examples, Fitted, Options, standardise
+
+HIDDEN_WIDTHS = (256, 128, 64)
+EPOCHS = 5
+BATCH_ROWS = 32
+LEARNING_RATE = 1e-3
+
+
+def initial_weights(n_sites: int, width: int, generator: torch.Generator) -> dict[str, Tensor]:
+    """As `nn.Linear` draws them. All sites start alike, so none depends on its neighbours."""
+    weights = {}
+    for index, (n_in, n_out) in enumerate(pairwise((width, *HIDDEN_WIDTHS, 1))):
+        for name, shape in (f"weight_{index}", (n_in, n_out)), (f"bias_{index}", (1, n_out)):
+            drawn = (2 * torch.rand(shape, generator=generator) - 1) / n_in**0.5
+            weights[name] = drawn.repeat(n_sites, 1, 1)
+    return weights
+
+
+def forward(weights: dict[str, Tensor], features: Tensor) -> Tensor:
+    """From standardised (site, row, feature) to logits (site, row)."""
+    for index in range(len(HIDDEN_WIDTHS) + 1):
+        inputs = features.relu() if index else features
+        features = torch.baddbmm(weights[f"bias_{index}"], inputs, weights[f"weight_{index}"])
+    return features[..., 0]
+
+
+def _losses(weights: dict[str, Tensor], features: Tensor, labels: Tensor) -> Tensor:
+    return softplus(forward(weights, features) * (1 - 2 * labels)).mean(1)
+
+
+def fit(train: Examples, validation: Examples, options: Options) -> Fitted:
+    """Each site keeps its weights from the epoch of least validation loss."""
+    features, mean, gain = standardise(train.features)
+    held_out = (validation.features - mean) * gain
+    n_sites, n_rows, width = features.shape
+    generator = torch.Generator().manual_seed(options.seed)
+    best = {
+        name: tensor.to(features.device)
+        for name, tensor in initial_weights(n_sites, width, generator).items()
+    }
+    weights = {name: tensor.clone().requires_grad_() for name, tensor in best.items()}
+    optimiser = torch.optim.Adam(weights.values(), lr=LEARNING_RATE, fused=True)
+    least_loss = features.new_full((n_sites,), torch.inf)
+
+    for _ in range(EPOCHS):
+        for rows in (
+            torch.randperm(n_rows, generator=generator).to(features.device).split(BATCH_ROWS)
+        ):
+            optimiser.zero_grad()
+            _losses(weights, features[:, rows], train.labels[rows]).sum().backward()
+            optimiser.step()
+        with torch.no_grad():
+            loss = _losses(weights, held_out, validation.labels)
+            better = (loss < least_loss)[:, None, None]
+            best = {name: torch.where(better, weights[name], best[name]) for name in best}
+            least_loss = least_loss.fmin(loss)
+
+    return Fitted(
+        weights={**best, "mean": mean[:, 0], "gain": gain[:, 0]},
+        logits=lambda raw: forward(best, (raw - mean) * gain),
+    )

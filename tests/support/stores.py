@@ -1,0 +1,78 @@
+"""Making and comparing small stores."""
+
+import random
+
+import numpy as np
+import polars as pl
+
+from probestack import open_store
+from probestack.config.experiment import Cell, DatasetConfig
+from probestack.config.extract import ExtractConfig, ModelConfig
+from probestack.extract.labelling import label_extraction
+from probestack.extract.plan import plan_extraction
+from probestack.extract.worker import extract_shard
+from probestack.store.snapshot import Snapshot
+
+LABELLED = {"response_column": "said", "label_column": "wrong", "label_means": "hallucinated"}
+
+
+def questions(n):
+    """The first rows are the same whatever `n` is."""
+    numbers = range(n)
+    return pl.DataFrame(
+        {
+            "id": [f"q{i}" for i in numbers],
+            "question": [f"What is {i} + {i * i % 17}?" for i in numbers],
+            "answer": [str(i + i * i % 17) for i in numbers],
+            "topic": ["even" if i % 2 == 0 else "odd" for i in numbers],
+        }
+    )
+
+
+def labelled_questions(n):
+    """Given answers whose last letter mostly tells their label, so that probes can learn it."""
+    draw, said, wrong = random.Random(0), [], []
+    for _ in range(n):
+        said.append("".join(draw.choices("abcdef", k=draw.randint(1, 5))))
+        wrong.append((said[-1][-1] in "abc") != (draw.random() < 0.15))
+    return questions(n).with_columns(said=pl.Series(said), wrong=pl.Series(wrong))
+
+
+def make_cell(model, data, out, shard_size=None, reading=None, **settings):
+    if isinstance(data, pl.DataFrame) and "said" in data.columns:
+        reading = LABELLED | (reading or {})
+    extract = {"dtype": "float32", "max_new_tokens": 6, "shard_size": shard_size} | settings
+    return Cell(
+        ModelConfig(name=str(model)),
+        DatasetConfig(path=data, **reading or {}),
+        ExtractConfig(**extract),
+        str(out),
+    )
+
+
+def extract_here(*cell, only=None, **settings):
+    """The product's steps, in this process: no Prefect or Dask. `only` picks shards to do."""
+    plan = plan_extraction(make_cell(*cell, **settings))
+    for number, rows in plan.claim().items():
+        if only is None or number in only:
+            extract_shard(plan.job, number, rows, int)
+    for name in plan.label_sets:
+        label_extraction(Snapshot.open(plan.cell.out), name, plan.rows)
+    return plan
+
+
+def assert_same_rows(location, expected_location, exactly=True):
+    """Other batches round differently, so `exactly` holds only between equal shards."""
+    store, expected = open_store(location), open_store(expected_location)
+    floats = [] if exactly else ["token_logprobs", "token_entropies"]
+    assert store.samples().drop(floats).equals(expected.samples().drop(floats))
+    capture = Snapshot.open(expected_location).manifest.recipe.capture
+    for site in ((c, p) for c in capture.components for p in capture.positions):
+        tolerance = 0 if exactly else 2e-3
+        np.testing.assert_allclose(
+            store.activations(*site), expected.activations(*site), rtol=tolerance, atol=tolerance
+        )
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
