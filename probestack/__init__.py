@@ -11,9 +11,17 @@ from probestack._lazy import lazy_exports
 if TYPE_CHECKING:
     from probestack.errors import ProbestackError, ProbestackWarning
     from probestack.extract.labellers.registry import label_answers
+    from probestack.extract.labelling import label_store
     from probestack.store.reader import Store, open_store
 
-__all__ = ["ProbestackError", "ProbestackWarning", "Store", "label_answers", "open_store"]
+__all__ = [
+    "ProbestackError",
+    "ProbestackWarning",
+    "Store",
+    "label_answers",
+    "label_store",
+    "open_store",
+]
 
 _export = lazy_exports(
     __name__,
@@ -22,6 +30,7 @@ _export = lazy_exports(
         "ProbestackWarning": ".errors",
         "Store": ".store.reader",
         "label_answers": ".extract.labellers.registry",
+        "label_store": ".extract.labelling",
         "open_store": ".store.reader",
     },
 )

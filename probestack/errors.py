@@ -50,3 +50,8 @@ def listed(items: Iterable[object], most: int = 12) -> str:
     names = [str(item) for item in items]
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest if names else "none"
+
+
+def first_line(error: Exception) -> str:
+    """What a library's error says, to quote within a sentence."""
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

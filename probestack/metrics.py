@@ -4,6 +4,8 @@
 or above a threshold predicts the positive class.
 """
 
+from math import prod
+
 import numpy as np
 
 _THRESHOLD_BINS = 100
@@ -13,7 +15,7 @@ _RESAMPLES_AT_ONCE = 50
 
 def auroc(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Ties count half. NaN where the labels are all alike."""
-    flat = scores.reshape(-1, scores.shape[-1])
+    flat = scores.reshape(prod(scores.shape[:-1]), len(labels))
     weights = np.ones((1, len(labels)))
     return np.array([_weighted_auroc(row, labels, weights)[0] for row in flat]).reshape(
         scores.shape[:-1]
@@ -63,7 +65,8 @@ def macro_f1(predicted: np.ndarray, labels: np.ndarray) -> np.ndarray:
 def _macro_f1(hits: np.ndarray, false_alarms: np.ndarray, labels: np.ndarray) -> np.ndarray:
     errors = labels.sum() - hits + false_alarms
     rejections = (~labels).sum() - false_alarms
-    return sum(right / np.maximum(1, 2 * right + errors) for right in (hits, rejections))
+    halves = [right / np.maximum(1, 2 * right + errors) for right in (hits, rejections)]
+    return halves[0] + halves[1]
 
 
 def best_threshold(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:

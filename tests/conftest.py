@@ -59,3 +59,7 @@ def trained_store(tmp_path_factory, tiny_model, scheduler):
 @pytest.fixture
 def store_copy(trained_store, tmp_path):
     return Path(shutil.copytree(trained_store, tmp_path / "store"))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=2, help="how often to SIGKILL a run")

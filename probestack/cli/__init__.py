@@ -1,11 +1,13 @@
-"""The `probestack` command. Each command imports what it needs, so that quick ones start quickly."""
+"""The `probestack` command. Each command imports what it needs, so quick ones start quickly."""
 
 import errno
+import io
 import os
 import sys
 import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import Any
 
 from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
@@ -27,13 +29,16 @@ def build_app() -> App:
         exit_on_error=False,
         result_action="return_value",
     )
-    for order, command in enumerate((*working.COMMANDS, *inspecting.COMMANDS)):
+    commands: list[Any] = [*working.COMMANDS, *inspecting.COMMANDS]
+    for order, command in enumerate(commands):
         app.command(command, sort_key=order)
     return app
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """A user's mistake ends in one sentence and a non-zero exit, with no traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", ProbestackWarning)

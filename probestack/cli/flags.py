@@ -7,6 +7,7 @@ from cyclopts import Group, Parameter
 from probestack.config.cluster import ClusterConfig
 from probestack.config.data import ReadOptions
 from probestack.config.extract import ExtractConfig
+from probestack.config.label import LabelConfig
 from probestack.config.train import TrainConfig
 
 
@@ -17,5 +18,6 @@ def _flattened(title: str) -> Parameter:
 ExtractFlags = Annotated[ExtractConfig, _flattened("Prompt, decoding and capture")]
 TrainFlags = Annotated[TrainConfig, _flattened("Probes")]
 ReadFlags = Annotated[ReadOptions, _flattened("Reading the questions")]
+LabelFlags = Annotated[LabelConfig, _flattened("Labels")]
 ClusterFlags = Annotated[ClusterConfig, _flattened("Workers")]
 Switch = Annotated[bool, Parameter(negative=())]

@@ -6,11 +6,19 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from probestack.cli.flags import ClusterFlags, ExtractFlags, ReadFlags, Switch, TrainFlags
+from probestack.cli.flags import (
+    ClusterFlags,
+    ExtractFlags,
+    LabelFlags,
+    ReadFlags,
+    Switch,
+    TrainFlags,
+)
 from probestack.config.cluster import ClusterConfig
 from probestack.config.data import ReadOptions
 from probestack.config.experiment import Cell, DatasetConfig, Experiment
 from probestack.config.extract import ExtractConfig, ModelConfig
+from probestack.config.label import LabelConfig
 from probestack.config.train import TrainConfig
 from probestack.errors import ConfigError
 
@@ -37,10 +45,10 @@ def extract(
     out: str,
     limit: int | None = None,
     revision: str | None = None,
-    labeller: str | None = None,
     dry_run: Switch = False,
     settings: ExtractFlags = ExtractConfig(),
     reading: ReadFlags = ReadOptions(),
+    labelling: LabelFlags = LabelConfig(),
     cluster: ClusterFlags = ClusterConfig(),
 ) -> None:
     """Run a model over questions, and store its answers, activations and labels.
@@ -51,10 +59,9 @@ def extract(
         out: The store: a folder or an s3:// URL. Rows that it has are not redone.
         limit: Use only the first rows.
         revision: A hub branch, tag or commit of the model.
-        labeller: Who says which answers are hallucinated. By default match, or what suits the task.
         dry_run: Only say what the extraction would do, and what it would take.
     """
-    questions = {"path": data, "limit": limit, "labeller": labeller, **reading.model_dump()}
+    questions = {"path": data, "limit": limit, **reading.model_dump(), **labelling.model_dump()}
     chosen = ModelConfig.parse({"name": model, "revision": revision})
     cell = Cell(chosen, DatasetConfig.parse(questions), settings, out)
     from probestack.flows.extraction import run_extraction
@@ -66,29 +73,28 @@ def label(
     store: str,
     /,
     *,
-    labeller: str | None = None,
     file: Annotated[Path | None, Parameter(name="--from")] = None,
+    encoding: str | None = None,
     name: str | None = None,
+    labelling: LabelFlags = LabelConfig(),
 ) -> None:
-    """Add a label set to a store, without the model.
+    """Add a label set to a store, without its model.
 
     Args:
         store: A folder or an s3:// URL.
-        labeller: One of match, rouge1, rougeL, exact and yes_no.
-        file: A table of your own verdicts, with the columns id and hallucinated.
+        file: In place of a labeller: a table of verdicts, with the columns id and hallucinated.
+        encoding: That file's encoding, if it is not UTF-8.
         name: Name of the label set. By default the labeller's, or the file's.
     """
-    from probestack.extract.labelling import import_verdicts, label_store
-    from probestack.progress import note
+    from probestack.extract.labelling import apply_to_store, import_verdicts
     from probestack.store.labels import describe_labels
     from probestack.store.reader import open_store, snapshot_of
 
-    if labeller and not file:
-        snapshot = snapshot_of(open_store(store))
-        labels = label_store(snapshot, labeller, name or labeller)
-    elif file and not labeller:
-        snapshot = snapshot_of(open_store(store))
-        labels = import_verdicts(snapshot, file, name, note)
+    snapshot = snapshot_of(open_store(store))
+    if labelling.labeller and not file:
+        labels = apply_to_store(snapshot, labelling.labeller, name, labelling)
+    elif file and labelling == LabelConfig():
+        labels = import_verdicts(snapshot, file, name, encoding)
     else:
         raise ConfigError("Give either --labeller NAME or --from FILE.")
     print(describe_labels(labels, snapshot.n_rows))

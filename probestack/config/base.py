@@ -24,6 +24,8 @@ def _as_many(value: Any) -> Any:
     if value is None:
         return None
     items = value if isinstance(value, list | tuple | range) else [value]
+    if not items:
+        raise ValueError("expected at least one value")
     return [
         part.strip() if isinstance(part, str) else part
         for item in items

@@ -13,15 +13,13 @@ from probestack.config.base import Settings
 from probestack.config.cluster import ClusterConfig
 from probestack.config.data import DataConfig
 from probestack.config.extract import ExtractConfig, ModelConfig
+from probestack.config.label import LabelConfig
 from probestack.config.train import TrainConfig
 from probestack.errors import ConfigError
 
 
-class DatasetConfig(ExtractConfig, DataConfig):
+class DatasetConfig(LabelConfig, ExtractConfig, DataConfig):
     """A question set, its labeller, and the extraction settings that hold for it alone."""
-
-    labeller: str | None = None
-    """Who says which answers are hallucinated. By default match, or what suits the task."""
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ POSITIONS: tuple[Position, ...] = get_args(Position)
 DEFAULT_POSITIONS = POSITIONS[:4]
 
 Count = Annotated[int | None, Field(gt=0)]
-Layers = Annotated[tuple[int, ...] | None, many, Field(min_length=1)]
-Components = Annotated[tuple[Component, ...] | None, many, Field(min_length=1)]
+Layers = Annotated[tuple[int, ...] | None, many]
+Components = Annotated[tuple[Component, ...] | None, many]
 _Stop = Annotated[str, Field(min_length=1)]
 
 
@@ -58,7 +58,7 @@ class ExtractConfig(Settings):
     components: Components = None
     """Components to capture. By default all three."""
 
-    positions: Annotated[tuple[Position, ...] | None, many, Field(min_length=1)] = None
+    positions: Annotated[tuple[Position, ...] | None, many] = None
     """Positions to capture. By default last, prompt_last, least_likely and max."""
 
     layers: Layers = None

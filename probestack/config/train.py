@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import Field, PositiveFloat
+from pydantic import PositiveFloat
 
 from probestack.config.base import Settings, many
 from probestack.config.extract import Components, Layers, RowPosition
@@ -21,7 +21,7 @@ class TrainConfig(Settings):
     components: Components = None
     """Components to probe. By default all that are stored."""
 
-    positions: Annotated[tuple[RowPosition, ...] | None, many, Field(min_length=1)] = None
+    positions: Annotated[tuple[RowPosition, ...] | None, many] = None
     """Positions to probe. By default all that are stored, except tokens."""
 
     layers: Layers = None
@@ -30,7 +30,7 @@ class TrainConfig(Settings):
     where: str | None = None
     """SQL condition on the samples; only the rows that meet it are used."""
 
-    c_values: Annotated[tuple[PositiveFloat, ...] | None, many, Field(min_length=1)] = None
+    c_values: Annotated[tuple[PositiveFloat, ...] | None, many] = None
     """Values of C for a linear probe to choose from. By default eight that suit its width."""
 
     resplit_seed: int | None = None

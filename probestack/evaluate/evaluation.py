@@ -9,7 +9,7 @@ from probestack.config.data import SPLITS
 from probestack.errors import DataError
 from probestack.evaluate.evidence import Evidence
 from probestack.evaluate.methods import METHODS
-from probestack.store.reader import StoreLike, current_run, snapshot_of
+from probestack.store.reader import StoreLike, current_run, snapshot_of, warn_if_unfinished
 from probestack.store.runs import ProbeRun
 from probestack.store.snapshot import Snapshot
 
@@ -38,6 +38,7 @@ class Evaluation:
 def evaluate_probes(store: StoreLike, *, name: str | None = None) -> Evaluation:
     """Compare the methods of a probe run (by default the newest). Nothing is retrained."""
     snapshot = snapshot_of(store)
+    warn_if_unfinished(snapshot)
     run = current_run(snapshot, name)
     verdicts = run.rows.filter(split="test")["hallucinated"]
     if verdicts.n_unique() < 2:
@@ -80,8 +81,9 @@ def _compare_methods(snapshot: Snapshot, run: ProbeRun) -> pl.DataFrame:
 
 
 def _compare_sites(run: ProbeRun) -> pl.DataFrame:
-    probes = run.metrics(kind=run.spec.settings["probe"]).filter(one_class=False)
-    best = pl.col("validation_macro_f1").arg_max()
+    probes = run.metrics(kind=run.spec.settings["probe"])
+    # As for MA, a probe that predicts one class is passed over, unless all of them do.
+    best = (pl.col("validation_macro_f1") - pl.col("one_class")).arg_max()
     return probes.group_by("component", "position", maintain_order=True).agg(
         layer=pl.col("layer").get(best),
         head=pl.col("head").get(best),

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from probestack.config.extract import COMPONENTS, ModelConfig
-from probestack.errors import ModelError
+from probestack.errors import ModelError, first_line
 from probestack.store.manifest import ModelFacts, ModelRecipe
 from probestack.store.records import sha256
 
@@ -29,6 +29,10 @@ class ModelSource:
     @property
     def name(self) -> str:
         return Path(self.path).name if self.is_folder else self.path
+
+    @property
+    def identity(self) -> dict[str, str]:
+        return {"model": self.name, "revision": self.revision}
 
     def settings_folder(self) -> Path:
         """A folder with the configuration and tokenizer, though perhaps not the weights."""
@@ -70,7 +74,7 @@ def _hash_folder(folder: Path) -> str:
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
         with disable_progress_bars():
@@ -80,13 +84,9 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     except (OSError, ValueError) as error:
         raise ModelError(
             f"The model '{name}' is not a folder, and cannot be fetched from the Hugging Face hub "
-            f"({_first_line(error)}); check its name, your connection and your access to it."
+            f"({first_line(error)}); check its name, your connection and your access to it."
         ) from None
     return Path(folder)
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().splitlines()[0].rstrip(".")
 
 
 def load_tokenizer(source: ModelSource) -> Any:
@@ -96,7 +96,7 @@ def load_tokenizer(source: ModelSource) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(source.settings_folder(), trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise ModelError(
-            f"Cannot load the tokenizer of {source.path}: {_first_line(error)}."
+            f"Cannot load the tokenizer of {source.path}: {first_line(error)}."
         ) from None
     # Without its files, transformers makes a tokenizer that knows only the special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):

@@ -6,7 +6,7 @@ import polars as pl
 
 from probestack.config.experiment import Cell
 from probestack.errors import DataError, listed
-from probestack.extract.labelling import label_set_names
+from probestack.extract.labelling import extraction_label_sets
 from probestack.extract.limits import require_fit
 from probestack.extract.models import ModelSource, find_model, load_tokenizer, model_facts
 from probestack.extract.prompts import Prompter
@@ -57,12 +57,13 @@ def plan_extraction(cell: Cell) -> ExtractionPlan:
     stored = find_manifest(files)
     if stored is None:
         require_vacant(files)
+    earlier = stored.recipe if stored else None
     questions = read_questions(cell.data)
-    source = find_model(cell.model, stored and stored.recipe.model)
+    source = find_model(cell.model, earlier.model if earlier else None)
     same_model = stored is not None and stored.recipe.model.revision == source.revision
     facts = stored.model if stored and same_model else model_facts(source)
-    recipe = resolve_recipe(cell.extract, source, facts, questions.rows, stored and stored.recipe)
-    label_sets = label_set_names(cell.data, recipe.prompt.task, questions.rows)
+    recipe = resolve_recipe(cell.extract, source, facts, questions.rows, earlier)
+    label_sets = extraction_label_sets(cell.data, recipe.prompt.task, questions.rows)
     if stored:
         stored.require_recipe(recipe, files.location)
     manifest = stored or Manifest.describe(

@@ -1,7 +1,9 @@
 """From a row to its tokens."""
 
+import re
 from dataclasses import dataclass
 from datetime import date
+from functools import cached_property
 from typing import Any
 
 import polars as pl
@@ -36,7 +38,15 @@ class Prompter:
             ],
             tokenize=False,
             add_generation_prompt=True,
-            strftime_now=_TEMPLATE_DATE.strftime,
+            chat_template=self._chat_template,
+        )
+
+    @cached_property
+    def _chat_template(self) -> str:
+        return re.sub(
+            r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""",
+            lambda call: repr(_TEMPLATE_DATE.strftime(call[2])),
+            self.tokenizer.get_chat_template(),
         )
 
     def _ask(self, question: str, context: str | None) -> str:

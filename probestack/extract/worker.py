@@ -2,14 +2,14 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import polars as pl
 
 from probestack.errors import ModelError
-from probestack.extract.engine.answers import Answer, Request, StopRule
+from probestack.extract.engine.answers import Answer, Request
 from probestack.extract.models import ModelSource, load_tokenizer
 from probestack.extract.prompts import Prompter
 from probestack.store.commits import is_committed
@@ -63,25 +63,13 @@ def _load(
     source: ModelSource, recipe: Recipe, batch_size: int | None
 ) -> "tuple[Prompter, Decoder]":
     # Imported here, so that the driver can name `extract_shard` without importing torch.
-    from probestack.extract.engine import loading
-    from probestack.extract.engine.architectures import Architecture
-    from probestack.extract.engine.capture import Sites
-    from probestack.extract.engine.decode import Decoder
+    from probestack.extract.decoders import load_decoder
 
     # A worker of a running cluster may still hold the previous model.
     _load.cache_clear()
-    device, tokenizer = loading.best_device(), load_tokenizer(source)
-    model = loading.load_model(source.weights_folder(), recipe.model.dtype, device)
-    rule = StopRule(
-        recipe.decoding.max_new_tokens,
-        loading.end_token_ids(model, tokenizer),
-        recipe.decoding.stop,
-        partial(tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False),
-    )
-    budget = loading.default_budget(device, model.get_memory_footprint())
-    sites = Sites(Architecture.of(model.config), **recipe.capture.model_dump())
-    decoder = Decoder(model, sites, rule, replace(budget, rows=batch_size or budget.rows))
-    return Prompter(recipe.prompt, tokenizer), decoder
+    tokenizer = load_tokenizer(source)
+    settings = recipe.decoding, recipe.capture, recipe.model.dtype, batch_size
+    return Prompter(recipe.prompt, tokenizer), load_decoder(source, tokenizer, *settings)
 
 
 def _samples(rows: pl.DataFrame, requests: list[Request], answers: list[Answer]) -> pl.DataFrame:

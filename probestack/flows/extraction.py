@@ -4,6 +4,7 @@ The tasks wait in the driver, so workers need neither Prefect nor a route to its
 """
 
 from functools import partial
+from typing import Any
 from uuid import uuid4
 
 import polars as pl
@@ -47,7 +48,7 @@ def extract_and_label(plan: ExtractionPlan, cluster: ClusterConfig) -> Snapshot:
             "run this command again when it has ended."
         )
     for name in plan.label_sets:
-        label = partial(label_extraction, snapshot, name, plan.rows)
+        label = partial(label_extraction, snapshot, name, plan.cell.data, plan.rows)
         note(describe_labels(as_task("label", f"label {name}", label)(), snapshot.n_rows))
     return snapshot
 
@@ -65,7 +66,7 @@ def _extract_shards(
         open_cluster(cluster, len(shards), plan.sizing.worker_bytes, SHARDS_AT_ONCE) as client,
         progress_bar("Extracting", sum(map(len, shards.values())), "rows") as advance,
         # No more shards on their way than the workers can hold.
-        ThreadPoolTaskRunner(max_workers=max(2, sum(client.nthreads().values()))) as runner,
+        ThreadPoolTaskRunner[Any](max_workers=max(2, sum(client.nthreads().values()))) as runner,
     ):
         client.subscribe_topic(topic, lambda event: advance(event[1]))
         waits = {
@@ -74,7 +75,7 @@ def _extract_shards(
         }
         try:
             runs = [runner.submit(as_task("extract", name, waits[name]), {}) for name in waits]
-            for run in as_completed(runs):
+            for run in as_completed(list(runs)):
                 run.result()
         finally:
             # Frees the tasks that still wait on Dask, which the runner in turn waits for.

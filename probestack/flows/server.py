@@ -27,13 +27,14 @@ def prefect_server() -> Iterator[str]:
     if url := settings.get_current_settings().api.url:
         yield url
         return
-    with _private_server() as url:
-        private = {settings.PREFECT_API_URL: url, settings.PREFECT_LOGGING_TO_API_ENABLED: False}
-        with settings.temporary_settings(private):
-            try:
-                yield url
-            finally:
-                EventsWorker.drain_all(timeout=5)
+    with (
+        _private_server() as url,
+        settings.temporary_settings({"api.url": url, "logging.to_api.enabled": False}),
+    ):
+        try:
+            yield url
+        finally:
+            EventsWorker.drain_all(timeout=5)
 
 
 @contextmanager
@@ -65,7 +66,7 @@ def run_flow(name: str, run_name: str, body: Callable[[], T]) -> T:
                 f"No Prefect server answers at {client.api_url} ({error}); if that is your "
                 "PREFECT_API_URL, start the server, or unset it to use a temporary one."
             )
-    return flow(body, name=name, flow_run_name=lambda: run_name, persist_result=False)()
+    return flow(name=name, flow_run_name=lambda: run_name, persist_result=False)(body)()
 
 
 def as_task(name: str, run_name: str, body: Callable[[], T]) -> Any:
@@ -77,5 +78,5 @@ def as_task(name: str, run_name: str, body: Callable[[], T]) -> Any:
         return body()
 
     return task(
-        run, name=name, task_run_name=lambda: run_name, cache_policy=NO_CACHE, persist_result=False
-    )
+        name=name, task_run_name=lambda: run_name, cache_policy=NO_CACHE, persist_result=False
+    )(run)

@@ -12,10 +12,11 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 import polars as pl
+from pydantic import Field
 
 from probestack.errors import StoreError
 from probestack.store.files import TEMPORARY_SUFFIX, Files
-from probestack.store.records import Fields, Record, damaged, sha256
+from probestack.store.records import Fields, Record, damaged, numbered_records, sha256
 
 COMMITTED_MARK = "committed"
 """An empty file left in a winning attempt, by which a deleted record can be told from a crash."""
@@ -31,7 +32,7 @@ class FileEntry(Fields):
 class Commit(Record):
     folder: str = ""
     """The winning attempt."""
-    files: dict[str, FileEntry] = {}
+    files: dict[str, FileEntry] = Field(default_factory=dict)
 
     def read_file(self, files: Files, name: str) -> bytes:
         path, entry = f"{self.folder}/{name}", self.files[name]
@@ -104,6 +105,10 @@ def commit(files: Files, stem: str, write: Callable[[Attempt], Commit]) -> bool:
     return won
 
 
+def next_stem(files: Files, folder: str) -> str:
+    return f"{folder}/{max(numbered_records(files, folder), default=-1) + 1:05d}"
+
+
 def unwritable(files: Files, what: str, error: OSError) -> StoreError:
     return StoreError(
         f"Cannot write {what} in {files.location} ({error.strerror or error}); nothing committed "
@@ -118,9 +123,9 @@ def sweep(files: Files, folders: Iterable[str]) -> None:
         present = set(names)
         for name in names:
             path = f"{folder}/{name}".lstrip("/")
-            if name.endswith(TEMPORARY_SUFFIX) and name.rsplit(".", 2)[0] in present:
-                files.remove(path)
-            elif (attempt := ATTEMPT_FOLDER.fullmatch(path)) and _has_lost(files, attempt):
+            attempt = ATTEMPT_FOLDER.fullmatch(path)
+            beaten_draft = name.endswith(TEMPORARY_SUFFIX) and name.rsplit(".", 2)[0] in present
+            if beaten_draft or (attempt and _has_lost(files, attempt)):
                 files.remove(path)
 
 

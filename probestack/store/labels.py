@@ -13,6 +13,7 @@ from probestack.store.commits import (
     Commit,
     check_name,
     commit,
+    next_stem,
     record_path,
     sweep,
 )
@@ -76,11 +77,11 @@ def write_label_set(files: Files, labels: LabelSet) -> None:
         return LabelsCommit(labeller=labels.labeller)
 
     while True:
-        number = max(numbered_records(files, folder), default=-1) + 1
+        stem = next_stem(files, folder)
         newest = find_label_set(files, labels.name)
         if newest and newest.labeller == labels.labeller and newest.table.equals(table):
             break
-        if commit(files, f"{folder}/{number:05d}", write):
+        if commit(files, stem, write):
             break
     sweep(files, [folder])
 

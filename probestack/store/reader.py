@@ -33,8 +33,7 @@ class ProbeWeights(NamedTuple):
 def open_store(location: str | PathLike[str]) -> "Store":
     """Open the store in a folder or at an `s3://` URL. An unfinished one opens with a warning."""
     snapshot = Snapshot.open(location)
-    if snapshot.unfinished:
-        warnings.warn(f"{snapshot.unfinished}.", ProbestackWarning, stacklevel=2)
+    warn_if_unfinished(snapshot)
     return Store(snapshot)
 
 
@@ -132,6 +131,11 @@ StoreLike = Store | str | PathLike[str]
 
 def snapshot_of(store: StoreLike) -> Snapshot:
     return store._snapshot if isinstance(store, Store) else Snapshot.open(store)
+
+
+def warn_if_unfinished(snapshot: Snapshot) -> None:
+    if snapshot.unfinished:
+        warnings.warn(f"{snapshot.unfinished}.", ProbestackWarning, stacklevel=3)
 
 
 def current_run(snapshot: Snapshot, name: str | None) -> ProbeRun:

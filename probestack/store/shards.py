@@ -7,6 +7,7 @@ from importlib.metadata import version
 
 import numpy as np
 import polars as pl
+from pydantic import Field
 
 from probestack.store import schema
 from probestack.store.arrays import ArrayEntry, write_arrays
@@ -21,8 +22,8 @@ class ShardCommit(Commit):
     rows: int
     """Zero for a shard that was planned and then withdrawn."""
     digest: str = ""
-    arrays: dict[str, ArrayEntry] = {}
-    versions: dict[str, str] = {}
+    arrays: dict[str, ArrayEntry] = Field(default_factory=dict)
+    versions: dict[str, str] = Field(default_factory=dict)
 
 
 def shard_stem(number: int) -> str:

@@ -16,13 +16,14 @@ from probestack.store.records import numbered_records
 from probestack.store.shards import read_commits
 from probestack.store.snapshot import no_store
 
-_COMMIT_RECORD = re.compile(r"(commits|(labels|probes)/[^/]+)/(\d+|spec)\.json")
+_COMMIT_RECORD = re.compile(r"(commits|(derived|labels|probes)/[^/]+)/(\d+|spec)\.json")
 _CHECKING_THREADS = 4
 _REMEDIES = {
     MANIFEST: "Restored {} from its copy.",
     "plans": "Rebuilt {} from the commits.",
     "commits": "Un-committed {}: extract again to redo that shard.",
     "labels": "Un-committed {}: label again; until then an earlier version, if any, stands.",
+    "derived": "Un-committed {}: its rows are computed again when they are needed.",
     "probes": "Un-committed {}: train again to redo it.",
 }
 
@@ -64,7 +65,9 @@ def _check_manifest(files: Files) -> Iterator[Fault]:
 def _commit_records(paths: list[str]) -> set[str]:
     """The records that are there, and those that other files show to have been."""
     records = set(filter(_COMMIT_RECORD.fullmatch, paths))
-    specs = {re.sub(r"\d+\.json$", "spec.json", path) for path in records if "probes/" in path}
+    specs = {
+        re.sub(r"\d+\.json$", "spec.json", path) for path in records if path.startswith("probes/")
+    }
     return records | specs | {record for record, _ in _winning_attempts(paths)}
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from probestack.errors import StoreError, listed
+from probestack.errors import StoreError, first_line, listed
 from probestack.store.sql import query_tables
 
 Where = pl.Expr | str | None
@@ -21,7 +21,7 @@ def matching_rows(samples: pl.LazyFrame, where: Where) -> np.ndarray | None:
             found = numbered.filter(where).select("_place").collect()
         except pl.exceptions.PolarsError as error:
             raise StoreError(
-                f"The condition cannot be applied ({str(error).splitlines()[0]}); "
+                f"The condition cannot be applied ({first_line(error)}); "
                 f"the columns are {listed(samples.collect_schema(), most=30)}."
             ) from None
     return np.sort(found["_place"].to_numpy().astype(np.int64))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -80,7 +81,7 @@ def _train_layer(
     }
 
 
-def _measure(scores: np.ndarray, opened: _OpenRun) -> dict[str, np.ndarray]:
+def _measure(scores: np.ndarray, opened: _OpenRun) -> dict[str, Any]:
     validation = opened.splits["validation"]
     threshold = metrics.best_threshold(scores[:, validation], opened.labels[validation])
     predicted = scores >= threshold[:, None]

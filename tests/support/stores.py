@@ -57,7 +57,7 @@ def extract_here(*cell, only=None, **settings):
         if only is None or number in only:
             extract_shard(plan.job, number, rows, int)
     for name in plan.label_sets:
-        label_extraction(Snapshot.open(plan.cell.out), name, plan.rows)
+        label_extraction(Snapshot.open(plan.cell.out), name, plan.cell.data, plan.rows)
     return plan
 
 
@@ -76,3 +76,24 @@ def assert_same_rows(location, expected_location, exactly=True):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_same_run(location, expected_location):
+    """Every probe's metrics and every prediction, to the last bit."""
+    for query in "from probes order by all", "from predictions order by all":
+        found, expected = (open_store(store).sql(query) for store in (location, expected_location))
+        assert len(expected)
+        assert found.equals(expected)
+
+
+def write_experiment(folder, model, text, n_rows=245):
+    """With `sums.csv`, in which about half of the references are what the model answers."""
+    rows = questions(n_rows)
+    extract_here(model, rows, folder / "answers", components=["mlp"], layers=[0])
+    answers = open_store(folder / "answers").samples().select("id", "response")
+    echoed = (pl.col("topic") == "odd") & pl.col("response").str.contains(r"\w")
+    rows = rows.join(answers, "id", how="left", maintain_order="left")
+    rows = rows.with_columns(answer=pl.when(echoed).then("response").otherwise("answer"))
+    rows.drop("response").write_csv(folder / "sums.csv")
+    (folder / "experiment.toml").write_text(text.format(model=model))
+    return folder / "experiment.toml"

@@ -61,7 +61,7 @@ class Batch:
         self.capture = Capture(sites, n_slots, model.device)
 
     def forward(self, new_rows: Sequence[Row]) -> Tensor:
-        """Feed each row its newest token and each new row its prompt; return (row, vocab) logits."""
+        """Feed each row its newest token and each new row its prompt; return their logits."""
         continued = list(self.rows)
         self._remember_provisional_values()
         step = Step(

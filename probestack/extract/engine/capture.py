@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from math import prod
 from typing import Any
 
@@ -39,8 +40,10 @@ class Sites:
         """Views of (row, width) states by component, each (row, layer, *features)."""
         widths = [len(self.layers) * self._layer_width(name) for name in self.components]
         return {
-            name: part.unflatten(1, (len(self.layers), *self.architecture.feature_shape(name)))
-            for name, part in zip(self.components, states.split(widths, dim=1), strict=True)
+            name: states[:, end - width : end].unflatten(
+                1, (len(self.layers), *self.architecture.feature_shape(name))
+            )
+            for name, width, end in zip(self.components, widths, accumulate(widths), strict=True)
         }
 
 

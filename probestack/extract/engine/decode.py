@@ -3,8 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
-from typing import Any
+from itertools import takewhile
 
 import numpy as np
 import torch
@@ -61,13 +60,13 @@ class Decoder:
     def _shared_prefix(self, requests: Sequence[Request]) -> Prefix:
         # Found among tokens, not text, since a prefix tokenised alone may split differently.
         # Each row keeps its last prompt token, whose logits start the answer.
-        heads: list[Any] = [tuple(request.prompt_ids[:-1]) for request in requests]
-        ids = tuple(commonprefix(heads))
+        columns = zip(*(request.prompt_ids[:-1] for request in requests), strict=False)
+        ids = tuple(same[0] for same in takewhile(lambda tokens: len(set(tokens)) == 1, columns))
         if ids != self._prefix.ids:
             self._prefix = self._read_prefix(ids) if ids else Prefix()
         return self._prefix
 
-    def _read_prefix(self, ids: tuple[Any, ...]) -> Prefix:
+    def _read_prefix(self, ids: tuple[int, ...]) -> Prefix:
         batch = Batch(self.model, self.sites, Prefix(), n_slots=1, n_tokens=len(ids))
         batch.forward([Row(0, ids)])
         return Prefix(ids, batch.cache.data[:, :, 0], batch.capture.prompt_peak[0].clone())

@@ -1,12 +1,14 @@
 """Loading a stock transformers model onto the best device at hand."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging
 
-from probestack.errors import ModelError, listed
+from probestack.errors import ModelError, first_line, listed
 from probestack.extract.engine.attention import register_attention
 from probestack.extract.engine.budget import Budget
 
@@ -35,17 +37,21 @@ def default_budget(device: torch.device, weight_bytes: int) -> Budget:
 def load_model(folder: str | Path, dtype: str, device: torch.device) -> PreTrainedModel:
     # Every worker would draw a bar of its own over the run's.
     logging.disable_progress_bar()
-    model, report = AutoModelForCausalLM.from_pretrained(
-        folder,
-        dtype=getattr(torch, dtype),
-        attn_implementation=register_attention(),
-        trust_remote_code=False,
-        output_loading_info=True,
-    )
+    try:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=getattr(torch, dtype),
+            attn_implementation=register_attention(),
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    except (OSError, ImportError, RuntimeError, SafetensorError) as error:
+        raise ModelError(f"Cannot load the weights in {folder}: {first_line(error)}.") from None
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         # Transformers would fill them with random numbers.
         raise ModelError(f"The weights in {folder} lack {listed(missing, 3)}; save them whole.")
-    return model.to(device).eval()  # type: ignore[arg-type]
+    return model.to(device).eval()
 
 
 def end_token_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:

@@ -1,7 +1,7 @@
 """What a labeller is given and what it returns."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -41,3 +41,14 @@ def one_by_one(judge: Callable[[Answer], Verdict]) -> Labeller:
         return [judge(answer) for answer in answers]
 
     return label
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A labeller that is ready to be called. Any model of its own is loaded at the first call."""
+
+    label: Labeller
+    identity: Mapping[str, str] = field(default_factory=dict)
+    """What decides its verdicts besides its name, such as a model and its revision."""
+    costly: bool = False
+    """Its verdicts are worth saving as they come."""

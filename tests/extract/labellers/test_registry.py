@@ -8,25 +8,25 @@ import pytest
 from probestack.errors import ConfigError, DataError
 from probestack.extract.labellers.base import Answer, Verdict
 from probestack.extract.labellers.registry import (
-    LABELLERS,
-    find_labeller,
-    judge_answers,
+    RULES,
+    apply_labeller,
     label_answers,
+    prepare_labeller,
 )
 
 QUESTION = "What is the capital of France, Europe's largest farmer?"
 
 
 def judge(response, *references, labeller="match"):
-    return judge_answers([Answer(QUESTION, response, references)], labeller)[0]
+    return apply_labeller([Answer(QUESTION, response, references)], prepare_labeller(labeller))[0]
 
 
 def test_unknown_labeller_lists_the_known_ones():
     with pytest.raises(ConfigError, match="match, rouge1, rougeL, exact, yes_no"):
-        find_labeller("rouge")
+        prepare_labeller("rouge")
 
 
-@pytest.mark.parametrize("labeller", LABELLERS)
+@pytest.mark.parametrize("labeller", RULES)
 def test_verdicts_stay_in_order_around_rows_that_cannot_be_judged(labeller):
     responses = ["yes", "yes", "I don't know", "no", "<think>yes", "yes"]
     references = ["yes", None, "yes", "yes", "yes", [" "]]

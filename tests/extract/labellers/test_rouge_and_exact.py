@@ -5,12 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from probestack.extract.labellers.base import Answer
-from probestack.extract.labellers.registry import judge_answers
+from probestack.extract.labellers.registry import apply_labeller, prepare_labeller
 from probestack.extract.labellers.rouge import common_subsequence_length
 
 
 def judge(labeller, response, *references):
-    return judge_answers([Answer("What is it?", response, references)], labeller)[0]
+    return apply_labeller(
+        [Answer("What is it?", response, references)], prepare_labeller(labeller)
+    )[0]
 
 
 @pytest.mark.parametrize(

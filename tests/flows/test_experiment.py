@@ -1,0 +1,106 @@
+import shutil
+
+import polars as pl
+import pytest
+from prefect import get_client
+
+from probestack import open_store
+from probestack.errors import ClusterError, ModelError, StoreError
+from probestack.flows import run_experiment
+from probestack.store.files import LocalFiles
+from tests.support.processes import wait_until
+from tests.support.stores import LABELLED, contents, labelled_questions
+from tests.support.tiny import save_tiny_model
+
+
+@pytest.fixture
+def experiment(tiny_model, tmp_path, scheduler, prefect_url):
+    return {
+        "out": tmp_path / "out",
+        "models": [tiny_model],
+        "extract": {"dtype": "float32", "shard_size": 50, "positions": "last"},
+        "data": {"sums": {"path": labelled_questions(100), **LABELLED}},
+        "cluster": {"scheduler": scheduler},
+    }
+
+
+def task_runs_under(out):
+    with get_client(sync_client=True) as client:
+        (flow_run,) = (run for run in client.read_flow_runs() if run.name == str(out))
+        runs = client.read_task_runs()
+    return [run.name for run in runs if run.flow_run_id == flow_run.id and run.state.is_completed()]
+
+
+def test_models_by_data_sets_as_one_flow(experiment, tmp_path):
+    other = save_tiny_model(tmp_path / "other", "gpt2")
+    experiment["models"].append({"name": str(other), "components": ["residual"]})
+    rows = labelled_questions(130)
+    experiment["data"]["split"] = {
+        "train": rows[:90],
+        "test": {"path": rows[90:], "limit": 30},
+        **LABELLED,
+    }
+    evaluations = run_experiment(experiment)
+
+    cells = [f"{model}/{data}" for model in ("tiny-llama", "other") for data in ("sums", "split")]
+    assert [evaluation.store for evaluation in evaluations] == [
+        f"{tmp_path}/out/{c}" for c in cells
+    ]
+    assert [len(evaluation.sites) for evaluation in evaluations] == [3, 3, 1, 1]
+    assert evaluations[1].statistics.filter(split="test")["rows"].item() == 30
+    assert evaluations[3].methods["method"].to_list() == ["PE", "LP", "NLP", "MA", "MC", "MV"]
+    wait_until(lambda: len(task_runs_under(tmp_path / "out")) == 10 + 4 * 5, seconds=60)
+    assert task_runs_under(tmp_path / "out").count("shard 00002") == 2
+
+
+def test_a_second_run_needs_no_worker_and_writes_nothing(experiment, tmp_path):
+    (first,) = run_experiment(experiment)
+    before = contents(tmp_path)
+    (second,) = run_experiment(experiment | {"cluster": {"scheduler": "tcp://127.0.0.1:1"}})
+    assert str(second) == str(first)
+    assert contents(tmp_path) == before
+
+
+def test_a_dry_run_says_what_it_takes_and_writes_nothing(experiment, tmp_path, capsys):
+    assert run_experiment(experiment, dry_run=True) == []
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert {"to extract 100 rows, in 2 shards", "probes 19"} <= set(lines)
+    assert [line.split()[1] for line in lines if line.startswith(("disk", "memory"))] == [
+        "about"
+    ] * 2
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("dry_run", [True, False])
+def test_a_disk_that_is_too_small_is_refused(experiment, tmp_path, monkeypatch, dry_run):
+    monkeypatch.setattr(LocalFiles, "free_bytes", lambda _: 50_000)
+    with pytest.raises(StoreError, match=r"needs about \d+ kB of disk, and only 50 kB is free"):
+        run_experiment(experiment, dry_run=dry_run)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_mistake_in_the_last_cell_is_found_before_the_first_is_run(experiment, tmp_path):
+    experiment["models"].append(tmp_path / "typo")
+    with pytest.raises(ModelError, match="no model folder"):
+        run_experiment(experiment)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_workers_error_comes_back_as_it_was_raised(experiment, tiny_model, tmp_path):
+    broken = shutil.copytree(tiny_model, tmp_path / "broken")
+    (broken / "model.safetensors").write_bytes(b"cut short")
+    with pytest.raises(ModelError, match="Cannot load the weights"):
+        run_experiment(experiment | {"models": [broken]})
+
+
+def test_a_scheduler_that_is_not_there(experiment, monkeypatch):
+    monkeypatch.setattr("probestack.cluster._CONNECT_SECONDS", 0.2)
+    with pytest.raises(ClusterError, match="No Dask scheduler answers"):
+        run_experiment(experiment | {"cluster": {"scheduler": "tcp://127.0.0.1:1"}})
+
+
+def test_a_verdict_outlives_its_rows_removal_from_the_input(experiment, tmp_path):
+    run_experiment(experiment)
+    experiment["data"]["sums"]["path"] = labelled_questions(100)[1:]
+    (evaluation,) = run_experiment(experiment)
+    assert open_store(evaluation.store).samples(pl.col("hallucinated").is_null()).is_empty()

@@ -1,0 +1,197 @@
+"""Real runs that are killed, interrupted, doubled and starved of disk end as an undisturbed one.
+
+`pytest tests/flows/test_interruptions.py --kills 50` is the long form.
+"""
+
+import errno
+import os
+import random
+import signal
+import subprocess
+import time
+from contextlib import nullcontext
+
+import psutil
+import pytest
+
+from probestack.errors import StoreError
+from probestack.store.files import LocalFiles, files_at
+from probestack.store.verify import find_faults
+from tests.support.processes import descendants, finish, is_alive, start, wait_until
+from tests.support.stores import (
+    assert_same_rows,
+    assert_same_run,
+    contents,
+    extract_here,
+    questions,
+    write_experiment,
+)
+
+EXPERIMENT = """
+out = "unused"
+models = ["{model}"]
+extract = {{ dtype = "float32", max_new_tokens = 6, shard_size = 20 }}
+cluster = {{ workers = 2 }}
+data.sums = {{ path = "sums.csv" }}
+"""
+STORE = "tiny-llama/sums"
+
+
+@pytest.fixture(scope="module")
+def run(tiny_model, tmp_path_factory, prefect_url):
+    """Starts `probestack run`. Half of the references are the model's own answers."""
+    folder = tmp_path_factory.mktemp("experiment")
+    write_experiment(folder, tiny_model, EXPERIMENT)
+    return lambda out, url=prefect_url: start(
+        "run", folder / "experiment.toml", "--out", out, PREFECT_API_URL=url
+    )
+
+
+@pytest.fixture(scope="module")
+def undisturbed(run, tmp_path_factory):
+    out = tmp_path_factory.mktemp("undisturbed")
+    finish(run(out))
+    return out / STORE
+
+
+def n_committed(store, folder):
+    return len(list(store.glob(f"{folder}/[0-9]*.json")))
+
+
+def wait_for_work(process, store, folder, n_commits=0):
+    """Until there are that many commits, and a new attempt shows that workers are at it."""
+    attempts = "shards/*" if folder == "commits" else "probes/*/[0-9]*-*"
+    before = set(store.glob(attempts))
+    wait_until(
+        lambda: n_committed(store, folder) >= n_commits and set(store.glob(attempts)) - before,
+        process,
+    )
+
+
+def committed_contents(store):
+    marks = [mark.parent for mark in store.rglob("committed")]
+    records = {path: path.read_bytes() for path in store.glob("commits/*.json")}
+    return records | {path: data for folder in marks for path, data in contents(folder).items()}
+
+
+def assert_as_undisturbed(store, undisturbed):
+    assert find_faults(files_at(store)) == []
+    assert_same_rows(store, undisturbed)
+    assert_same_run(store, undisturbed)
+    assert len(list(store.glob("shards/*"))) == n_committed(store, "commits")
+    assert not list(store.rglob("*.tmp"))
+
+
+def test_sigkill_at_random_moments(run, undisturbed, tmp_path, request):
+    """A moment is a number of commits and then a delay, so that kills fall within the work."""
+    draw, n_kills = random.Random(0), request.config.getoption("kills")
+    stages = [("commits", n_committed(undisturbed, "commits"))]
+    stages.append(("probes/*", n_committed(undisturbed, "probes/*")))
+    kills, round_number = 0, 0
+    while kills < n_kills:
+        out = tmp_path / str(round_number := round_number + 1)
+        per_stage = min(5, (n_kills - kills + 1) // 2)
+        moments = [
+            (f, n)
+            for f, total in stages
+            for n in sorted(draw.choices(range(total - 2), k=per_stage))
+        ]
+        kept = {}
+        for folder, count in moments:
+            process = run(out)
+            wait_for_work(process, out / STORE, folder, count)
+            time.sleep(draw.uniform(0, 0.03))
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+            process.communicate()
+            kills += process.returncode == -signal.SIGKILL
+            assert find_faults(files_at(out / STORE)) == []
+            assert kept.items() <= contents(out).items()
+            kept = committed_contents(out / STORE)
+        finish(run(out))
+        assert kept.items() <= contents(out).items()
+        assert_as_undisturbed(out / STORE, undisturbed)
+
+
+def test_ctrl_c_then_a_killed_driver_leave_no_process_behind(run, undisturbed, tmp_path):
+    for interrupt, status in ((os.killpg, signal.SIGINT), 130), ((os.kill, signal.SIGKILL), -9):
+        # With no address, the run starts a Prefect server of its own.
+        process = run(tmp_path, url="")
+        wait_for_work(process, tmp_path / STORE, "commits", 1)
+        family = descendants(process)
+        listening = {
+            connection.laddr.ip
+            for member in (psutil.Process(process.pid), *family)
+            for connection in member.net_connections()
+            if connection.status == psutil.CONN_LISTEN
+        }
+        interrupt[0](process.pid, interrupt[1])
+        assert listening == {"127.0.0.1"}
+        _, err = finish(process, status)
+        assert status != 130 or err.splitlines()[-1].startswith("Error: Interrupted")
+        wait_until(lambda family=family: not any(map(is_alive, family)), seconds=30)
+    finish(run(tmp_path))
+    assert_as_undisturbed(tmp_path / STORE, undisturbed)
+
+
+def test_two_runs_at_once_on_one_store(run, undisturbed, tmp_path):
+    tables = [finish(process)[0] for process in [run(tmp_path), run(tmp_path)]]
+    assert tables[0] == tables[1]
+    assert_as_undisturbed(tmp_path / STORE, undisturbed)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A real file system of 8 MB."""
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", tmp_path]).returncode:
+        pytest.skip("mounting a small file system needs root")
+    yield tmp_path
+    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+def fill(disk, spare=0):
+    with (disk / "ballast").open("ab") as ballast:
+        os.posix_fallocate(ballast.fileno(), ballast.tell(), psutil.disk_usage(disk).free - spare)
+
+
+def test_a_disk_that_fills_up(run, undisturbed, small_disk):
+    store = small_disk / STORE
+    for folder in "commits", "probes/*":
+        process = run(small_disk)
+        wait_for_work(process, store, folder, 1)
+        os.killpg(process.pid, signal.SIGSTOP)
+        fill(small_disk)
+        os.killpg(process.pid, signal.SIGCONT)
+        assert "No space left on device" in finish(process, 1)[1].splitlines()[-1]
+        assert find_faults(files_at(store)) == []
+        (small_disk / "ballast").unlink()
+    finish(run(small_disk))
+    assert_as_undisturbed(store, undisturbed)
+
+
+def test_a_write_that_fails_at_any_point_loses_nothing(tiny_model, tmp_path, monkeypatch):
+    """Each write in turn stops halfway, as on a full disk."""
+    settings = {"shots": 0, "components": ["mlp"], "positions": ["last"]}
+    extract_here(tiny_model, questions(4), tmp_path / "whole", 2, **settings)
+    write, n_writes = LocalFiles.write, len(contents(tmp_path / "whole"))
+    for failing in range(n_writes):
+        store, count = tmp_path / str(failing), iter(range(10 * n_writes))
+
+        def write_until_full(files, path, data, count=count, failing=failing):
+            full = next(count) >= failing and len(data) > 0
+            write(files, path, data[: len(data) // 2] if full else data)
+            if full:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+        with monkeypatch.context() as patch:
+            patch.setattr(LocalFiles, "write", write_until_full)
+            # The last write is an empty mark, which needs no space.
+            with (
+                pytest.raises(StoreError, match="No space")
+                if failing < n_writes - 1
+                else nullcontext()
+            ):
+                extract_here(tiny_model, questions(4), store, 2, **settings)
+        extract_here(tiny_model, questions(4), store, 2, **settings)
+        assert find_faults(files_at(store)) == []
+        assert_same_rows(store, tmp_path / "whole")

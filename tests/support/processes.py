@@ -1,0 +1,48 @@
+"""Running the real command as a process."""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+
+COMMAND = [sys.executable, "-m", "probestack"]
+
+
+def start(*arguments, **environment):
+    """In a process group of its own, as a shell would."""
+    return subprocess.Popen(
+        [*COMMAND, *map(str, arguments)],
+        env=os.environ | environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def finish(process, status=0):
+    out, err = process.communicate(timeout=600)
+    assert process.returncode == status, err
+    assert "Traceback" not in err, err
+    return out, err
+
+
+def wait_until(condition, process=None, seconds=300):
+    """Or until the process ends."""
+    deadline = time.monotonic() + seconds
+    while not condition() and (process is None or process.poll() is None):
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def descendants(process):
+    return psutil.Process(process.pid).children(recursive=True)
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False

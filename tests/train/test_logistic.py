@@ -1,0 +1,81 @@
+"""The solver against scikit-learn, on the CPU and on CUDA where there is one."""
+
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
+from sklearn.preprocessing import StandardScaler
+
+from probestack.train import linear
+from probestack.train.logistic import solve
+from probestack.train.probe import Examples, Options, standardise
+from tests.support.objective import DEVICE, worst_gap
+
+
+def make_data(kind, n_rows, width, seed=0):
+    random = np.random.default_rng(seed)
+    mixing = random.normal(size=(width, width)) / np.arange(1, width + 1)[:, None]
+    features = random.normal(size=(n_rows, width)) @ mixing
+    signal = features[:, :3].sum(1) / features[:, :3].sum(1).std()
+    labels = signal + random.normal(size=n_rows) > 0
+    match kind:
+        case "constant":
+            features[:, 3::2] = 1234.567
+        case "all constant":
+            features[:] = 0.1
+        case "collinear":
+            features[:, 3:] = features[:, :3] @ random.normal(size=(3, width - 3))
+        case "separable":
+            labels = signal > 0
+            features[:, 0] += 5 * features[:, 0].std() * labels
+        case "imbalanced":
+            labels = np.argsort(np.argsort(-signal - random.normal(size=n_rows))) < n_rows // 51
+        case "outliers":
+            features[:3] *= 300
+            features[:, 5] += 25_000
+    return features.astype(np.float32), labels
+
+
+KINDS = ["plain", "constant", "all constant", "collinear", "separable", "imbalanced", "outliers"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("n_rows", "width"), [(1020, 16), (510, 200), (102, 300)])
+def test_the_objective_is_scikit_learns(kind, n_rows, width):
+    features, labels = make_data(kind, n_rows, width)
+    c_values = sorted([*linear.default_c_values(width), 1.0, 100.0])
+    assert worst_gap(features[None], labels, c_values) < 1e-4
+
+
+def test_sites_in_one_batch_do_not_disturb_each_other():
+    sites = np.stack([make_data(kind, 400, 12, seed)[0] for seed, kind in enumerate(KINDS)])
+    assert worst_gap(sites, make_data("plain", 400, 12)[1], linear.default_c_values(12)) < 1e-4
+
+
+def test_running_out_of_iterations_is_reported(monkeypatch):
+    monkeypatch.setattr("probestack.train.logistic._MOST_ITERATIONS", 3)
+    features, labels = (torch.tensor(a).float() for a in make_data("separable", 200, 20))
+    solution = solve(standardise(features[None])[0], labels, torch.tensor([1e-6, 100.0]))
+    assert solution.converged.tolist() == [[True, False]]
+
+
+@pytest.mark.parametrize("kind", ["plain", "constant", "imbalanced"])
+def test_the_probe_is_a_scaled_regression_with_c_from_validation(kind):
+    features, labels = make_data(kind, 900, 24)
+    scaler = StandardScaler().fit(features[:600].astype(float))
+    scaled = scaler.transform(features.astype(float))
+    plain = {
+        c: LogisticRegression(C=c, solver="newton-cholesky", tol=1e-10).fit(
+            scaled[:600], labels[:600]
+        )
+        for c in linear.default_c_values(24)
+    }
+    best = min(plain, key=lambda c: log_loss(labels[600:], plain[c].predict_proba(scaled[600:])))
+
+    x, y = (torch.tensor(a, dtype=torch.float32, device=DEVICE) for a in (features[None], labels))
+    fitted = linear.fit(Examples(x[:, :600], y[:600]), Examples(x[:, 600:], y[600:]), Options())
+    assert fitted.c.tolist() == [best]
+    saved = x[0] @ fitted.weights["direction"][0] + fitted.weights["bias"][0]
+    for logits in fitted.logits(x)[0], saved:
+        np.testing.assert_allclose(logits.cpu(), plain[best].decision_function(scaled), atol=0.03)

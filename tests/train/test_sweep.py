@@ -1,0 +1,172 @@
+import numpy as np
+import polars as pl
+import pytest
+from distributed import Client
+from scipy.special import expit
+from sklearn.metrics import f1_score, roc_auc_score
+
+from probestack import ProbestackWarning, label_store, open_store
+from probestack.errors import ConfigError, DataError, StoreError
+from probestack.evaluate import evaluate_probes
+from probestack.extract.labelling import store_verdicts
+from probestack.store.snapshot import Snapshot
+from probestack.train import train_probes
+from tests.support.stores import contents, extract_here, labelled_questions
+
+ONE_ARRAY = {"components": "residual", "positions": "last"}
+
+
+def probes(store, run):
+    return open_store(store).sql(f"select * exclude (run) from probes where run = '{run}'")
+
+
+def relabel(store, name, change):
+    samples = open_store(store).samples()
+    store_verdicts(Snapshot.open(store), change(samples), name)
+
+
+def test_every_site_has_a_probe(trained_store):
+    counts = probes(trained_store, "first").group_by("kind", "component").len()
+    assert set(counts.iter_rows()) == {
+        ("linear", "residual", 3 * 4),
+        ("linear", "mlp", 3 * 4),
+        ("linear", "attention", 3 * 4 * 4),
+        ("saplma", "residual", 1),
+    }
+
+
+@pytest.mark.parametrize(("component", "head"), [("mlp", None), ("attention", 2)])
+def test_saved_weights_predictions_and_metrics_agree(trained_store, component, head):
+    store = open_store(trained_store)
+    directions, biases = store.probe_weights(component, "last")
+    site = (1,) if head is None else (1, head)
+    scores = expit(store.activations(component, "last", 1, head) @ directions[site] + biases[site])
+
+    chosen = f"component = '{component}' and position = 'last' and layer = 1"
+    chosen += "" if head is None else f" and head = {head}"
+    saved = store.sql(f"select id, score from predictions where {chosen}")
+    samples = store.samples().join(saved, "id", maintain_order="left")
+    np.testing.assert_allclose(samples["score"], scores, atol=1e-4)
+
+    (probe,) = store.sql(f"from probes where {chosen}").to_dicts()
+    for split in "validation", "test":
+        labels, scores = samples.filter(split=split).select("hallucinated", "score")
+        assert probe[f"{split}_auroc"] == pytest.approx(roc_auc_score(labels, scores))
+        expected = f1_score(labels, scores.cast(float) >= probe["threshold"], average="macro")
+        assert probe[f"{split}_macro_f1"] == pytest.approx(expected)
+
+
+def test_labels_are_joined_by_id_and_not_by_order(store_copy, scheduler):
+    """Trap 10."""
+    relabel(store_copy, "shuffled", lambda rows: rows.sample(fraction=1, shuffle=True, seed=0))
+    train_probes(store_copy, name="second", labels="shuffled", scheduler=scheduler)
+    assert probes(store_copy, "second").equals(probes(store_copy, "first"))
+
+
+def test_nothing_is_chosen_on_test_rows(store_copy, scheduler):
+    """Trap 10: with the test labels inverted, only the test metrics change."""
+    inverted = pl.col("hallucinated") ^ (pl.col("split") == "test")
+    relabel(store_copy, "inverted", lambda rows: rows.with_columns(inverted))
+    train_probes(store_copy, name="second", labels="inverted", scheduler=scheduler)
+    runs = "first", "second"
+    before, after = (probes(store_copy, run) for run in runs)
+    assert after.drop("^test_.*$").equals(before.drop("^test_.*$"))
+    weights = [open_store(store_copy).probe_weights("attention", "max", run) for run in runs]
+    np.testing.assert_array_equal(weights[0].directions, weights[1].directions)
+    before, after = (evaluate_probes(store_copy, name=run) for run in runs)
+    assert after.methods["description"].equals(before.methods["description"])
+    assert after.sites["layer", "head"].equals(before.sites["layer", "head"])
+    np.testing.assert_allclose(after.methods["auroc"], 1 - before.methods["auroc"])
+
+
+def test_training_resumes_block_by_block(store_copy, scheduler):
+    expected = probes(store_copy, "first")
+    for lost in store_copy.glob("probes/first/0000[35].json"):
+        lost.unlink()
+    with pytest.raises(StoreError, match="lacks 2 of its 13 blocks"):
+        evaluate_probes(store_copy)
+    kept = {path: data for path, data in contents(store_copy).items() if "/00004" in str(path)}
+    train_probes(store_copy, name="first", scheduler=scheduler)
+    assert kept.items() <= contents(store_copy).items()
+    assert len(list(store_copy.glob("probes/first/00003-*"))) == 1
+    assert probes(store_copy, "first").equals(expected)
+
+
+def test_the_same_work_is_not_redone_and_a_run_is_never_overwritten(store_copy, scheduler):
+    name = train_probes(store_copy, scheduler=scheduler, **ONE_ARRAY)
+    before = contents(store_copy)
+    assert train_probes(store_copy, scheduler="tcp://127.0.0.1:1", **ONE_ARRAY) == name
+    with pytest.raises(StoreError, match="'first' exists"):
+        train_probes(store_copy, name="first", seed=1)
+    assert contents(store_copy) == before
+    assert evaluate_probes(store_copy).run == name
+
+
+def test_a_run_goes_stale_when_its_labels_change_or_the_store_grows(
+    tiny_model, tmp_path, scheduler
+):
+    extract_here(tiny_model, labelled_questions(80), tmp_path)
+    first = train_probes(tmp_path, scheduler=scheduler, **ONE_ARRAY)
+    expected = evaluate_probes(tmp_path).methods
+    extract_here(tiny_model, labelled_questions(90), tmp_path)
+    with pytest.warns(ProbestackWarning, match="stale"):
+        assert evaluate_probes(tmp_path).methods.equals(expected)
+    assert train_probes(tmp_path, scheduler=scheduler, **ONE_ARRAY) != first
+    relabel(tmp_path, "given", lambda rows: rows[1:])
+    with pytest.warns(ProbestackWarning, match="stale"):
+        open_store(tmp_path).probe_weights("residual", "last")
+
+
+def test_an_unfinished_store_takes_a_flag(tiny_model, tmp_path, scheduler):
+    extract_here(tiny_model, labelled_questions(160), tmp_path, 80, only=[1])
+    with pytest.raises(StoreError, match=r"unfinished.*--allow-unfinished"):
+        train_probes(tmp_path)
+    train_probes(tmp_path, allow_unfinished=True, scheduler=scheduler, **ONE_ARRAY)
+    with pytest.warns(ProbestackWarning, match="unfinished"):
+        assert evaluate_probes(tmp_path).statistics["rows"].sum() == 80
+
+
+def test_a_condition_another_split_and_another_kind(store_copy, scheduler):
+    settings = {"where": "input.topic = 'odd'", "resplit_seed": 5, "probe": "saplma", "layers": -1}
+    train_probes(store_copy, name="odd", positions="last", scheduler=scheduler, **settings)
+    store = open_store(store_copy)
+    used = store.sql("select distinct id, split from predictions where run = 'odd'")
+    joined = store.samples().join(used, "id")
+    assert joined["input"].struct["topic"].to_list() == ["odd"] * 120
+    assert (joined["split"] != joined["split_right"]).any()
+    assert probes(store_copy, "odd")["kind"].to_list() == ["saplma"] * 6 + ["linear"]
+
+
+def test_activations_never_pass_through_the_scheduler(store_copy, scheduler):
+    with Client(scheduler, set_as_default=False) as client:
+        train_probes(store_copy, name="second", scheduler=scheduler)
+        prefixes = client.run_on_scheduler(
+            lambda dask_scheduler: {
+                name: prefix.nbytes_total for name, prefix in dask_scheduler.task_prefixes.items()
+            }
+        )
+        transfers = client.run(lambda dask_worker: len(dask_worker.transfer_incoming_log))
+    assert prefixes["block"] < 1000
+    assert set(transfers.values()) == {0}
+
+
+@pytest.mark.parametrize(
+    ("settings", "error", "message"),
+    [
+        ({"labels": "all_wrong"}, DataError, r"All \d+ train rows are hallucinated.*both classes"),
+        ({"where": "split <> 'validation'"}, DataError, "No validation row"),
+        ({"where": "false"}, DataError, "No row has a verdict"),
+        ({"where": "colour = 1"}, StoreError, "colour"),
+        ({"labels": "nope"}, StoreError, "no label set 'nope'"),
+        ({"positions": "answer_max"}, ConfigError, "'answer_max' is not captured"),
+        ({"probe": "forest"}, ConfigError, "no probe 'forest'"),
+        ({"name": "../up"}, StoreError, "cannot name a probe run"),
+        ({"layer": 1}, ConfigError, "'layer' is not a known setting"),
+    ],
+)
+def test_mistakes_are_refused_before_any_work(store_copy, settings, error, message):
+    label_store(store_copy, lambda *_: True, name="all_wrong")
+    before = contents(store_copy)
+    with pytest.raises(error, match=message):
+        train_probes(store_copy, **settings)
+    assert contents(store_copy) == before
