@@ -22,6 +22,9 @@ from probestack.errors import ClusterError
 RUNTIME_BYTES = 2**30
 """What a worker takes before it holds any data: Python, torch and their buffers."""
 
+MALLOC_SETTINGS = {"MALLOC_TRIM_THRESHOLD_": str(2**28), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+"""Otherwise malloc returns each freed tensor to the kernel, and faults the next one in."""
+
 _LOOPBACK = "127.0.0.1"
 _CONNECT_SECONDS = 15
 
@@ -91,10 +94,8 @@ def open_cluster(
 @contextmanager
 def _local_cluster(environments: list[dict[str, str]], tasks_per_worker: int) -> Iterator[str]:
     settings = {
-        # Dask's default makes malloc return each freed tensor to the kernel, and fault it back in.
         "distributed.nanny.pre-spawn-environ": {
-            "MALLOC_TRIM_THRESHOLD_": 2**28,
-            "MALLOC_MMAP_THRESHOLD_": 2**25,
+            **MALLOC_SETTINGS,
             **{name: value for name, value in environments[0].items() if "THREADS" in name},
         },
         "distributed.worker.profile.enabled": False,

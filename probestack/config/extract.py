@@ -65,7 +65,7 @@ class ExtractConfig(Settings):
     """Layers to capture, from 0; negative ones count back from the last. By default all."""
 
     batch_size: Count = None
-    """Most rows decoded at once. By default 128 on a CPU and 256 on a GPU, memory allowing."""
+    """Most rows decoded at once. By default 256, memory allowing."""
 
     shard_size: Count = None
     """Most rows in a shard. By default 256, or as many as take 1 GiB."""

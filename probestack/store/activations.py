@@ -12,6 +12,7 @@ from probestack.store.files import Files
 from probestack.store.shards import ShardCommit
 
 _READING_THREADS = 8
+_EVERY_FLOAT16 = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,17 @@ def read_slice(
             chunk = chunk.take(wanted.heads, axis=1)
         if span.stop - span.start < len(chunk):
             chunk = chunk[rows[span] - starts[number]]
-        result[span, place] = chunk
+        _widen(chunk, result[span, place])
 
     needed = [number for number, span in enumerate(spans) if span.stop > span.start]
     with ThreadPoolExecutor(_READING_THREADS) as pool:
         list(pool.map(fill, product(needed, range(len(wanted.layer_indices)))))
     return result if (order[:-1] < order[1:]).all() else result[np.argsort(order)]
+
+
+def _widen(chunk: np.ndarray, out: np.ndarray) -> None:
+    if chunk.dtype == np.float16:
+        # A look-up is several times as fast as numpy's conversion, which is done in software.
+        _EVERY_FLOAT16.take(chunk.view(np.uint16), out=out, mode="wrap")
+    else:
+        out[...] = chunk

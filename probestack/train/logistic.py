@@ -6,17 +6,23 @@ site's Gram matrix, which all values of C share. An iteration reads the features
 """
 
 from dataclasses import dataclass, fields
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
+from torch.nn.functional import logsigmoid
 
-# The preconditioned gradient's estimate of the relative gap to the optimum, at which to stop.
-_TOLERANCE = 1e-6
-_MOST_ITERATIONS = 2000
+# How far the objective may stay above its least value, as a share of it.
+_TOLERANCE = 5e-5
+_MOST_ITERATIONS = 3000
 # A check costs a logarithm a row and, on a GPU, a wait for the device.
 _ITERATIONS_BETWEEN_CHECKS = 3
-_MOST_EIGENVECTORS = 128
+_MOST_EIGENVECTORS = 64
+_ITERATIONS_TO_FULL_CAUTION = 200
+# Dropping solved sites copies the others, so it waits until this share or less is still open.
+_OPEN_SHARE_TO_DROP_AT = 0.7
+
+_Tensors = TypeVar("_Tensors", "_Sites", "_State")
 
 
 @dataclass(frozen=True)
@@ -31,41 +37,50 @@ class Solution:
 
 def solve(features: Tensor, labels: Tensor, c_values: Tensor) -> Solution:
     """`features` are (site, row, feature) and centred; `labels` are 0 or 1; `c_values` ascend."""
-    spectrum = _Spectrum.of(features)
-    state = _State.start(features, labels, c_values)
-    solved: list[tuple[Tensor, Tensor]] = []
+    sites, state = _Sites.of(features), _State.start(features, labels, c_values)
+    parameters = state.parameters.clone()
+    converged = torch.zeros_like(parameters[..., 0], dtype=torch.bool)
     for iteration in range(1, _MOST_ITERATIONS + 1):
-        curvature = _turn(state, features, labels, spectrum)
+        curvature = _turn(state, sites, labels)
         if iteration % _ITERATIONS_BETWEEN_CHECKS == 0:
-            converged = state.descent <= 2 * _TOLERANCE * state.objective(labels)
-            # Small values of C finish first, and leave the batch.
-            n_done = int(converged.all(0).cumprod(0).sum())
-            solved.append((state.parameters[:, :n_done], converged[:, :n_done]))
-            state = state.without_first(n_done)
-            curvature = curvature[:, n_done:]
-            if n_done == converged.shape[1]:
+            done = state.is_near_optimum(labels)
+            places = sites.numbers, slice(-done.shape[1], None)
+            parameters[places], converged[places] = state.parameters, done
+            done = done.cpu()
+            if done.all():
                 break
-        _advance(state, features, curvature)
-    solved.append((state.parameters, torch.zeros_like(state.descent, dtype=torch.bool)))
-    parameters, converged = (torch.cat(parts, 1) for parts in zip(*solved, strict=True))
-    return Solution(parameters[..., :-1], parameters[..., -1], converged[..., 0])
+            # What is solved leaves the batch: whole sites, and the small values of C.
+            open_sites = ~done.all(1)
+            if open_sites.float().mean() <= _OPEN_SHARE_TO_DROP_AT:
+                sites, curvature = _select(sites, open_sites), curvature[open_sites]
+                state = _select(state, open_sites)
+            if n_solved := int(done.all(0).cumprod(0).sum()):
+                larger = slice(None), slice(n_solved, None)
+                state, curvature = _select(state, larger), curvature[larger]
+        _advance(state, sites, curvature, min(1, iteration / _ITERATIONS_TO_FULL_CAUTION))
+    return Solution(parameters[..., :-1], parameters[..., -1], converged)
+
+
+def _select(tensors: _Tensors, index: Any) -> _Tensors:
+    return type(tensors)(*(getattr(tensors, f.name)[index].contiguous() for f in fields(tensors)))
 
 
 @dataclass(frozen=True)
-class _Spectrum:
-    """The Gram matrix X'X, as its leading eigenvectors and one value for all other directions."""
+class _Sites:
+    """The features, and the leading part of each site's Gram matrix X'X."""
 
-    vectors: Tensor
+    numbers: Tensor
+    features: Tensor
+    """(site, feature, row): the layout in which both products of an iteration are fastest."""
+    eigenvectors: Tensor
     """(site, feature, rank)"""
-    values: Tensor
-    """(site, 1, rank)"""
-    rest: Tensor
-    """(site, 1, 1)"""
+    eigenvalues: Tensor
+    """(site, 1, rank), ascending. The least stands in for all the directions left out."""
 
     @classmethod
-    def of(cls, features: Tensor) -> "_Spectrum":
-        n_rows, width = features.shape[1:]
-        if width <= _MOST_EIGENVECTORS:
+    def of(cls, features: Tensor) -> "_Sites":
+        n_sites, n_rows, width = features.shape
+        if width <= 2 * _MOST_EIGENVECTORS:
             values, vectors = torch.linalg.eigh(features.mT @ features)
         else:
             # Evenly spaced rows already lean towards the leading directions, with no random draw.
@@ -75,17 +90,17 @@ class _Spectrum:
             projected = features @ basis
             values, rotation = torch.linalg.eigh(projected.mT @ projected)
             vectors = basis @ rotation
-        values = values.clamp(min=0)[:, None]
-        return cls(vectors, values, values[..., :1])
+        numbers = torch.arange(n_sites, device=features.device)
+        return cls(numbers, features.mT.contiguous(), vectors, values.clamp(min=0)[:, None])
 
-    def solve(self, gradient: Tensor, curvature: Tensor, penalty: Tensor) -> Tensor:
+    def precondition(self, gradient: Tensor, curvature: Tensor, penalty: Tensor) -> Tensor:
         """Multiply by the inverse of `curvature * X'X + penalty * I`."""
-        along = gradient @ self.vectors
-        inverse = 1 / (curvature * self.values + penalty)
-        inverse_rest = 1 / (curvature * self.rest + penalty)
-        if self.vectors.shape[1] == self.vectors.shape[2]:
-            return (along * inverse) @ self.vectors.mT
-        return (gradient * inverse_rest).baddbmm_(along * (inverse - inverse_rest), self.vectors.mT)
+        along = gradient @ self.eigenvectors
+        inverse = 1 / (curvature * self.eigenvalues + penalty)
+        if along.shape == gradient.shape:
+            return (along * inverse) @ self.eigenvectors.mT
+        rest = inverse[..., :1]
+        return (gradient * rest).baddbmm_(along * (inverse - rest), self.eigenvectors.mT)
 
 
 @dataclass
@@ -109,53 +124,49 @@ class _State:
         logits = parameters[..., -1:].repeat(1, 1, n_rows)
         return cls(penalty, parameters, logits, gradient, direction, torch.ones_like(penalty))
 
-    def without_first(self, n: int) -> "_State":
-        return _State(*(getattr(self, field.name)[:, n:].contiguous() for field in fields(self)))
-
-    def objective(self, labels: Tensor) -> Tensor:
-        loss = softplus(self.logits * (1 - 2 * labels)).sum(-1, keepdim=True)
-        return loss + self.penalty * _dot(self.parameters[..., :-1], self.parameters[..., :-1]) / 2
+    def is_near_optimum(self, labels: Tensor) -> Tensor:
+        # The penalty makes the objective strongly convex in the weights, so the gradient bounds
+        # the gap. The preconditioner's estimate alone is far too low where rows are outliers.
+        weights, slope = self.parameters[..., :-1], self.gradient[..., :-1]
+        gap = (_dot(slope, slope) / self.penalty + self.descent) / 2
+        loss = -logsigmoid(self.logits * (2 * labels - 1)).sum(-1, keepdim=True)
+        return (gap <= _TOLERANCE * (loss + self.penalty * _dot(weights, weights) / 2))[..., 0]
 
 
 def _dot(left: Tensor, right: Tensor) -> Tensor:
     return (left * right).sum(-1, keepdim=True)
 
 
-def _turn(state: _State, features: Tensor, labels: Tensor, spectrum: _Spectrum) -> Tensor:
+def _turn(state: _State, sites: _Sites, labels: Tensor) -> Tensor:
     """Set the gradient and the next direction. Returns each row's curvature."""
     probability = state.logits.sigmoid()
     curvature = torch.addcmul(probability, probability, probability, value=-1)
     residual = probability.sub_(labels)
-    by_weights = (state.penalty * state.parameters[..., :-1]).baddbmm_(residual, features)
+    by_weights = (residual @ sites.features.mT).addcmul_(state.penalty, state.parameters[..., :-1])
     by_bias = residual.sum(-1, keepdim=True)
     total = curvature.sum(-1, keepdim=True).clamp_(min=1e-12)
-    mean = total / features.shape[1]
-    scaled = torch.cat([spectrum.solve(by_weights, mean, state.penalty), by_bias / total], -1)
+    scaled_weights = sites.precondition(by_weights, total / len(labels), state.penalty)
     gradient = torch.cat([by_weights, by_bias], -1)
+    scaled = torch.cat([scaled_weights, by_bias / total], -1)
 
     descent = _dot(gradient, scaled)
     # Polak and Ribière's rule, which starts afresh where it would turn negative.
-    keep = (
-        ((descent - _dot(state.gradient, scaled)) / state.descent).nan_to_num_(0, 0).clamp_(min=0)
-    )
-    state.direction = keep * state.direction - scaled
+    keep = (descent - _dot(state.gradient, scaled)) / state.descent
+    state.direction = keep.nan_to_num_(0, 0).clamp_(min=0) * state.direction - scaled
     state.gradient, state.descent = gradient, descent
     return curvature
 
 
-def _advance(state: _State, features: Tensor, curvature: Tensor) -> None:
+def _advance(state: _State, sites: _Sites, curvature: Tensor, caution: float) -> None:
     """Take a damped Newton step along the direction."""
     weights, bias = state.direction[..., :-1], state.direction[..., -1:]
-    change = (weights @ features.mT).add_(bias)
-    weighted = curvature.mul_(change).mul_(change)
-    bend = weighted.sum(-1, keepdim=True) + state.penalty * _dot(weights, weights)
+    change = (weights.contiguous() @ sites.features).add_(bias)
+    bend = curvature.mul_(change).mul_(change).sum(-1, keepdim=True)
+    bend += state.penalty * _dot(weights, weights)
     step = (-_dot(state.gradient, state.direction) / bend).nan_to_num_(0, 0, 0)
-    # The logistic loss's curvature grows at most exponentially along a line. This is the step
-    # that such a bound guarantees to descend; it becomes Newton's near the optimum.
-    reach = (step * change.abs().amax(-1, keepdim=True)).abs().clamp_(min=1e-6) * DAMP
+    # The loss's curvature grows at most exponentially along a line, so with full caution this
+    # step is sure to descend. That is timid, and easy problems end long before it applies.
+    reach = (caution * step.abs() * change.abs().amax(-1, keepdim=True)).clamp_(min=1e-6)
     step *= reach.log1p() / reach
     state.parameters.addcmul_(step, state.direction)
     state.logits.addcmul_(step, change)
-
-
-DAMP = 1.0

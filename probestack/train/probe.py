@@ -47,6 +47,6 @@ def standardise(features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     centred = features - first
     shift = centred.mean(1, keepdim=True)
     centred -= shift
-    variance = centred.square().mean(1, keepdim=True)
+    variance = (centred * centred).mean(1, keepdim=True)
     gain = variance.rsqrt().masked_fill_(variance == 0, 0)
     return centred.mul_(gain), first + shift, gain

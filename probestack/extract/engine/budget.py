@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Budget:
     """They change speed and memory, and results only by rounding. The defaults suit a CPU."""
 
-    rows: int = 128
-    prompt_tokens: int = 512
+    rows: int = 256
+    prompt_tokens: int = 1024
     """Prompt tokens read in one step, unless a single prompt is longer."""
     cache_bytes: int = 2 * 2**30

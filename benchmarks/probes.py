@@ -1,0 +1,141 @@
+"""Linear probes over a path of C against scikit-learn's solvers, on one thread.
+
+    python benchmarks/probes.py STORE
+
+Each side standardises, fits every value of C and chooses one on the validation rows, from float32
+arrays in memory. scikit-learn starts each C from the last and keeps its default tolerance. The gap
+is the worst relative excess of the objective over that of a fully converged solver.
+"""
+
+import argparse
+import time
+import warnings
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from like_a_worker import restart_like_a_worker
+from sklearn.linear_model import LogisticRegression
+from threadpoolctl import threadpool_limits
+
+import probestack
+from probestack.train import linear
+from probestack.train.logistic import solve
+from probestack.train.probe import Examples, Options, standardise
+
+SOLVERS = ("lbfgs", "newton-cholesky", "newton-cg", "liblinear")
+REPEATS = 3
+
+Split = tuple[np.ndarray, np.ndarray]
+"""Features (site, row, feature) and labels."""
+
+
+def scaled(train: np.ndarray, other: np.ndarray) -> np.ndarray:
+    spread = train.std(0)
+    return (other - train.mean(0)) / np.where(spread > 0, spread, 1)
+
+
+def sklearn_path(features: np.ndarray, labels: np.ndarray, **settings: object) -> np.ndarray:
+    """(c, feature + 1), with the bias last."""
+    model = LogisticRegression(warm_start=True, max_iter=1000, **settings)
+    fits = (
+        model.set_params(C=c).fit(features, labels)
+        for c in linear.default_c_values(features.shape[1])
+    )
+    return np.array([[*fit.coef_[0], *fit.intercept_] for fit in fits], dtype=features.dtype)
+
+
+def losses(path: np.ndarray, features: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    logits = path[:, :-1] @ features.T + path[:, -1:]
+    return np.logaddexp(0, np.where(labels, -logits, logits)).sum(1)
+
+
+def with_sklearn(solver: str, train: Split, validation: Split) -> None:
+    for features, held_out in zip(train[0], validation[0], strict=True):
+        path = sklearn_path(scaled(features, features), train[1], solver=solver)
+        losses(path, scaled(features, held_out), validation[1]).argmin()
+
+
+def with_probestack(train: Split, validation: Split) -> None:
+    splits = (
+        Examples(torch.from_numpy(x), torch.tensor(y).float()) for x, y in (train, validation)
+    )
+    linear.fit(*splits, Options())
+
+
+def gaps(train: Split, solvers: tuple[str, ...]) -> dict[str, float]:
+    """For a layer's first site."""
+    raw, labels = train[0][0], train[1]
+    features, c = scaled(raw, raw), np.array(linear.default_c_values(raw.shape[1]))
+    x, y, path = (torch.tensor(array).float() for array in (raw[None], labels, c))
+    ours = solve(standardise(x)[0], y, path)
+    paths = {solver: sklearn_path(features, labels, solver=solver) for solver in solvers}
+    paths["probestack"] = torch.cat([ours.weights[0], ours.biases[0, :, None]], 1).numpy()
+    exact = features.astype(float)
+
+    def objective(path: np.ndarray) -> np.ndarray:
+        return c * losses(path, exact, labels) + (path[:, :-1].astype(float) ** 2).sum(1) / 2
+
+    least = objective(sklearn_path(exact, labels, solver="newton-cg", tol=1e-9))
+    return {name: (objective(path) / least - 1).max() for name, path in paths.items()}
+
+
+def seconds(fit: Callable[[Split, Split], None], layer: tuple[Split, Split]) -> float:
+    started = time.perf_counter()
+    fit(*layer)
+    return time.perf_counter() - started
+
+
+def compare(title: str, layers: list[tuple[Split, Split]], solvers: tuple[str, ...]) -> None:
+    fits = {"probestack": with_probestack, **{s: partial(with_sklearn, s) for s in solvers}}
+    # In turns, so that a busy moment of the machine falls on no side alone.
+    times = [
+        [[seconds(fit, layer) for fit in fits.values()] for layer in layers] for _ in range(REPEATS)
+    ]
+    n_sites = sum(len(train[0]) for train, _ in layers)
+    per_site = dict(zip(fits, np.min(times, 0).sum(0) / n_sites, strict=True))
+    worst = [gaps(train, solvers) for train, _ in layers]
+    n_rows, width = layers[0][0][0].shape[1:]
+    print(f"{title}: {n_sites} sites, {n_rows:,} rows of {width} features, 8 values of C")
+    for name, time_taken in per_site.items():
+        ratio, gap = time_taken / per_site["probestack"], max(found[name] for found in worst)
+        print(
+            f"  {name:<16}{1000 * time_taken:7.1f} ms a site {ratio:6.1f}x   gap {gap:.0e}",
+            flush=True,
+        )
+
+
+def load(store: probestack.Store, component: str) -> list[tuple[Split, Split]]:
+    """Eight layers from the first to the last, at the four positions in turn."""
+    n_layers = store.to_xarray(component, "last").sizes["layer"]
+    positions = ("last", "prompt_last", "least_likely", "max") * 2
+
+    def split(name: str, position: str, layer: int) -> Split:
+        where = f"split = '{name}' and hallucinated is not null"
+        values = store.activations(component, position, layer, where=where)
+        sites = values.reshape(len(values), -1, values.shape[-1]).transpose(1, 0, 2)
+        return np.ascontiguousarray(sites), store.samples(where)["hallucinated"].to_numpy()
+
+    return [
+        (split("train", position, layer), split("validation", position, layer))
+        for position, layer in zip(
+            positions, np.linspace(0, n_layers - 1, 8, dtype=int), strict=True
+        )
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("store")
+    store = probestack.open_store(parser.parse_args().store)
+    torch.set_num_threads(1)
+    with threadpool_limits(1), warnings.catch_warnings(action="ignore"):
+        compare("Heads", load(store, "attention"), SOLVERS)
+        # The other two solvers take about ten times as long at this width.
+        compare("Layers", load(store, "residual"), ("lbfgs", "newton-cg"))
+
+
+if __name__ == "__main__":
+    restart_like_a_worker()
+    main()
