@@ -1,4 +1,4 @@
-"""Extraction against batched `generate` with hooks: same model, prompts, dtype, threads and outputs.
+"""Extraction against batched `generate` with hooks: same prompts, dtype, threads and outputs.
 
     PROBESTACK_DATA=... python benchmarks/extraction.py
 

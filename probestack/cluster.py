@@ -2,10 +2,12 @@
 
 import logging
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.machinery import ModuleSpec
+from multiprocessing import resource_tracker
 from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
@@ -119,13 +121,26 @@ def _local_cluster(environments: list[dict[str, str]], tasks_per_worker: int) ->
             "local_directory": stack.enter_context(TemporaryDirectory(prefix="probestack-")),
             "silence_logs": logging.CRITICAL,
         }
-        cluster = SpecCluster(
-            scheduler={"cls": Scheduler, "options": local | {"port": 0}},
-            workers={
-                index: {"cls": Nanny, "options": nanny | {"env": environment}}
-                for index, environment in enumerate(environments)
-            },
-            silence_logs=logging.CRITICAL,
-        )
-        stack.callback(cluster.close)
+        with _interrupts_held():
+            cluster = SpecCluster(
+                scheduler={"cls": Scheduler, "options": local | {"port": 0}},
+                workers={
+                    index: {"cls": Nanny, "options": nanny | {"env": environment}}
+                    for index, environment in enumerate(environments)
+                },
+                silence_logs=logging.CRITICAL,
+            )
+            stack.callback(cluster.close)
         yield cluster.scheduler_address
+
+
+@contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Processes started meanwhile never see Ctrl-C: the driver alone does, and closes them."""
+    # Started later, multiprocessing's helper process would lift the block.
+    resource_tracker.ensure_running()
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -10,6 +10,7 @@ try:
     import boto3
     from botocore.config import Config
     from botocore.exceptions import BotoCoreError, ClientError
+    from botocore.handlers import add_expect_header
 except ImportError:
     raise StoreError("A store on S3 needs boto3; install probestack with its 's3' extra.") from None
 
@@ -24,6 +25,8 @@ class S3Files:
         with self._explained():
             settings = Config(max_pool_connections=32, retries={"mode": "standard"})
             self._client = boto3.Session().client("s3", config=settings)
+        # After "Expect: 100-continue", a refused or empty put can stall its connection.
+        self._client.meta.events.unregister("before-call.s3", add_expect_header)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -149,9 +149,9 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
-def fill(disk, spare=0):
-    with (disk / "ballast").open("ab") as ballast:
-        os.posix_fallocate(ballast.fileno(), ballast.tell(), psutil.disk_usage(disk).free - spare)
+def fill(disk):
+    with pytest.raises(OSError, match="No space"):
+        (disk / "ballast").write_bytes(bytes(psutil.disk_usage(disk).total))
 
 
 def test_a_disk_that_fills_up(run, undisturbed, small_disk):

@@ -4,7 +4,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from probestack.errors import ConfigError, ModelError
@@ -46,7 +46,7 @@ class Endpoint:
     def _ask(self, prompt: str) -> str:
         import requests
 
-        body = {
+        body: dict[str, Any] = {
             "model": self.model,
             "messages": [{"role": "user", "content": prompt}],
             "temperature": 0,
@@ -76,7 +76,8 @@ class Endpoint:
     @cached_property
     def _session(self) -> "requests.Session":
         import requests
-        from requests.adapters import HTTPAdapter, Retry
+        from requests.adapters import HTTPAdapter
+        from urllib3 import Retry
 
         retry = Retry(
             _RETRIES,

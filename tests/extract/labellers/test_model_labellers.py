@@ -134,7 +134,7 @@ def test_an_endpoint_judge_resumes_and_keeps_its_replies(server, store_copy):
     assert set(found.rows()) == {(True, "No.", True), (True, "Hmm", None), (False, "Yes", False)}
     assert not any(b"sk-secret" in data for data in contents(store_copy).values())
 
-    server.seen = []
+    server.seen, server.status = [], lambda _: 200
     label_store(store_copy, "judge", name="again", **options)
     assert server.seen == []
     next(store_copy.glob("derived/*/00001-*/part.parquet")).unlink()
