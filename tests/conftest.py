@@ -1,6 +1,9 @@
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -63,3 +66,22 @@ def store_copy(trained_store, tmp_path):
 
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=2, help="how often to SIGKILL a run")
+
+
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory):
+    """`make demo`, run once in a folder of its own with this environment's probestack."""
+    folder = tmp_path_factory.mktemp("demo")
+    for name in "Makefile", "examples":
+        (folder / name).symlink_to(Path(__file__).parents[1] / name)
+    command = ["make", "-s", "-o", ".venv/installed", "demo", f"BIN={Path(sys.executable).parent}"]
+
+    def make(**environment):
+        result = subprocess.run(
+            command, cwd=folder, env=os.environ | environment, capture_output=True, text=True
+        )
+        assert result.returncode == 0, result.stderr
+        return result
+
+    store = folder / "runs/demo/SmolLM2-135M/facts"
+    return SimpleNamespace(folder=folder, store=store, first_run=make(), make=make)
