@@ -1,5 +1,6 @@
 """Settings as flags: the models that an experiment file fills, flattened."""
 
+import re
 from typing import Annotated
 
 from cyclopts import Group, Parameter
@@ -21,3 +22,18 @@ ReadFlags = Annotated[ReadOptions, _flattened("Reading the questions")]
 LabelFlags = Annotated[LabelConfig, _flattened("Labels")]
 ClusterFlags = Annotated[ClusterConfig, _flattened("Workers")]
 Switch = Annotated[bool, Parameter(negative=())]
+
+
+def with_new_lines(settings: ExtractConfig) -> ExtractConfig:
+    r"""A shell passes '\n' on as two characters. Two backslashes stand for one."""
+
+    def unescape(text: str) -> str:
+        return re.sub(r"\\([n\\])", lambda found: found[1].replace("n", "\n"), text)
+
+    return settings.model_copy(
+        update={
+            "instruction": settings.instruction and unescape(settings.instruction),
+            "template": settings.template and unescape(settings.template),
+            "stop": settings.stop and tuple(map(unescape, settings.stop)),
+        }
+    )

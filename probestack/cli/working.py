@@ -13,6 +13,7 @@ from probestack.cli.flags import (
     ReadFlags,
     Switch,
     TrainFlags,
+    with_new_lines,
 )
 from probestack.config.cluster import ClusterConfig
 from probestack.config.data import ReadOptions
@@ -63,7 +64,7 @@ def extract(
     """
     questions = {"path": data, "limit": limit, **reading.model_dump(), **labelling.model_dump()}
     chosen = ModelConfig.parse({"name": model, "revision": revision})
-    cell = Cell(chosen, DatasetConfig.parse(questions), settings, out)
+    cell = Cell(chosen, DatasetConfig.parse(questions), with_new_lines(settings), out)
     from probestack.flows.extraction import run_extraction
 
     run_extraction(cell, cluster, dry_run)
@@ -86,7 +87,8 @@ def label(
         encoding: That file's encoding, if it is not UTF-8.
         name: Name of the label set. By default the labeller's, or the file's.
     """
-    from probestack.extract.labelling import apply_to_store, import_verdicts
+    from probestack.extract.labelling import apply_to_store
+    from probestack.extract.verdicts import import_verdicts
     from probestack.store.labels import describe_labels
     from probestack.store.reader import open_store, snapshot_of
 

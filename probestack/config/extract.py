@@ -34,6 +34,10 @@ class ExtractConfig(Settings):
     chat: bool | None = None
     """Use the tokenizer's chat template. By default, if it has one."""
 
+    thinking: bool | None = None
+    """Let a chat model think first, where its template offers the choice, and allow 1,024 more
+    tokens for it. By default not."""
+
     shots: Annotated[int | None, Field(ge=0)] = None
     """Solved examples in the prompt. By default 5 (6 for chain of thought), and none for chat."""
 

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from probestack.extract.engine import loading
 from probestack.extract.engine.answers import StopRule
@@ -10,6 +9,7 @@ from probestack.extract.engine.architectures import Architecture
 from probestack.extract.engine.capture import Sites
 from probestack.extract.engine.decode import Decoder
 from probestack.extract.models import ModelSource
+from probestack.extract.prompts import Prompter
 from probestack.store.manifest import CaptureRecipe, DecodingRecipe
 
 _NOTHING = CaptureRecipe(components=(), positions=(), layers=())
@@ -17,18 +17,18 @@ _NOTHING = CaptureRecipe(components=(), positions=(), layers=())
 
 def load_decoder(
     source: ModelSource,
-    tokenizer: Any,
+    prompter: Prompter,
     decoding: DecodingRecipe,
     capture: CaptureRecipe = _NOTHING,
     dtype: str | None = None,
     batch_size: int | None = None,
 ) -> Decoder:
-    device = loading.best_device()
+    device, tokenizer = loading.best_device(), prompter.tokenizer
     dtype = dtype or loading.native_dtype(device)
     model = loading.load_model(source.weights_folder(), dtype, device)
     rule = StopRule(
         decoding.max_new_tokens,
-        loading.end_token_ids(model, tokenizer),
+        loading.end_token_ids(model, tokenizer) | prompter.end_of_turn_ids(),
         decoding.stop,
         partial(tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False),
     )

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -65,11 +66,15 @@ def find_model(model: ModelConfig, stored: ModelRecipe | None) -> ModelSource:
 
 def _hash_folder(folder: Path) -> str:
     paths = sorted({path for pattern in (*_SETTINGS, *_WEIGHTS) for path in folder.glob(pattern)})
-    hashes = {}
-    for path in paths:
-        with path.open("rb") as file:
-            hashes[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+    hashes = {path.name: _hash_file(path, path.stat().st_ctime_ns) for path in paths}
     return sha256(json.dumps(hashes).encode())
+
+
+@cache
+def _hash_file(path: Path, changed_at: int) -> str:
+    """Once for all of a model's data sets."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:

@@ -1,24 +1,25 @@
 """Planning an extraction: all that can be settled, or refused, before any work or any write."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import polars as pl
 
 from probestack.config.experiment import Cell
-from probestack.errors import DataError, listed
-from probestack.extract.labelling import extraction_label_sets
+from probestack.errors import DataError
+from probestack.extract.drift import INPUT_KEY, drift_notes, with_digests
 from probestack.extract.limits import require_fit
 from probestack.extract.models import ModelSource, find_model, load_tokenizer, model_facts
+from probestack.extract.own_labels import extraction_label_sets
 from probestack.extract.prompts import Prompter
 from probestack.extract.questions.read import read_questions
-from probestack.extract.recipe import resolve_recipe
+from probestack.extract.recipe import native_dtype_here, resolve_recipe
 from probestack.extract.sizing import Sizing, size_up
 from probestack.extract.worker import ExtractionJob
 from probestack.store import schema
 from probestack.store.files import Files, files_at
 from probestack.store.manifest import Manifest, create_store, find_manifest, require_vacant
 from probestack.store.plans import claim_shards
-from probestack.store.records import sha256
 from probestack.store.shards import ShardCommit, read_commits
 from probestack.store.snapshot import Snapshot
 
@@ -51,7 +52,9 @@ class ExtractionPlan:
         return claim_shards(self.files, self.manifest, self.lacking, self.sizing.shard_rows)
 
 
-def plan_extraction(cell: Cell) -> ExtractionPlan:
+def plan_extraction(
+    cell: Cell, default_dtype: Callable[[], str] = native_dtype_here
+) -> ExtractionPlan:
     """Reads the questions and the model's settings; not its weights. Writes nothing."""
     files = files_at(cell.out)
     stored = find_manifest(files)
@@ -62,7 +65,7 @@ def plan_extraction(cell: Cell) -> ExtractionPlan:
     source = find_model(cell.model, earlier.model if earlier else None)
     same_model = stored is not None and stored.recipe.model.revision == source.revision
     facts = stored.model if stored and same_model else model_facts(source)
-    recipe = resolve_recipe(cell.extract, source, facts, questions.rows, earlier)
+    recipe = resolve_recipe(cell.extract, source, facts, questions.rows, earlier, default_dtype)
     label_sets = extraction_label_sets(cell.data, recipe.prompt.task, questions.rows)
     if stored:
         stored.require_recipe(recipe, files.location)
@@ -74,7 +77,7 @@ def plan_extraction(cell: Cell) -> ExtractionPlan:
     )
 
     example_groups = [example.group for example in recipe.prompt.examples if example.group]
-    rows = _with_digests(questions.limited(without_groups=example_groups))
+    rows = with_digests(questions.limited(without_groups=example_groups))
     if rows.is_empty():
         raise DataError("Every row serves as an example in the prompt; lower --shots.")
     in_store = _stored_rows(Snapshot(files, manifest, read_commits(files)))
@@ -82,40 +85,16 @@ def plan_extraction(cell: Cell) -> ExtractionPlan:
     if len(lacking):
         prompter = Prompter(recipe.prompt, load_tokenizer(source))
         require_fit(lacking, prompter, recipe.decoding.max_new_tokens, facts.context_tokens)
-    notes = (*questions.notes, *_drift(in_store, rows, questions.rows["id"]))
+    notes = (*questions.notes, *drift_notes(in_store, rows, questions.rows["id"]))
     sizing = size_up(manifest, cell.extract)
     return ExtractionPlan(
         cell, files, manifest, source, rows, len(lacking), label_sets, sizing, notes
     )
 
 
-def _with_digests(rows: pl.DataFrame) -> pl.DataFrame:
-    """Hash what a stored row takes from the input, to notice when the input is edited."""
-    fields = [pl.col(name).fill_null("") for name in ("question", "context", "response", "split")]
-    contents = pl.concat_str(*fields, pl.col("references").list.join("\x1f"), separator="\x1e")
-    digests = [sha256(text.encode())[:16] for text in rows.select(contents).to_series()]
-    return rows.with_columns(input_digest=pl.Series(digests, dtype=pl.String))
-
-
 def _stored_rows(snapshot: Snapshot) -> pl.DataFrame:
-    return snapshot.samples.filter(pl.col("draw") == 0).select("id", "input_digest").collect()
+    return snapshot.samples.filter(pl.col("draw") == 0).select(INPUT_KEY).collect()
 
 
 def _lacking(rows: pl.DataFrame, in_store: pl.DataFrame) -> pl.DataFrame:
     return rows.join(in_store, on="id", how="anti", maintain_order="left")
-
-
-def _drift(in_store: pl.DataFrame, rows: pl.DataFrame, all_ids: pl.Series) -> list[str]:
-    """Notes on stored rows that the input no longer has as they are."""
-    wanted, known = pl.col("id").is_in(rows["id"].implode()), pl.col("id").is_in(all_ids.implode())
-    differing = in_store.join(rows, on=["id", "input_digest"], how="anti", maintain_order="left")
-    kinds = {
-        "have been edited in the input (text, references or split)": wanted,
-        "have been removed from the input, or edited without an id column": ~known,
-        "are beyond the limit": known & ~wanted,
-    }
-    return [
-        f"{len(ids):,} stored rows {what}, and stay in the store as they are: {listed(ids, 5)}."
-        for what, condition in kinds.items()
-        if len(ids := differing.filter(condition)["id"])
-    ]

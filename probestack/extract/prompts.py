@@ -14,6 +14,7 @@ from probestack.store.manifest import PromptRecipe
 
 # Some chat templates print today's date, which would make a store's prompts differ by the day.
 _TEMPLATE_DATE = date(2024, 7, 26)
+_MARK = "AN-ANSWER"
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Prompter:
             tokenize=False,
             add_generation_prompt=True,
             chat_template=self._chat_template,
+            enable_thinking=recipe.thinking,
         )
 
     @cached_property
@@ -48,6 +50,19 @@ class Prompter:
             lambda call: repr(_TEMPLATE_DATE.strftime(call[2])),
             self.tokenizer.get_chat_template(),
         )
+
+    def opens_thinking(self) -> bool:
+        """Whether the prompt ends in the tag that the model would otherwise write itself."""
+        return self.text("").rstrip().endswith("<think>")
+
+    def end_of_turn_ids(self) -> set[int]:
+        """What the chat template puts after an answer. Some models do not declare it an end."""
+        if not self.recipe.chat:
+            return set()
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
+        after = self.tokenizer.apply_chat_template(turns, tokenize=False).rpartition(_MARK)[2]
+        first = self.tokenizer.encode(after.strip(), add_special_tokens=False)[:1]
+        return set(first) & set(self.tokenizer.added_tokens_decoder)
 
     def _ask(self, question: str, context: str | None) -> str:
         text = self.recipe.template.format(question=question, context=context or "")

@@ -1,5 +1,6 @@
 """From settings, with their gaps, to a recipe with none."""
 
+from collections.abc import Callable
 from typing import TypeVar
 
 import polars as pl
@@ -27,6 +28,8 @@ from probestack.store.manifest import (
 
 T = TypeVar("T")
 
+_THINKING_TOKENS = 1024
+
 
 def resolve_recipe(
     settings: ExtractConfig,
@@ -34,6 +37,7 @@ def resolve_recipe(
     facts: ModelFacts,
     rows: pl.DataFrame,
     stored: Recipe | None,
+    default_dtype: Callable[[], str],
 ) -> Recipe:
     """A store keeps the dtype and the examples that it began with, unless others are asked for."""
     task = settings.task or infer_task(rows)
@@ -41,13 +45,15 @@ def resolve_recipe(
     # Examples would not be what a given answer followed, and rows without references have none.
     solvable = rows["response"].has_nulls() and (rows["references"].list.len() > 0).any()
     shots = _given(settings.shots, defaults.shots if solvable else 0)
+    max_new_tokens = defaults.max_new_tokens + _THINKING_TOKENS * bool(settings.thinking)
     same_shots = stored and (stored.prompt.task, stored.prompt.shots) == (task, shots)
-    dtype = settings.dtype or (stored.model.dtype if stored else _native_dtype())
+    dtype = settings.dtype or (stored.model.dtype if stored else default_dtype())
     return Recipe(
         model=ModelRecipe(name=source.name, revision=source.revision, dtype=dtype),
         prompt=PromptRecipe(
             task=task,
             chat=chat,
+            thinking=bool(settings.thinking),
             template=_given(settings.template, defaults.template),
             # A user's template is the whole of the prompt, unless they add an instruction.
             instruction=_given(
@@ -59,7 +65,7 @@ def resolve_recipe(
             else _examples(task, shots, rows),
         ),
         decoding=DecodingRecipe(
-            max_new_tokens=_given(settings.max_new_tokens, defaults.max_new_tokens),
+            max_new_tokens=_given(settings.max_new_tokens, max_new_tokens),
             stop=_given(settings.stop, defaults.stop),
         ),
         capture=CaptureRecipe(
@@ -97,7 +103,7 @@ def _examples(task: str, shots: int, rows: pl.DataFrame) -> tuple[Example, ...]:
     return own[:shots]
 
 
-def _native_dtype() -> str:
+def native_dtype_here() -> str:
     from probestack.extract.engine.loading import best_device, native_dtype
 
     return native_dtype(best_device())

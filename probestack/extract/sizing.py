@@ -36,9 +36,9 @@ def size_up(manifest: Manifest, settings: ExtractConfig) -> Sizing:
     itemsize = 4 if recipe.model.dtype == "float32" else 2
     batch_rows = min(shard_rows, settings.batch_size or Budget.rows)
     tokens = batch_rows * (_TYPICAL_QUESTION_TOKENS + max_new_tokens)
-    cache = min(Budget.cache_bytes, tokens * facts.cache_values_per_token * itemsize)
-    running_positions = batch_rows * (len(capture.positions) + 3) * state * 4
+    cache = tokens * facts.cache_values_per_token * itemsize
+    slots = min(Budget.slot_bytes, cache + batch_rows * (len(capture.positions) + 3) * state * 4)
     # Two shards in float32: one is written while the next is decoded.
     shards = 2 * 2 * shard_rows * row_bytes
-    worker_bytes = facts.n_parameters * itemsize + cache + running_positions + shards
+    worker_bytes = facts.n_parameters * itemsize + slots + shards
     return Sizing(row_bytes, shard_rows, worker_bytes + RUNTIME_BYTES)

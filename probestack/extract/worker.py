@@ -45,8 +45,12 @@ def extract_shard(
             on_rows_done(len(rows))
             return
         prompter, decoder = _load(job.source, job.recipe, job.batch_size)
-        requests = prompter.requests(rows)
+        requests, opens_thinking = prompter.requests(rows), prompter.opens_thinking()
         decoded = decoder.decode(requests, on_rows_done)
+    for answer in decoded.answers:
+        # Without the tag, labellers would take thinking that was cut off for an answer.
+        if opens_thinking and "</think>" not in answer.text:
+            answer.text = f"<think>{answer.text}"
     samples = _samples(rows, requests, decoded.answers)
     try:
         write_shard(files, number, samples, decoded.activations, ("torch", "transformers"))
@@ -67,9 +71,9 @@ def _load(
 
     # A worker of a running cluster may still hold the previous model.
     _load.cache_clear()
-    tokenizer = load_tokenizer(source)
+    prompter = Prompter(recipe.prompt, load_tokenizer(source))
     settings = recipe.decoding, recipe.capture, recipe.model.dtype, batch_size
-    return Prompter(recipe.prompt, tokenizer), load_decoder(source, tokenizer, *settings)
+    return prompter, load_decoder(source, prompter, *settings)
 
 
 def _samples(rows: pl.DataFrame, requests: list[Request], answers: list[Answer]) -> pl.DataFrame:

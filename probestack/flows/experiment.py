@@ -8,8 +8,8 @@ from typing import Any
 
 from probestack.config.experiment import Experiment
 from probestack.evaluate.evaluation import Evaluation, evaluate_probes
-from probestack.extract.plan import ExtractionPlan, plan_extraction
-from probestack.flows.extraction import extract_and_label
+from probestack.extract.plan import ExtractionPlan
+from probestack.flows.extraction import extract_and_label, plan_for
 from probestack.flows.preview import preview
 from probestack.flows.server import as_task, prefect_server, run_flow
 from probestack.progress import note
@@ -31,11 +31,15 @@ def run_experiment(
     """
     experiment = _as_experiment(config)
     if dry_run:
-        preview([plan_extraction(cell) for cell in experiment.cells()], print, experiment.train)
+        preview(
+            [plan_for(cell, experiment.cluster) for cell in experiment.cells()],
+            print,
+            experiment.train,
+        )
         return []
     with prefect_server():
         # Every cell is planned first, so that a mistake in the last does not cost the others' time.
-        plans = [plan_extraction(cell) for cell in experiment.cells()]
+        plans = [plan_for(cell, experiment.cluster) for cell in experiment.cells()]
         preview(plans, note, experiment.train)
         return run_flow(
             "probestack-run", experiment.out, lambda: [_run_cell(experiment, p) for p in plans]

@@ -14,8 +14,9 @@ from probestack.cluster import open_cluster, report_event
 from probestack.config.cluster import ClusterConfig
 from probestack.config.experiment import Cell
 from probestack.errors import StoreError
-from probestack.extract.labelling import label_extraction
+from probestack.extract.own_labels import label_extraction
 from probestack.extract.plan import ExtractionPlan, plan_extraction
+from probestack.extract.recipe import native_dtype_here
 from probestack.extract.worker import SHARDS_AT_ONCE, ExtractionJob, extract_shard
 from probestack.flows.preview import preview
 from probestack.flows.server import as_task, prefect_server, run_flow
@@ -29,12 +30,22 @@ from probestack.store.snapshot import Snapshot
 def run_extraction(cell: Cell, cluster: ClusterConfig, dry_run: bool = False) -> None:
     """Extract and label one store."""
     if dry_run:
-        preview([plan_extraction(cell)], show=print)
+        preview([plan_for(cell, cluster)], show=print)
         return
     with prefect_server():
-        plan = plan_extraction(cell)
+        plan = plan_for(cell, cluster)
         preview([plan], show=note)
         run_flow("probestack-extract", cell.out, lambda: extract_and_label(plan, cluster))
+
+
+def plan_for(cell: Cell, cluster: ClusterConfig) -> ExtractionPlan:
+    """The default dtype is the workers': a login node may lack the GPUs that they have."""
+
+    def ask_a_worker() -> str:
+        with open_cluster(cluster, n_tasks=1, bytes_per_worker=1) as client:
+            return client.submit(native_dtype_here, pure=False).result()
+
+    return plan_extraction(cell, ask_a_worker if cluster.scheduler else native_dtype_here)
 
 
 def extract_and_label(plan: ExtractionPlan, cluster: ClusterConfig) -> Snapshot:

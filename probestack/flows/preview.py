@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from probestack.config.data import SPLITS
 from probestack.config.train import TrainConfig
 from probestack.errors import StoreError
 from probestack.extract.plan import ExtractionPlan
@@ -33,7 +34,7 @@ def preview(
 
 def _describe(plan: ExtractionPlan, disk: int, n_probes: int) -> str:
     recipe, splits = plan.manifest.recipe, plan.rows["split"]
-    by_split = ", ".join(f"{(splits == s).sum():,} {s}" for s in ("train", "validation", "test"))
+    by_split = ", ".join(f"{(splits == s).sum():,} {s}" for s in SPLITS)
     n_shards = len(even_shards(plan.n_lacking, plan.sizing.shard_rows))
     facts = {
         "model": f"{recipe.model.name}, {recipe.model.dtype}",

@@ -9,7 +9,7 @@ import numpy as np
 
 from probestack.store.commits import Attempt
 from probestack.store.files import Files
-from probestack.store.records import Fields, damaged
+from probestack.store.records import Fields, damaged, read_committed
 
 GROUP = "activations.zarr"
 TOKENS = "tokens"
@@ -108,10 +108,7 @@ def read_chunk(files: Files, folder: str, name: str, entry: ArrayEntry, index: i
     dtype = np.dtype(entry.dtype).newbyteorder("<")
     shape = (entry.shape[0], *entry.shape[2:])
     length = prod(shape) * dtype.itemsize
-    try:
-        data = files.read(path, entry.offsets[index], length)
-    except FileNotFoundError:
-        raise damaged(files, path, "is missing") from None
+    data = read_committed(files, path, entry.offsets[index], length)
     if len(data) != length:
         raise damaged(files, path, "is cut short")
     if google_crc32c.value(data) != entry.crc32c[index]:

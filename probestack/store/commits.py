@@ -16,7 +16,14 @@ from pydantic import Field
 
 from probestack.errors import StoreError
 from probestack.store.files import TEMPORARY_SUFFIX, Files
-from probestack.store.records import Fields, Record, damaged, numbered_records, sha256
+from probestack.store.records import (
+    Fields,
+    Record,
+    damaged,
+    numbered_records,
+    read_committed,
+    sha256,
+)
 
 COMMITTED_MARK = "committed"
 """An empty file left in a winning attempt, by which a deleted record can be told from a crash."""
@@ -36,10 +43,7 @@ class Commit(Record):
 
     def read_file(self, files: Files, name: str) -> bytes:
         path, entry = f"{self.folder}/{name}", self.files[name]
-        try:
-            data = files.read(path)
-        except FileNotFoundError:
-            raise damaged(files, path, "is missing") from None
+        data = read_committed(files, path)
         if len(data) != entry.size:
             raise damaged(files, path, f"has {len(data):,} bytes, not {entry.size:,}")
         if sha256(data) != entry.sha256:

@@ -1,6 +1,7 @@
 """A lazy xarray view of one array, with a Dask chunk for each shard and layer."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import dask.array as da
 import numpy as np
@@ -12,6 +13,8 @@ from probestack.store.arrays import TOKENS, dimension_names
 from probestack.store.files import files_at
 from probestack.store.shards import ShardCommit
 from probestack.store.snapshot import Snapshot
+
+_connect = lru_cache(maxsize=8)(files_at)
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class _ChunkReader:
         shard, layer = block_id[:2]
         wanted = Slice(self.array, [layer], heads=None, rows=None)
         shards = self.shards[shard : shard + 1]
-        return read_slice(files_at(self.location), shards, wanted, self.features)
+        return read_slice(_connect(self.location), shards, wanted, self.features)
 
 
 def lazy_view(

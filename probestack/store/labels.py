@@ -67,9 +67,8 @@ def read_label_set(files: Files, name: str) -> LabelSet:
     return labels
 
 
-def write_label_set(files: Files, labels: LabelSet) -> None:
-    """Commit a new version, unless the newest says the same."""
-    table = schema.conform(labels.table, schema.LABELS)
+def write_label_set(files: Files, labels: LabelSet, answers: pl.DataFrame) -> None:
+    """Commit a new version, unless the newest says the same. `answers` are those considered."""
     folder = f"labels/{labels.name}"
 
     def write(attempt: Attempt) -> LabelsCommit:
@@ -77,10 +76,14 @@ def write_label_set(files: Files, labels: LabelSet) -> None:
         return LabelsCommit(labeller=labels.labeller)
 
     while True:
-        stem = next_stem(files, folder)
+        stem, table = next_stem(files, folder), schema.conform(labels.table, schema.LABELS)
         newest = find_label_set(files, labels.name)
-        if newest and newest.labeller == labels.labeller and newest.table.equals(table):
-            break
+        if newest and newest.labeller == labels.labeller:
+            # Another process may have labelled rows that came after we began.
+            later = newest.table.join(answers, schema.KEY, "anti", maintain_order="left")
+            table = pl.concat([table, later])
+            if newest.table.equals(table):
+                break
         if commit(files, stem, write):
             break
     sweep(files, [folder])

@@ -32,6 +32,7 @@ class Example(Fields):
 class PromptRecipe(Fields):
     task: str
     chat: bool
+    thinking: bool = False
     instruction: str
     template: str
     shots: int
@@ -64,13 +65,19 @@ class Recipe(Fields):
     decoding: DecodingRecipe
     capture: CaptureRecipe
 
-    def identity(self) -> dict[str, dict[str, Any]]:
-        return self.model_dump(mode="json", exclude={"model": {"name"}})
+    @property
+    def fingerprint(self) -> str:
+        """Fields at their default are left out, so that a later release can add some."""
+        return digest_of(self._fields(exclude_defaults=True))
+
+    def _fields(self, exclude_defaults: bool = False) -> dict[str, dict[str, Any]]:
+        unnamed = {"model": {"name"}}
+        return self.model_dump(mode="json", exclude=unnamed, exclude_defaults=exclude_defaults)
 
     def differences(self, other: "Recipe") -> Iterator[tuple[str, Any, Any]]:
         """Each field that differs, with this recipe's value and the other's."""
-        theirs = other.identity()
-        for part, fields in self.identity().items():
+        theirs = other._fields()
+        for part, fields in self._fields().items():
             for field, value in fields.items():
                 if value != theirs[part][field]:
                     yield f"{part}.{field}", value, theirs[part][field]
@@ -99,9 +106,14 @@ class Manifest(Record):
 
     @classmethod
     def describe(cls, recipe: Recipe, **fields: Any) -> "Manifest":
-        return cls(fingerprint=digest_of(recipe.identity()), recipe=recipe, **fields)
+        return cls(fingerprint=recipe.fingerprint, recipe=recipe, **fields)
 
     def require_recipe(self, recipe: Recipe, location: str) -> None:
+        if self.recipe.fingerprint != self.fingerprint:
+            raise StoreError(
+                f"The store {location} was made with settings that this probestack does not know; "
+                "upgrade probestack to add to it."
+            )
         for field, stored, asked in self.recipe.differences(recipe):
             if field == "model.revision":
                 stored, asked = (
@@ -125,7 +137,7 @@ def _refuse_newer_format(files: Files) -> None:
     # Before the checksum, which a later format may compute in another way.
     try:
         version = int(json.loads(files.read(MANIFEST))["format_version"])
-    except (FileNotFoundError, ValueError, LookupError, TypeError):
+    except (OSError, ValueError, LookupError, TypeError):
         return
     if version > FORMAT_VERSION:
         raise StoreError(
@@ -152,6 +164,12 @@ def create_store(files: Files, manifest: Manifest) -> None:
     """Make the store, or join the one that is there if it has the same recipe."""
     try:
         created = manifest.create(files, MANIFEST)
+        if created and files.create(MANIFEST, files.read(MANIFEST)):
+            files.remove(MANIFEST)
+            raise StoreError(
+                f"The server of {files.location} ignores conditional puts, so two writers could "
+                "damage a store there; use a server that honours If-None-Match."
+            )
     except OSError as error:
         raise unwritable(files, MANIFEST, error) from None
     if not created:

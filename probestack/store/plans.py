@@ -9,6 +9,7 @@ from math import ceil
 
 import polars as pl
 
+from probestack.progress import note
 from probestack.store.commits import record_path, unwritable
 from probestack.store.files import Files
 from probestack.store.manifest import Manifest
@@ -55,42 +56,55 @@ def claim_shards(
 ) -> dict[int, pl.DataFrame]:
     """Give a shard number to each of the rows that `lacking` finds absent from the commits."""
     try:
-        while True:
-            # Plans first: a commit that lands in between is then of a shard that we know.
-            planned = planned_shards(files)
-            commits = read_commits(files)
-            rows = lacking(commits)
-            claimed = _take_over(files, planned, commits, rows)
-            if claimed is None:
-                continue
-            rest = rows[sum(map(len, claimed.values())) :]
-            first = max([*planned, *commits], default=-1) + 1
-            if set(planned_shards(files)) != set(planned):
-                continue
-            if (fresh := _plan(files, manifest, first, rest, most_rows)) is not None:
-                return claimed | fresh
+        while (shards := _try_to_claim(files, manifest, lacking, most_rows)) is None:
+            pass
     except OSError as error:
         raise unwritable(files, "a plan", error) from None
+    return shards
 
 
-def _take_over(
+def _try_to_claim(
     files: Files,
-    planned: dict[int, PlannedShard],
-    commits: dict[int, ShardCommit],
-    rows: pl.DataFrame,
+    manifest: Manifest,
+    lacking: Callable[[dict[int, ShardCommit]], pl.DataFrame],
+    most_rows: int,
 ) -> dict[int, pl.DataFrame] | None:
-    """Resume the open shards that hold the next rows; withdraw the others. None on a lost race."""
-    claimed, start = {}, 0
-    for number, shard in planned.items():
-        if number in commits:
-            continue
-        candidate = rows[start : start + shard.rows]
-        if rows_digest(candidate) == shard.digest:
-            claimed[number] = candidate
-            start += shard.rows
-        elif not ShardCommit(rows=0).create(files, record_path(shard_stem(number))):
-            return None
-    return claimed
+    """None on losing a race."""
+    # Commits between two equal views of the plans are all of shards that we know.
+    planned, commits = planned_shards(files), read_commits(files)
+    if planned != planned_shards(files):
+        return None
+    rest, claimed, unwanted = lacking(commits), {}, []
+    for number in sorted(planned.keys() - commits.keys()):
+        rows = rest[: planned[number].rows]
+        if rows_digest(rows) == planned[number].digest:
+            claimed[number], rest = rows, rest[len(rows) :]
+        else:
+            unwanted.append(number)
+
+    first = max([*planned, *commits], default=-1) + 1
+    guarded = bool(unwanted and len(rest))
+    if guarded and not hold_open(files, manifest, first, len(rest)):
+        return None
+    if not all(_withdraw(files, number) for number in unwanted):
+        return None
+    if (fresh := _plan(files, manifest, first + guarded, rest, most_rows)) is None:
+        return None
+    if guarded:
+        _withdraw(files, first)
+    if (n_dropped := sum(planned[n].rows for n in unwanted if planned[n].digest) - len(rest)) > 0:
+        note(f"Withdrew {n_dropped:,} rows that an earlier run planned and this one leaves out.")
+    return claimed | fresh
+
+
+def hold_open(files: Files, manifest: Manifest, number: int, n_rows: int) -> bool:
+    """Plan a shard that no rows match, which keeps the store unfinished until it is withdrawn."""
+    plan = Plan(shards=(PlannedShard(rows=n_rows, digest=""),), manifest=manifest)
+    return plan.create(files, plan_path(number))
+
+
+def _withdraw(files: Files, number: int) -> bool:
+    return ShardCommit(rows=0).create(files, record_path(shard_stem(number)))
 
 
 def _plan(

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from probestack.errors import ProbestackWarning, StoreError
-from probestack.store.runs import ProbeRun, finished_run
+from probestack.store.runs import ProbeRun, all_runs, finished_run
 from probestack.store.snapshot import Snapshot
 from probestack.store.sql import run_sql
 from probestack.store.where import Where, matching_rows
@@ -141,6 +141,9 @@ def warn_if_unfinished(snapshot: Snapshot) -> None:
 def current_run(snapshot: Snapshot, name: str | None) -> ProbeRun:
     """A finished run, with a warning if the store has moved on since."""
     run = finished_run(snapshot.files, name)
+    if name is None and (newest := all_runs(snapshot.files)[-1]).name != run.name:
+        message = f"The newest probe run, '{newest.name}', is unfinished; using '{run.name}'."
+        warnings.warn(message, ProbestackWarning, stacklevel=3)
     if snapshot.is_stale(run):
         warnings.warn(
             f"The probe run '{run.name}' is stale: the store's rows or its '{run.spec.labels}' "

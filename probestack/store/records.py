@@ -1,5 +1,6 @@
 """JSON records that name their own path and end in their own checksum."""
 
+import errno
 import hashlib
 import json
 from typing import Any, Self
@@ -25,6 +26,18 @@ def damaged(files: Files, path: str, fault: str) -> DamagedStoreError:
     return DamagedStoreError(files.location, path, fault)
 
 
+def read_committed(files: Files, path: str, start: int = 0, length: int | None = None) -> bytes:
+    """Lack of permission is no damage: a repair would throw good data away."""
+    try:
+        return files.read(path, start, length)
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        raise damaged(files, path, "is missing") from None
+    except OSError as error:
+        if error.errno == errno.EIO:
+            raise damaged(files, path, "cannot be read (input/output error)") from None
+        raise
+
+
 class Fields(BaseModel):
     """Unknown keys are passed over, so that later releases can add some within a format."""
 
@@ -43,10 +56,7 @@ class Record(Fields):
 
     @classmethod
     def read(cls, files: Files, path: str) -> Self:
-        try:
-            data = files.read(path)
-        except FileNotFoundError:
-            raise damaged(files, path, "is missing") from None
+        data = read_committed(files, path)
         if data[-_SEAL_LENGTH:] != _seal(data[:-_SEAL_LENGTH]):
             raise damaged(files, path, "does not match its checksum" if data else "is empty")
         fields = json.loads(data)

@@ -58,14 +58,14 @@ class S3Files:
         with self._explained():
             self._client.put_object(**self._object(path), Body=bytes(data))
 
-    def create(self, path: str, data: bytes) -> bool:
+    def create(self, path: str, data: bytes, tries: int = 5) -> bool:
         with self._explained():
             try:
                 self._client.put_object(**self._object(path), Body=data, IfNoneMatch="*")
             except ClientError as error:
-                if _code(error) == "ConditionalRequestConflict":
+                if _code(error) == "ConditionalRequestConflict" and tries:
                     # Another put was in flight, and it may yet fail.
-                    return self.create(path, data)
+                    return self.create(path, data, tries - 1)
                 if _code(error) == "PreconditionFailed":
                     return False
                 raise

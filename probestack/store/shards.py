@@ -51,7 +51,9 @@ def write_shard(
         raise FloatingPointError("log-probabilities are not finite")
     answers = samples.select("question", "references", "response").iter_rows()
     digested = samples.with_columns(answer_digest=pl.Series([digest_of(row) for row in answers]))
-    table = schema.conform(digested, schema.SAMPLES).with_columns(samples["input"])
+    table = schema.conform(digested, schema.SAMPLES).with_columns(
+        _untyped_if_empty(samples["input"])
+    )
 
     def write(attempt: Attempt) -> ShardCommit:
         attempt.write_table(SAMPLES_FILE, table)
@@ -62,6 +64,15 @@ def write_shard(
         )
 
     return commit(files, shard_stem(number), write)
+
+
+def _untyped_if_empty(inputs: pl.Series) -> pl.Series:
+    """An empty column must not impose its guessed type on the values that later rows bring."""
+    if inputs.dtype != pl.Struct:
+        return inputs
+    fields = inputs.struct.unnest()
+    empty = {field.name: None for field in fields if field.null_count() == len(field)}
+    return fields.with_columns(**empty).to_struct(inputs.name)
 
 
 @cache

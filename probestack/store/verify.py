@@ -11,7 +11,7 @@ from probestack.progress import progress_bar
 from probestack.store.commits import ATTEMPT_FOLDER, COMMITTED_MARK, Commit, record_path
 from probestack.store.files import Files
 from probestack.store.manifest import MANIFEST, Manifest, find_manifest
-from probestack.store.plans import Plan, PlannedShard, plan_path, planned_shards
+from probestack.store.plans import Plan, PlannedShard, hold_open, plan_path, planned_shards
 from probestack.store.records import numbered_records
 from probestack.store.shards import read_commits
 from probestack.store.snapshot import no_store
@@ -20,7 +20,7 @@ _COMMIT_RECORD = re.compile(r"(commits|(derived|labels|probes)/[^/]+)/(\d+|spec)
 _CHECKING_THREADS = 4
 _REMEDIES = {
     MANIFEST: "Restored {} from its copy.",
-    "plans": "Rebuilt {} from the commits.",
+    "plans": "Rebuilt {} from the commits: extract again, to add any rows that it still lacked.",
     "commits": "Un-committed {}: extract again to redo that shard.",
     "labels": "Un-committed {}: label again; until then an earlier version, if any, stands.",
     "derived": "Un-committed {}: its rows are computed again when they are needed.",
@@ -125,7 +125,8 @@ def repair(files: Files, faults: list[Fault]) -> list[str]:
         files.remove(record)
         for folder in (folder for owner, folder in attempts if owner == record):
             files.remove(folder)
-    _restore_plans(files)
+    if any(record.startswith("plans/") for record in records):
+        _restore_plans(files)
     return [_REMEDIES[record.split("/")[0]].format(record) for record in sorted(records)]
 
 
@@ -148,3 +149,5 @@ def _restore_plans(files: Files) -> None:
         if number not in planned:
             shard = PlannedShard(rows=commit.rows, digest=commit.digest)
             Plan(shards=(shard,), manifest=manifest).create(files, plan_path(number))
+    # Whether the lost plan had more shards is not known until the input is read again.
+    hold_open(files, manifest, max(planned_shards(files), default=-1) + 1, n_rows=0)

@@ -9,6 +9,7 @@ import polars as pl
 import torch
 
 from probestack import metrics
+from probestack.config.data import SPLITS
 from probestack.store.runs import Block, ProbeRun, find_run
 from probestack.store.snapshot import Snapshot
 from probestack.train.kinds import PROBE_KINDS
@@ -32,10 +33,7 @@ def _open(location: str, name: str, sweep_id: str) -> _OpenRun:
     snapshot = Snapshot.open(location)
     run = find_run(snapshot.files, name)
     assert run is not None
-    splits = {
-        split: np.flatnonzero(run.rows["split"] == split)
-        for split in ("train", "validation", "test")
-    }
+    splits = {split: np.flatnonzero(run.rows["split"] == split) for split in SPLITS}
     labels = run.rows["hallucinated"].to_numpy()
     return _OpenRun(snapshot, run, snapshot.places_of(run.rows), labels, splits)
 

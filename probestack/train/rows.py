@@ -4,6 +4,7 @@ import polars as pl
 
 from probestack.config.train import TrainConfig
 from probestack.errors import DataError
+from probestack.progress import note
 from probestack.splits import assign_splits
 from probestack.store import schema
 from probestack.store.snapshot import Snapshot
@@ -13,7 +14,7 @@ from probestack.store.where import matching_rows
 def select_rows(snapshot: Snapshot, labels: str, config: TrainConfig) -> pl.DataFrame:
     """The rows that meet the condition, in the store's order."""
     samples = snapshot.labelled(labels)
-    rows = samples.select(schema.RUN_ROWS.names()).collect()
+    rows = samples.select(*schema.RUN_ROWS, "context").collect()
     if (matching := matching_rows(samples, config.where)) is not None:
         rows = rows[matching]
     if rows["hallucinated"].is_null().all():
@@ -24,9 +25,19 @@ def select_rows(snapshot: Snapshot, labels: str, config: TrainConfig) -> pl.Data
         )
     if config.resplit_seed is not None:
         rows = rows.with_columns(split=assign_splits(rows["group"], seed=config.resplit_seed))
+    rows = _without_test_questions(rows).drop("context")
     for split in ("train", "validation"):
         _require_both_classes(rows.filter(split=split)["hallucinated"].drop_nulls(), split, labels)
     return rows.with_columns(pl.col("abstained").fill_null(False))
+
+
+def _without_test_questions(rows: pl.DataFrame) -> pl.DataFrame:
+    """Given splits may overlap, and a question may have moved between them as the store grew."""
+    in_test = pl.col("split") == "test"
+    kept = rows.filter(in_test | ~in_test.any().over("group", "context"))
+    if n_dropped := len(rows) - len(kept):
+        note(f"Left out {n_dropped:,} train and validation rows whose question is also in test.")
+    return kept
 
 
 def _require_both_classes(verdicts: pl.Series, split: str, labels: str) -> None:

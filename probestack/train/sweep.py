@@ -55,6 +55,8 @@ def train_run(snapshot: Snapshot, config: TrainConfig, cluster: ClusterConfig) -
         _train_blocks(snapshot, run, numbers, cluster)
     else:
         note(f"The probe run '{run.name}' is already trained.")
+    if n_short := len(run.metrics().filter(converged=False)):
+        note(f"{n_short:,} probes did not converge; `converged` in the table `probes` says which.")
     sweep(snapshot.files, [run.folder])
     return run.name
 

@@ -11,6 +11,8 @@ import pytest
 
 from probestack import open_store
 from probestack.cli import main
+from probestack.cli.flags import with_new_lines
+from probestack.config.extract import ExtractConfig
 from tests.support.processes import COMMAND
 from tests.support.stores import labelled_questions
 
@@ -186,3 +188,8 @@ def test_a_closed_pipe_and_an_ascii_locale_are_no_error():
     )
     assert list(json.loads(result.stdout)) == ["id", "question", "references"]
     assert len(result.stderr.splitlines()) == 1
+
+
+def test_a_new_line_can_be_typed_in_a_flag():
+    typed = with_new_lines(ExtractConfig(template=r"{question}\n\\nu", stop=r"\n"))
+    assert (typed.template, typed.stop, typed.instruction) == ("{question}\n\\nu", ("\n",), None)

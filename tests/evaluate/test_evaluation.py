@@ -11,7 +11,7 @@ from probestack.errors import DataError, StoreError
 from probestack.evaluate import evaluate_probes
 from probestack.evaluate.evidence import Evidence
 from probestack.evaluate.methods import METHODS
-from probestack.extract.labelling import store_verdicts
+from probestack.extract.verdicts import store_verdicts
 from probestack.store.snapshot import Snapshot
 from probestack.train import train_probes
 

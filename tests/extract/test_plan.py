@@ -4,11 +4,21 @@ import polars as pl
 import pytest
 
 from probestack import ProbestackWarning, open_store
-from probestack.errors import ConfigError, StoreError
+from probestack.config.label import LabelConfig
+from probestack.errors import ConfigError, DataError, StoreError
+from probestack.extract.labelling import apply_to_store
 from probestack.extract.plan import plan_extraction
 from probestack.extract.worker import extract_shard
 from probestack.store.commits import sweep
-from tests.support.stores import assert_same_rows, contents, extract_here, make_cell, questions
+from probestack.store.snapshot import Snapshot
+from tests.support.stores import (
+    assert_same_rows,
+    contents,
+    extract_here,
+    labelled_questions,
+    make_cell,
+    questions,
+)
 
 
 def ids(store):
@@ -122,3 +132,58 @@ def test_the_disk_estimate_is_close(tiny_model, tmp_path):
     plan = extract_here(tiny_model, questions(200), tmp_path, shots=0)
     stored = sum(path.stat().st_size for path in tmp_path.rglob("c.0*"))
     assert plan.n_lacking * plan.sizing.row_bytes == pytest.approx(stored, rel=0.01)
+
+
+def test_ids_that_have_moved_and_another_set_behind_the_same_ids_are_refused(tiny_model, tmp_path):
+    extract_here(tiny_model, questions(12), tmp_path, shots=0)
+    renumbered = questions(13)[1:].with_columns(questions(12)["id"])
+    with pytest.raises(DataError, match=r"11 stored rows have other ids.*'q1', which is 'q0'"):
+        extract_here(tiny_model, renumbered, tmp_path, shots=0)
+    other = questions(12).with_columns(pl.col("question") + " Really?")
+    with pytest.raises(DataError, match="another question set"):
+        extract_here(tiny_model, other, tmp_path, shots=0)
+
+
+def test_a_given_verdict_follows_a_correction_but_not_an_edited_answer(tiny_model, tmp_path):
+    rows = labelled_questions(3)
+    extract_here(tiny_model, rows, tmp_path)
+    flipped = rows.with_columns(~pl.col("wrong"), said=pl.Series([*rows["said"][:2], "other"]))
+    extract_here(tiny_model, flipped, tmp_path)
+    unchanged = open_store(tmp_path).samples()["hallucinated"] == rows["wrong"]
+    assert unchanged.to_list() == [False, False, True]
+
+
+def test_a_crash_while_replanning_leaves_the_store_unfinished(tiny_model, tmp_path, monkeypatch):
+    extract_here(tiny_model, questions(30), tmp_path, 10, shots=0, only=[0])
+    with monkeypatch.context() as patch:
+        patch.setattr("probestack.store.plans._plan", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            extract_here(tiny_model, questions(30).reverse(), tmp_path, 10, shots=0)
+    with pytest.warns(ProbestackWarning, match="10 of 30 rows"):
+        open_store(tmp_path)
+    extract_here(tiny_model, questions(30), tmp_path, 10, shots=0)
+    assert open_store(tmp_path).finished
+    assert ids(tmp_path) == questions(30)["id"].to_list()
+
+
+def test_an_empty_column_takes_the_type_of_later_values(tiny_model, tmp_path):
+    years = pl.Series("year", [None, None, 999, 2001])
+    extract_here(tiny_model, questions(2).with_columns(years[:2].cast(str)), tmp_path, shots=0)
+    extract_here(tiny_model, questions(4).with_columns(years), tmp_path, shots=0)
+    assert open_store(tmp_path).samples("input.year > 2000")["id"].to_list() == ["q3"]
+
+
+def test_a_recipe_with_settings_from_a_later_release_is_not_added_to(tiny_model, tmp_path):
+    plan = plan_extraction(make_cell(tiny_model, questions(9), tmp_path))
+    later = plan.manifest.model_copy(update={"fingerprint": "of more fields"})
+    later.create(plan.files, "manifest.json")
+    with pytest.raises(StoreError, match="upgrade probestack"):
+        extract_here(tiny_model, questions(9), tmp_path)
+
+
+def test_a_late_labeller_keeps_the_verdicts_of_newer_rows(tiny_model, tmp_path):
+    extract_here(tiny_model, questions(4), tmp_path, shots=0)
+    earlier = Snapshot.open(tmp_path)
+    extract_here(tiny_model, questions(8), tmp_path, shots=0)
+    apply_to_store(earlier, "match", None, LabelConfig())
+    assert open_store(tmp_path).samples()["hallucinated"].null_count() == 0

@@ -141,3 +141,23 @@ def test_prompts_and_given_answers_are_tokenised_whole(template):
 def test_an_example_shows_a_typical_alias():
     assert typical_reference(["🐝", "Honey bee", "Bee keeping", "Bee", "Beee"]) == "Bee"
     assert typical_reference(["William Shakespeare", "Shakespeare"]) == "William Shakespeare"
+
+
+def test_thinking_that_the_template_opens_is_never_taken_for_an_answer(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    (model / "chat_template.jinja").write_text(
+        CHAT + "{% if enable_thinking %}<think>\n{% endif %}"
+    )
+    for thinking, verdict in (True, None), (None, True):
+        extract_here(model, questions(1), tmp_path / str(thinking), thinking=thinking)
+        assert open_store(tmp_path / str(thinking)).samples()["hallucinated"].to_list() == [verdict]
+
+
+def test_the_token_that_ends_a_chat_turn_is_found_in_the_template():
+    tokenizer = tiny_tokenizer()
+    recipe = PromptRecipe(
+        task="short_answer", chat=True, instruction="", template="{question}", shots=0, examples=()
+    )
+    for ending, ids in ("<pad>\n", {tokenizer.pad_token_id}), ("\nUser:", set()):
+        tokenizer.chat_template = CHAT.replace("{% endfor", ending + "{% endfor")
+        assert Prompter(recipe, tokenizer).end_of_turn_ids() == ids

@@ -101,6 +101,7 @@ def test_damage_is_found_and_mended(store, intact, tiny_model, scheduler, kind, 
 
     repair(files, faults)
     assert find_faults(files) == []
+    assert open_store(store).finished != name.startswith(("shards", "commits", "plans"))
     plan = build(tiny_model, store, scheduler)
     assert plan.n_lacking == (30 if name.startswith(("shards", "commits")) else 0)
     assert find_faults(files) == []

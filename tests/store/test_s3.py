@@ -104,3 +104,12 @@ def s3_url(server, monkeypatch, tmp_path):
     for name, value in server.items():
         monkeypatch.setenv(name, value)
     return f"s3://stores/{tmp_path.name}"
+
+
+def test_a_server_that_ignores_conditional_puts_is_refused(s3_url, tiny_model, monkeypatch):
+    monkeypatch.setattr(
+        "probestack.store.s3.S3Files.create", lambda files, *file: files.write(*file) or True
+    )
+    with pytest.raises(StoreError, match="ignores conditional puts"):
+        extract_here(tiny_model, labelled_questions(5), s3_url)
+    assert files_at(s3_url).walk() == []

@@ -8,7 +8,7 @@ import polars as pl
 from probestack import open_store
 from probestack.config.experiment import Cell, DatasetConfig
 from probestack.config.extract import ExtractConfig, ModelConfig
-from probestack.extract.labelling import label_extraction
+from probestack.extract.own_labels import label_extraction
 from probestack.extract.plan import plan_extraction
 from probestack.extract.worker import extract_shard
 from probestack.store.snapshot import Snapshot

@@ -8,7 +8,7 @@ from sklearn.metrics import f1_score, roc_auc_score
 from probestack import ProbestackWarning, label_store, open_store
 from probestack.errors import ConfigError, DataError, StoreError
 from probestack.evaluate import evaluate_probes
-from probestack.extract.labelling import store_verdicts
+from probestack.extract.verdicts import store_verdicts
 from probestack.store.snapshot import Snapshot
 from probestack.train import train_probes
 from tests.support.stores import contents, extract_here, labelled_questions
@@ -170,3 +170,19 @@ def test_mistakes_are_refused_before_any_work(store_copy, settings, error, messa
     with pytest.raises(error, match=message):
         train_probes(store_copy, **settings)
     assert contents(store_copy) == before
+
+
+def test_a_question_that_is_in_test_is_not_trained_on(tiny_model, tmp_path, scheduler):
+    rows = labelled_questions(60).with_columns(split=pl.lit("train"))
+    again = rows[:10].with_columns(pl.col("id") + " again", split=pl.lit("test"))
+    extract_here(tiny_model, pl.concat([rows, again]), tmp_path)
+    train_probes(tmp_path, scheduler=scheduler, **ONE_ARRAY)
+    used = open_store(tmp_path).sql("select distinct id from predictions")["id"]
+    assert set(used) == {*rows["id"][10:], *again["id"]}
+
+
+def test_passing_over_an_unfinished_run_is_said(store_copy, scheduler):
+    train_probes(store_copy, name="second", scheduler=scheduler, **ONE_ARRAY)
+    (store_copy / "probes/second/00000.json").unlink()
+    with pytest.warns(ProbestackWarning, match="'second', is unfinished; using 'first'"):
+        evaluate_probes(store_copy)

@@ -15,7 +15,7 @@ from transformers import AttentionInterface
 
 from probestack.extract.engine.architectures import Architecture
 
-# Queries of one row that are scored at once. It bounds the memory that a long prompt needs.
+# Queries scored at once, of each row or against the prefix: a bound on a long prompt's memory.
 _QUERY_BLOCK = 512
 
 
@@ -45,8 +45,9 @@ class _Group:
     slots: slice
     tokens: Tensor
     """(row, query): places in the packed sequence. A short row repeats its last token."""
-    distance: Tensor
-    """(row, 1, query, 1, key): how far each key lies behind each query."""
+    offsets: Tensor
+    """(row, 1, query, 1, 1): each query's place among its row's own tokens."""
+    n_keys: int
 
 
 class Step:
@@ -93,8 +94,7 @@ class Step:
 
     def _group(self, slots: slice, queries: range, n_keys: int) -> _Group:
         tokens = self._tokens_of(slots, queries)
-        keys = torch.arange(n_keys, device=tokens.device)
-        return _Group(slots, tokens, self.offsets[tokens][:, None, :, None, None] - keys)
+        return _Group(slots, tokens, self.offsets[tokens][:, None, :, None, None], n_keys)
 
     def _unpadding(self) -> Tensor:
         """For each packed token, its first place among the groups' padded queries."""
@@ -132,24 +132,29 @@ def attend(
     values[step.slots, :, step.offsets] = value[0].transpose(0, 1).to(values.dtype)
 
     # (token, kv_head, head of that kv_head, feature)
-    queries = (query[0].transpose(0, 1) * scaling).to(keys.dtype).unflatten(1, (key.shape[1], -1))
+    queries = (query[0].transpose(0, 1).float() * scaling).unflatten(1, (key.shape[1], -1))
     parts = [_attend_own(queries, keys, values, group, scoring) for group in step.groups]
     output, mass = (
         torch.cat(padded).index_select(0, step.unpadding) for padded in zip(*parts, strict=True)
     )
     if step.prefix is not None:
-        shared, shared_mass = _attend_prefix(queries, step.prefix[layer], step.positions, scoring)
-        output.lerp_(shared, torch.sigmoid(shared_mass - mass))
+        for start in range(0, len(queries), _QUERY_BLOCK):
+            some = slice(start, start + _QUERY_BLOCK)
+            shared, shared_mass = _attend_prefix(
+                queries[some], step.prefix[layer], step.positions[some], scoring
+            )
+            output[some].lerp_(shared, torch.sigmoid(shared_mass - mass[some]))
     return output.to(value.dtype).flatten(1, 2)[None], None
 
 
 def _attend_own(
     queries: Tensor, keys: Tensor, values: Tensor, group: _Group, scoring: _Scoring
 ) -> tuple[Tensor, Tensor]:
-    n_keys = group.distance.shape[-1]
-    hidden = group.distance < 0
+    n_keys = group.n_keys
+    places = torch.arange(n_keys, device=keys.device)
+    hidden = places > group.offsets
     if scoring.window is not None:
-        hidden |= group.distance >= scoring.window
+        hidden |= places <= group.offsets - scoring.window
     output, mass = _softmax_part(
         queries[group.tokens].transpose(1, 2),
         keys[group.slots, :, :n_keys],
@@ -180,7 +185,8 @@ def _softmax_part(
     Queries are (..., query, head, feature); keys and values are (..., key, feature).
     """
     by_head = queries.shape[-3:-1]
-    scores = (queries.flatten(-3, -2) @ keys.mT).float().unflatten(-2, by_head)
+    # In float32: some models' scores are so large that half precision would reorder them.
+    scores = (queries.flatten(-3, -2) @ keys.float().mT).unflatten(-2, by_head)
     if softcap is not None:
         scores.div_(softcap).tanh_().mul_(softcap)
     if hidden is not None:

@@ -10,4 +10,5 @@ class Budget:
     rows: int = 256
     prompt_tokens: int = 1024
     """Prompt tokens read in one step, unless a single prompt is longer."""
-    cache_bytes: int = 2 * 2**30
+    slot_bytes: int = 2 * 2**30
+    """For the keys, values and running positions of all rows together."""

@@ -33,6 +33,11 @@ class Sites:
     def width(self) -> int:
         return len(self.layers) * sum(map(self._layer_width, self.components))
 
+    @property
+    def slot_bytes(self) -> int:
+        """What `Capture` holds for each slot."""
+        return 4 * self.width * (len(self.reductions) + 3)
+
     def _layer_width(self, component: str) -> int:
         return prod(self.architecture.feature_shape(component))
 

@@ -78,7 +78,9 @@ class Decoder:
             for row in rows
         )
         token_bytes = self.sites.architecture.cache_values_per_token() * self.model.dtype.itemsize
-        affordable = max(1, self.budget.cache_bytes // (n_tokens * token_bytes))
+        affordable = max(
+            1, self.budget.slot_bytes // (n_tokens * token_bytes + self.sites.slot_bytes)
+        )
         n_slots = min(len(rows), self.budget.rows, affordable)
         return Batch(self.model, self.sites, prefix, n_slots, n_tokens)
 

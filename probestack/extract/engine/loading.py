@@ -31,7 +31,7 @@ def default_budget(device: torch.device, weight_bytes: int) -> Budget:
     if device.type != "cuda":
         return Budget()
     spare = torch.cuda.get_device_properties(device).total_memory - weight_bytes
-    return Budget(prompt_tokens=4096, cache_bytes=max(0, spare) // 2)
+    return Budget(prompt_tokens=4096, slot_bytes=max(0, spare) // 2)
 
 
 def load_model(folder: str | Path, dtype: str, device: torch.device) -> PreTrainedModel:

@@ -49,6 +49,6 @@ class LocalJudge:
             shots=0,
             examples=(),
         )
-        tokenizer = load_tokenizer(self.source)
+        prompter = Prompter(recipe, load_tokenizer(self.source))
         decoding = DecodingRecipe(max_new_tokens=_REPLY_TOKENS, stop=())
-        return Prompter(recipe, tokenizer), load_decoder(self.source, tokenizer, decoding)
+        return prompter, load_decoder(self.source, prompter, decoding)

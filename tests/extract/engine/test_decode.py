@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+import torch
 
 from probestack.extract.engine import attention
 from probestack.extract.engine.answers import Request, StopRule
@@ -183,10 +184,17 @@ def test_results_keep_no_larger_buffer_alive(llama):
 
 
 def test_the_cache_stays_within_its_budget(llama):
-    decoder = make_decoder(llama, Budget(cache_bytes=30_000))
+    decoder = make_decoder(llama, Budget(slot_bytes=60_000))
     sizes = set()
     decoder.model.register_forward_pre_hook(
         lambda _, __, kwargs: sizes.add(kwargs["step"].cache.data.nbytes), with_kwargs=True
     )
     decoder.decode([Request(prompt) for prompt in random_prompts(20)])
-    assert 15_000 < max(sizes) <= 30_000
+    assert 20_000 < max(sizes) <= 60_000 - 3 * decoder.sites.slot_bytes
+
+
+def test_large_attention_scores_keep_their_order_in_half_precision():
+    """The scores are 4096 and 4100, which bfloat16 cannot tell apart."""
+    keys, values = torch.tensor([[[64, 0], [64, 4]], [[0, 0], [1, 1]]], dtype=torch.bfloat16)
+    output, _ = attention._softmax_part(torch.tensor([[[64.0, 1.0]]]), keys, values, None, None)
+    assert output[0, 0, 0].item() == pytest.approx(1 / (1 + np.exp(-4)), abs=0.01)

@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from probestack import label_answers, label_store, open_store
 from probestack.config.label import LabelConfig
-from probestack.errors import ConfigError, ModelError
+from probestack.errors import ConfigError, ModelError, StoreError
 from probestack.extract.labellers import judge, nli
 from probestack.extract.labellers.base import Answer
 from probestack.store.files import files_at
@@ -141,7 +141,9 @@ def test_an_endpoint_judge_resumes_and_keeps_its_replies(server, store_copy):
     repair(files_at(store_copy), find_faults(files_at(store_copy)))
     label_store(store_copy, "judge", **options)
     assert len(server.seen) == 240 - 128
-    label_store(store_copy, "judge", **options | {"model": "other"})
+    with pytest.raises(StoreError, match="made by another labeller"):
+        label_store(store_copy, "judge", **options | {"model": "other"})
+    label_store(store_copy, "judge", name="other", **options | {"model": "other"})
     assert len(server.seen) == 2 * 240 - 128
 
 

@@ -1,0 +1,44 @@
+"""The label sets that an extraction makes of its own accord."""
+
+import polars as pl
+
+from probestack.config.experiment import DatasetConfig
+from probestack.config.label import LabelConfig
+from probestack.extract.drift import INPUT_KEY
+from probestack.extract.labellers.registry import prepare_labeller
+from probestack.extract.labelling import apply_to_store
+from probestack.extract.questions.presets import preset_labeller
+from probestack.extract.tasks import TASKS
+from probestack.extract.verdicts import store_verdicts
+from probestack.store.labels import LabelSet, find_label_set
+from probestack.store.snapshot import Snapshot
+
+GIVEN = "given"
+"""The label set of the verdicts that came with the question file."""
+
+
+def extraction_label_sets(data: DatasetConfig, task: str, rows: pl.DataFrame) -> tuple[str, ...]:
+    """The label sets that an extraction makes. The first is the one to train on."""
+    given = GIVEN if rows["hallucinated"].is_not_null().any() else None
+    if data.labeller != given or data.labeller_model or data.labeller_endpoint:
+        prepare_labeller(data.labeller or "match", data)
+    has_references = (rows["references"].list.len() > 0).any()
+    usual = TASKS[task].labellers if has_references or not given else ()
+    return tuple(dict.fromkeys(filter(None, [data.labeller, given, preset_labeller(data), *usual])))
+
+
+def label_extraction(
+    snapshot: Snapshot, name: str, data: DatasetConfig, rows: pl.DataFrame
+) -> LabelSet:
+    """Bring one of `extraction_label_sets` up to date. `rows` are the input's."""
+    if name != GIVEN:
+        return apply_to_store(
+            snapshot, name, name, data if name == data.labeller else LabelConfig()
+        )
+    # The verdict of a row that has been edited is about another answer than the stored one.
+    unedited = rows.join(snapshot.samples.select(INPUT_KEY).collect(), INPUT_KEY, "semi")
+    verdicts = unedited.select("id", "hallucinated")
+    if earlier := find_label_set(snapshot.files, GIVEN):
+        # A row that was edited or removed stays in the store, and so must its verdict.
+        verdicts = pl.concat([verdicts, earlier.table.select(verdicts.columns)])
+    return store_verdicts(snapshot, verdicts.unique("id", keep="first"), GIVEN)
