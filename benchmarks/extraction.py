@@ -18,6 +18,8 @@ from like_a_worker import restart_like_a_worker
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import probestack
+from probestack.cluster import open_cluster
+from probestack.config.cluster import ClusterConfig
 from probestack.config.experiment import Cell, DatasetConfig
 from probestack.config.extract import ExtractConfig, ModelConfig
 from probestack.extract import worker
@@ -95,12 +97,21 @@ class GenerateWithHooks:
         return results
 
 
-def time_probestack(plan: ExtractionPlan) -> float:
-    worker._load(plan.source, plan.manifest.recipe, None)
-    started = time.perf_counter()
-    for number, rows in plan.claim().items():
-        worker.extract_shard(plan.job, number, rows, int)
-    return time.perf_counter() - started
+def time_probestack(plan: ExtractionPlan) -> tuple[float, int]:
+    """Seconds on the default Dask workers, and how many there were."""
+    shards = plan.claim()
+    size = len(shards), plan.sizing.worker_bytes, worker.SHARDS_AT_ONCE
+    with open_cluster(ClusterConfig(), *size) as client:
+        n_workers = len(client.run(load_model, plan.job))
+        started = time.perf_counter()
+        client.gather(
+            [client.submit(worker.extract_shard, plan.job, *s, int) for s in shards.items()]
+        )
+        return time.perf_counter() - started, n_workers
+
+
+def load_model(job: worker.ExtractionJob) -> None:
+    worker._load(job.source, job.recipe, job.batch_size)
 
 
 def agreement(store: probestack.Store, results: list[tuple[list[int], Arrays]]) -> str:
@@ -117,7 +128,7 @@ def agreement(store: probestack.Store, results: list[tuple[list[int], Arrays]]) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--rows", type=int, default=256)
+    parser.add_argument("--rows", type=int, default=512)
     parser.add_argument("--shots", type=int, default=10)
     parser.add_argument("--peer-batch-sizes", type=int, nargs="+", default=[32, 64, 128])
     options = parser.parse_args()
@@ -127,14 +138,14 @@ def main() -> None:
     with TemporaryDirectory() as out:
         settings = ExtractConfig(shots=options.shots)
         plan = plan_extraction(Cell(ModelConfig(name=options.model), data, settings, out))
-        ours, recipe = time_probestack(plan), plan.manifest.recipe
+        (ours, n_workers), recipe = time_probestack(plan), plan.manifest.recipe
         store = probestack.open_store(out)
         prompts = store.samples()["prompt_ids"].to_list()
         print(
             f"{options.model}, {recipe.model.dtype}, {torch.get_num_threads()} threads, "
             f"{options.shots} "
             f"examples, {len(prompts)} prompts of {np.mean([*map(len, prompts)]):.0f} tokens\n"
-            f"  probestack: {len(prompts) / ours:.1f} rows/s",
+            f"  probestack, those threads in {n_workers} workers: {len(prompts) / ours:.1f} rows/s",
             flush=True,
         )
         peer = GenerateWithHooks(options.model, recipe.model.dtype, recipe.decoding.max_new_tokens)
