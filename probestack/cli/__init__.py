@@ -26,6 +26,7 @@ def build_app() -> App:
         version=lambda: version("probestack"),
         default_parameter=Parameter(negative_iterable=(), consume_multiple=True),
         print_error=False,
+        suppress_keyboard_interrupt=False,
         exit_on_error=False,
         result_action="return_value",
     )

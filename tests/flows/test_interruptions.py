@@ -9,7 +9,6 @@ import random
 import signal
 import subprocess
 import time
-from contextlib import nullcontext
 
 import psutil
 import pytest
@@ -172,26 +171,26 @@ def test_a_disk_that_fills_up(run, undisturbed, small_disk):
 def test_a_write_that_fails_at_any_point_loses_nothing(tiny_model, tmp_path, monkeypatch):
     """Each write in turn stops halfway, as on a full disk."""
     settings = {"shots": 0, "components": ["mlp"], "positions": ["last"]}
-    extract_here(tiny_model, questions(4), tmp_path / "whole", 2, **settings)
-    write, n_writes = LocalFiles.write, len(contents(tmp_path / "whole"))
-    for failing in range(n_writes):
-        store, count = tmp_path / str(failing), iter(range(10 * n_writes))
+    write, written = LocalFiles.write, []
 
-        def write_until_full(files, path, data, count=count, failing=failing):
-            full = next(count) >= failing and len(data) > 0
+    def extract(store, room):
+        def write_until_full(files, path, data):
+            # An empty file needs no space.
+            written.extend([path] if len(data) else [])
+            full = len(data) > 0 and len(written) > room
             write(files, path, data[: len(data) // 2] if full else data)
             if full:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-        with monkeypatch.context() as patch:
-            patch.setattr(LocalFiles, "write", write_until_full)
-            # The last write is an empty mark, which needs no space.
-            with (
-                pytest.raises(StoreError, match="No space")
-                if failing < n_writes - 1
-                else nullcontext()
-            ):
-                extract_here(tiny_model, questions(4), store, 2, **settings)
+        written.clear()
+        monkeypatch.setattr(LocalFiles, "write", write_until_full)
         extract_here(tiny_model, questions(4), store, 2, **settings)
+
+    extract(tmp_path / "whole", room=1000)
+    for room in range(len(written)):
+        store = tmp_path / str(room)
+        with pytest.raises(StoreError, match="No space"):
+            extract(store, room)
+        extract(store, room=1000)
         assert find_faults(files_at(store)) == []
         assert_same_rows(store, tmp_path / "whole")

@@ -139,6 +139,7 @@ def test_a_condition_another_split_and_another_kind(store_copy, scheduler):
 
 def test_activations_never_pass_through_the_scheduler(store_copy, scheduler):
     with Client(scheduler, set_as_default=False) as client:
+        client.run(lambda dask_worker: dask_worker.transfer_incoming_log.clear())
         train_probes(store_copy, name="second", scheduler=scheduler)
         prefixes = client.run_on_scheduler(
             lambda dask_scheduler: {
