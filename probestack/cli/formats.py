@@ -27,19 +27,8 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not isfinite(value) else value
 
 
-def _without_decimals(result: pl.DataFrame) -> pl.DataFrame:
-    """DuckDB gives sums of integers, and literals such as 0.5, as decimals."""
-    return result.cast(
-        {
-            name: pl.Float64 if dtype.scale else pl.Int128
-            for name, dtype in result.schema.items()
-            if isinstance(dtype, pl.Decimal)
-        }
-    )
-
-
 def as_json(result: pl.DataFrame) -> str:
-    return "[" + ",\n ".join(map(_json, _without_decimals(result).to_dicts())) + "]\n"
+    return "[" + ",\n ".join(map(_json, result.to_dicts())) + "]\n"
 
 
 def as_csv(result: pl.DataFrame) -> str:

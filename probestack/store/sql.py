@@ -81,10 +81,23 @@ def query_tables(query: str, tables: Mapping[str, pl.LazyFrame], setup: str = ""
         try:
             connection.execute(setup)
             result = connection.sql(query)
-            return pl.DataFrame() if result is None else result.pl()
+            return pl.DataFrame() if result is None else _without_decimals(result.pl())
         except duckdb.Error as error:
             reason = " ".join(str(error).split("\n\n")[0].split()).rstrip(".!")
             hint = f"; the tables are {listed(TABLES)}" if "Table with name" in reason else ""
             # Unquoted, this one column name is a keyword.
             hint += '; write "references" in double quotes' * ('near "references"' in reason)
             raise StoreError(f"The SQL cannot be run: {reason}{hint}.") from None
+
+
+def _without_decimals(result: pl.DataFrame) -> pl.DataFrame:
+    """DuckDB gives sums of integers, and literals such as 0.5, as decimals."""
+    return result.with_columns(
+        column.cast(pl.Float64 if column.dtype.scale else _integer_for(column))
+        for column in result
+        if isinstance(column.dtype, pl.Decimal)
+    )
+
+
+def _integer_for(column: pl.Series) -> type[pl.DataType]:
+    return pl.Int64 if (column.abs() < 2**63).all() else pl.Int128
