@@ -81,14 +81,13 @@ class _Sites:
     def of(cls, features: Tensor) -> "_Sites":
         n_sites, n_rows, width = features.shape
         if width <= 2 * _MOST_EIGENVECTORS:
-            values, vectors = torch.linalg.eigh(features.mT @ features)
+            values, vectors = _eigen_of_gram(features)
         else:
             # Evenly spaced rows already lean towards the leading directions, with no random draw.
             rank = min(_MOST_EIGENVECTORS, n_rows)
             sample = features[:, :: n_rows // rank][:, :rank]
             basis = torch.linalg.qr(((sample @ features.mT) @ features).mT).Q
-            projected = features @ basis
-            values, rotation = torch.linalg.eigh(projected.mT @ projected)
+            values, rotation = _eigen_of_gram(features @ basis)
             vectors = basis @ rotation
         numbers = torch.arange(n_sites, device=features.device)
         return cls(numbers, features.mT.contiguous(), vectors, values.clamp(min=0)[:, None])
@@ -101,6 +100,12 @@ class _Sites:
             return (along * inverse) @ self.eigenvectors.mT
         rest = inverse[..., :1]
         return (gradient * rest).baddbmm_(along * (inverse - rest), self.eigenvectors.mT)
+
+
+def _eigen_of_gram(features: Tensor) -> tuple[Tensor, Tensor]:
+    # In float32, LAPACK can fail on the repeated zeros of a site with many constant features.
+    values, vectors = torch.linalg.eigh((features.mT @ features).double())
+    return values.to(features.dtype), vectors.to(features.dtype)
 
 
 @dataclass
