@@ -99,7 +99,7 @@ def label(
         labels = import_verdicts(snapshot, file, name, encoding)
     else:
         raise ConfigError("Give either --labeller NAME or --from FILE.")
-    print(describe_labels(labels, snapshot.n_rows))
+    print(describe_labels(labels, snapshot.samples))
 
 
 def train(

@@ -66,7 +66,7 @@ def most_confident(evidence: Evidence) -> Detection | None:
     scores = _score_matrix(probes)
     # The probability furthest from a half is the one of least entropy.
     surest = np.abs(scores - 0.5).argmax(0, keepdims=True)
-    description = f"most confident of {len(probes)} layers"
+    description = f"most confident layer of {len(probes)}"
     return _tuned(np.take_along_axis(scores, surest, 0)[0], evidence, description)
 
 
@@ -75,7 +75,7 @@ def majority_vote(evidence: Evidence) -> Detection | None:
         return None
     votes = _score_matrix(probes) >= probes["threshold"].to_numpy()[:, None]
     # At the threshold counts as hallucinated, so a tie goes to that class.
-    return Detection(votes.mean(0), 0.5, f"majority vote of {len(probes)} layers")
+    return Detection(votes.mean(0), 0.5, f"majority vote of the layers ({len(probes)})")
 
 
 METHODS: dict[str, Method] = {

@@ -28,10 +28,12 @@ def import_verdicts(
             f"None of the ids in {file} ({listed(unknown, 3)}) is in the store, whose ids are "
             f"{listed(missing, 3)}; take them from `probestack query`."
         )
+    if verdicts["hallucinated"].is_null().all():
+        raise DataError(f"{file} has no verdict in its column hallucinated; write 1 or 0 there.")
     if len(unknown):
-        note(f"{len(unknown):,} ids in {file} are unknown to the store: {listed(unknown, 5)}.")
+        note(f"Ids in {file} that are unknown to the store: {listed(unknown, 5)}.")
     if len(missing):
-        note(f"{len(missing):,} ids are missing from {file}: {listed(missing, 5)}.")
+        note(f"Ids left without a verdict, being missing from {file}: {listed(missing, 5)}.")
     return store_verdicts(snapshot, verdicts, name_for(snapshot, name, file.stem, _GIVEN))
 
 

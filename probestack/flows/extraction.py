@@ -60,7 +60,7 @@ def extract_and_label(plan: ExtractionPlan, cluster: ClusterConfig) -> Snapshot:
         )
     for name in plan.label_sets:
         label = partial(label_extraction, snapshot, name, plan.cell.data, plan.rows)
-        note(describe_labels(as_task("label", f"label {name}", label)(), snapshot.n_rows))
+        note(describe_labels(as_task("label", f"label {name}", label)(), snapshot.samples))
     return snapshot
 
 

@@ -2,12 +2,17 @@
 
 from collections.abc import Callable, Sequence
 
+import polars as pl
+
 from probestack.config.data import SPLITS
 from probestack.config.train import TrainConfig
-from probestack.errors import StoreError
+from probestack.errors import ConfigError, StoreError, listed
 from probestack.extract.plan import ExtractionPlan
 from probestack.progress import size_text
+from probestack.store import schema
+from probestack.store.labels import label_set_names
 from probestack.store.plans import even_shards
+from probestack.store.where import matching_rows
 from probestack.train.sites import count_probes, plan_blocks, run_bytes
 
 
@@ -21,6 +26,8 @@ def preview(
         disk = plan.n_lacking * plan.sizing.row_bytes
         if train and plan.n_lacking:
             disk += run_bytes(plan.manifest, blocks, len(plan.rows))
+        if train:
+            _check_training(plan, train)
         needed += disk
         show(_describe(plan, disk, count_probes(plan.manifest, blocks)))
     free = plans[0].files.free_bytes()
@@ -30,6 +37,18 @@ def preview(
             f"at {plans[0].files.location}; free some, write elsewhere, or lower the limit or the "
             "components, positions or layers captured."
         )
+
+
+def _check_training(plan: ExtractionPlan, train: TrainConfig) -> None:
+    """Try the labels' name and the condition now, and not after hours of extraction."""
+    known = dict.fromkeys([*plan.label_sets, *label_set_names(plan.files)])
+    if train.labels is not None and train.labels not in known:
+        raise ConfigError(
+            f"{plan.cell.out} will have no label set '{train.labels}' to train on; "
+            f"choose from {listed(known)}."
+        )
+    columns = {**schema.SAMPLES, **schema.RUN_ROWS, "input": plan.rows.schema["input"]}
+    matching_rows(pl.LazyFrame(schema=columns), train.where)
 
 
 def _describe(plan: ExtractionPlan, disk: int, n_probes: int) -> str:

@@ -62,7 +62,7 @@ def read_label_set(files: Files, name: str) -> LabelSet:
     if (labels := find_label_set(files, name)) is None:
         raise StoreError(
             f"The store {files.location} has no label set '{name}' (it has: "
-            f"{listed(label_set_names(files))}); make one with `probestack label`."
+            f"{listed(label_set_names(files))}); name one of those, or make it with `probestack label`."
         )
     return labels
 
@@ -89,8 +89,10 @@ def write_label_set(files: Files, labels: LabelSet, answers: pl.DataFrame) -> No
     sweep(files, [folder])
 
 
-def describe_labels(labels: LabelSet, n_rows: int) -> str:
-    verdicts, n_abstained = labels.table["hallucinated"], int(labels.table["abstained"].sum())
+def describe_labels(labels: LabelSet, samples: pl.LazyFrame) -> str:
+    table = samples.join(labels.table.lazy(), schema.ANSWER_KEY, "left")
+    verdicts, abstained = table.select("hallucinated", "abstained").collect()
+    n_rows, n_abstained = len(verdicts), int(abstained.sum())
     n_wrong, n_right = int(verdicts.sum()), int((~verdicts).sum())
     counts = {
         "right": n_right,

@@ -159,6 +159,8 @@ def _numbers(what: str, asked: Numbers, count: int) -> list[int] | None:
         return None
     numbers = list(asked) if isinstance(asked, Iterable) else [asked]
     for number in numbers:
-        if not isinstance(number, Integral) or not -count <= int(number) < count:
+        if not isinstance(number, Integral):
+            raise StoreError(f"Expected `{what}` as an integer or a list of them, not {asked!r}.")
+        if not -count <= int(number) < count:
             raise StoreError(f"There is no {what} {number!r}; the model's are 0 to {count - 1}.")
     return [int(number) % count for number in numbers]

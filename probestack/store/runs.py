@@ -137,7 +137,7 @@ def finished_run(files: Files, name: str | None) -> ProbeRun:
         wanted = "probe runs" if name is None else f"probe run '{name}'"
         others = f" (it has: {listed(run.name for run in all_runs(files))})" if name else ""
         raise StoreError(
-            f"The store {files.location} has no {wanted}{others}; make one with `probestack train`."
+            f"The store {files.location} has no {wanted}{others}; `probestack train` makes one."
         )
     if n_open := len(run.open_blocks()):
         raise StoreError(

@@ -27,6 +27,8 @@ def save_slice(
     if out.exists():
         raise ConfigError(f"{out} exists already; remove it, or choose another name.")
     values = store.activations(component, position, layer, head, where, labels)
+    if not len(values):
+        raise ConfigError(f"No row meets the condition {where!r}, so nothing was saved.")
     out.parent.mkdir(parents=True, exist_ok=True)
     if out.suffix == ".npy":
         np.save(out, values, allow_pickle=False)

@@ -1,5 +1,6 @@
 """A store as it stood at one moment: what the stages and the public reader work from."""
 
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +9,7 @@ from os import PathLike
 import numpy as np
 import polars as pl
 
-from probestack.errors import StoreError, listed
+from probestack.errors import ProbestackWarning, StoreError, listed
 from probestack.store import schema
 from probestack.store.activations import Slice, read_slice
 from probestack.store.arrays import TOKENS
@@ -68,6 +69,13 @@ class Snapshot:
         """The samples with a label set's verdicts. The default set need not exist yet."""
         if labels is None:
             found = find_label_set(self.files, self.manifest.default_labels)
+            if found is None and self.shards:
+                warnings.warn(
+                    f"The store's default labels, '{self.manifest.default_labels}', are not there, "
+                    "so no row has a verdict; run `probestack label`, or finish the extraction.",
+                    ProbestackWarning,
+                    stacklevel=3,
+                )
         else:
             found = read_label_set(self.files, labels)
         verdicts = found.table if found else pl.DataFrame(schema=schema.LABELS)
@@ -131,6 +139,9 @@ class Snapshot:
 
 
 def no_store(files: Files) -> StoreError:
-    inside = [name for name in files.names("")[:50] if MANIFEST in files.names(name)]
+    """An experiment's stores lie two folders below its `out`."""
+    below = files.names("")[:20]
+    below += [f"{name}/{inner}" for name in below for inner in files.names(name)[:20]]
+    inside = [name for name in below if MANIFEST in files.names(name)]
     hint = f"the stores inside it are {listed(inside)}" if inside else "check the path"
     return StoreError(f"There is no store at {files.location}; {hint}.")

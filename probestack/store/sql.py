@@ -13,6 +13,13 @@ from probestack.store.snapshot import Snapshot
 
 TABLES = ("samples", "labels", "probes", "predictions")
 
+# By what DuckDB's message says.
+_HINTS = {
+    "Table with name": f"the tables are {listed(TABLES)}",
+    'near "references"': 'write "references" in double quotes',
+    "Referenced column": "text takes single quotes, and the input's own columns are input.NAME",
+}
+
 # A view, so that a condition on the probe applies before its scores are spread over rows.
 _PREDICTIONS = """
     create view predictions as
@@ -84,9 +91,7 @@ def query_tables(query: str, tables: Mapping[str, pl.LazyFrame], setup: str = ""
             return pl.DataFrame() if result is None else _without_decimals(result.pl())
         except duckdb.Error as error:
             reason = " ".join(str(error).split("\n\n")[0].split()).rstrip(".!")
-            hint = f"; the tables are {listed(TABLES)}" if "Table with name" in reason else ""
-            # Unquoted, this one column name is a keyword.
-            hint += '; write "references" in double quotes' * ('near "references"' in reason)
+            hint = "".join(f"; {text}" for sign, text in _HINTS.items() if sign in reason)
             raise StoreError(f"The SQL cannot be run: {reason}{hint}.") from None
 
 

@@ -13,7 +13,9 @@ def summarise(snapshot: Snapshot) -> str:
     size = sum(entry.size for shard in snapshot.shards for entry in shard.files.values())
     shapes = manifest.model.shapes
     facts = {
-        "state": snapshot.unfinished or "finished",
+        "state": snapshot.unfinished.removeprefix(f"The store {files.location} is ")
+        if snapshot.unfinished
+        else "finished",
         "format": f"{manifest.format_version}, fingerprint {manifest.fingerprint}",
         "model": f"{recipe.model.name} at {recipe.model.revision[:19]}, {recipe.model.dtype}",
         "prompt": recipe.prompt.describe(),
@@ -31,7 +33,7 @@ def summarise(snapshot: Snapshot) -> str:
     lines = [f"Store {files.location}", *(f"  {name:<11}{text}" for name, text in facts.items())]
     for name in label_set_names(files):
         default = " (the default)" * (name == manifest.default_labels)
-        lines.append(describe_labels(read_label_set(files, name), snapshot.n_rows) + default)
+        lines.append(describe_labels(read_label_set(files, name), snapshot.samples) + default)
     return "\n".join([*lines, *(_describe_run(snapshot, run) for run in all_runs(files))])
 
 

@@ -13,6 +13,10 @@ def matching_rows(samples: pl.LazyFrame, where: Where) -> np.ndarray | None:
     """The ascending places of the rows that meet `where`; None if there is no condition."""
     if where is None:
         return None
+    if not isinstance(where, str | pl.Expr):
+        raise StoreError(
+            f"Expected `where` as a polars expression or an SQL condition, not {where!r:.60}."
+        )
     numbered = samples.with_row_index("_place")
     if isinstance(where, str):
         found = query_tables(f"select _place from samples where ({where}\n)", {"samples": numbered})

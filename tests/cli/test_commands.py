@@ -139,7 +139,9 @@ def test_verify_lists_faults_and_repairs_them(cli, store_copy):
     assert "shards lacking: 00000, 00002" in cli("verify", store_copy, "--repair")[0]
     out, err = cli("query", store_copy, "select count(*) from samples", "--format", "csv")
     assert (out.split()[1], "is unfinished" in err) == ("120", True)
-    assert "stale" in cli("info", store_copy)[0]
+    out, _ = cli("info", store_copy)
+    assert "stale" in out
+    assert "Labels 'match': 120 hallucinated\n" in out
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 from prefect import get_client
 
-from probestack import open_store
+from probestack import ProbestackError, open_store
 from probestack.errors import ClusterError, ModelError, StoreError
 from probestack.flows import run_experiment
 from probestack.store.files import LocalFiles
@@ -104,3 +104,12 @@ def test_a_verdict_outlives_its_rows_removal_from_the_input(experiment, tmp_path
     experiment["data"]["sums"]["path"] = labelled_questions(100)[1:]
     (evaluation,) = run_experiment(experiment)
     assert open_store(evaluation.store).samples(pl.col("hallucinated").is_null()).is_empty()
+
+
+@pytest.mark.parametrize(
+    ("train", "message"), [({"labels": "rogue1"}, "no label set"), ({"where": "topc = 1"}, "topc")]
+)
+def test_a_mistake_in_the_training_settings_is_found_by_a_dry_run(experiment, train, message):
+    with pytest.raises(ProbestackError, match=message):
+        run_experiment(experiment | {"train": train}, dry_run=True)
+    run_experiment(experiment | {"train": {"where": "input.topic = 'odd'"}}, dry_run=True)

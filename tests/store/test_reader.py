@@ -9,7 +9,7 @@ from distributed import Client
 from hypothesis import given
 from hypothesis import strategies as st
 
-from probestack import open_store
+from probestack import ProbestackWarning, open_store
 from probestack.errors import StoreError
 from probestack.store.files import LocalFiles
 from probestack.store.schema import SAMPLES
@@ -156,7 +156,12 @@ def test_an_open_store_does_not_shift_when_rows_are_added(tiny_model, tmp_path):
         (lambda s: s.activations("heads", "last"), "no component 'heads'; it has residual, mlp"),
         (lambda s: s.activations("mlp", "answer_max"), "no position 'answer_max'"),
         (lambda s: s.activations("mlp", "last", layer=3), "no layer 3"),
-        (lambda s: s.activations("mlp", "last", layer="1"), "no layer '1'"),
+        (
+            lambda s: s.activations("mlp", "last", layer="1"),
+            "as an integer or a list of them, not '1'",
+        ),
+        (lambda s: s.samples(np.arange(5)), "a polars expression or an SQL condition"),
+        (lambda s: s.sql("select topic from samples"), "input.NAME"),
         (lambda s: s.activations("mlp", "last", head=0), "Only 'attention' has heads"),
         (lambda s: s.activations("attention", "last", head=4), "no head 4"),
         (lambda s: s.samples(pl.col("colour") == 1), "colour.*the columns are id, draw"),
@@ -174,6 +179,12 @@ def test_mistakes_are_named(store, call, message):
 def test_a_folder_above_a_store_points_to_it(trained_store):
     with pytest.raises(StoreError, match=r"no store at .*the stores inside it are store"):
         open_store(trained_store.parent)
+
+
+def test_missing_default_labels_are_not_read_as_no_hallucinations(store_copy):
+    shutil.rmtree(store_copy / "labels/given")
+    with pytest.warns(ProbestackWarning, match="default labels, 'given', are not there"):
+        open_store(store_copy).sql("from samples where hallucinated")
 
 
 def test_a_newer_format_is_refused(store_copy):

@@ -79,3 +79,10 @@ def test_the_probe_is_a_scaled_regression_with_c_from_validation(kind):
     saved = x[0] @ fitted.weights["direction"][0] + fitted.weights["bias"][0]
     for logits in fitted.logits(x)[0], saved:
         np.testing.assert_allclose(logits.cpu(), plain[best].decision_function(scaled), atol=0.03)
+
+
+def test_sites_that_are_constant_but_for_a_few_rows():
+    """As a head's `max` is where the shared prefix supplies nearly all of it."""
+    random = np.random.default_rng(0)
+    sites = (random.random((40, 600, 64)) < 0.002) * (random.random((40, 1, 64)) < 0.2)
+    assert worst_gap(sites + np.float32(3), random.random(600) < 0.5, [0.01, 1.0]) < 1e-4

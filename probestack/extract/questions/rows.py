@@ -166,7 +166,7 @@ def _noting_doubtful_references(
     if options.references_separator is None and (counts <= 1).all():
         texts = references.list.first()
         for separator in ";|/":
-            if texts.str.contains(separator, literal=True).sum() > len(table) / 10:
+            if texts.str.contains(separator, literal=True).sum() > max(1, len(table) / 10):
                 table = table.noting(
                     f"many references hold '{separator}'; if it separates answers, pass "
                     f"--references-separator '{separator}'"

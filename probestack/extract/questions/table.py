@@ -25,6 +25,8 @@ def read_table(
 ) -> Table:
     """Read a file in the format that its suffix names. `header` tells the table from its title."""
     suffix = path.suffix.lower()
+    if path.is_dir():
+        raise DataError(f"{path}: this is a folder; name a file in it.")
     if not path.is_file():
         raise DataError(f"{path}: there is no such file; check the name.")
     try:
