@@ -62,7 +62,7 @@ def read_label_set(files: Files, name: str) -> LabelSet:
     if (labels := find_label_set(files, name)) is None:
         raise StoreError(
             f"The store {files.location} has no label set '{name}' (it has: "
-            f"{listed(label_set_names(files))}); name one of those, or make it with `probestack label`."
+            f"{listed(label_set_names(files))}); `probestack label` makes one."
         )
     return labels
 

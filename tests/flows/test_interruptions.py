@@ -13,7 +13,9 @@ import time
 import psutil
 import pytest
 
+from probestack.config.experiment import Experiment
 from probestack.errors import StoreError
+from probestack.flows import run_experiment
 from probestack.store.files import LocalFiles, files_at
 from probestack.store.verify import find_faults
 from tests.support.processes import descendants, finish, is_alive, start, wait_until
@@ -37,19 +39,27 @@ STORE = "tiny-llama/sums"
 
 
 @pytest.fixture(scope="module")
-def run(tiny_model, tmp_path_factory, prefect_url):
-    """Starts `probestack run`. Half of the references are the model's own answers."""
-    folder = tmp_path_factory.mktemp("experiment")
-    write_experiment(folder, tiny_model, EXPERIMENT)
-    return lambda out, url=prefect_url: start(
-        "run", folder / "experiment.toml", "--out", out, PREFECT_API_URL=url
-    )
+def experiment(tiny_model, tmp_path_factory):
+    return write_experiment(tmp_path_factory.mktemp("experiment"), tiny_model, EXPERIMENT)
 
 
 @pytest.fixture(scope="module")
-def undisturbed(run, tmp_path_factory):
+def run(experiment, prefect_url):
+    """Starts `probestack run` as a process, with workers of its own."""
+    return lambda out, url=prefect_url: start("run", experiment, "--out", out, PREFECT_API_URL=url)
+
+
+@pytest.fixture(scope="module")
+def complete(experiment, prefect_url, scheduler):
+    """The same experiment to its end, on the workers that are already up."""
+    cluster = {"scheduler": scheduler}
+    return lambda out: run_experiment(Experiment.read(experiment, out=out, cluster=cluster))
+
+
+@pytest.fixture(scope="module")
+def undisturbed(complete, tmp_path_factory):
     out = tmp_path_factory.mktemp("undisturbed")
-    finish(run(out))
+    complete(out)
     return out / STORE
 
 
@@ -112,7 +122,7 @@ def test_sigkill_at_random_moments(run, undisturbed, tmp_path, request):
         assert_as_undisturbed(out / STORE, undisturbed)
 
 
-def test_ctrl_c_then_a_killed_driver_leave_no_process_behind(run, undisturbed, tmp_path):
+def test_ctrl_c_then_a_killed_driver_leave_no_process_behind(run, complete, undisturbed, tmp_path):
     for interrupt, status in ((os.killpg, signal.SIGINT), 130), ((os.kill, signal.SIGKILL), -9):
         # With no address, the run starts a Prefect server of its own.
         process = run(tmp_path, url="")
@@ -129,7 +139,7 @@ def test_ctrl_c_then_a_killed_driver_leave_no_process_behind(run, undisturbed, t
         _, err = finish(process, status)
         assert status != 130 or err.splitlines()[-1].startswith("Error: Interrupted")
         wait_until(lambda family=family: not any(map(is_alive, family)), seconds=30)
-    finish(run(tmp_path))
+    complete(tmp_path)
     assert_as_undisturbed(tmp_path / STORE, undisturbed)
 
 
@@ -153,7 +163,7 @@ def fill(disk):
         (disk / "ballast").write_bytes(bytes(psutil.disk_usage(disk).total))
 
 
-def test_a_disk_that_fills_up(run, undisturbed, small_disk):
+def test_a_disk_that_fills_up(run, complete, undisturbed, small_disk):
     store = small_disk / STORE
     for folder in "commits", "probes/*":
         process = run(small_disk)
@@ -164,7 +174,7 @@ def test_a_disk_that_fills_up(run, undisturbed, small_disk):
         assert "No space left on device" in finish(process, 1)[1].splitlines()[-1]
         assert find_faults(files_at(store)) == []
         (small_disk / "ballast").unlink()
-    finish(run(small_disk))
+    complete(small_disk)
     assert_as_undisturbed(store, undisturbed)
 
 

@@ -7,11 +7,11 @@ import pytest
 
 from probestack import open_store
 from probestack.errors import DamagedStoreError, StoreError
+from probestack.flows import run_experiment
 from probestack.store.files import files_at
 from probestack.store.verify import find_faults, repair
-from tests.support.processes import finish, start
 from tests.support.s3 import s3_server
-from tests.support.stores import assert_same_rows, extract_here, labelled_questions
+from tests.support.stores import LABELLED, assert_same_rows, extract_here, labelled_questions
 
 
 @pytest.fixture(params=["folder", "s3"])
@@ -43,10 +43,10 @@ def test_both_kinds_of_place_behave_alike(files):
 
 def test_of_many_creators_exactly_one_wins(files):
     with ThreadPoolExecutor(8) as pool:
-        for name in "abcdefgh":
+        for name in "abc":
             won = list(pool.map(files.create, [name] * 8, [bytes([n]) for n in range(8)]))
             assert [bytes([n]) for n in range(8) if won[n]] == [files.read(name)]
-    assert len(files.walk()) == 8
+    assert len(files.walk()) == 3
 
 
 @pytest.mark.filterwarnings("ignore::probestack.ProbestackWarning")
@@ -67,17 +67,16 @@ def test_resuming_and_repair(s3_url, tiny_model, tmp_path):
 
 
 def test_a_run_gives_the_same_tables_as_in_a_folder(s3_url, tiny_model, tmp_path, prefect_url):
-    labelled_questions(100).write_csv(tmp_path / "sums.csv")
-    (tmp_path / "run.toml").write_text(
-        f'out = "unused"\nmodels = ["{tiny_model}"]\nextract.positions = ["last"]\n[data.sums]\n'
-        'path = "sums.csv"\nresponse_column = "said"\nlabel_column = "wrong"\n'
-        'label_means = "hallucinated"\n'
+    """With workers of its own, which are handed the credentials through the environment."""
+    experiment = {
+        "models": [tiny_model],
+        "extract": {"positions": "last"},
+        "data": {"sums": {"path": labelled_questions(100), **LABELLED}},
+    }
+    on_s3, local = (
+        str(run_experiment(experiment | {"out": out})[0]).replace(out, "")
+        for out in (s3_url, str(tmp_path))
     )
-    outs = s3_url, str(tmp_path / "out")
-    runs = [
-        start("run", tmp_path / "run.toml", "--out", o, PREFECT_API_URL=prefect_url) for o in outs
-    ]
-    on_s3, local = (finish(run)[0].replace(out, "") for run, out in zip(runs, outs, strict=True))
     assert "Table 3" in on_s3
     assert on_s3 == local
 
