@@ -32,7 +32,8 @@ class _Meter:
 
     def __str__(self) -> str:
         count = f"{self.done:,}/{self.total:,} {self.unit}"
-        if not self.done:
+        # The first few say more about starting up than about the rate.
+        if not self.done or self.done < min(self.total / 20, 100):
             return count
         elapsed = time.monotonic() - self.started
         rate = self.done / elapsed
