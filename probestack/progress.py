@@ -62,7 +62,8 @@ def progress_bar(title: str, total: int, unit: str) -> Iterator[Callable[[int], 
         # Work that is redone after a worker's death is reported twice.
         meter.done = min(total, meter.done + amount)
         bar.update(task, completed=meter.done)
-        if bar.disable and time.monotonic() - meter.logged > _SECONDS_BETWEEN_LOG_LINES:
+        due = time.monotonic() - meter.logged > _SECONDS_BETWEEN_LOG_LINES
+        if bar.disable and due and meter.done < total:
             meter.logged = time.monotonic()
             note(f"{title}: {meter}")
 
