@@ -28,7 +28,9 @@ def task_runs_under(out):
     with get_client(sync_client=True) as client:
         (flow_run,) = (run for run in client.read_flow_runs() if run.name == str(out))
         runs = client.read_task_runs()
-    return [run.name for run in runs if run.flow_run_id == flow_run.id and run.state.is_completed()]
+    # The server lists a task run before it has recorded its state.
+    done = (run for run in runs if run.state and run.state.is_completed())
+    return [run.name for run in done if run.flow_run_id == flow_run.id]
 
 
 def test_models_by_data_sets_as_one_flow(experiment, tmp_path):

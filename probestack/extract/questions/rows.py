@@ -164,9 +164,9 @@ def _noting_doubtful_references(
     if missing := (counts == 0).arg_true().to_list():
         table = table.noting(f"{len(missing):,} without references ({table.places(missing)})")
     if options.references_separator is None and (counts <= 1).all():
-        texts = references.list.first()
+        texts = references.list.first().str.replace(r"(?i)^#?n/a$", "")
         for separator in ";|/":
-            if texts.str.contains(separator, literal=True).sum() > max(1, len(table) / 10):
+            if texts.str.contains(separator, literal=True).sum() > len(table) / 10:
                 table = table.noting(
                     f"many references hold '{separator}'; if it separates answers, pass "
                     f"--references-separator '{separator}'"
