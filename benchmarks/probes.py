@@ -132,7 +132,7 @@ def main() -> None:
     torch.set_num_threads(1)
     with threadpool_limits(1), warnings.catch_warnings(action="ignore"):
         compare("Heads", load(store, "attention"), SOLVERS)
-        # The other two solvers take about ten times as long at this width.
+        # Newton-Cholesky takes about ten times L-BFGS's time at this width.
         compare("Layers", load(store, "residual"), ("lbfgs", "newton-cg"))
 
 
