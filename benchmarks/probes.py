@@ -21,7 +21,7 @@ from threadpoolctl import threadpool_limits
 
 import probestack
 from probestack.train import linear
-from probestack.train.logistic import solve
+from probestack.train.logistic import Sites, solve
 from probestack.train.probe import Examples, Options, standardise
 
 SOLVERS = ("lbfgs", "newton-cholesky", "newton-cg", "liblinear")
@@ -69,7 +69,7 @@ def gaps(train: Split, solvers: tuple[str, ...]) -> dict[str, float]:
     raw, labels = train[0][0], train[1]
     features, c = scaled(raw, raw), np.array(linear.default_c_values(raw.shape[1]))
     x, y, path = (torch.tensor(array).float() for array in (raw[None], labels, c))
-    ours = solve(standardise(x)[0], y, path)
+    ours = solve(Sites.of(standardise(x)[0]), y, path)
     paths = {solver: sklearn_path(features, labels, solver=solver) for solver in solvers}
     paths["probestack"] = torch.cat([ours.weights[0], ours.biases[0, :, None]], 1).numpy()
     exact = features.astype(float)

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 from probestack._lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from probestack.detector.live import Detector
     from probestack.errors import ProbestackError, ProbestackWarning
     from probestack.extract.labellers.registry import label_answers
     from probestack.extract.labelling import label_store
     from probestack.store.reader import Store, open_store
 
 __all__ = [
+    "Detector",
     "ProbestackError",
     "ProbestackWarning",
     "Store",
@@ -26,6 +28,7 @@ __all__ = [
 _export = lazy_exports(
     __name__,
     {
+        "Detector": ".detector.live",
         "ProbestackError": ".errors",
         "ProbestackWarning": ".errors",
         "Store": ".store.reader",

@@ -41,6 +41,14 @@ def assign_splits(
     return splits
 
 
+def assign_folds(groups: pl.Series, n_folds: int, seed: int) -> np.ndarray:
+    """Each row's fold. The groups are dealt out in turn, in a seeded order."""
+    _, group_of_row = np.unique(groups.to_numpy(), return_inverse=True)
+    return (
+        np.random.default_rng(abs(seed)).permutation(group_of_row.max() + 1)[group_of_row] % n_folds
+    )
+
+
 def _uniform_draws(groups: pl.Series, seed: int) -> np.ndarray:
     """Two independent numbers in [0, 1) a row. polars' own hash changes between versions."""
     digests = b"".join(

@@ -12,7 +12,7 @@ from typing import Any
 from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
 
-from probestack.cli import inspecting, working
+from probestack.cli import detecting, inspecting, working
 from probestack.config.base import explain
 from probestack.errors import ProbestackError, ProbestackWarning
 
@@ -30,7 +30,7 @@ def build_app() -> App:
         exit_on_error=False,
         result_action="return_value",
     )
-    commands: list[Any] = [*working.COMMANDS, *inspecting.COMMANDS]
+    commands: list[Any] = [*working.COMMANDS, *detecting.COMMANDS, *inspecting.COMMANDS]
     for order, command in enumerate(commands):
         app.command(command, sort_key=order)
     return app

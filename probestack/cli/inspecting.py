@@ -45,7 +45,7 @@ def query(
         format: How to print the result.
         labels: The label set that gives samples its column hallucinated.
     """
-    from probestack.cli.formats import FORMATS
+    from probestack.formats import FORMATS
     from probestack.store.reader import open_store
 
     sys.stdout.write(FORMATS[format](open_store(store).sql(sql, labels)))

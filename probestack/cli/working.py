@@ -1,6 +1,5 @@
-"""The commands that add to a store, and the one that evaluates it."""
+"""The commands that add to a store."""
 
-import json as json_format
 from pathlib import Path
 from typing import Annotated
 
@@ -25,7 +24,7 @@ from probestack.errors import ConfigError
 
 
 def run(experiment: Path, /, *, out: str | None = None, dry_run: Switch = False) -> None:
-    """Extract, label, train and evaluate each model on each data set.
+    """Extract, label, train and evaluate each model on each data set, and write a report.
 
     Args:
         experiment: An experiment file, in TOML.
@@ -103,32 +102,22 @@ def label(
 
 
 def train(
-    store: str, /, *, settings: TrainFlags = TrainConfig(), cluster: ClusterFlags = ClusterConfig()
+    store: str,
+    /,
+    *other_stores: str,
+    settings: TrainFlags = TrainConfig(),
+    cluster: ClusterFlags = ClusterConfig(),
 ) -> None:
     """Train a probe at each site of a store, without the model, and print the run's name.
 
     Args:
-        store: A folder or an s3:// URL.
+        store: A folder or an s3:// URL. The run is kept and tested there.
+        other_stores: Stores of the same model, which add their training and validation rows.
     """
-    from probestack.store.snapshot import Snapshot
+    from probestack.store.reader import snapshots_of
     from probestack.train.sweep import train_run
 
-    print(train_run(Snapshot.open(store), settings, cluster))
+    print(train_run(snapshots_of([store, *other_stores]), settings, cluster))
 
 
-def evaluate(store: str, /, *, name: str | None = None, json: Switch = False) -> None:
-    """Print the tables of a probe run, from its saved predictions.
-
-    Args:
-        store: A folder or an s3:// URL.
-        name: The probe run. By default the newest.
-        json: Print the table of methods as JSON.
-    """
-    from probestack.evaluate.evaluation import evaluate_probes
-
-    evaluation = evaluate_probes(store, name=name)
-    methods = evaluation.methods.drop("description").to_dicts()
-    print(json_format.dumps(methods, indent=2) if json else evaluation)
-
-
-COMMANDS = (run, extract, label, train, evaluate)
+COMMANDS = (run, extract, label, train)

@@ -10,16 +10,21 @@ from probestack.config.base import Settings, many
 from probestack.errors import ConfigError
 
 Component = Literal["residual", "mlp", "attention"]
-RowPosition = Literal["last", "prompt_last", "least_likely", "max", "answer_mean", "answer_max"]
-Position = Literal[RowPosition, "tokens"]
+Position = Literal[
+    "last", "prompt_last", "least_likely", "max", "answer_mean", "answer_max", "tokens", "contrast"
+]
 Task = Literal["short_answer", "chain_of_thought", "statement"]
 
 COMPONENTS: tuple[Component, ...] = get_args(Component)
 POSITIONS: tuple[Position, ...] = get_args(Position)
 DEFAULT_POSITIONS = POSITIONS[:4]
+CONTRAST = "contrast"
+CONTRAST_PAIR = ("contrast_yes", "contrast_no")
+"""The two positions that `contrast` is stored as."""
 
 Count = Annotated[int | None, Field(gt=0)]
 Layers = Annotated[tuple[int, ...] | None, many]
+Positions = Annotated[tuple[Position, ...] | None, many]
 Components = Annotated[tuple[Component, ...] | None, many]
 _Stop = Annotated[str, Field(min_length=1)]
 
@@ -62,7 +67,7 @@ class ExtractConfig(Settings):
     components: Components = None
     """Components to capture. By default all three."""
 
-    positions: Annotated[tuple[Position, ...] | None, many] = None
+    positions: Positions = None
     """Positions to capture. By default last, prompt_last, least_likely and max."""
 
     layers: Layers = None

@@ -1,108 +1,165 @@
-"""The paper's three tables, from a probe run's saved metrics and predictions."""
+"""A probe run's methods and probes, measured on test rows."""
 
+import warnings
 from dataclasses import dataclass
+from functools import cached_property
 
 import polars as pl
 
-from probestack import metrics
-from probestack.config.data import SPLITS
-from probestack.errors import DataError
-from probestack.evaluate.evidence import Evidence
-from probestack.evaluate.methods import METHODS
+from probestack.errors import ProbestackWarning, listed
+from probestack.evaluate.breakdown import break_down
+from probestack.evaluate.companions import spread_over
+from probestack.evaluate.evidence import Evidence, run_values
+from probestack.evaluate.measures import compare_methods, count_verdicts, measure_probes
+from probestack.evaluate.methods import BEST, choose_rules
+from probestack.evaluate.trials import Trial, own_trial, transfer_trial
+from probestack.evaluate.verdict import verdict
+from probestack.store import schema
 from probestack.store.reader import StoreLike, current_run, snapshot_of, warn_if_unfinished
 from probestack.store.runs import ProbeRun
 from probestack.store.snapshot import Snapshot
+from probestack.train.rules import Rule
+from probestack.train.sites import AFTER_TOKENS
+
+_ARRAY = ["kind", "component", "position"]
+_AFTER_TOKENS = pl.col("position").str.starts_with(AFTER_TOKENS)
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True)
+class Study:
+    """What an evaluation is made from."""
+
+    snapshot: Snapshot
+    run: ProbeRun
+    evidence: Evidence
+    rules: dict[str, Rule]
+    trial: Trial
+
+    @classmethod
+    def of(
+        cls,
+        snapshot: Snapshot,
+        run: ProbeRun,
+        labels: str | None = None,
+        on: Snapshot | None = None,
+    ) -> "Study":
+        values = run_values(snapshot, run)
+        if on is None:
+            trial = own_trial(snapshot, run, values, labels)
+        else:
+            trial = transfer_trial(snapshot, run, on, labels)
+        evidence = Evidence.of(snapshot, run, values)
+        rules = choose_rules(evidence, run.kinds)
+        if lost := [name for name in rules if not trial.values.keys() >= set(rules[name].inputs)]:
+            message = f"Left out {listed(lost)}: some of the probes cannot be applied there."
+            warnings.warn(message, ProbestackWarning, stacklevel=3)
+        return cls(snapshot, run, evidence, {n: rules[n] for n in rules if n not in lost}, trial)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the run is tested on its own rows and labels."""
+        return self.trial.snapshot is self.snapshot and self.trial.label_set == self.run.spec.labels
+
+
 class Evaluation:
-    """Metrics are on test rows. Printing it gives the tables as text."""
+    """Polars tables, each worked out when it is first read. Printing it gives them as text."""
 
-    store: str
-    model: str
-    run: str
-    labels: str
-    methods: pl.DataFrame
-    """method, auroc, auroc_low, auroc_high, macro_f1, description"""
-    sites: pl.DataFrame
-    """By component and position: the site that is best on validation, and the mean over sites."""
-    statistics: pl.DataFrame
-    """By split: how many answers are right, hallucinated, abstentions, and without a verdict."""
+    def __init__(self, study: Study, by: str | None = None) -> None:
+        self._study = study
+        self.store = study.snapshot.files.location
+        self.model = study.snapshot.manifest.recipe.model.name
+        self.tested_on = study.trial.snapshot.files.location
+        self.run = study.run.name
+        self.labels = study.trial.label_set
+        self.by = by
+        self.methods = compare_methods(study.rules, study.trial)
+        self.verdict = verdict(self.methods, study.rules, study.trial)
+        self.statistics = count_verdicts(study.trial)
+        self.breakdown = None if by is None else break_down(study.rules, study.trial, by)
 
     def __repr__(self) -> str:
-        from probestack.evaluate.tables import tables_text
+        from probestack.evaluate.tables import evaluation_text
 
-        return tables_text(self)
+        return evaluation_text(self)
 
+    @cached_property
+    def _probes(self) -> pl.DataFrame:
+        applied = pl.col("name").is_in(list(self._study.trial.values))
+        return self._study.evidence.probes.filter(applied)
 
-def evaluate_probes(store: StoreLike, *, name: str | None = None) -> Evaluation:
-    """Compare the methods of a probe run (by default the newest). Nothing is retrained."""
-    snapshot = snapshot_of(store)
-    warn_if_unfinished(snapshot)
-    run = current_run(snapshot, name)
-    verdicts = run.rows.filter(split="test")["hallucinated"]
-    if verdicts.n_unique() < 2:
-        raise DataError(
-            f"The probe run '{run.name}' has {len(verdicts):,} test rows, {verdicts.sum():,} of "
-            "them hallucinated, and AUROC needs both classes; add test questions and train again."
+    @cached_property
+    def probes(self) -> pl.DataFrame:
+        """Every probe, with its interval."""
+        measured = measure_probes(self._probes, self._study.trial, intervals=True)
+        return measured.select(*schema.SITE, "validation_auroc", "^auroc.*$", "macro_f1")
+
+    @cached_property
+    def sites(self) -> pl.DataFrame:
+        """By kind, component and position: the site that is best on validation, and the mean."""
+        asked = pl.col("kind").is_in(self._study.run.kinds)
+        return self._best_and_mean(self._probes.filter(asked, ~_AFTER_TOKENS))
+
+    @cached_property
+    def tokens(self) -> pl.DataFrame | None:
+        """The same by the answer tokens seen, from none where `prompt_last` was probed."""
+        probes = self._probes.filter(kind=self._study.evidence.kind)
+        if (after := probes.filter(_AFTER_TOKENS)).is_empty():
+            return None
+        before = probes.filter(component=after["component"][0], position="prompt_last")
+        seen = pl.col("position").str.extract(r"(\d+)").cast(pl.Int64).fill_null(0)
+        table = self._best_and_mean(pl.concat([before, after])).with_columns(seen.alias("position"))
+        lengths = self._study.trial.values["length"]
+        complete = pl.Series([(lengths <= count).mean() for count in table["position"]])
+        return table.rename({"position": "tokens_seen"}).with_columns(share_complete=complete)
+
+    @cached_property
+    def repeats(self) -> pl.DataFrame | None:
+        return self._spread(shuffles=False)
+
+    @cached_property
+    def shuffles(self) -> pl.DataFrame | None:
+        return self._spread(shuffles=True)
+
+    def _spread(self, shuffles: bool) -> pl.DataFrame | None:
+        study = self._study
+        return spread_over(study.snapshot, study.run, shuffles) if study.is_plain else None
+
+    def _best_and_mean(self, probes: pl.DataFrame) -> pl.DataFrame:
+        trial = self._study.trial
+        arrays = measure_probes(probes, trial, intervals=False).group_by(
+            _ARRAY, maintain_order=True
         )
-    return Evaluation(
-        store=snapshot.files.location,
-        model=snapshot.manifest.recipe.model.name,
-        run=run.name,
-        labels=run.spec.labels,
-        methods=_compare_methods(snapshot, run),
-        sites=_compare_sites(run),
-        statistics=_statistics(run),
-    )
-
-
-def _compare_methods(snapshot: Snapshot, run: ProbeRun) -> pl.DataFrame:
-    evidence = Evidence.of(snapshot, run)
-    in_test = (run.rows["split"] == "test").to_numpy()
-    labels, groups = (run.rows[name].to_numpy()[in_test] for name in ("hallucinated", "group"))
-    rows = []
-    for name, method in METHODS.items():
-        if (detection := method(evidence)) is None:
-            continue
-        scores = detection.scores[in_test].astype(float)
-        low, high = metrics.auroc_interval(scores, labels, groups)
-        rows.append(
-            {
-                "method": name,
-                "auroc": float(metrics.auroc(scores, labels)),
-                "auroc_low": low,
-                "auroc_high": high,
-                "macro_f1": float(metrics.macro_f1(scores >= detection.threshold, labels)),
-                "description": detection.description,
-            }
+        best = arrays.agg(
+            pl.col("name", "layer", "head", "threshold").get(BEST),
+            sites=pl.len(),
+            mean_auroc=pl.col("auroc").mean(),
+            mean_macro_f1=pl.col("macro_f1").mean(),
         )
-    return pl.DataFrame(rows)
+        return measure_probes(best, trial, intervals=True).drop("name", "threshold")
 
 
-def _compare_sites(run: ProbeRun) -> pl.DataFrame:
-    probes = run.metrics(kind=run.spec.settings["probe"])
-    # As for MA, a probe that predicts one class is passed over, unless all of them do.
-    best = (pl.col("validation_macro_f1") - pl.col("one_class")).arg_max()
-    return probes.group_by("component", "position", maintain_order=True).agg(
-        layer=pl.col("layer").get(best),
-        head=pl.col("head").get(best),
-        auroc=pl.col("test_auroc").get(best),
-        macro_f1=pl.col("test_macro_f1").get(best),
-        sites=pl.len(),
-        mean_auroc=pl.col("test_auroc").mean(),
-        mean_macro_f1=pl.col("test_macro_f1").mean(),
-    )
+def study_of(evaluation: Evaluation) -> Study:
+    return evaluation._study
 
 
-def _statistics(run: ProbeRun) -> pl.DataFrame:
-    verdict, abstained = pl.col("hallucinated"), pl.col("abstained")
-    counts = run.all_rows.group_by("split").agg(
-        rows=pl.len(),
-        right=(~verdict).sum(),
-        hallucinated=verdict.sum(),
-        abstained=abstained.sum(),
-        no_verdict=(verdict.is_null() & ~abstained).sum(),
-    )
-    share = pl.col("right") / pl.col("rows")
-    return counts.with_columns(share_right=share).sort(pl.col("split").cast(pl.Enum(SPLITS)))
+def evaluate_probes(
+    store: StoreLike,
+    *,
+    name: str | None = None,
+    labels: str | None = None,
+    on: StoreLike | None = None,
+    by: str | None = None,
+) -> Evaluation:
+    """Compare the methods of a probe run on test rows. Nothing is retrained or chosen anew.
+
+    Args:
+        store: A store, or its path or URL.
+        name: The probe run. By default the newest.
+        labels: A label set to hold the scores against, in place of the run's.
+        on: Another store of the same model, whose test rows take the place of the run's.
+        by: A column, or an SQL expression over the samples, to break the AUROC down by.
+    """
+    snapshot, other = snapshot_of(store), None if on is None else snapshot_of(on)
+    for each in filter(None, (snapshot, other)):
+        warn_if_unfinished(each)
+    return Evaluation(Study.of(snapshot, current_run(snapshot, name), labels, other), by)

@@ -1,41 +1,47 @@
-"""What a detection method may look at. It holds no test label and no test metric."""
+"""What a detection method may look at. It holds no test row."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
-from probestack.store import schema
-from probestack.store.runs import ProbeRun
+from probestack.store.runs import RULE_FILE, ProbeRun
 from probestack.store.snapshot import Snapshot
+from probestack.train.answer_scores import run_answer_scores
+from probestack.train.rules import Rule, Values, at_rows
+from probestack.train.sites import named_scores, site_names
+
+
+def run_values(snapshot: Snapshot, run: ProbeRun) -> Values:
+    """Every probe's and answer score's value for each of the run's rows."""
+    return named_scores(run.predictions()) | run_answer_scores(snapshot, run)
 
 
 @dataclass(frozen=True)
 class Evidence:
-    samples: pl.DataFrame
-    """The run's rows, with `token_logprobs` and `token_entropies`."""
-    validation: np.ndarray
-    """Places of the validation rows among them."""
-    validation_labels: np.ndarray
-    layer_probes: pl.DataFrame
-    """The probes of the residual stream at the last token, by layer, with their `scores`."""
+    values: Values
+    """For the validation rows."""
+    labels: np.ndarray
+    probes: pl.DataFrame
+    """Each probe's `name`, site, threshold and validation metrics."""
     kind: str
-    """The kind of probe that the run has at every site."""
+    """The kind of probe whose layers are compared."""
     last_layer: int
+    fused: dict[str, Rule]
 
     @classmethod
-    def of(cls, snapshot: Snapshot, run: ProbeRun) -> "Evidence":
-        tokens = snapshot.samples.select("token_logprobs", "token_entropies").collect()
-        validation = np.flatnonzero(run.rows["split"] == "validation")
-        site = {"component": "residual", "position": "last"}
-        probes = run.metrics(**site).join(
-            run.predictions(**site), schema.SITE.names(), nulls_equal=True, maintain_order="left"
-        )
+    def of(cls, snapshot: Snapshot, run: ProbeRun, values: Values) -> "Evidence":
+        validation, blocks = run.places_in("validation"), run.spec.blocks
+        probes = run.metrics().drop("^test_.*$").drop_nulls("component")
         return cls(
-            samples=tokens[snapshot.places_of(run.rows)],
-            validation=validation,
-            validation_labels=run.rows["hallucinated"].to_numpy()[validation],
-            layer_probes=probes.drop("^test_.*$"),
-            kind=run.spec.settings["probe"],
+            values=at_rows(values, validation),
+            labels=run.rows["hallucinated"].to_numpy()[validation],
+            probes=probes.with_columns(name=pl.Series(site_names(probes))),
+            kind=blocks[0].kind,
             last_layer=snapshot.manifest.model.n_layers - 1,
+            fused={
+                block.kind: Rule.model_validate_json(run.read_file(number, RULE_FILE))
+                for number, block in enumerate(blocks)
+                if not block.layers
+            },
         )

@@ -1,88 +1,122 @@
-"""The detection methods of the paper's first table. Each choice is made on validation rows."""
+"""The detection methods. Each makes a rule from the evidence, which is of validation rows."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import polars as pl
 
 from probestack.evaluate.evidence import Evidence
 from probestack.metrics import best_threshold
+from probestack.train.answer_scores import ANSWER_SCORES
+from probestack.train.rules import Rule, fit_logit
+from probestack.train.sites import AFTER_TOKENS, FUSED, FUSED_EARLY
 
-
-@dataclass(frozen=True)
-class Detection:
-    scores: np.ndarray
-    """For each of the run's rows; higher means hallucinated."""
-    threshold: float
-    description: str
-
-
-Method = Callable[[Evidence], Detection | None]
+Method = Callable[[Evidence], Rule | None]
 """None where the run lacks the probes that the method needs."""
 
-
-def _tuned(scores: np.ndarray, evidence: Evidence, description: str) -> Detection:
-    threshold = best_threshold(scores[evidence.validation], evidence.validation_labels)
-    return Detection(scores, float(threshold), description)
+BEST = (pl.col("validation_macro_f1") - pl.col("one_class")).arg_max()
+"""Of some probes. One that predicts a single class is passed over, unless all of them do."""
 
 
-def _of_first(probes: pl.DataFrame, description: str) -> Detection | None:
+def site_text(site: Mapping[str, Any]) -> str:
+    if site["layer"] is None:
+        return "all layers"
+    return f"layer {site['layer']}" + ("" if site["head"] is None else f", head {site['head']}")
+
+
+def _tuned(rule: Rule, evidence: Evidence) -> Rule:
+    threshold = best_threshold(rule.scores(evidence.values), evidence.labels)
+    return rule.model_copy(update={"threshold": float(threshold)})
+
+
+def _calibrated(rule: Rule, evidence: Evidence) -> Rule:
+    (slope,), bias = fit_logit(np.arcsinh(rule.scores(evidence.values))[None], evidence.labels)
+    return rule.model_copy(update={"calibration": (float(slope), bias)})
+
+
+def _best_of(probes: pl.DataFrame, description: str) -> Rule | None:
+    """`description` may hold {component} and {position}."""
     if probes.is_empty():
         return None
-    scores, layer = probes["scores"][0].to_numpy(), probes["layer"][0]
-    return Detection(scores, probes["threshold"][0], f"{description} (layer {layer})")
+    probe = probes.row(probes.select(BEST).item(), named=True)
+    return Rule(
+        description=f"{description.format_map(probe)} ({site_text(probe)})",
+        inputs=(probe["name"],),
+        threshold=probe["threshold"],
+    )
+
+
+def _layer_probes(evidence: Evidence, **more: Any) -> pl.DataFrame:
+    return evidence.probes.filter(component="residual", position="last", **more)
 
 
 def _ensemble(evidence: Evidence) -> pl.DataFrame:
     """Without the probes that predict one class for the whole validation set."""
-    return evidence.layer_probes.filter(kind=evidence.kind, one_class=False)
+    return _layer_probes(evidence, kind=evidence.kind, one_class=False)
 
 
-def _score_matrix(probes: pl.DataFrame) -> np.ndarray:
-    return np.stack([scores.to_numpy() for scores in probes["scores"]]).astype(np.float64)
+def answer_score(evidence: Evidence, name: str) -> Rule:
+    rule = Rule(description=ANSWER_SCORES[name].description, inputs=(name,))
+    return _calibrated(_tuned(rule, evidence), evidence)
 
 
-def predictive_entropy(evidence: Evidence) -> Detection:
-    logprobs = evidence.samples["token_logprobs"].cast(pl.List(pl.Float64))
-    return _tuned(-logprobs.list.sum().to_numpy(), evidence, "surprisal of the answer's tokens")
+def last_layer_probe(evidence: Evidence, kind: str, description: str) -> Rule | None:
+    return _best_of(_layer_probes(evidence, kind=kind, layer=evidence.last_layer), description)
 
 
-def last_layer_probe(evidence: Evidence, kind: str, description: str) -> Detection | None:
-    return _of_first(
-        evidence.layer_probes.filter(kind=kind, layer=evidence.last_layer), description
+def most_accurate(evidence: Evidence) -> Rule | None:
+    return _best_of(_ensemble(evidence), "most accurate layer")
+
+
+def most_confident(evidence: Evidence) -> Rule | None:
+    if not (names := tuple(_ensemble(evidence)["name"])):
+        return None
+    description = f"most confident layer of {len(names)}"
+    return _tuned(Rule(description=description, inputs=names, combine="surest"), evidence)
+
+
+def majority_vote(evidence: Evidence) -> Rule | None:
+    if (probes := _ensemble(evidence)).is_empty():
+        return None
+    rule = Rule(
+        description=f"majority vote of the layers ({len(probes)})",
+        inputs=tuple(probes["name"]),
+        combine="vote",
+        weights=tuple(probes["threshold"]),
+        # At the threshold counts as hallucinated, so a tie goes to that class.
+        threshold=0.5,
     )
+    return _calibrated(rule, evidence)
 
 
-def most_accurate(evidence: Evidence) -> Detection | None:
-    ranked = _ensemble(evidence).sort("validation_macro_f1", descending=True, maintain_order=True)
-    return _of_first(ranked, "most accurate layer")
-
-
-def most_confident(evidence: Evidence) -> Detection | None:
-    if (probes := _ensemble(evidence)).is_empty():
-        return None
-    scores = _score_matrix(probes)
-    # The probability furthest from a half is the one of least entropy.
-    surest = np.abs(scores - 0.5).argmax(0, keepdims=True)
-    description = f"most confident layer of {len(probes)}"
-    return _tuned(np.take_along_axis(scores, surest, 0)[0], evidence, description)
-
-
-def majority_vote(evidence: Evidence) -> Detection | None:
-    if (probes := _ensemble(evidence)).is_empty():
-        return None
-    votes = _score_matrix(probes) >= probes["threshold"].to_numpy()[:, None]
-    # At the threshold counts as hallucinated, so a tie goes to that class.
-    return Detection(votes.mean(0), 0.5, f"majority vote of the layers ({len(probes)})")
+def best_site(evidence: Evidence, kind: str) -> Rule | None:
+    whole_answers = ~pl.col("position").str.starts_with(AFTER_TOKENS)
+    probes = evidence.probes.filter(whole_answers, kind=kind)
+    return _best_of(probes, "best site: {component}, {position}")
 
 
 METHODS: dict[str, Method] = {
-    "PE": predictive_entropy,
+    "PE": partial(answer_score, name="PE"),
     "LP": partial(last_layer_probe, kind="linear", description="linear probe"),
     "NLP": partial(last_layer_probe, kind="saplma", description="SAPLMA's network"),
     "MA": most_accurate,
     "MC": most_confident,
     "MV": majority_vote,
+    FUSED: lambda evidence: evidence.fused.get(FUSED),
+    FUSED_EARLY: lambda evidence: evidence.fused.get(FUSED_EARLY),
+    **{name: partial(answer_score, name=name) for name in ANSWER_SCORES},
 }
+
+
+def choose_rules(evidence: Evidence, kinds: Sequence[str]) -> dict[str, Rule]:
+    """The methods that the run allows, and under each kind's name its best site."""
+    methods = METHODS | {kind: partial(best_site, kind=kind) for kind in kinds}
+    return {name: rule for name, method in methods.items() if (rule := method(evidence))}
+
+
+def main_method(names: Sequence[str]) -> str:
+    """The one to headline and to export: by a fixed order, and never by its test figures."""
+    of_probes = [name for name in reversed(names) if name not in ANSWER_SCORES]
+    return next(name for name in (FUSED, "MA", *of_probes, "PE") if name in names)

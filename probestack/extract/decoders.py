@@ -1,4 +1,4 @@
-"""A decoder for a model on this machine's best device."""
+"""A decoder for a model on this machine's best device. It captures nothing yet."""
 
 from dataclasses import replace
 from functools import partial
@@ -10,16 +10,13 @@ from probestack.extract.engine.capture import Sites
 from probestack.extract.engine.decode import Decoder
 from probestack.extract.models import ModelSource
 from probestack.extract.prompts import Prompter
-from probestack.store.manifest import CaptureRecipe, DecodingRecipe
-
-_NOTHING = CaptureRecipe(components=(), positions=(), layers=())
+from probestack.store.manifest import DecodingRecipe
 
 
 def load_decoder(
     source: ModelSource,
     prompter: Prompter,
     decoding: DecodingRecipe,
-    capture: CaptureRecipe = _NOTHING,
     dtype: str | None = None,
     batch_size: int | None = None,
 ) -> Decoder:
@@ -33,5 +30,5 @@ def load_decoder(
         partial(tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False),
     )
     budget = loading.default_budget(device, model.get_memory_footprint())
-    sites = Sites(Architecture.of(model.config), **capture.model_dump())
+    sites = Sites(Architecture.of(model.config), components=(), positions=(), layers=())
     return Decoder(model, sites, rule, replace(budget, rows=batch_size or budget.rows))

@@ -2,8 +2,10 @@
 
 import polars as pl
 
+from probestack.config.extract import CONTRAST_PAIR
 from probestack.errors import DataError, listed
 from probestack.extract.prompts import Prompter
+from probestack.store.manifest import Recipe
 
 # Tokens that a row may add beyond one a byte: its context's label, a space, a shifted boundary.
 _SPARE_TOKENS = 16
@@ -11,8 +13,11 @@ _ROWS_TOKENISED_AT_ONCE = 256
 
 
 def require_fit(
-    rows: pl.DataFrame, prompter: Prompter, max_new_tokens: int, context_tokens: int
+    rows: pl.DataFrame, prompter: Prompter, recipe: Recipe, context_tokens: int
 ) -> None:
+    max_new_tokens = recipe.decoding.max_new_tokens
+    if CONTRAST_PAIR[0] in recipe.capture.positions:
+        context_tokens -= max(map(len, prompter.contrast_endings()))
     # No token is shorter than a byte, so only the long rows need to be tokenised here.
     (shared,) = prompter.encode([prompter.text("")])
     own = sum(

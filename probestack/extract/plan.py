@@ -17,7 +17,7 @@ from probestack.extract.recipe import native_dtype_here, resolve_recipe
 from probestack.extract.sizing import Sizing, size_up
 from probestack.extract.worker import ExtractionJob
 from probestack.store import schema
-from probestack.store.files import Files, files_at
+from probestack.store.files import Files, files_at, path_from
 from probestack.store.manifest import Manifest, create_store, find_manifest, require_vacant
 from probestack.store.plans import claim_shards
 from probestack.store.shards import ShardCommit, read_commits
@@ -74,6 +74,7 @@ def plan_extraction(
         model=facts,
         samples_schema={name: str(dtype) for name, dtype in schema.SAMPLES.items()},
         default_labels=label_sets[0],
+        model_folder=path_from(files.location, source.path) if source.is_folder else None,
     )
 
     example_groups = [example.group for example in recipe.prompt.examples if example.group]
@@ -84,7 +85,7 @@ def plan_extraction(
     lacking = _lacking(rows, in_store)
     if len(lacking):
         prompter = Prompter(recipe.prompt, load_tokenizer(source))
-        require_fit(lacking, prompter, recipe.decoding.max_new_tokens, facts.context_tokens)
+        require_fit(lacking, prompter, recipe, facts.context_tokens)
     notes = (*questions.notes, *drift_notes(in_store, rows, questions.rows["id"]))
     sizing = size_up(manifest, cell.extract)
     return ExtractionPlan(

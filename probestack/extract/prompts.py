@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
+from os.path import commonprefix
 from typing import Any
 
 import polars as pl
@@ -14,6 +15,7 @@ from probestack.store.manifest import PromptRecipe
 
 # Some chat templates print today's date, which would make a store's prompts differ by the day.
 _TEMPLATE_DATE = date(2024, 7, 26)
+_CONTRAST_ENDINGS = ("\nIs that correct? Yes", "\nIs that correct? No")
 _MARK = "AN-ANSWER"
 
 
@@ -87,6 +89,15 @@ class Prompter:
             Request(ids or [self._start_id()], self._given_ids(text, ids, response))
             for text, ids, response in zip(texts, self.encode(texts), rows["response"], strict=True)
         ]
+
+    def contrast_endings(self) -> list[list[int]]:
+        """What follows an answer for the positions `contrast_yes` and `contrast_no`."""
+        return [self.tokenizer.encode(text, add_special_tokens=False) for text in _CONTRAST_ENDINGS]
+
+    def n_fixed_tokens(self) -> int:
+        """How many tokens all prompts begin with."""
+        prompts = self.encode([self.text(question) for question in ("Who?", "1")])
+        return len(commonprefix(prompts))  # noqa: RUF071
 
     def _start_id(self) -> int:
         """A bare statement's first token needs something before it to be predicted from."""

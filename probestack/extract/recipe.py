@@ -7,6 +7,8 @@ import polars as pl
 
 from probestack.config.extract import (
     COMPONENTS,
+    CONTRAST,
+    CONTRAST_PAIR,
     DEFAULT_POSITIONS,
     POSITIONS,
     ExtractConfig,
@@ -70,7 +72,11 @@ def resolve_recipe(
         ),
         capture=CaptureRecipe(
             components=_in_order(COMPONENTS, settings.components or COMPONENTS),
-            positions=_in_order(POSITIONS, settings.positions or DEFAULT_POSITIONS),
+            positions=tuple(
+                stored_as
+                for name in _in_order(POSITIONS, settings.positions or DEFAULT_POSITIONS)
+                for stored_as in (CONTRAST_PAIR if name == CONTRAST else [name])
+            ),
             layers=layer_numbers(settings.layers or range(facts.n_layers), facts.n_layers),
         ),
     )

@@ -10,15 +10,14 @@ import polars as pl
 
 from probestack.errors import ModelError
 from probestack.extract.engine.answers import Answer, Request
-from probestack.extract.models import ModelSource, load_tokenizer
-from probestack.extract.prompts import Prompter
+from probestack.extract.models import ModelSource
 from probestack.store.commits import is_committed
 from probestack.store.files import files_at
 from probestack.store.manifest import Recipe
 from probestack.store.shards import shard_stem, write_shard
 
 if TYPE_CHECKING:
-    from probestack.extract.engine.decode import Decoder
+    from probestack.extract.answering import Answerer
 
 SHARDS_AT_ONCE = 2
 """A worker writes one shard while it decodes the next."""
@@ -44,14 +43,10 @@ def extract_shard(
         if is_committed(files, shard_stem(number)):
             on_rows_done(len(rows))
             return
-        prompter, decoder = _load(job.source, job.recipe, job.batch_size)
-        requests, opens_thinking = prompter.requests(rows), prompter.opens_thinking()
-        decoded = decoder.decode(requests, on_rows_done)
-    for answer in decoded.answers:
-        # Without the tag, labellers would take thinking that was cut off for an answer.
-        if opens_thinking and "</think>" not in answer.text:
-            answer.text = f"<think>{answer.text}"
-    samples = _samples(rows, requests, decoded.answers)
+        answerer = _load(job.source, job.recipe, job.batch_size)
+        requests = answerer.prompter.requests(rows)
+        decoded = answerer.answer(requests, on_rows_done)
+        samples = _samples(rows, requests, decoded.answers, answerer.decoder.rule.to_text)
     try:
         write_shard(files, number, samples, decoded.activations, ("torch", "transformers"))
     except FloatingPointError:
@@ -63,26 +58,29 @@ def extract_shard(
 
 
 @lru_cache(maxsize=1)
-def _load(
-    source: ModelSource, recipe: Recipe, batch_size: int | None
-) -> "tuple[Prompter, Decoder]":
+def _load(source: ModelSource, recipe: Recipe, batch_size: int | None) -> "Answerer":
     # Imported here, so that the driver can name `extract_shard` without importing torch.
-    from probestack.extract.decoders import load_decoder
+    from probestack.extract.answering import Answerer
 
     # A worker of a running cluster may still hold the previous model.
     _load.cache_clear()
-    prompter = Prompter(recipe.prompt, load_tokenizer(source))
-    settings = recipe.decoding, recipe.capture, recipe.model.dtype, batch_size
-    return prompter, load_decoder(source, prompter, *settings)
+    return Answerer.load(source, recipe, batch_size)
 
 
-def _samples(rows: pl.DataFrame, requests: list[Request], answers: list[Answer]) -> pl.DataFrame:
+def _samples(
+    rows: pl.DataFrame,
+    requests: list[Request],
+    answers: list[Answer],
+    to_text: Callable[[list[int]], str],
+) -> pl.DataFrame:
     tokens, numbers = pl.List(pl.Int32), pl.List(pl.Float32)
+    pieces = [[to_text([token]) for token in answer.ids] for answer in answers]
     return rows.with_columns(
         draw=pl.lit(0),
         prompt_ids=pl.Series([request.prompt_ids for request in requests], dtype=tokens),
         response=pl.coalesce("response", pl.Series([answer.text.strip() for answer in answers])),
         response_ids=pl.Series([answer.ids for answer in answers], dtype=tokens),
+        response_tokens=pl.Series(pieces, dtype=pl.List(pl.String)),
         token_logprobs=pl.Series([answer.logprobs for answer in answers], dtype=numbers),
         token_entropies=pl.Series([answer.entropies for answer in answers], dtype=numbers),
         finish_reason=pl.Series([answer.finish_reason for answer in answers]),

@@ -47,7 +47,7 @@ def _check_training(plan: ExtractionPlan, train: TrainConfig) -> None:
             f"{plan.cell.out} will have no label set '{train.labels}' to train on; "
             f"choose from {listed(known)}."
         )
-    columns = {**schema.SAMPLES, **schema.RUN_ROWS, "input": plan.rows.schema["input"]}
+    columns = {**schema.SAMPLES, **schema.LABELS, "input": plan.rows.schema["input"]}
     matching_rows(pl.LazyFrame(schema=columns), train.where)
 
 

@@ -43,7 +43,7 @@ def write_arrays(
     entries = {}
     for (component, position), values in activations.items():
         name = f"{component}/{position}"
-        stored = _narrowest(values)
+        stored = narrowest(values)
         _add_array(group, name, stored, dimension_names(component, position))
         shard = pending.get(_file_of(name, stored.ndim))
         entries[name] = _locate_chunks(stored, None if shard is None else shard.as_numpy_array())
@@ -56,7 +56,7 @@ def write_arrays(
     return entries
 
 
-def _narrowest(values: np.ndarray) -> np.ndarray:
+def narrowest(values: np.ndarray) -> np.ndarray:
     peak = max(values.max(initial=0), -values.min(initial=0))
     if not np.isfinite(peak):
         raise FloatingPointError("activations are not finite")

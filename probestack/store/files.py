@@ -52,6 +52,11 @@ def files_at(location: str | os.PathLike[str]) -> Files:
     raise StoreError(f"A store lives in a folder or at an s3:// URL, not at '{location}'.")
 
 
+def path_from(location: str, target: str | Path) -> str | None:
+    """A relative path, since nothing stored may hold an absolute one. None from a URL."""
+    return None if "://" in location else os.path.relpath(target, Path(location).resolve())
+
+
 class LocalFiles:
     """A folder on a local or shared file system that has hard links."""
 

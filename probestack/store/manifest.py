@@ -103,6 +103,8 @@ class Manifest(Record):
     model: ModelFacts
     samples_schema: dict[str, str]
     default_labels: str
+    model_folder: str | None = None
+    """For a model that is a folder: where it lay, as seen from the store."""
 
     @classmethod
     def describe(cls, recipe: Recipe, **fields: Any) -> "Manifest":
@@ -129,20 +131,20 @@ def find_manifest(files: Files) -> Manifest | None:
     """The store's manifest, or None where there is no store."""
     if not {MANIFEST, "plans", "commits"} & set(files.names("")):
         return None
-    _refuse_newer_format(files)
+    refuse_newer_format(files, MANIFEST, FORMAT_VERSION)
     return Manifest.read(files, MANIFEST)
 
 
-def _refuse_newer_format(files: Files) -> None:
+def refuse_newer_format(files: Files, path: str, known: int) -> None:
     # Before the checksum, which a later format may compute in another way.
     try:
-        version = int(json.loads(files.read(MANIFEST))["format_version"])
+        version = int(json.loads(files.read(path))["format_version"])
     except (OSError, ValueError, LookupError, TypeError):
         return
-    if version > FORMAT_VERSION:
+    if version > known:
         raise StoreError(
-            f"The store {files.location} has the newer format {version}, and this probestack "
-            f"reads up to format {FORMAT_VERSION}; upgrade probestack."
+            f"{files.location} has the newer format {version}, and this probestack "
+            f"reads up to format {known}; upgrade probestack."
         )
 
 

@@ -1,7 +1,7 @@
 """The public way to read a store."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from numbers import Integral
 from os import PathLike
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from probestack.errors import ProbestackWarning, StoreError
-from probestack.store.runs import ProbeRun, all_runs, finished_run
+from probestack.store.runs import ProbeRun, finished_run, main_runs
 from probestack.store.snapshot import Snapshot
 from probestack.store.sql import run_sql
 from probestack.store.where import Where, matching_rows
@@ -133,6 +133,13 @@ def snapshot_of(store: StoreLike) -> Snapshot:
     return store._snapshot if isinstance(store, Store) else Snapshot.open(store)
 
 
+def snapshots_of(stores: StoreLike | Sequence[StoreLike]) -> list[Snapshot]:
+    each = [stores] if isinstance(stores, Store | str | PathLike) else stores
+    if not each:
+        raise StoreError("Expected at least one store.")
+    return [snapshot_of(store) for store in each]
+
+
 def warn_if_unfinished(snapshot: Snapshot) -> None:
     if snapshot.unfinished:
         warnings.warn(f"{snapshot.unfinished}.", ProbestackWarning, stacklevel=3)
@@ -141,7 +148,7 @@ def warn_if_unfinished(snapshot: Snapshot) -> None:
 def current_run(snapshot: Snapshot, name: str | None) -> ProbeRun:
     """A finished run, with a warning if the store has moved on since."""
     run = finished_run(snapshot.files, name)
-    if name is None and (newest := all_runs(snapshot.files)[-1]).name != run.name:
+    if name is None and (newest := main_runs(snapshot.files)[-1]).name != run.name:
         message = f"The newest probe run, '{newest.name}', is unfinished; using '{run.name}'."
         warnings.warn(message, ProbestackWarning, stacklevel=3)
     if snapshot.is_stale(run):

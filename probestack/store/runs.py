@@ -1,6 +1,6 @@
 """Probe runs: a spec with the rows it uses, then blocks of probes, each committed by itself."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -19,16 +19,21 @@ from probestack.store.records import Fields, numbered_records
 ROWS_FILE = "rows.parquet"
 METRICS_FILE = "metrics.parquet"
 PREDICTIONS_FILE = "predictions.parquet"
+OUT_OF_FOLD_FILE = "out_of_fold.parquet"
 WEIGHTS_FILE = "weights.safetensors"
+RULE_FILE = "rule.json"
 
 
 class Block(Fields):
-    """The probes of one kind at some layers: one Dask task, and the unit of resuming."""
+    """The probes of one kind at some layers: one Dask task, and the unit of resuming.
+
+    A block without layers is a fused detector, which is made from the other blocks.
+    """
 
     kind: str
-    component: str
-    position: str
-    layers: tuple[int, ...]
+    component: str = ""
+    position: str = ""
+    layers: tuple[int, ...] = ()
 
 
 class RunSpec(Commit):
@@ -40,6 +45,10 @@ class RunSpec(Commit):
     """The store's answers and their labels when the run began."""
     settings: dict[str, Any]
     blocks: tuple[Block, ...]
+    other_stores: tuple[str, ...] = ()
+    """The names of the stores that gave further training and validation rows."""
+    companion_of: str | None = None
+    """The run that this one repeats on other splits, or on shuffled labels."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,11 @@ class ProbeRun:
     def folder(self) -> str:
         return f"probes/{self.name}"
 
+    @property
+    def kinds(self) -> list[str]:
+        """The kinds of probe that were asked for."""
+        return self.spec.settings["probe"].split(",")
+
     def open_blocks(self) -> list[int]:
         done = set(numbered_records(self.files, self.folder))
         return [number for number in range(len(self.spec.blocks)) if number not in done]
@@ -59,7 +73,8 @@ class ProbeRun:
     @cached_property
     def all_rows(self) -> pl.DataFrame:
         """The rows that met the run's condition, with the splits and labels that it saw."""
-        return self.spec.scan_table(self.files, ROWS_FILE).collect()
+        stored = self.spec.scan_table(self.files, ROWS_FILE)
+        return pl.concat([pl.LazyFrame(schema=schema.RUN_ROWS), stored], how="diagonal").collect()
 
     @cached_property
     def rows(self) -> pl.DataFrame:
@@ -74,10 +89,13 @@ class ProbeRun:
             if all(getattr(self.spec.blocks[number], key) == wanted[key] for key in wanted)
         ]
 
+    def places_in(self, split: str) -> np.ndarray:
+        return np.flatnonzero(self.rows["split"] == split)
+
     def _commit(self, number: int) -> Commit:
         return Commit.read(self.files, record_path(f"{self.folder}/{number:05d}"))
 
-    def _table(self, name: str, columns: pl.Schema, numbers: list[int]) -> pl.DataFrame:
+    def _table(self, name: str, columns: pl.Schema, numbers: Iterable[int]) -> pl.DataFrame:
         parts = [self._commit(number).scan_table(self.files, name) for number in numbers]
         return pl.concat([pl.LazyFrame(schema=columns), *parts], how="diagonal").collect()
 
@@ -88,22 +106,36 @@ class ProbeRun:
         """One row a probe, in the order of `metrics`."""
         return self._table(PREDICTIONS_FILE, schema.PREDICTIONS, self.block_numbers(**wanted))
 
-    def weights(self, number: int) -> dict[str, np.ndarray]:
-        return safetensors.numpy.load(self._commit(number).read_file(self.files, WEIGHTS_FILE))
+    def block_metrics(self, number: int) -> pl.DataFrame:
+        return self._table(METRICS_FILE, schema.METRICS, [number])
 
-    def write_block(
-        self, number: int, probes: pl.DataFrame, weights: Mapping[str, np.ndarray]
-    ) -> bool:
-        """`probes` has the columns of both the metrics and the predictions."""
+    def block_scores(self, number: int, file: str = PREDICTIONS_FILE) -> pl.DataFrame:
+        return self._table(file, schema.PREDICTIONS, [number])
+
+    def read_file(self, number: int, name: str) -> bytes:
+        return self._commit(number).read_file(self.files, name)
+
+    def weights(self, number: int) -> dict[str, np.ndarray]:
+        return safetensors.numpy.load(self.read_file(number, WEIGHTS_FILE))
+
+    def write_block(self, number: int, probes: pl.DataFrame, files: Mapping[str, bytes]) -> bool:
+        """`probes` has the metrics, the `scores`, and perhaps the scores `out_of_fold`."""
 
         def write(attempt: Attempt) -> Commit:
             attempt.write_table(METRICS_FILE, schema.conform(probes, schema.METRICS))
             attempt.write_table(PREDICTIONS_FILE, schema.conform(probes, schema.PREDICTIONS))
-            contiguous = {name: np.ascontiguousarray(array) for name, array in weights.items()}
-            attempt.write(WEIGHTS_FILE, safetensors.numpy.save(contiguous))
+            if "out_of_fold" in probes:
+                unseen = probes.with_columns(scores="out_of_fold")
+                attempt.write_table(OUT_OF_FOLD_FILE, schema.conform(unseen, schema.PREDICTIONS))
+            for name, data in files.items():
+                attempt.write(name, data)
             return Commit()
 
         return commit(self.files, f"{self.folder}/{number:05d}", write)
+
+
+def weights_file(weights: Mapping[str, np.ndarray]) -> bytes:
+    return safetensors.numpy.save({name: np.ascontiguousarray(a) for name, a in weights.items()})
 
 
 def _spec_stem(name: str) -> str:
@@ -125,17 +157,21 @@ def all_runs(files: Files) -> list[ProbeRun]:
     return sorted(runs, key=lambda run: run.spec.created)
 
 
+def main_runs(files: Files) -> list[ProbeRun]:
+    return [run for run in all_runs(files) if run.spec.companion_of is None]
+
+
 def finished_run(files: Files, name: str | None) -> ProbeRun:
     """The run of this name, or else the newest finished one."""
     if name is None:
-        runs = all_runs(files)
+        runs = main_runs(files)
         run = next((run for run in reversed(runs) if not run.open_blocks()), None)
         run = run or next(reversed(runs), None)
     else:
         run = find_run(files, name)
     if run is None:
         wanted = "probe runs" if name is None else f"probe run '{name}'"
-        others = f" (it has: {listed(run.name for run in all_runs(files))})" if name else ""
+        others = f" (it has: {listed(run.name for run in main_runs(files))})" if name else ""
         raise StoreError(
             f"The store {files.location} has no {wanted}{others}; `probestack train` makes one."
         )

@@ -18,6 +18,7 @@ SAMPLES = pl.Schema(
         "prompt_ids": pl.List(pl.Int32),
         "response": pl.String(),
         "response_ids": pl.List(pl.Int32),
+        "response_tokens": pl.List(pl.String),
         "token_logprobs": pl.List(pl.Float32),
         "token_entropies": pl.List(pl.Float32),
         "finish_reason": pl.String(),
@@ -60,13 +61,18 @@ METRICS = pl.Schema(
     }
 )
 PREDICTIONS = pl.Schema({**SITE, "scores": pl.List(pl.Float32)})
+TOKEN_SCORES = ["token_logprobs", "token_entropies"]
 RUN_ROWS = pl.Schema(
     {
         **{name: SAMPLES[name] for name in (*ANSWER_KEY, "group", "split")},
         "hallucinated": pl.Boolean(),
         "abstained": pl.Boolean(),
+        "store": pl.Int32(),
+        **{name: SAMPLES[name] for name in TOKEN_SCORES},
     }
 )
+"""The last three are null for the run's own rows. Another store's rows bring what is needed of
+them, so that the run can be evaluated without that store."""
 
 
 def conform(table: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:

@@ -14,7 +14,7 @@ from probestack.store import schema
 from probestack.store.activations import Slice, read_slice
 from probestack.store.arrays import TOKENS
 from probestack.store.files import Files, files_at
-from probestack.store.labels import find_label_set, read_label_set
+from probestack.store.labels import find_label_set, label_set_names, read_label_set
 from probestack.store.manifest import MANIFEST, Manifest, find_manifest
 from probestack.store.plans import planned_shards
 from probestack.store.runs import ProbeRun
@@ -86,6 +86,19 @@ class Snapshot:
             maintain_order="left",
         )
 
+    def labels_like(self, name: str) -> str:
+        """The label set of that name if the store has one, and else its default."""
+        return name if name in label_set_names(self.files) else self.manifest.default_labels
+
+    def require_model_of(self, other: "Snapshot") -> None:
+        ours, theirs = self.manifest.recipe.model, other.manifest.recipe.model
+        if ours.revision != theirs.revision:
+            raise StoreError(
+                f"The store {self.files.location} is of another model ({ours.name} at "
+                f"{ours.revision[:19]}) than {other.files.location} ({theirs.name} at "
+                f"{theirs.revision[:19]}), and a probe fits only the model that it was trained on."
+            )
+
     def source_digest(self, labels: str) -> str:
         """Changes when an answer or its label does."""
         used = self.labelled(labels).select(*schema.ANSWER_KEY, "hallucinated")
@@ -119,6 +132,28 @@ class Snapshot:
             chosen = np.zeros(self.n_rows, bool)
             chosen[rows] = True
             rows = np.flatnonzero(chosen.repeat(self.answer_lengths))
+        return self._read(component, position, layers, heads, rows)
+
+    def read_after(
+        self, component: str, n_tokens: int, layers: list[int], rows: np.ndarray
+    ) -> np.ndarray:
+        """The state after so many answer tokens, or all of a shorter answer. Zeros for none."""
+        lengths = self.answer_lengths
+        answered = lengths[rows] > 0
+        tokens = (lengths.cumsum() - lengths + np.minimum(lengths, n_tokens) - 1)[rows[answered]]
+        found = self._read(component, TOKENS, layers, None, tokens)
+        values = np.zeros((len(rows), *found.shape[1:]), np.float32)
+        values[answered] = found
+        return values
+
+    def _read(
+        self,
+        component: str,
+        position: str,
+        layers: list[int],
+        heads: list[int] | None,
+        rows: np.ndarray | None,
+    ) -> np.ndarray:
         stored = self.manifest.recipe.capture.layers
         wanted = Slice(f"{component}/{position}", [stored.index(n) for n in layers], heads, rows)
         return read_slice(self.files, self.shards, wanted, self.manifest.model.shapes[component])

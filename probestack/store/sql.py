@@ -47,7 +47,7 @@ def run_sql(snapshot: Snapshot, query: str, labels: str | None) -> pl.DataFrame:
     tables["_run_rows"] = _by_run(
         snapshot,
         {"place": pl.UInt32(), **schema.RUN_ROWS},
-        lambda run: run.rows.with_row_index("place"),
+        lambda run: run.rows.with_row_index("place").filter(pl.col("store").is_null()),
     )
     return query_tables(query, tables, setup=_PREDICTIONS)
 

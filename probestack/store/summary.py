@@ -48,11 +48,13 @@ def _layers(layers: tuple[int, ...], n_layers: int) -> str:
 
 def _describe_run(snapshot: Snapshot, run: ProbeRun) -> str:
     facts = [
-        f"{run.spec.settings['probe']} probes",
+        f"{' and '.join(run.kinds)} probes",
         f"labels '{run.spec.labels}'",
         f"{len(run.rows):,} rows",
         f"begun {run.spec.created:%Y-%m-%d %H:%M} UTC",
     ]
+    if run.spec.other_stores:
+        facts.append(f"trained also on {listed(run.spec.other_stores)}")
     if n_open := len(run.open_blocks()):
         facts.append(f"unfinished ({n_open} of {len(run.spec.blocks)} blocks lacking)")
     if snapshot.is_stale(run):

@@ -1,4 +1,4 @@
-"""What a Dask worker does with a block: read its layers from the store, fit, and commit."""
+"""What a Dask worker does with a block: read its layers from the stores, fit, and commit."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -9,84 +9,111 @@ import polars as pl
 import torch
 
 from probestack import metrics
-from probestack.config.data import SPLITS
-from probestack.store.runs import Block, ProbeRun, find_run
+from probestack.splits import assign_folds
+from probestack.store import schema
+from probestack.store.runs import RULE_FILE, WEIGHTS_FILE, Block, ProbeRun, find_run, weights_file
 from probestack.store.snapshot import Snapshot
-from probestack.train.kinds import PROBE_KINDS
+from probestack.train.features import Read, batches, block_features, store_reader
+from probestack.train.fusion import fuse
+from probestack.train.kinds import kind_of
 from probestack.train.probe import Examples, Options
+from probestack.train.sites import FUSED, feeds, site_shape
 
 
 @dataclass(frozen=True)
 class _OpenRun:
     snapshot: Snapshot
     run: ProbeRun
-    places: np.ndarray
-    """Where each of the run's rows stands in the store."""
-    labels: np.ndarray
-    splits: dict[str, np.ndarray]
-    """Each split's places among the run's rows."""
+    readers: list[Read]
+    """One for each store. The run's rows are in the order of the stores."""
+
+    def read(self, component: str, position: str, layers: list[int]) -> np.ndarray:
+        parts = [read(component, position, layers) for read in self.readers]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-@lru_cache(maxsize=1)
-def _open(location: str, name: str, sweep_id: str) -> _OpenRun:
-    """Once for all of a sweep's blocks on this worker. The next sweep looks at the store anew."""
-    snapshot = Snapshot.open(location)
-    run = find_run(snapshot.files, name)
+@lru_cache(maxsize=2)
+def _open(locations: tuple[str, ...], name: str, sweep_id: str) -> _OpenRun:
+    """Once for all of a run's blocks on this worker. The next sweep looks at the stores anew."""
+    snapshots = [Snapshot.open(location) for location in locations]
+    run = find_run(snapshots[0].files, name)
     assert run is not None
-    splits = {split: np.flatnonzero(run.rows["split"] == split) for split in SPLITS}
-    labels = run.rows["hallucinated"].to_numpy()
-    return _OpenRun(snapshot, run, snapshot.places_of(run.rows), labels, splits)
+    readers = [
+        store_reader(snapshot, snapshot.places_of(run.rows.filter(pl.col("store").eq_missing(n))))
+        for n, snapshot in zip([None, *range(len(snapshots) - 1)], snapshots, strict=True)
+    ]
+    return _OpenRun(snapshots[0], run, readers)
 
 
-def train_block(location: str, name: str, sweep_id: str, number: int) -> None:
-    opened = _open(location, name, sweep_id)
-    block = opened.run.spec.blocks[number]
-    tables, weights = zip(*(_train_layer(opened, block, n) for n in block.layers), strict=True)
-    stacked = {name: np.stack([layer[name] for layer in weights]) for name in weights[0]}
-    opened.run.write_block(number, pl.concat(tables), stacked)
+def train_block(
+    locations: tuple[str, ...], name: str, sweep_id: str, number: int, estimator: Any
+) -> None:
+    opened = _open(locations, name, sweep_id)
+    run, manifest = opened.run, opened.snapshot.manifest
+    block = run.spec.blocks[number]
+    if not block.layers:
+        rule, scores = fuse(opened.snapshot, run, block.kind)
+        table = _table(run, scores[None].astype(np.float32), {"kind": block.kind})
+        run.write_block(number, table, {RULE_FILE: rule.model_dump_json().encode()})
+        return
+    cuts = batches(manifest, block, len(run.rows))
+    tables, weights = zip(*(_train_layers(opened, cut, estimator) for cut in cuts), strict=True)
+    shape = site_shape(manifest, block) or (1,)
+    joined = {
+        name: np.concatenate([part[name] for part in weights]).reshape(*shape, *first.shape[1:])
+        for name, first in weights[0].items()
+    }
+    run.write_block(number, pl.concat(tables), {WEIGHTS_FILE: weights_file(joined)})
 
 
-def _train_layer(
-    opened: _OpenRun, block: Block, layer: int
+def _train_layers(
+    opened: _OpenRun, block: Block, estimator: Any
 ) -> tuple[pl.DataFrame, dict[str, np.ndarray]]:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    values = opened.snapshot.read(block.component, block.position, [layer], rows=opened.places)
-    site_shape = values.shape[2:-1]  # () or (head,)
-    features = torch.from_numpy(values).to(device).view(len(values), -1, values.shape[-1])
-    features = features.transpose(0, 1)  # (site, row, feature)
-    labels = torch.tensor(opened.labels, dtype=torch.float32, device=device)
+    run, device = opened.run, torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    features = torch.from_numpy(block_features(opened.read, block)).to(device)
+    labels = torch.tensor(run.rows["hallucinated"].to_numpy(), dtype=torch.float32, device=device)
     train, validation = (
         Examples(features[:, rows].contiguous(), labels[rows])
-        for rows in (opened.splits["train"], opened.splits["validation"])
+        for rows in map(run.places_in, ("train", "validation"))
     )
-    settings = opened.run.spec.settings
-    options = Options(settings["c_values"], settings["seed"])
-    fitted = PROBE_KINDS[block.kind].fit(train, validation, options)
+    settings = run.spec.settings
+    options = Options(
+        **{key: settings[key] for key in ("c_values", "seed", "epochs", "learning_rate")},
+        folds=_folds(run).to(device) if settings["fuse"] and feeds(block, FUSED) else None,
+        estimator=estimator,
+    )
+    fitted = kind_of(block.kind).fit(train, validation, options)
 
-    scores = fitted.logits(features).sigmoid().cpu().numpy()
-    table = pl.DataFrame(_measure(scores, opened) | {"scores": scores}).with_columns(
-        kind=pl.lit(block.kind),
-        component=pl.lit(block.component),
-        position=pl.lit(block.position),
-        layer=layer,
-        head=pl.int_range(pl.len()) if site_shape else None,
-        c=None if fitted.c is None else fitted.c.numpy(),
-        converged=None if fitted.converged is None else fitted.converged.cpu().numpy(),
-    )
-    return table, {
-        name: tensor.cpu().numpy().reshape((*site_shape, *tensor.shape[1:]))
-        for name, tensor in fitted.weights.items()
+    shape = site_shape(opened.snapshot.manifest, block)
+    layers, *heads = np.indices(shape).reshape(len(shape), -1) if shape else [None]
+    out_of_fold = None if fitted.out_of_fold is None else fitted.out_of_fold.sigmoid()
+    facts = {"c": fitted.c, "converged": fitted.converged, "out_of_fold": out_of_fold}
+    columns = {
+        **block.model_dump(exclude={"layers"}),
+        "layer": None if layers is None else np.take(block.layers, layers),
+        "head": heads[0] if heads else None,
+        **{name: value.cpu().numpy() for name, value in facts.items() if value is not None},
     }
+    scores = fitted.logits(features).sigmoid().float().cpu().numpy()
+    weights = {name: tensor.cpu().numpy() for name, tensor in fitted.weights.items()}
+    return _table(run, scores, columns), weights
 
 
-def _measure(scores: np.ndarray, opened: _OpenRun) -> dict[str, Any]:
-    validation = opened.splits["validation"]
-    threshold = metrics.best_threshold(scores[:, validation], opened.labels[validation])
+def _folds(run: ProbeRun) -> torch.Tensor:
+    n_folds, seed = run.spec.settings["folds"], run.spec.settings["seed"]
+    fold_of_row = assign_folds(run.rows.filter(split="train")["group"], n_folds, seed)
+    return torch.from_numpy(fold_of_row == np.arange(n_folds)[:, None])
+
+
+def _table(run: ProbeRun, scores: np.ndarray, known: dict[str, Any]) -> pl.DataFrame:
+    """One row a probe: what is `known` of it, its scores, its threshold and its metrics."""
+    labels, validation = run.rows["hallucinated"].to_numpy(), run.places_in("validation")
+    threshold = metrics.best_threshold(scores[:, validation], labels[validation])
     predicted = scores >= threshold[:, None]
     on_validation = predicted[:, validation]
     columns = {"threshold": threshold, "one_class": on_validation.all(1) | ~on_validation.any(1)}
     for split in ("validation", "test"):
-        rows = opened.splits[split]
-        columns[f"{split}_auroc"] = metrics.auroc(scores[:, rows], opened.labels[rows])
-        columns[f"{split}_macro_f1"] = metrics.macro_f1(predicted[:, rows], opened.labels[rows])
-    return columns
+        rows = run.places_in(split)
+        columns[f"{split}_auroc"] = metrics.auroc(scores[:, rows], labels[rows])
+        columns[f"{split}_macro_f1"] = metrics.macro_f1(predicted[:, rows], labels[rows])
+    return pl.DataFrame(dict.fromkeys(schema.METRICS) | known | columns | {"scores": scores})

@@ -2,10 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
 
-from probestack.train.logistic import solve
-from probestack.train.probe import Examples, Fitted, Options, standardise
+from probestack.train.logistic import Sites, solve
+from probestack.train.probe import Examples, Fitted, Options, log_loss, standardise
 
 
 def default_c_values(width: int) -> tuple[float, ...]:
@@ -16,12 +15,13 @@ def default_c_values(width: int) -> tuple[float, ...]:
 def fit(train: Examples, validation: Examples, options: Options) -> Fitted:
     features, mean, gain = standardise(train.features)
     path = sorted(options.c_values or default_c_values(features.shape[2]))
-    solution = solve(features, train.labels, features.new_tensor(path))
+    sites, c_values = Sites.of(features), features.new_tensor(path)
+    solution = solve(sites, train.labels, c_values)
 
     directions = solution.weights * gain  # (site, c, feature), for unscaled features
-    logits = directions @ (validation.features - mean).mT + solution.biases[..., None]
+    held_out = directions @ (validation.features - mean).mT + solution.biases[..., None]
     # Log loss is steadier than a ranking metric, and leaves the probabilities calibrated.
-    best = softplus(logits * (1 - 2 * validation.labels)).sum(-1).argmin(1)
+    best = log_loss(held_out, validation.labels).argmin(1)
     chosen = torch.arange(len(best), device=best.device), best
     direction, bias = directions[chosen], solution.biases[chosen]
 
@@ -33,4 +33,19 @@ def fit(train: Examples, validation: Examples, options: Options) -> Fitted:
         logits=predict,
         c=torch.tensor(path, dtype=torch.float64)[best.cpu()],
         converged=solution.converged[chosen],
+        out_of_fold=None
+        if options.folds is None
+        else _out_of_fold(sites, train.labels, c_values[best], options.folds),
     )
+
+
+def _out_of_fold(sites: Sites, labels: Tensor, c: Tensor, folds: Tensor) -> Tensor:
+    """From zero, and not from the whole fit, which has seen the labels that are held out."""
+    solution = solve(sites, labels, c[:, None].expand(-1, len(folds)), left_out=folds)
+    return ((solution.weights @ sites.features + solution.biases[..., None]) * folds).sum(1)
+
+
+def logits(weights: dict[str, Tensor], raw: Tensor) -> Tensor:
+    # In float64, since the bias cancels the features' means, which may be in the thousands.
+    products = raw.double() @ weights["direction"].double()[..., None]
+    return products[..., 0] + weights["bias"][:, None]

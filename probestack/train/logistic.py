@@ -22,7 +22,7 @@ _ITERATIONS_TO_FULL_CAUTION = 200
 # Dropping solved sites copies the others, so it waits until this share or less is still open.
 _OPEN_SHARE_TO_DROP_AT = 0.7
 
-_Tensors = TypeVar("_Tensors", "_Sites", "_State")
+_Tensors = TypeVar("_Tensors", "Sites", "_State")
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,12 @@ class Solution:
     """(site, c)"""
 
 
-def solve(features: Tensor, labels: Tensor, c_values: Tensor) -> Solution:
-    """`features` are (site, row, feature) and centred; `labels` are 0 or 1; `c_values` ascend."""
-    sites, state = _Sites.of(features), _State.start(features, labels, c_values)
+def solve(
+    sites: "Sites", labels: Tensor, c_values: Tensor, left_out: Tensor | None = None
+) -> Solution:
+    """`labels` are 0 or 1. `c_values` are (c,) or (site, c), and ascend. `left_out` is (c, row):
+    the rows that each of a site's problems does without."""
+    state = _State.start(sites, labels, c_values, left_out)
     parameters = state.parameters.clone()
     converged = torch.zeros_like(parameters[..., 0], dtype=torch.bool)
     for iteration in range(1, _MOST_ITERATIONS + 1):
@@ -66,7 +69,7 @@ def _select(tensors: _Tensors, index: Any) -> _Tensors:
 
 
 @dataclass(frozen=True)
-class _Sites:
+class Sites:
     """The features, and the leading part of each site's Gram matrix X'X."""
 
     numbers: Tensor
@@ -78,7 +81,8 @@ class _Sites:
     """(site, 1, rank), ascending. The least stands in for all the directions left out."""
 
     @classmethod
-    def of(cls, features: Tensor) -> "_Sites":
+    def of(cls, features: Tensor) -> "Sites":
+        """`features` are (site, row, feature), and centred."""
         n_sites, n_rows, width = features.shape
         if width <= 2 * _MOST_EIGENVECTORS:
             values, vectors = _eigen_of_gram(features)
@@ -121,12 +125,19 @@ class _State:
     """The gradient times its preconditioned self: about twice the gap to the optimum."""
 
     @classmethod
-    def start(cls, features: Tensor, labels: Tensor, c_values: Tensor) -> "_State":
-        n_sites, n_rows, width = features.shape
-        parameters, gradient, direction = features.new_zeros(3, n_sites, len(c_values), width + 1)
-        parameters[..., -1] = labels.mean().logit()
-        penalty = (1 / c_values)[:, None].expand(n_sites, -1, -1)
+    def start(
+        cls, sites: Sites, labels: Tensor, c_values: Tensor, left_out: Tensor | None
+    ) -> "_State":
+        n_sites, width, n_rows = sites.features.shape
+        shape = n_sites, c_values.shape[-1], width + 1
+        parameters, gradient, direction = sites.features.new_zeros(3, *shape)
+        kept = labels if left_out is None else torch.where(left_out, torch.nan, labels)
+        parameters[..., -1] = kept.nanmean(-1).logit(eps=1e-6)
+        penalty = (1 / c_values)[..., None].expand(n_sites, -1, -1)
         logits = parameters[..., -1:].repeat(1, 1, n_rows)
+        if left_out is not None:
+            # A row that is infinitely sure of its own label adds no loss, slope or curvature.
+            logits = torch.where(left_out, (2 * labels - 1) * torch.inf, logits)
         return cls(penalty, parameters, logits, gradient, direction, torch.ones_like(penalty))
 
     def is_near_optimum(self, labels: Tensor) -> Tensor:
@@ -142,7 +153,7 @@ def _dot(left: Tensor, right: Tensor) -> Tensor:
     return (left * right).sum(-1, keepdim=True)
 
 
-def _turn(state: _State, sites: _Sites, labels: Tensor) -> Tensor:
+def _turn(state: _State, sites: Sites, labels: Tensor) -> Tensor:
     """Set the gradient and the next direction. Returns each row's curvature."""
     probability = state.logits.sigmoid()
     curvature = torch.addcmul(probability, probability, probability, value=-1)
@@ -162,7 +173,7 @@ def _turn(state: _State, sites: _Sites, labels: Tensor) -> Tensor:
     return curvature
 
 
-def _advance(state: _State, sites: _Sites, curvature: Tensor, caution: float) -> None:
+def _advance(state: _State, sites: Sites, curvature: Tensor, caution: float) -> None:
     """Take a damped Newton step along the direction."""
     weights, bias = state.direction[..., :-1], state.direction[..., -1:]
     change = (weights.contiguous() @ sites.features).add_(bias)

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
+from torch.nn.functional import softplus
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,11 @@ class Examples:
 class Options:
     c_values: tuple[float, ...] | None = None
     seed: int = 0
+    folds: Tensor | None = None
+    """(fold, row): the training rows that each fold holds out."""
+    epochs: int | None = None
+    learning_rate: float | None = None
+    estimator: Any = None
 
 
 @dataclass(frozen=True)
@@ -31,10 +37,17 @@ class Fitted:
     """From raw features (site, row, feature) to (site, row)."""
     c: Tensor | None = None
     converged: Tensor | None = None
+    out_of_fold: Tensor | None = None
+    """(site, row): each training row's logit, from a probe that was fitted without it."""
 
 
 class Fit(Protocol):
     def __call__(self, train: Examples, validation: Examples, options: Options) -> Fitted: ...
+
+
+def log_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    """The mean over the rows, which are the last axis."""
+    return softplus(logits * (1 - 2 * labels)).mean(-1)
 
 
 def standardise(features: Tensor) -> tuple[Tensor, Tensor, Tensor]:

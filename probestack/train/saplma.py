@@ -1,12 +1,12 @@
 """SAPLMA's network (Azaria and Mitchell, 2023), trained for many sites at once."""
 
+from functools import partial
 from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
 
-from probestack.train.probe import Examples, Fitted, Options, standardise
+from probestack.train.probe import Examples, Fitted, Options, log_loss, standardise
 
 HIDDEN_WIDTHS = (256, 128, 64)
 EPOCHS = 5
@@ -32,8 +32,8 @@ def forward(weights: dict[str, Tensor], features: Tensor) -> Tensor:
     return features[..., 0]
 
 
-def _losses(weights: dict[str, Tensor], features: Tensor, labels: Tensor) -> Tensor:
-    return softplus(forward(weights, features) * (1 - 2 * labels)).mean(1)
+def logits(weights: dict[str, Tensor], raw: Tensor) -> Tensor:
+    return forward(weights, (raw - weights["mean"][:, None]) * weights["gain"][:, None])
 
 
 def fit(train: Examples, validation: Examples, options: Options) -> Fitted:
@@ -47,23 +47,22 @@ def fit(train: Examples, validation: Examples, options: Options) -> Fitted:
         for name, tensor in initial_weights(n_sites, width, generator).items()
     }
     weights = {name: tensor.clone().requires_grad_() for name, tensor in best.items()}
-    optimiser = torch.optim.Adam(weights.values(), lr=LEARNING_RATE, fused=True)
+    rate = options.learning_rate or LEARNING_RATE
+    optimiser = torch.optim.Adam(weights.values(), lr=rate, fused=True)
     least_loss = features.new_full((n_sites,), torch.inf)
 
-    for _ in range(EPOCHS):
+    for _ in range(options.epochs or EPOCHS):
         for rows in (
             torch.randperm(n_rows, generator=generator).to(features.device).split(BATCH_ROWS)
         ):
             optimiser.zero_grad()
-            _losses(weights, features[:, rows], train.labels[rows]).sum().backward()
+            log_loss(forward(weights, features[:, rows]), train.labels[rows]).sum().backward()
             optimiser.step()
         with torch.no_grad():
-            loss = _losses(weights, held_out, validation.labels)
+            loss = log_loss(forward(weights, held_out), validation.labels)
             better = (loss < least_loss)[:, None, None]
             best = {name: torch.where(better, weights[name], best[name]) for name in best}
             least_loss = least_loss.fmin(loss)
 
-    return Fitted(
-        weights={**best, "mean": mean[:, 0], "gain": gain[:, 0]},
-        logits=lambda raw: forward(best, (raw - mean) * gain),
-    )
+    saved = {**best, "mean": mean[:, 0], "gain": gain[:, 0]}
+    return Fitted(saved, partial(logits, saved))

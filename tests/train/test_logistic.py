@@ -8,7 +8,7 @@ from sklearn.metrics import log_loss
 from sklearn.preprocessing import StandardScaler
 
 from probestack.train import linear
-from probestack.train.logistic import solve
+from probestack.train.logistic import Sites, solve
 from probestack.train.probe import Examples, Options, standardise
 from tests.support.objective import DEVICE, worst_gap
 
@@ -56,7 +56,7 @@ def test_sites_in_one_batch_do_not_disturb_each_other():
 def test_running_out_of_iterations_is_reported(monkeypatch):
     monkeypatch.setattr("probestack.train.logistic._MOST_ITERATIONS", 3)
     features, labels = (torch.tensor(a).float() for a in make_data("separable", 200, 20))
-    solution = solve(standardise(features[None])[0], labels, torch.tensor([1e-6, 100.0]))
+    solution = solve(Sites.of(standardise(features[None])[0]), labels, torch.tensor([1e-6, 100.0]))
     assert solution.converged.tolist() == [[True, False]]
 
 

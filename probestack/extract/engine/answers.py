@@ -37,7 +37,7 @@ class Answer:
     entropies: list[float] = field(default_factory=list)
     text: str = ""
     finish_reason: str | None = None
-    """`eos`, `stop`, `length` or `given`; None while the answer grows."""
+    """`eos`, `stop`, `length`, `given` or `skipped`; None while the answer grows."""
     provisional: bool = False
     """Whether the newest token may yet turn out to belong to a stop string."""
     _text_lengths: list[int] = field(default_factory=lambda: [0])

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import compress, takewhile
 
 import numpy as np
 import torch
@@ -16,14 +16,19 @@ from probestack.extract.engine.budget import Budget
 from probestack.extract.engine.capture import Sites
 from probestack.extract.engine.positions import EVERY_TOKEN
 
+Activations = dict[tuple[str, str], np.ndarray]
+"""By (component, position): float32 (row or token, layer, *features)."""
+
+Gate = Callable[[Activations], np.ndarray]
+"""From some prompts' `prompt_last` states to whether each is to be left unanswered."""
+
 
 @dataclass(frozen=True)
 class Decoded:
     """Answers and activations, in the order of the requests."""
 
     answers: list[Answer]
-    activations: dict[tuple[str, str], np.ndarray]
-    """By (component, position): float32 (row or token, layer, *features)."""
+    activations: Activations
 
 
 class Decoder:
@@ -34,11 +39,22 @@ class Decoder:
         self.sites = sites
         self.rule = rule
         self.budget = budget
+        self.longest_prefix: int | None = None
+        """Keeps the prefix to what later calls share too, where each has only a few requests."""
         self._prefix = Prefix()
+
+    def capturing(self, sites: Sites) -> "Decoder":
+        """Another decoder with the same model."""
+        other = Decoder(self.model, sites, self.rule, self.budget)
+        other.longest_prefix = self.longest_prefix
+        return other
 
     @torch.inference_mode()
     def decode(
-        self, requests: Sequence[Request], on_rows_done: Callable[[int], object] = int
+        self,
+        requests: Sequence[Request],
+        on_rows_done: Callable[[int], object] = int,
+        gate: Gate | None = None,
     ) -> Decoded:
         prefix = self._shared_prefix(requests)
         rows = [
@@ -51,7 +67,10 @@ class Decoder:
         values = torch.empty(len(rows), *batch.capture.values.shape[1:])
 
         while waiting or batch.rows:
-            logits = batch.forward(self._admit(waiting, batch.n_slots - len(batch.rows)))
+            admitted = self._admit(waiting, batch.n_slots - len(batch.rows))
+            logits = batch.forward(admitted)
+            if gate and admitted:
+                self._skip_some(batch, len(admitted), gate)
             self._extend_answers(batch.rows, logits)
             if retired := batch.retire(values):
                 on_rows_done(len(retired))
@@ -62,6 +81,7 @@ class Decoder:
         # Each row keeps its last prompt token, whose logits start the answer.
         columns = zip(*(request.prompt_ids[:-1] for request in requests), strict=False)
         ids = tuple(same[0] for same in takewhile(lambda tokens: len(set(tokens)) == 1, columns))
+        ids = ids[: self.longest_prefix]
         if ids != self._prefix.ids:
             self._prefix = self._read_prefix(ids) if ids else Prefix()
         return self._prefix
@@ -94,6 +114,13 @@ class Decoder:
             admitted.append(waiting.popleft())
         return admitted
 
+    def _skip_some(self, batch: Batch, n_new: int, gate: Gate) -> None:
+        new = slice(len(batch.rows) - n_new, len(batch.rows))
+        states = self.sites.split(batch.capture.newest[new].cpu())
+        verdicts = gate({(name, "prompt_last"): part.numpy() for name, part in states.items()})
+        for row in compress(batch.rows[new], verdicts):
+            row.answer.finish_reason = "skipped"
+
     def _extend_answers(self, rows: Sequence[Row], logits: Tensor) -> None:
         given = torch.tensor([_next_given(row) for row in rows], device=logits.device)
         logits = logits.float()
@@ -114,7 +141,7 @@ class Decoder:
             else:
                 row.answer.finish_reason = "given"
 
-    def _by_site(self, values: Tensor, rows: Sequence[Row]) -> dict[tuple[str, str], np.ndarray]:
+    def _by_site(self, values: Tensor, rows: Sequence[Row]) -> Activations:
         states = dict(zip(self.sites.reductions, values.unbind(1), strict=True))
         if EVERY_TOKEN in self.sites.positions:
             tokens = [state[None] for row in rows for state in row.token_states]

@@ -1,4 +1,4 @@
-"""A query's result as text."""
+"""A polars table as text."""
 
 import json
 from collections.abc import Callable

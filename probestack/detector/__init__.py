@@ -1,0 +1,1 @@
+"""A trained method as a small folder, and its use on new questions."""

@@ -1,0 +1,63 @@
+"""From a probe run to a detector's folder."""
+
+from pathlib import Path
+
+from probestack.detector.folder import Contents, Description
+from probestack.errors import ConfigError, listed
+from probestack.evaluate.evaluation import Study
+from probestack.evaluate.measures import compare_methods
+from probestack.evaluate.methods import main_method
+from probestack.store.files import files_at, path_from
+from probestack.store.reader import current_run
+from probestack.store.snapshot import Snapshot
+from probestack.train.answer_scores import ANSWER_SCORES
+from probestack.train.saved import saved_probes
+from probestack.train.sites import FUSED_EARLY
+
+
+def export_detector(
+    snapshot: Snapshot, out: str, name: str | None = None, method: str | None = None
+) -> Description:
+    """`fused-early` goes along where the run has it, so that decoding can be skipped."""
+    study, files = Study.of(snapshot, current_run(snapshot, name)), files_at(out)
+    method = _chosen(method, list(study.rules), study.run.name)
+    rule, early_rule = study.rules[method], study.rules.get(FUSED_EARLY)
+    rules = {"scores": rule} | ({"early_scores": early_rule} if early_rule else {})
+    inputs = {name for each in rules.values() for name in each.inputs}.difference(ANSWER_SCORES)
+    probes = [
+        part for some in saved_probes(snapshot.manifest, study.run) if (part := some.only(inputs))
+    ]
+    if inputs != {name for some in probes for name in some.group.names}:
+        raise ConfigError(
+            f"The method '{method}' uses a scikit-learn estimator, which only a pickle could "
+            "save; export another method."
+        )
+
+    manifest, folder = snapshot.manifest, snapshot.manifest.model_folder
+    measured = compare_methods({method: rule}, study.trial).drop(
+        "method", "description", "^over.*$"
+    )
+    description = Description(
+        method=method,
+        labels=study.trial.label_set,
+        test_metrics={"rows": len(study.trial.rows)} | measured.row(0, named=True),
+        recipe=manifest.recipe,
+        context_tokens=manifest.model.context_tokens,
+        model_folder=folder
+        and path_from(files.location, Path(snapshot.files.location, folder).resolve()),
+        rule=rule,
+        early_rule=early_rule,
+    )
+    validation = {key: each.scores(study.evidence.values) for key, each in rules.items()}
+    Contents(description, probes, validation | {"labels": study.evidence.labels}).write(files)
+    return description
+
+
+def _chosen(method: str | None, methods: list[str], run: str) -> str:
+    if method is None:
+        return main_method(methods)
+    if (found := {name.lower(): name for name in methods}.get(method.lower())) is None:
+        raise ConfigError(
+            f"The probe run '{run}' has no method '{method}'; choose from {listed(methods, 30)}."
+        )
+    return found

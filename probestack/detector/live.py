@@ -1,0 +1,196 @@
+"""A detector at work: it answers questions and rates answers, through the one decoding loop."""
+
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import polars as pl
+
+from probestack import metrics
+from probestack.config.extract import ModelConfig
+from probestack.detector.folder import Contents, Description
+from probestack.detector.inputs import Contexts, Texts, as_rows
+from probestack.detector.scorers import Scorer, needed_capture
+from probestack.errors import ConfigError, ModelError
+from probestack.extract.limits import require_fit
+from probestack.extract.models import ModelSource, find_model
+from probestack.store.files import files_at
+
+if TYPE_CHECKING:
+    from probestack.extract.answering import Answerer
+
+_ROWS_AT_ONCE = 256
+_JUDGED = {
+    "response": pl.String,
+    "score": pl.Float64,
+    "probability": pl.Float64,
+    "skipped": pl.Boolean,
+}
+
+
+class Detector:
+    """A model with a trained detection method. One thread at a time may use it."""
+
+    def __init__(self, contents: Contents, source: ModelSource, dtype: str | None) -> None:
+        self._description = description = contents.description
+        self._validation, self._source, self._dtype = contents.validation, source, dtype
+        self._scorer = Scorer.of(description.rule, contents.probes)
+        early = description.early_rule
+        self._early = Scorer.of(early, contents.probes) if early else None
+        self.method: str = description.method
+        self.test_metrics: dict[str, Any] = dict(description.test_metrics)
+
+    @classmethod
+    def load(
+        cls,
+        path: str | PathLike[str],
+        *,
+        model: str | PathLike[str] | None = None,
+        dtype: str | None = None,
+    ) -> "Detector":
+        """Open what `probestack export` wrote. The model's weights are loaded at first use.
+
+        Args:
+            path: The detector's folder, or its s3:// URL.
+            model: The model's folder, if it was one and has moved. Any other model is refused.
+            dtype: What the model computes in. By default the same as for training.
+        """
+        contents = Contents.read(path)
+        source = _find_model(contents.description, files_at(path).location, model, dtype)
+        return cls(contents, source, dtype)
+
+    def __repr__(self) -> str:
+        model, auroc = self._description.recipe.model.name, self.test_metrics["auroc"]
+        return f"<Detector {self.method} for {model}, test AUROC {auroc:.3f}>"
+
+    def ask(
+        self,
+        questions: Texts,
+        contexts: Contexts = None,
+        *,
+        max_error: float | None = None,
+        skip_early: bool = False,
+    ) -> pl.DataFrame:
+        """Answer questions, each with the probability that its answer is hallucinated.
+
+        Args:
+            questions: One, or many.
+            contexts: One for all, or one for each.
+            max_error: Abstain from the most suspect answers, so that at most this share of the
+                others were hallucinated on the validation rows.
+            skip_early: Do not decode an answer that `fused-early` expects to be hallucinated.
+
+        Returns:
+            `question`, `response` (null after abstaining), `probability`, `flagged` (by the
+            method's threshold), `abstained` and `skipped`.
+        """
+        if self._description.recipe.prompt.task == "statement":
+            raise ConfigError("This detector was trained on statements; rate some with `score`.")
+        if skip_early and not self._early:
+            raise ConfigError("This detector cannot skip early: its run had no 'fused-early'.")
+        most_allowed = np.inf if max_error is None else self._highest_score(max_error, skip_early)
+        rows = as_rows(questions, contexts, None, need_questions=True)
+        score, skipped = pl.col("score"), pl.col("skipped")
+        abstained = skipped | (score > most_allowed)
+        return self._judge(rows, skip_early).select(
+            question=rows["question"],
+            response=pl.when(~abstained).then("response"),
+            probability="probability",
+            flagged=skipped | (score >= self._scorer.rule.threshold),
+            abstained=abstained,
+            skipped=skipped,
+        )
+
+    def score(self, questions: Texts, responses: Texts, contexts: Contexts = None) -> np.ndarray:
+        """For answers from elsewhere, the probability that each is hallucinated."""
+        has_questions = self._description.recipe.prompt.task != "statement"
+        rows = as_rows(
+            questions, contexts, [None] if responses is None else responses, has_questions
+        )
+        return self._judge(rows, skip_early=False)["probability"].to_numpy(writable=True)
+
+    def _highest_score(self, max_error: float, skip_early: bool) -> float:
+        if not 0 <= max_error <= 1:
+            raise ConfigError(f"Expected max_error as a share from 0 to 1, not {max_error}.")
+        scores, labels = self._validation["scores"], self._validation["labels"]
+        if skip_early and self._early:
+            answered = self._validation["early_scores"] < self._early.rule.threshold
+            scores, labels = scores[answered], labels[answered]
+        levels, _, risks = metrics.risk_coverage(scores, labels)
+        if not len(allowed := np.flatnonzero(risks <= max_error)):
+            raise ConfigError(
+                f"No threshold held the error to {max_error:g} on the validation rows; "
+                f"the least was {risks.min(initial=1):.3f}."
+            )
+        # Halfway to the next score, so that rounding does not decide a validation row's fate.
+        return float(np.append(levels, np.inf)[allowed[-1] : allowed[-1] + 2].mean())
+
+    @cached_property
+    def _answerers(self) -> "dict[bool, Answerer]":
+        """By whether they also capture for the early rule."""
+        from probestack.extract.answering import Answerer
+
+        recipe = self._description.recipe
+        model = recipe.model.model_copy(update={"dtype": self._dtype or recipe.model.dtype})
+        loaded = Answerer.load(self._source, recipe.model_copy(update={"model": model}))
+        loaded.decoder.longest_prefix = loaded.prompter.n_fixed_tokens()
+        scorers = {False: [self._scorer], True: [self._scorer, self._early or self._scorer]}
+        return {
+            early: Answerer(loaded.prompter, loaded.decoder, needed_capture(scorers[early]))
+            for early in scorers
+        }
+
+    def _judge(self, rows: pl.DataFrame, skip_early: bool) -> pl.DataFrame:
+        answerer, description = self._answerers[skip_early], self._description
+        require_fit(rows, answerer.prompter, description.recipe, description.context_tokens)
+        early = self._early if skip_early else None
+        try:
+            parts = [
+                _judge_some(answerer, self._scorer, early, some)
+                for some in rows.iter_slices(_ROWS_AT_ONCE)
+            ]
+        except FloatingPointError:
+            raise ModelError(
+                f"The model {self._source.name} gave infinite or undefined values; "
+                "use a wider dtype, such as float32."
+            ) from None
+        return pl.concat([pl.DataFrame(schema=_JUDGED), *parts])
+
+
+def _judge_some(
+    answerer: "Answerer", scorer: Scorer, early: Scorer | None, rows: pl.DataFrame
+) -> pl.DataFrame:
+    layers = answerer.decoder.sites.layers
+    gate = (lambda states: early.scores(states, layers) >= early.rule.threshold) if early else None
+    decoded = answerer.answer(answerer.prompter.requests(rows), gate=gate)
+    scores = scorer.scores(decoded.activations, layers, decoded.answers)
+    probabilities = scorer.rule.probabilities(scores)
+    skipped = np.array([answer.finish_reason == "skipped" for answer in decoded.answers])
+    if early and skipped.any():
+        probabilities = np.where(skipped, early.scores(decoded.activations, layers), probabilities)
+    responses = [answer.text.strip() for answer in decoded.answers]
+    return pl.DataFrame([responses, scores, probabilities, skipped], _JUDGED, orient="col")
+
+
+def _find_model(
+    description: Description, location: str, given: str | PathLike[str] | None, dtype: str | None
+) -> ModelSource:
+    trained = description.recipe.model
+    if given is None and ModelSource(trained.name, trained.revision).is_folder:
+        given = description.model_folder and Path(location, description.model_folder)
+        if not given or not Path(given).is_dir():
+            raise ModelError(
+                f"The detector's model is a folder, '{trained.name}', which is not where it was; "
+                "give its path as the model."
+            )
+    source = find_model(
+        ModelConfig.parse({"name": str(given or trained.name), "dtype": dtype}), trained
+    )
+    if source.revision != trained.revision:
+        raise ModelError(
+            f"The detector was trained on {trained.name} at {trained.revision[:19]}, and "
+            f"{source.path} is at {source.revision[:19]}; it fits only the same model."
+        )
+    return source

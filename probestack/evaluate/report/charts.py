@@ -1,0 +1,159 @@
+"""The report's charts, as Vega-Lite specifications with their data inside."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import altair as alt
+import numpy as np
+import polars as pl
+
+from probestack import metrics
+from probestack.evaluate.evaluation import Study
+from probestack.evaluate.measures import REFERENCE
+from probestack.evaluate.methods import main_method
+from probestack.train.sites import AFTER_TOKENS, FUSED_EARLY
+
+_DATA = alt.NamedData("rows")
+_MOST_POINTS = 200
+# Okabe and Ito's, which colour-blind readers can tell apart.
+_COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    note: str
+    spec: dict[str, Any]
+
+
+def _chart(title: str, note: str, chart: Any, rows: pl.DataFrame) -> Chart:
+    styled = (
+        chart.configure(font="system-ui, sans-serif", background="transparent")
+        .configure_view(stroke=None)
+        .configure_axis(gridColor="#e8eaed", titleFontWeight="normal")
+        .configure_legend(orient="top", title=None)
+        .configure_header(title=None, labelFontSize=12)
+        .configure_range(category=_COLOURS)
+    )
+    data = rows.with_columns(pl.selectors.float().fill_nan(None).cast(float).round(4)).to_dicts()
+    return Chart(title, note, styled.to_dict(validate=False) | {"datasets": {"rows": data}})
+
+
+def _auroc(field: str = "auroc") -> alt.Y:
+    return alt.Y(f"{field}:Q", title="Test AUROC", scale=alt.Scale(zero=False))
+
+
+def site_charts(probes: pl.DataFrame, kind: str) -> list[Chart]:
+    sites = probes.filter(~pl.col("position").str.starts_with(AFTER_TOKENS), kind=kind)
+    if (sites := sites.drop_nulls("layer")).is_empty():
+        return []
+    heads = sites.drop_nulls("head")
+    return [_layer_curves(sites), *([_head_map(heads)] if len(heads) else [])]
+
+
+def _layer_curves(sites: pl.DataFrame) -> Chart:
+    figures = pl.col("^auroc.*$").get(pl.col("validation_auroc").arg_max())
+    rows = sites.group_by("component", "position", "layer", maintain_order=True).agg(figures)
+    base = alt.Chart(_DATA, width=215, height=170).encode(
+        x=alt.X(
+            "layer:Q", title="Layer", axis=alt.Axis(tickMinStep=1), scale=alt.Scale(nice=False)
+        ),
+        color=alt.Color("component:N", sort=None),
+    )
+    band = base.mark_area(opacity=0.1).encode(y=_auroc("auroc_low"), y2="auroc_high:Q")
+    line = base.mark_line(point=alt.OverlayMarkDef(size=10), strokeWidth=1.5).encode(
+        y=_auroc(), tooltip=["component:N", "layer:Q", "auroc:Q", "auroc_low:Q", "auroc_high:Q"]
+    )
+    chart = (band + line).facet(_by_position(rows), columns=4)
+    note = "With 95% intervals. For attention, each layer's best head on validation rows."
+    return _chart("Layers, by component and position", note, chart, rows)
+
+
+def _head_map(heads: pl.DataFrame) -> Chart:
+    axis = alt.Axis(labelAngle=0, labelOverlap=True, ticks=False, domain=False)
+    cells = alt.Chart(_DATA, width=215, height=150).mark_rect()
+    cells = cells.encode(
+        x=alt.X("layer:O", title="Layer", axis=axis),
+        y=alt.Y("head:O", title="Head", axis=axis),
+        color=alt.Color("auroc:Q", scale=alt.Scale(scheme="viridis")),
+        tooltip=["layer:O", "head:O", "auroc:Q", "auroc_low:Q", "auroc_high:Q"],
+    )
+    rows = heads.select("position", "layer", "head", "^auroc.*$")
+    chart = cells.facet(_by_position(rows), columns=4)
+    note = "Test AUROC. The brightest cell is partly luck; Table 2 chooses on validation rows."
+    return _chart("Attention heads", note, chart, rows)
+
+
+def _by_position(rows: pl.DataFrame) -> alt.Facet:
+    return alt.Facet("position:N", sort=rows["position"].unique(maintain_order=True).to_list())
+
+
+def token_chart(tokens: pl.DataFrame) -> Chart:
+    base = alt.Chart(_DATA, width=420, height=190).encode(
+        x=alt.X("tokens_seen:O", title="Answer tokens seen", axis=alt.Axis(labelAngle=0))
+    )
+    band = base.mark_area(opacity=0.15).encode(y=_auroc("auroc_low"), y2="auroc_high:Q")
+    line = base.mark_line(point=True).encode(y=_auroc(), tooltip=["auroc:Q", "share_complete:Q"])
+    note = "The best layer on validation rows, after the answer's first tokens."
+    return _chart("Stopping early", note, band + line, tokens)
+
+
+def method_charts(study: Study) -> list[Chart]:
+    shown = dict.fromkeys([main_method(list(study.rules)), REFERENCE, "PE", FUSED_EARLY])
+    labels, roc, calibration, risk = study.trial.labels, {}, {}, {}
+    for name in filter(study.rules.__contains__, shown):
+        scores = study.rules[name].scores(study.trial.values)
+        roc[name] = metrics.roc_curve(scores, labels)
+        probabilities = study.rules[name].probabilities(scores)
+        calibration[name] = metrics.calibration_bins(probabilities, labels)[:2]
+        risk[name] = metrics.risk_coverage(scores, labels)[1:]
+    mean = labels.mean()
+    return [
+        _curves("ROC", roc, "Right answers flagged", "Hallucinations flagged", (0, 1)),
+        _curves(
+            "Calibration", calibration, "Probability given", "Share hallucinated", (0, 1), True
+        ),
+        _curves("Risk and coverage", risk, "Answers kept", "Hallucinated among them", (mean, mean)),
+    ]
+
+
+def _curves(
+    title: str,
+    curves: dict[str, tuple[np.ndarray, np.ndarray]],
+    x_title: str,
+    y_title: str,
+    guide: tuple[float, float],
+    points: bool = False,
+) -> Chart:
+    """`guide` is the height of the dashed line at each end."""
+    rows = pl.concat(
+        pl.DataFrame({"method": name, "x": x, "y": y})[_thinned(len(x))].with_row_index("step")
+        for name, (x, y) in curves.items()
+    )
+    unit: dict[str, Any] = {"scale": alt.Scale(domain=[0, 1]), "axis": alt.Axis(format="%", tickCount=5)}
+    axes = alt.X("x:Q", title=x_title, **unit), alt.Y("y:Q", title=y_title, **unit)
+    ends = alt.InlineData([{"x": x, "y": float(y)} for x, y in enumerate(guide)])
+    dashed = alt.Chart(ends).mark_line(color="#9aa0a6", strokeDash=[4, 4], strokeWidth=1)
+    lines = alt.Chart(_DATA, width=250, height=250).mark_line(point=points, strokeWidth=1.8)
+    lines = lines.encode(
+        *axes,
+        color=alt.Color("method:N", scale=alt.Scale(domain=list(curves))),
+        order="step:Q",
+        tooltip=["method:N", alt.Tooltip("x:Q", title=x_title), alt.Tooltip("y:Q", title=y_title)],
+    )
+    return _chart(title, "", dashed.encode(*axes) + lines, rows)
+
+
+def _thinned(n_points: int) -> np.ndarray:
+    return np.unique(np.linspace(0, n_points - 1, _MOST_POINTS).round().astype(int))
+
+
+def transfer_chart(cells: pl.DataFrame) -> Chart:
+    base = alt.Chart(_DATA, width=alt.Step(130), height=alt.Step(44)).encode(
+        x=alt.X("tested_on:N", title="Tested on", sort=None, axis=alt.Axis(labelAngle=-20)),
+        y=alt.Y("trained_on:N", title="Trained on", sort=None),
+    )
+    colour = alt.Color("auroc:Q", scale=alt.Scale(range=["#f1f6fb", "#7db8e0"]), legend=None)
+    figures = base.mark_text(fontSize=14).encode(text=alt.Text("auroc:Q", format=".3f"))
+    chart = base.mark_rect(stroke="white").encode(color=colour) + figures
+    return _chart("Transfer", "Test AUROC, between stores of one model.", chart, cells)

@@ -1,0 +1,98 @@
+"""The tables that only the report has: across stores, and across label sets."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import combinations, product
+
+import polars as pl
+
+from probestack.errors import DataError
+from probestack.evaluate.evaluation import Evaluation, Study, study_of
+from probestack.evaluate.measures import compare_methods
+from probestack.evaluate.methods import main_method
+from probestack.evaluate.table import Cell, Table
+from probestack.evaluate.tables import AUROC
+from probestack.store.labels import label_set_names
+from probestack.store.snapshot import Snapshot
+
+
+def overview(evaluations: Mapping[str, Evaluation]) -> Table:
+    """The paper's first table: methods by stores."""
+    parts = [
+        each.methods.select("method", pl.selectors.starts_with("auroc").name.suffix(f"_{number}"))
+        for number, each in enumerate(evaluations.values(), 1)
+    ]
+    data, columns = parts[0], dict[str, Cell](Method="{method}")
+    for part in parts[1:]:
+        data = data.join(part, "method", "full", coalesce=True, maintain_order="left_right")
+    for n, (title, evaluation) in enumerate(evaluations.items(), 1):
+        figures = f"{{auroc_{n}:.3f}} ({{auroc_low_{n}:.3f}} to {{auroc_high_{n}:.3f}})"
+        columns[f"{n}. {title}, '{evaluation.labels}'"] = figures
+    return Table("overview", "Methods by stores: test AUROC with 95% intervals", data, columns)
+
+
+def transfer(evaluations: Mapping[str, Evaluation]) -> Table | None:
+    """Each store's main method on each store of its model. None if no two share a model."""
+    rows = []
+    for (source, trained), (target, tested) in product(evaluations.items(), repeat=2):
+        study, other = study_of(trained), study_of(tested).snapshot
+        if study.snapshot.manifest.recipe.model.revision != other.manifest.recipe.model.revision:
+            continue
+        # No test question may be left that was not trained on.
+        with suppress(DataError):
+            if source != target:
+                study = Study.of(study.snapshot, study.run, tested.labels, other)
+            name = main_method(list(study.rules))
+            measured = compare_methods({name: study.rules[name]}, study.trial)
+            facts = {"labels": tested.labels, "rows": len(study.trial.rows)}
+            figures = measured.select("method", "^auroc.*$").row(0, named=True)
+            rows.append({"trained_on": source, "tested_on": target} | facts | figures)
+    if len(rows) == len(evaluations):
+        return None
+    names = "trained_on", "tested_on", "labels", "rows", "method"
+    columns = {name.capitalize().replace("_", " "): f"{{{name}}}" for name in names}
+    note = "Questions that were trained on are left out."
+    return Table("transfer", "Transfer: test AUROC", pl.DataFrame(rows), columns | AUROC, note)
+
+
+def label_agreement(snapshot: Snapshot) -> Table | None:
+    verdicts = {
+        name: snapshot.labelled(name).select("hallucinated").collect().to_series()
+        for name in label_set_names(snapshot.files)
+    }
+    if len(verdicts) < 2:
+        return None
+    data = pl.concat(
+        _agreement(verdicts[first], verdicts[second]).select(
+            pl.lit(first).alias("first"), pl.lit(second).alias("second"), pl.all()
+        )
+        for first, second in combinations(verdicts, 2)
+    )
+    columns = {
+        "First": "{first}",
+        "Second": "{second}",
+        "Rows": "{rows:,}",
+        "Agree": "{agreement:.1%}",
+        "Cohen's kappa": "{kappa:.3f}",
+        "Only the first says hallucinated": "{only_first:,}",
+        "Only the second": "{only_second:,}",
+    }
+    note = "Over the rows of all splits that have both verdicts."
+    return Table("labels", "Agreement between label sets", data, columns, note)
+
+
+def _agreement(first: pl.Series, second: pl.Series) -> pl.DataFrame:
+    a, b = pl.col("a"), pl.col("b")
+    agreement = (a == b).mean()
+    by_chance = a.mean() * b.mean() + (~a).mean() * (~b).mean()
+    return (
+        pl.DataFrame({"a": first, "b": second})
+        .drop_nulls()
+        .select(
+            rows=pl.len(),
+            agreement=agreement,
+            kappa=((agreement - by_chance) / (1 - by_chance)).fill_nan(None),
+            only_first=(a & ~b).sum(),
+            only_second=(b & ~a).sum(),
+        )
+    )

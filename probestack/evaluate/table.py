@@ -1,0 +1,89 @@
+"""A titled table, and the forms that it is written in."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import polars as pl
+
+from probestack.formats import as_csv
+from probestack.text_table import printable, text_table
+
+Cell = str | Callable[[Mapping[str, Any]], str]
+"""A function of a row, or a format string of its columns, which is empty where one is null."""
+
+_LATEX_NAMES = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    # After a row's end, a bracket or a star would be read as an option of the line break.
+    "[": "{[}",
+    "*": "{*}",
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    """Of its files."""
+    title: str
+    data: pl.DataFrame
+    """Unrounded, as the CSV has it."""
+    columns: Mapping[str, Cell]
+    note: str = ""
+
+    @cached_property
+    def rows(self) -> list[list[str]]:
+        rows = self.data.iter_rows(named=True)
+        return [[_cell(cell, row) for cell in self.columns.values()] for row in rows]
+
+    def text(self) -> str:
+        grid = text_table(list(self.columns), self.rows)
+        return "\n".join(filter(None, [printable(self.title), self.note, grid]))
+
+    def markdown(self) -> str:
+        header, *rows = ([*map(markdown_text, row)] for row in (self.columns, *self.rows))
+        lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
+        return "\n".join([f"**{markdown_text(self.title)}**", "", *lines, ""])
+
+    def latex(self) -> str:
+        """It needs the package booktabs."""
+        header, *rows = (
+            " & ".join(map(_latex_text, r)) + r" \\" for r in (self.columns, *self.rows)
+        )
+        lines = [
+            r"\begin{table}",
+            rf"\caption{{{_latex_text(self.title)}}}",
+            rf"\begin{{tabular}}{{{'l' * len(self.columns)}}}",
+            *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
+            r"\end{tabular}",
+            r"\end{table}",
+        ]
+        return "\n".join(lines) + "\n"
+
+    def files(self) -> dict[str, str]:
+        """By suffix."""
+        return {"csv": as_csv(self.data), "md": self.markdown(), "tex": self.latex()}
+
+
+def _cell(cell: Cell, row: Mapping[str, Any]) -> str:
+    if callable(cell):
+        return cell(row)
+    lacking = any(row[name] is None for name in re.findall(r"\{(\w+)", cell))
+    return "" if lacking else cell.format_map(row)
+
+
+def markdown_text(text: str) -> str:
+    return re.sub(r"[\\`*_{}\[\]<>|&~$]", r"\\\g<0>", printable(text))
+
+
+def _latex_text(text: str) -> str:
+    special = r"[\\~^<>|\[*&%$#_{}]"
+    return re.sub(
+        special, lambda found: _LATEX_NAMES.get(found[0], "\\" + found[0]), printable(text)
+    )

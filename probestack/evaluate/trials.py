@@ -1,0 +1,93 @@
+"""The test rows that a run is tried on: its own, under any labels, or another store's."""
+
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from probestack.errors import DataError, ProbestackWarning, listed
+from probestack.store import schema
+from probestack.store.runs import ProbeRun
+from probestack.store.snapshot import Snapshot
+from probestack.train.answer_scores import answer_scores
+from probestack.train.features import is_captured, store_reader
+from probestack.train.rules import Values, at_rows
+from probestack.train.saved import saved_probes
+
+_VERDICT = ["hallucinated", "abstained"]
+
+
+@dataclass(frozen=True)
+class Trial:
+    snapshot: Snapshot
+    """The store that the rows are in."""
+    label_set: str
+    all_rows: pl.DataFrame
+    """Of every split, with or without a verdict."""
+    rows: pl.DataFrame
+    """The test rows with a verdict."""
+    values: Values
+    """For `rows`."""
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        return self.rows["hallucinated"].to_numpy()
+
+    @cached_property
+    def groups(self) -> np.ndarray:
+        return self.rows["group"].to_numpy()
+
+    def samples(self) -> pl.DataFrame:
+        """All that the store holds of `rows`, but for the prompts' tokens."""
+        stored = self.snapshot.samples.drop("prompt_ids", "group", "split")
+        keys = self.rows.lazy().select(*schema.ANSWER_KEY, "group", "split", "hallucinated")
+        return keys.join(stored, schema.ANSWER_KEY, "left", maintain_order="left").collect()
+
+
+def own_trial(snapshot: Snapshot, run: ProbeRun, values: Values, labels: str | None) -> Trial:
+    """Other labels change the verdicts that the saved scores are held against, and no more."""
+    all_rows = run.all_rows.with_columns(
+        place=pl.when(pl.col("hallucinated").is_not_null()).then(pl.cum_count("hallucinated") - 1)
+    )
+    if labels not in (None, run.spec.labels):
+        verdicts = snapshot.labelled(labels).select(*schema.ANSWER_KEY, *_VERDICT).collect()
+        all_rows = all_rows.filter(pl.col("store").is_null()).drop(_VERDICT)
+        all_rows = all_rows.join(verdicts, schema.ANSWER_KEY, "left", maintain_order="left")
+    rows = all_rows.filter(split="test").drop_nulls(["place", "hallucinated"])
+    _require_both_classes(rows, f"The probe run '{run.name}'", "add test questions and train again")
+    tested = at_rows(values, rows["place"].to_numpy())
+    return Trial(snapshot, labels or run.spec.labels, all_rows, rows, tested)
+
+
+def transfer_trial(snapshot: Snapshot, run: ProbeRun, other: Snapshot, labels: str | None) -> Trial:
+    """The other store's test rows, without the questions that the run trained or chose on."""
+    other.require_model_of(snapshot)
+    labels = labels or other.labels_like(run.spec.labels)
+    columns = *schema.ANSWER_KEY, "group", "split", *_VERDICT, *schema.TOKEN_SCORES
+    stored = other.labelled(labels).select(columns).with_row_index("place").collect()
+    seen = run.rows.filter(pl.col("split") != "test")
+    all_rows = stored.filter(split="test").join(seen, "group", "anti", maintain_order="left")
+    rows = all_rows.drop_nulls("hallucinated")
+    subject = f"Without the questions that were trained on, the store {other.files.location}"
+    _require_both_classes(rows, subject, "test on a store with other questions")
+
+    read, values, lacking = store_reader(other, rows["place"].to_numpy()), answer_scores(rows), {}
+    for probes in saved_probes(snapshot.manifest, run):
+        if is_captured(block := probes.group.block, other.manifest.recipe.capture):
+            values |= probes.values(read)
+        else:
+            lacking[f"{block.component}/{block.position}"] = True
+    if lacking:
+        message = f"The store {other.files.location} lacks layers of {listed(lacking)}."
+        warnings.warn(message, ProbestackWarning, stacklevel=3)
+    return Trial(other, labels, all_rows, rows, values)
+
+
+def _require_both_classes(rows: pl.DataFrame, subject: str, remedy: str) -> None:
+    if (verdicts := rows["hallucinated"]).n_unique() < 2:
+        raise DataError(
+            f"{subject} has {len(verdicts):,} test rows, {verdicts.sum():,} of them "
+            f"hallucinated, and AUROC needs both classes; {remedy}."
+        )

@@ -1,0 +1,64 @@
+"""An evaluation in a few sentences, with whatever should make a reader wary."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from probestack import metrics
+from probestack.evaluate.measures import REFERENCE
+from probestack.evaluate.methods import main_method
+from probestack.evaluate.trials import Trial
+from probestack.train.rules import Rule
+
+_FEW_OF_A_CLASS = 30
+_POOR_CALIBRATION = 0.1
+
+
+def interval_text(row: Mapping[str, Any], name: str, sign: str = "") -> str:
+    low, high = row[f"{name}_low"], row[f"{name}_high"]
+    return "" if low is None else f"{low:{sign}.3f} to {high:{sign}.3f}"
+
+
+def verdict(methods: pl.DataFrame, rules: Mapping[str, Rule], trial: Trial) -> list[str]:
+    rows = {row["method"]: row for row in methods.iter_rows(named=True)}
+    name = main_method(list(rules))
+    main, labels = rows[name], trial.labels
+    sentences = [
+        f"'{name}' has an AUROC of {main['auroc']:.3f} ({interval_text(main, 'auroc')}) on "
+        f"{len(labels):,} test answers, of which {labels.mean():.0%} are hallucinated by the "
+        f"labels '{trial.label_set}'."
+    ]
+    if name != REFERENCE and REFERENCE in rows:
+        sentences.append(_against_reference(main))
+    _, coverage, risk = metrics.risk_coverage(rules[name].scores(trial.values), labels)
+    half = np.searchsorted(coverage, 0.5)
+    sentences.append(
+        f"Of the {coverage[half]:.0%} that it trusts most, {risk[half]:.0%} are hallucinated."
+    )
+    return [*sentences, *_cautions(main, rows["length"], labels)]
+
+
+def _against_reference(row: Mapping[str, Any]) -> str:
+    if row["over_ma_low"] > 0:
+        relation = "is better than"
+    else:
+        relation = "is worse than" if row["over_ma_high"] < 0 else "cannot be told from"
+    return (
+        f"It {relation} {REFERENCE}, the best single layer: {row['over_ma']:+.3f} "
+        f"({interval_text(row, 'over_ma', '+')})."
+    )
+
+
+def _cautions(
+    main: Mapping[str, Any], length: Mapping[str, Any], labels: np.ndarray
+) -> Iterator[str]:
+    if (n_rarer := min(labels.sum(), (~labels).sum())) < _FEW_OF_A_CLASS:
+        yield f"Caution: the rarer class has only {n_rarer} of the test answers."
+    if main["auroc_low"] <= 0.5:
+        yield "Caution: it is not shown to be better than chance."
+    elif (by_length := max(length["auroc"], 1 - length["auroc"])) >= main["auroc_low"]:
+        yield f"Caution: the answer's length alone reaches {by_length:.3f}, so may be all it sees."
+    if main["calibration_error"] > _POOR_CALIBRATION:
+        yield f"Caution: its probabilities are off by {main['calibration_error']:.2f} on average."

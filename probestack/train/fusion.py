@@ -1,0 +1,73 @@
+"""The fused detectors: a logistic regression over pools of linear probes and the answer's scores.
+
+It is fitted on the training rows, where each probe's score comes from a fold that left the row
+out. So it never sees a score that was fitted to its label. Validation rows only calibrate it.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from probestack.metrics import best_threshold
+from probestack.store.runs import OUT_OF_FOLD_FILE, ProbeRun
+from probestack.store.snapshot import Snapshot
+from probestack.train.answer_scores import run_answer_scores
+from probestack.train.rules import Rule, Values, at_rows, fit_logit, logits_of
+from probestack.train.sites import FUSED, feeds, named_scores
+
+SHARE_POOLED = 0.1
+
+
+def fuse(snapshot: Snapshot, run: ProbeRun, kind: str) -> tuple[Rule, np.ndarray]:
+    """The rule, and its score for each of the run's rows."""
+    labels = run.rows["hallucinated"].to_numpy()
+    train, validation = run.places_in("train"), run.places_in("validation")
+    of_answers = run_answer_scores(snapshot, run) if kind == FUSED else {}
+    values, out_of_fold = dict(of_answers), dict(at_rows(of_answers, train))
+    pools: dict[tuple[str, str], list[str]] = {}
+    for number, block in enumerate(run.spec.blocks):
+        if feeds(block, kind):
+            values |= (scores := named_scores(run.block_scores(number)))
+            out_of_fold |= named_scores(run.block_scores(number, OUT_OF_FOLD_FILE))
+            pools.setdefault((block.component, block.position), []).extend(scores)
+
+    best = [best_share(pool, out_of_fold, labels[train]) for pool in pools.values()]
+    weights = stack([*best, *([name] for name in of_answers)], out_of_fold, labels[train])
+    n_probes = sum(map(len, best))
+    read = f"and {len(of_answers)} answer scores" if of_answers else "of the prompt alone"
+    description = f"{n_probes:,} probe{'s' * (n_probes > 1)} {read}"
+    rule = _calibrated(description, weights, at_rows(values, validation), labels[validation])
+    return rule, rule.scores(values)
+
+
+def best_share(
+    pool: Sequence[str], out_of_fold: Values, labels: np.ndarray, share: float = SHARE_POOLED
+) -> list[str]:
+    """The probes of least log loss."""
+    losses = np.logaddexp(0, logits_of(pool, out_of_fold) * (1 - 2 * labels)).mean(1)
+    return [pool[index] for index in np.sort(losses.argsort()[: max(1, round(share * len(pool)))])]
+
+
+def stack(
+    pools: Sequence[Sequence[str]], out_of_fold: Values, labels: np.ndarray
+) -> dict[str, float]:
+    """Each input's weight. The members of a pool share one, since they say much the same."""
+    means = np.array([logits_of(pool, out_of_fold).mean(0) for pool in pools])
+    weights, _ = fit_logit(means, labels)
+    return {name: w / len(pool) for pool, w in zip(pools, weights, strict=True) for name in pool}
+
+
+def _calibrated(
+    description: str, weights: dict[str, float], values: Values, labels: np.ndarray
+) -> Rule:
+    """The probes fitted on all the training rows are a little surer than those of the folds."""
+    raw = np.array(list(weights.values()))
+    (slope,), bias = fit_logit((raw @ logits_of(list(weights), values))[None], labels)
+    rule = Rule(
+        description=description,
+        inputs=tuple(weights),
+        combine="stack",
+        weights=tuple(slope * raw),
+        bias=bias,
+    )
+    return rule.model_copy(update={"threshold": float(best_threshold(rule.scores(values), labels))})
