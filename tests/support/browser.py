@@ -39,7 +39,9 @@ def chromium(profile):
 def open_report(browser, path):
     """Waits for the charts. Returns the addresses that the page asked for."""
     browser.get(path.as_uri())
-    WebDriverWait(browser, 60).until(lambda _: browser.find_elements("css selector", "[data-drawn]"))
+    WebDriverWait(browser, 60).until(
+        lambda _: browser.find_elements("css selector", "[data-drawn]")
+    )
     events = (json.loads(entry["message"])["message"] for entry in browser.get_log("performance"))
     return {
         event["params"]["request"]["url"]

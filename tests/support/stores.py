@@ -10,6 +10,7 @@ from probestack.config.experiment import Cell, DatasetConfig
 from probestack.config.extract import ExtractConfig, ModelConfig
 from probestack.extract.own_labels import label_extraction
 from probestack.extract.plan import plan_extraction
+from probestack.extract.verdicts import store_verdicts
 from probestack.extract.worker import extract_shard
 from probestack.store.snapshot import Snapshot
 
@@ -97,3 +98,14 @@ def write_experiment(folder, model, text, n_rows=245):
     rows.drop("response").write_csv(folder / "sums.csv")
     (folder / "experiment.toml").write_text(text.format(model=model))
     return folder / "experiment.toml"
+
+
+def saved_scores(store, name):
+    """In the order of the samples. `name` is such as `fused` or `linear/mlp/last/1`."""
+    site = "concat_ws('/', kind, component, position, layer, head)"
+    saved = store.sql(f"select id, score from predictions where {site} = '{name}'")
+    return store.samples().join(saved, "id", maintain_order="left")["score"].to_numpy()
+
+
+def relabel(store, name, change):
+    store_verdicts(Snapshot.open(store), change(open_store(store).samples()), name)

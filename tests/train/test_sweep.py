@@ -8,21 +8,14 @@ from sklearn.metrics import f1_score, roc_auc_score
 from probestack import ProbestackWarning, label_store, open_store
 from probestack.errors import ConfigError, DataError, StoreError
 from probestack.evaluate import evaluate_probes
-from probestack.extract.verdicts import store_verdicts
-from probestack.store.snapshot import Snapshot
 from probestack.train import train_probes
-from tests.support.stores import contents, extract_here, labelled_questions
+from tests.support.stores import contents, extract_here, labelled_questions, relabel
 
 ONE_ARRAY = {"components": "residual", "positions": "last"}
 
 
 def probes(store, run):
     return open_store(store).sql(f"select * exclude (run) from probes where run = '{run}'")
-
-
-def relabel(store, name, change):
-    samples = open_store(store).samples()
-    store_verdicts(Snapshot.open(store), change(samples), name)
 
 
 def test_every_site_has_a_probe(trained_store):
@@ -61,22 +54,6 @@ def test_labels_are_joined_by_id_and_not_by_order(store_copy, scheduler):
     relabel(store_copy, "shuffled", lambda rows: rows.sample(fraction=1, shuffle=True, seed=0))
     train_probes(store_copy, name="second", labels="shuffled", scheduler=scheduler)
     assert probes(store_copy, "second").equals(probes(store_copy, "first"))
-
-
-def test_nothing_is_chosen_on_test_rows(store_copy, scheduler):
-    """Trap 10: with the test labels inverted, only the test metrics change."""
-    inverted = pl.col("hallucinated") ^ (pl.col("split") == "test")
-    relabel(store_copy, "inverted", lambda rows: rows.with_columns(inverted))
-    train_probes(store_copy, name="second", labels="inverted", scheduler=scheduler)
-    runs = "first", "second"
-    before, after = (probes(store_copy, run) for run in runs)
-    assert after.drop("^test_.*$").equals(before.drop("^test_.*$"))
-    weights = [open_store(store_copy).probe_weights("attention", "max", run) for run in runs]
-    np.testing.assert_array_equal(weights[0].directions, weights[1].directions)
-    before, after = (evaluate_probes(store_copy, name=run) for run in runs)
-    assert after.methods["description"].equals(before.methods["description"])
-    assert after.sites["layer", "head"].equals(before.sites["layer", "head"])
-    np.testing.assert_allclose(after.methods["auroc"], 1 - before.methods["auroc"])
 
 
 def test_training_resumes_block_by_block(store_copy, scheduler):

@@ -130,7 +130,10 @@ def _curves(
         pl.DataFrame({"method": name, "x": x, "y": y})[_thinned(len(x))].with_row_index("step")
         for name, (x, y) in curves.items()
     )
-    unit: dict[str, Any] = {"scale": alt.Scale(domain=[0, 1]), "axis": alt.Axis(format="%", tickCount=5)}
+    unit: dict[str, Any] = {
+        "scale": alt.Scale(domain=[0, 1]),
+        "axis": alt.Axis(format="%", tickCount=5),
+    }
     axes = alt.X("x:Q", title=x_title, **unit), alt.Y("y:Q", title=y_title, **unit)
     ends = alt.InlineData([{"x": x, "y": float(y)} for x, y in enumerate(guide)])
     dashed = alt.Chart(ends).mark_line(color="#9aa0a6", strokeDash=[4, 4], strokeWidth=1)
