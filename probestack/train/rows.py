@@ -15,7 +15,10 @@ from probestack.store.where import matching_rows
 
 
 def select_rows(snapshots: Sequence[Snapshot], labels: str, config: TrainConfig) -> pl.DataFrame:
-    """The rows that meet the condition, store by store. Only the first store gives test rows."""
+    """The rows that meet the condition, store by store. Only the first store gives test rows.
+
+    No store's test question is trained on, so that the run can be tested on any of them.
+    """
     own, *others = snapshots
     parts = [_rows_of(own, labels, config).drop(schema.TOKEN_SCORES)]
     for number, other in enumerate(others):

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import polars as pl
 import pytest
+from scipy.special import logit
 
 from probestack import Detector, ProbestackError, open_store
 from probestack.detector.export import export_detector
@@ -123,12 +124,10 @@ def test_a_skipped_question_is_not_decoded(made, monkeypatch):
 def test_no_questions_an_empty_answer_and_a_context(made):
     assert made.detector.ask([]).schema == made.detector.ask("Why?").schema
     assert made.detector.score([], []).shape == (0,)
-    alone, beside = (
-        made.detector.score("Why?", ""),
-        made.detector.score(["Why?"] * 2, ["", ""], [None, "So."]),
-    )
-    assert beside[0] == pytest.approx(alone[0], abs=1e-3)
-    assert beside[1] != pytest.approx(alone[0], abs=1e-6)
+    alone = logit(made.detector.score("Why?", ""))
+    beside = logit(made.detector.score(["Why?"] * 2, ["", ""], [None, "So."]))
+    assert beside[0] == pytest.approx(alone[0], abs=0.01)
+    assert beside[1] != pytest.approx(alone[0], abs=0.01)
 
 
 @pytest.mark.parametrize(

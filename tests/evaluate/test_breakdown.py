@@ -29,7 +29,7 @@ def test_each_value_has_the_auroc_of_its_rows(trained_store, by, value):
 
 
 @pytest.mark.parametrize(
-    ("by", "n_values"), [("token_logprobs[1]", 4), ("id", 41), ("context", 1), ("hallucinated", 2)]
+    ("by", "n_values"), [("token_logprobs[1]", 4), ("id", 38), ("context", 1), ("hallucinated", 2)]
 )
 def test_any_column_gives_a_short_table_of_all_rows(trained_store, by, n_values):
     evaluation = evaluate_probes(trained_store, by=by)

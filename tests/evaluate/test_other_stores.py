@@ -80,25 +80,18 @@ def test_several_stores_train_one_probe_which_then_needs_only_the_first(
     shutil.rmtree(store_copy / "probes")
     train_probes([store_copy, other], c_values=[0.1], scheduler=scheduler, **ONE_ARRAY)
     stores = open_store(store_copy), open_store(other)
-    tested = stores[0].samples("split = 'test'")["question"].to_list()
-    used = (pl.col("split") == "train") & ~pl.col("question").is_in(tested)
+    tested, tested_elsewhere = (s.samples("split = 'test'")["question"].to_list() for s in stores)
+    used = (pl.col("split") == "train") & ~pl.col("question").is_in(tested + tested_elsewhere)
     plain = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, tol=1e-8)).fit(
         np.concatenate([store.activations("residual", "last", 1, where=used) for store in stores]),
         pl.concat(store.samples(used)["hallucinated"] for store in stores),
     )
     expected = expit(plain.decision_function(stores[0].activations("residual", "last", 1)))
     shutil.rmtree(other)
-    found = (
-        stores[0]
-        .samples()
-        .join(
-            stores[0].sql("select id, score from predictions where kind = 'linear' and layer = 1"),
-            "id",
-            "left",
-            maintain_order="left",
-        )
-    )
-    np.testing.assert_allclose(found["score"], expected, atol=5e-3)
+    found = stores[0].sql("select id, score from predictions where kind = 'linear' and layer = 1")
+    rows = stores[0].samples().with_columns(expected=expected).join(found, "id")
+    assert len(rows) > 200
+    np.testing.assert_allclose(rows["score"], rows["expected"], atol=5e-3)
     evaluation = evaluate_probes(store_copy)
     assert evaluation.statistics.filter(split="test")["rows"].item() == len(tested)
     assert auroc_of(evaluation, "fused") > 0.7

@@ -57,7 +57,7 @@ def test_it_loads_nothing_and_logs_no_error(page, folder):
     requested = {url for url in page.requested if not url.startswith("data:")}
     assert requested == {(folder / "report.html").as_uri()}
     assert page.get_log("browser") == []
-    assert str(folder) not in page.page_source
+    assert str(folder) not in (folder / "report.html").read_text()
 
 
 def test_markup_in_questions_and_answers_is_text(page):

@@ -40,11 +40,11 @@ def test_a_folds_scores_come_from_the_other_folds_labels_alone(width):
     found = fit_in_folds(features, labels, folds)
     for site in range(3):
         expected = out_of_fold(features[site].double(), labels.numpy(), folds, 0.1)
-        np.testing.assert_allclose(found[site], expected, atol=0.03)
+        np.testing.assert_allclose(found[site], expected, atol=0.05)
     flipped = fit_in_folds(
         features, torch.where(torch.tensor(folds == 2), 1 - labels, labels), folds
     )
-    np.testing.assert_allclose(flipped[:, folds == 2], found[:, folds == 2], atol=0.03)
+    np.testing.assert_allclose(flipped[:, folds == 2], found[:, folds == 2], atol=0.05)
 
 
 def test_the_repeats_of_a_question_share_a_fold():

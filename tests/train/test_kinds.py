@@ -13,7 +13,7 @@ from probestack import Detector, ProbestackWarning, open_store
 from probestack.detector.export import export_detector
 from probestack.errors import ConfigError
 from probestack.evaluate import evaluate_probes
-from probestack.store.snapshot import Snapshot
+from probestack.store.reader import snapshot_of
 from probestack.train import train_probes
 from tests.support.plain import load_plain, plain_pass
 from tests.support.stores import contents, extract_here, labelled_questions, saved_scores
@@ -70,14 +70,14 @@ def test_an_estimator_gives_what_it_gives_by_itself(store):
 
 def test_saved_weights_give_the_saved_scores_and_estimators_are_left_out(store):
     with pytest.warns(ProbestackWarning, match="Left out SVC, RandomForestClassifier"):
-        applied = evaluate_probes(store, on=store.location).probes
+        applied = evaluate_probes(store, on=store).probes
     expected = evaluate_probes(store).probes.filter(pl.col("kind").is_in([*SAVED_KINDS, "linear"]))
     np.testing.assert_allclose(applied["auroc"], expected["auroc"], atol=0.01)
 
 
 @pytest.mark.parametrize("kind", SAVED_KINDS)
 def test_each_kind_works_as_a_live_detector(store, tmp_path, kind):
-    rule = export_detector(Snapshot.open(store.location), str(tmp_path), method=kind).rule
+    rule = export_detector(snapshot_of(store), str(tmp_path), method=kind).rule
     rows = store.samples()[:20]
     found = Detector.load(tmp_path).score(rows["question"], rows["response"])
     np.testing.assert_allclose(found, saved_scores(store, rule.inputs[0])[:20], atol=2e-3)
@@ -85,7 +85,7 @@ def test_each_kind_works_as_a_live_detector(store, tmp_path, kind):
 
 def test_an_estimator_cannot_be_exported(store, tmp_path):
     with pytest.raises(ConfigError, match="only a pickle could save"):
-        export_detector(Snapshot.open(store.location), str(tmp_path), method="svc")
+        export_detector(snapshot_of(store), str(tmp_path), method="svc")
     assert not contents(tmp_path)
 
 
