@@ -4,13 +4,17 @@ import numpy as np
 import polars as pl
 import pytest
 from scipy.stats import bernoulli
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score, roc_auc_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 from probestack import open_store
 from probestack.errors import DataError, StoreError
 from probestack.evaluate import evaluate_probes
 from probestack.evaluate.evidence import Evidence
 from probestack.evaluate.methods import METHODS
+from probestack.evaluate.tables import tables_of
 from probestack.extract.verdicts import store_verdicts
 from probestack.store.snapshot import Snapshot
 from probestack.train import train_probes
@@ -37,8 +41,8 @@ def test_methods_equal_their_definitions(trained_store):
         "MV": votes,
     }
     found = {row["method"]: row for row in evaluate_probes(store).methods.to_dicts()}
-    assert list(found) == list(expected)
-    for name, row in found.items():
+    for name in expected:
+        row = found[name]
         assert row["auroc"] == pytest.approx(roc_auc_score(test["hallucinated"], expected[name]))
         assert row["auroc_low"] < row["auroc"] < row["auroc_high"]
     assert found["MV"]["macro_f1"] == pytest.approx(
@@ -46,24 +50,31 @@ def test_methods_equal_their_definitions(trained_store):
     )
     assert found["LP"]["macro_f1"] == pytest.approx(layers["test_macro_f1"][2])
     assert found["MA"]["auroc"] > 0.7
+    gain = found["MC"]["auroc"] - found["MA"]["auroc"]
+    assert found["MC"]["over_ma"] == pytest.approx(gain)
+    assert found["MC"]["over_ma_low"] <= gain <= found["MC"]["over_ma_high"]
 
 
 def test_one_class_probes_are_left_out_and_a_tied_vote_means_hallucinated():
     probes = pl.DataFrame(
         {
+            "name": ["0", "1", "2"],
             "kind": "linear",
+            "component": "residual",
+            "position": "last",
+            "head": None,
             "layer": [0, 1, 2],
             "one_class": [False, False, True],
             "threshold": 0.5,
             "validation_macro_f1": [0.4, 0.45, 0.9],
-            "scores": [[0.9, 0.2], [0.3, 0.4], [0.01, 0.01]],
         }
     )
-    evidence = Evidence(pl.DataFrame(), np.arange(2), np.array([True, False]), probes, "linear", 2)
+    values = dict(zip("012", np.array([[0.9, 0.2], [0.3, 0.4], [0.01, 0.01]]), strict=True))
+    evidence = Evidence(values, np.array([True, False]), probes, "linear", 2, fused={})
     vote = METHODS["MV"](evidence)
-    assert (vote.scores >= vote.threshold).tolist() == [True, False]
-    assert METHODS["MA"](evidence).scores.tolist() == [0.3, 0.4]
-    assert METHODS["MC"](evidence).scores.tolist() == [0.9, 0.2]
+    assert (vote.scores(values) >= vote.threshold).tolist() == [True, False]
+    assert METHODS["MA"](evidence).scores(values).tolist() == [0.3, 0.4]
+    assert METHODS["MC"](evidence).scores(values).tolist() == [0.9, 0.2]
     assert METHODS["NLP"](evidence) is None
 
 
@@ -82,6 +93,23 @@ def test_the_table_of_sites(trained_store):
         assert row["mean_macro_f1"] == pytest.approx(probes["test_macro_f1"].mean())
 
 
+def test_the_table_of_tokens_seen_reads_each_answer_so_far(trained_store):
+    store, table = open_store(trained_store), evaluate_probes(trained_store).tokens
+    assert table["tokens_seen"].to_list() == [0, 1, 2, 4]
+    samples = store.samples()
+    labels, lengths = samples["hallucinated"], samples["response_ids"].list.len().to_numpy()
+    train, test = (samples["split"] == split for split in ("train", "test"))
+    for row in table[1:].to_dicts():
+        seen, layer = row["tokens_seen"], row["layer"]
+        places = lengths.cumsum() - lengths + np.minimum(lengths, seen) - 1
+        features = store.activations("residual", "tokens", layer)[places]
+        c = store.sql(f"select c from probes where (position, layer) = ('token_{seen}', {layer})")
+        plain = make_pipeline(StandardScaler(), LogisticRegression(C=c.item(), tol=1e-8))
+        scores = plain.fit(features[train], labels.filter(train)).decision_function(features[test])
+        assert row["auroc"] == pytest.approx(roc_auc_score(labels.filter(test), scores), abs=0.01)
+        assert row["share_complete"] == (lengths[test] <= seen).mean()
+
+
 def test_rows_without_a_verdict_are_counted_and_every_table_names_its_labels(store_copy, scheduler):
     samples = open_store(store_copy).samples()
     store_verdicts(Snapshot.open(store_copy), samples[7:], "partial")
@@ -90,8 +118,8 @@ def test_rows_without_a_verdict_are_counted_and_every_table_names_its_labels(sto
     totals = evaluation.statistics.sum().row(0, named=True)
     assert (totals["rows"], totals["no_verdict"]) == (240, 7)
     assert totals["hallucinated"] == samples[7:]["hallucinated"].sum()
-    assert evaluation.methods["method"].to_list() == ["PE"]
-    assert str(evaluation).count("labels 'partial'") == 3
+    assert not {"LP", "MA"} & set(evaluation.methods["method"])
+    assert all("labels 'partial'" in table.title for table in tables_of(evaluation))
 
 
 def test_a_run_without_test_rows_or_an_unknown_one_is_explained(store_copy, scheduler):

@@ -50,9 +50,19 @@ def test_models_by_data_sets_as_one_flow(experiment, tmp_path):
     ]
     assert [len(evaluation.sites) for evaluation in evaluations] == [3, 3, 1, 1]
     assert evaluations[1].statistics.filter(split="test")["rows"].item() == 30
-    assert evaluations[3].methods["method"].to_list() == ["PE", "LP", "NLP", "MA", "MC", "MV"]
-    wait_until(lambda: len(task_runs_under(tmp_path / "out")) == 10 + 4 * 5, seconds=60)
+    assert {"MA", "fused"} <= set(evaluations[3].methods["method"])
+    wait_until(lambda: len(task_runs_under(tmp_path / "out")) == 10 + 4 * 5 + 1, seconds=60)
     assert task_runs_under(tmp_path / "out").count("shard 00002") == 2
+
+
+def test_the_report_is_written_and_its_summary_attached_to_the_run(experiment, tmp_path):
+    (evaluation,) = run_experiment(experiment)
+    auroc = f"{evaluation.methods.filter(method='fused')['auroc'].item():.3f}"
+    assert f"has an AUROC of {auroc}" in (tmp_path / "out/report.html").read_text()
+    with get_client(sync_client=True) as client:
+        (run,) = (run for run in client.read_flow_runs() if run.name == str(tmp_path / "out"))
+        (summary,) = (found for found in client.read_artifacts() if found.flow_run_id == run.id)
+    assert f"| fused | {auroc} |" in summary.data
 
 
 def test_a_second_run_needs_no_worker_and_writes_nothing(experiment, tmp_path):

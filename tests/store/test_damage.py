@@ -91,7 +91,7 @@ def test_damage_is_found_and_mended(store, intact, tiny_model, scheduler, kind, 
     if (kind, damage) == ("commit", "deleted"):
         assert not read_everything(store).finished
     elif (kind, damage) == ("block record", "deleted"):
-        with pytest.raises(StoreError, match="lacks 1 of its 2 blocks"):
+        with pytest.raises(StoreError, match="lacks 1 of its 3 blocks"):
             read_everything(store)
     elif kind == "array metadata" or (kind, damage) == ("plan", "deleted"):
         assert_same_rows(store, intact)

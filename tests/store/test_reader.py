@@ -136,7 +136,7 @@ def test_sql_joins_the_tables(store):
         "select name, count(*) from labels join samples using (id, draw) group by all order by 1"
     )
     assert counts.rows() == [("given", 240), ("match", 240), ("rouge1", 240)]
-    assert store.sql("select count(*) from predictions").item() == 73 * 240
+    assert store.sql("select count(*) from predictions").item() == 84 * 240
     wrong = store.sql("select count(*) from SAMPLES where hallucinated", labels="match").item()
     assert wrong == store.samples(labels="match")["hallucinated"].sum() == 240
 

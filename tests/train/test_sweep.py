@@ -21,10 +21,12 @@ def probes(store, run):
 def test_every_site_has_a_probe(trained_store):
     counts = probes(trained_store, "first").group_by("kind", "component").len()
     assert set(counts.iter_rows()) == {
-        ("linear", "residual", 3 * 4),
+        ("linear", "residual", 3 * (4 + 3)),  # also after 1, 2 and 4 tokens
         ("linear", "mlp", 3 * 4),
         ("linear", "attention", 3 * 4 * 4),
         ("saplma", "residual", 1),
+        ("fused", None, 1),
+        ("fused-early", None, 1),
     }
 
 
@@ -58,9 +60,9 @@ def test_labels_are_joined_by_id_and_not_by_order(store_copy, scheduler):
 
 def test_training_resumes_block_by_block(store_copy, scheduler):
     expected = probes(store_copy, "first")
-    for lost in store_copy.glob("probes/first/0000[35].json"):
+    for lost in store_copy.glob("probes/first/000[01][37].json"):
         lost.unlink()
-    with pytest.raises(StoreError, match="lacks 2 of its 13 blocks"):
+    with pytest.raises(StoreError, match="lacks 4 of its 18 blocks"):
         evaluate_probes(store_copy)
     kept = {path: data for path, data in contents(store_copy).items() if "/00004" in str(path)}
     train_probes(store_copy, name="first", scheduler=scheduler)
@@ -111,7 +113,7 @@ def test_a_condition_another_split_and_another_kind(store_copy, scheduler):
     joined = store.samples().join(used, "id")
     assert joined["input"].struct["topic"].to_list() == ["odd"] * 120
     assert (joined["split"] != joined["split_right"]).any()
-    assert probes(store_copy, "odd")["kind"].to_list() == ["saplma"] * 6 + ["linear"]
+    assert probes(store_copy, "odd")["kind"].to_list() == ["saplma"] * 6 + ["linear", "fused"]
 
 
 def test_activations_never_pass_through_the_scheduler(store_copy, scheduler):
