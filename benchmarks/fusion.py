@@ -22,12 +22,11 @@ from probestack.metrics import auroc
 from probestack.store.runs import OUT_OF_FOLD_FILE, find_run, finished_run
 from probestack.store.snapshot import Snapshot
 from probestack.text_table import text_table
-from probestack.train.answer_scores import ANSWER_SCORES
-from probestack.train.fusion import SHARE_POOLED, best_share, stack
+from probestack.train.fusion import FUSED_SCORES, SHARE_POOLED, best_share, stack
 from probestack.train.rules import Values, at_rows, fit_logit, logits_of
 from probestack.train.sites import FUSED, feeds, named_scores
 
-OF_ANSWERS = [[name] for name in ANSWER_SCORES]
+OF_ANSWERS = [[name] for name in FUSED_SCORES]
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Scores:
     def of(cls, snapshot: Snapshot, name: str | None) -> "Scores":
         run = finished_run(snapshot.files, name)
         values, train = run_values(snapshot, run), run.places_in("train")
-        out_of_fold, pools = at_rows({name: values[name] for name in ANSWER_SCORES}, train), {}
+        out_of_fold, pools = at_rows({name: values[name] for name in FUSED_SCORES}, train), {}
         for number, block in enumerate(run.spec.blocks):
             if feeds(block, FUSED):
                 out_of_fold |= (scores := named_scores(run.block_scores(number, OUT_OF_FOLD_FILE)))
@@ -71,12 +70,14 @@ def pooled(scores: Scores, share: float) -> np.ndarray:
 
 
 def without_answer_pooling(scores: Scores) -> np.ndarray:
-    return scores.stacked([pool for pool in scores.best() if "/answer_" not in pool[0]] + OF_ANSWERS)
+    return scores.stacked(
+        [pool for pool in scores.best() if "/answer_" not in pool[0]] + OF_ANSWERS
+    )
 
 
 def greedy(scores: Scores, n_sites: int = 20) -> np.ndarray:
     """Adds the probe that, beyond what is chosen, most follows the errors that are left."""
-    names, chosen = [name for pool in scores.pools for name in pool], list(ANSWER_SCORES)
+    names, chosen = [name for pool in scores.pools for name in pool], list(FUSED_SCORES)
     candidates = logits_of(names, scores.out_of_fold)
     for _ in range(n_sites):
         inputs = logits_of(chosen, scores.out_of_fold)
@@ -121,7 +122,9 @@ WAYS: dict[str, Callable[[Scores], np.ndarray]] = {
 def aurocs_in(store: str, name: str | None) -> dict[str, float]:
     snapshot = Snapshot.open(store)
     scores = Scores.of(snapshot, name)
-    found = {way: float(auroc(fuse(scores), scores.validation.labels)) for way, fuse in WAYS.items()}
+    found = {
+        way: float(auroc(fuse(scores), scores.validation.labels)) for way, fuse in WAYS.items()
+    }
     if clap := find_run(snapshot.files, "clap"):
         found["CLAP"] = clap.metrics(kind="clap")["validation_auroc"].max()
     return found

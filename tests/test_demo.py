@@ -5,7 +5,9 @@ from tests.support.stores import contents
 
 
 def test_the_demo_prints_the_tables_and_no_flood_of_logs(demo):
-    assert re.findall(r"^(Table \d|PE|LP|NLP|MA|MC|MV|fused) *\.? ", demo.first_run.stdout, re.M) == [
+    assert re.findall(
+        r"^(Table \d|PE|LP|NLP|MA|MC|MV|fused) *\.? ", demo.first_run.stdout, re.M
+    ) == [
         "Table 1",
         *("PE", "LP", "NLP", "MA", "MC", "MV", "fused") * 2,
         "Table 2",

@@ -44,8 +44,10 @@ def test_examples_run(page, demo, prefect_url, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
-        headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.M)
-        assert not anchor or anchor in [title.lower().replace(" ", "-") for title in headings]
+        assert (linked := page.parent / target).is_file()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M)
+            assert anchor in [title.lower().replace(" ", "-") for title in headings]
 
 
 def quoted_in(page):

@@ -53,7 +53,8 @@ def _groups(column: pl.Series) -> pl.DataFrame:
     if column.dtype.is_numeric() and column.n_unique() > _MOST_NUMBERS:
         quartile = (value.rank("min") - 1) * 4 // value.count()
         low, high = (end.over(quartile).round_sig_figs(4) for end in (value.min(), value.max()))
-        rows = rows.with_columns(value=pl.format("{} to {}", low, high))
+        span = pl.when(low < high).then(pl.format("{} to {}", low, high))
+        rows = rows.with_columns(value=span.otherwise(low.cast(pl.String)))
     rows = rows.with_columns(value.cast(pl.String).fill_null("(none)"))
     counts = rows.group_by("value", maintain_order=True).len()
     common = counts.sort("len", descending=True, maintain_order=True)["value"][:_MOST_VALUES]

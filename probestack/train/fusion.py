@@ -16,13 +16,17 @@ from probestack.train.rules import Rule, Values, at_rows, fit_logit, logits_of
 from probestack.train.sites import FUSED, feeds, named_scores
 
 SHARE_POOLED = 0.1
+FUSED_SCORES = ("PE", "LN-PE", "token-entropy", "length")
+"""Not the two probabilities. Among unlikely answers they hardly vary, so the weights fitted to them
+would run wild on a likely one."""
 
 
 def fuse(snapshot: Snapshot, run: ProbeRun, kind: str) -> tuple[Rule, np.ndarray]:
     """The rule, and its score for each of the run's rows."""
     labels = run.rows["hallucinated"].to_numpy()
     train, validation = run.places_in("train"), run.places_in("validation")
-    of_answers = run_answer_scores(snapshot, run) if kind == FUSED else {}
+    every_score = run_answer_scores(snapshot, run)
+    of_answers = {name: every_score[name] for name in FUSED_SCORES if kind == FUSED}
     values, out_of_fold = dict(of_answers), dict(at_rows(of_answers, train))
     pools: dict[tuple[str, str], list[str]] = {}
     for number, block in enumerate(run.spec.blocks):

@@ -76,7 +76,9 @@ def test_stage_by_stage_with_the_model_gone(cli, tiny_model, tmp_path, scheduler
     assert [row["method"] for row in methods[:6]] == ["PE", "LP", "NLP", "MA", "MC", "MV"]
     assert list(methods[0])[:5] == ["method", "auroc", "auroc_low", "auroc_high", "macro_f1"]
     assert "Table 3" in cli("evaluate", store, "--name", "mine")[0]
-    found = cli("query", store, "select distinct layer from probes order by 1 limit 2", "--format", "json")
+    found = cli(
+        "query", store, "select distinct layer from probes order by 1 limit 2", "--format", "json"
+    )
     assert json.loads(found[0]) == [{"layer": 0}, {"layer": 2}]
     assert (
         "Probe run 'mine': linear probes, labels 'my_verdicts', 117 rows" in cli("info", store)[0]

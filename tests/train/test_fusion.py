@@ -73,7 +73,8 @@ def plain_fused(store, kind):
         best = members[: max(1, round(len(members) / 10))]
         columns.append([np.mean(part, axis=0) for part in zip(*best, strict=True)])
     if kind == "fused":
-        columns += [(np.arcsinh(s[train]), np.arcsinh(s)) for s in answer_scores(samples).values()]
+        scores = [s for name, s in answer_scores(samples).items() if "probability" not in name]
+        columns += [(np.arcsinh(s[train]), np.arcsinh(s)) for s in scores]
     unseen, seen = (np.array(part).T for part in zip(*columns, strict=True))
     stack, platt = (make_pipeline(StandardScaler(), LogisticRegression(tol=1e-8)) for _ in "12")
     raw = stack.fit(unseen, labels[train]).decision_function(seen)[:, None]
