@@ -44,7 +44,8 @@ def test_examples_run(page, demo, prefect_url, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
-        assert (linked := page.parent / target).is_file()
+        linked = page.parent / target
+        assert linked.is_file()
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M)
             assert anchor in [title.lower().replace(" ", "-") for title in headings]
