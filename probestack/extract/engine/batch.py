@@ -58,7 +58,7 @@ class Batch:
         self.rows: list[Row] = []
         embeddings = torch.empty(0, dtype=model.dtype, device=model.device)
         self.cache = Cache(sites.architecture, n_slots, n_tokens, like=embeddings)
-        self.capture = Capture(sites, n_slots, model.device)
+        self.capture = Capture(model, sites, n_slots)
 
     def forward(self, new_rows: Sequence[Row]) -> Tensor:
         """Feed each row its newest token and each new row its prompt; return their logits."""
@@ -72,7 +72,7 @@ class Batch:
         )
         ids = [row.answer.ids[-1] for row in continued]
         ids += [token for row in new_rows for token in row.own_prompt]
-        with self.capture.listening(self.model, step):
+        with self.capture.listening(step):
             logits = self.model(
                 input_ids=torch.tensor([ids], device=self.model.device),
                 position_ids=step.positions[None],

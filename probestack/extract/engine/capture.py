@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from probestack.extract.engine.architectures import Architecture
 from probestack.extract.engine.attention import Step
@@ -55,26 +56,29 @@ class Sites:
 class Capture:
     """The running value of every position, for each slot of a batch."""
 
-    def __init__(self, sites: Sites, n_slots: int, device: torch.device) -> None:
-        self.sites = sites
+    def __init__(self, model: PreTrainedModel, sites: Sites, n_slots: int) -> None:
+        self.sites, device = sites, model.device
+        self._modules = {
+            component: [sites.architecture.module(model, component, n) for n in sites.layers]
+            for component in sites.components
+        }
         self.values = torch.empty(n_slots, len(sites.reductions), sites.width, device=device)
         self.newest, self._previous, self.prompt_peak = torch.empty(
             3, n_slots, sites.width, device=device
         )
 
     @contextmanager
-    def listening(self, model: nn.Module, step: Step) -> Iterator[None]:
+    def listening(self, step: Step) -> Iterator[None]:
         """During one forward pass, keep each row's newest state and each new prompt's maximum."""
         self.newest, self._previous = self._previous, self.newest
         newest = self.sites.split(self.newest[: len(step.last_tokens)])
         peaks = self.sites.split(self.prompt_peak[: len(step.prompt_tokens)])
         with ExitStack() as hooks:
-            for component in self.sites.components:
-                for index, layer in enumerate(self.sites.layers):
-                    targets = newest[component][:, index], peaks[component][:, index]
-                    hook = partial(_keep, step, component == "attention", *targets)
-                    module = self.sites.architecture.module(model, component, layer)
-                    hooks.enter_context(module.register_forward_hook(hook))
+            for name, modules in self._modules.items():
+                layers = zip(modules, newest[name].unbind(1), peaks[name].unbind(1), strict=True)
+                for module, *targets in layers:
+                    hook = partial(_keep, step, name == "attention", *targets)
+                    hooks.callback(module.register_forward_hook(hook).remove)
             yield
 
     def start(self, slots: slice, prefix_peak: Tensor | None) -> None:
@@ -112,8 +116,11 @@ def _keep(
     inputs: tuple[Tensor, ...],
     output: Any,
 ) -> None:
-    states = (inputs[0] if reads_input else output).reshape(len(step.slots), *newest.shape[1:])
+    states = (inputs[0] if reads_input else output).reshape(-1, *newest.shape[1:])
+    if not peak.numel():
+        # Without new prompts, every token is its row's newest.
+        newest.copy_(states)
+        return
     newest.copy_(states.index_select(0, step.last_tokens))
-    if len(peak):
-        prompts = states.index_select(0, step.prompt_tokens.flatten())
-        peak.copy_(prompts.unflatten(0, step.prompt_tokens.shape).amax(1))
+    prompts = states.index_select(0, step.prompt_tokens.flatten())
+    peak.copy_(prompts.unflatten(0, step.prompt_tokens.shape).amax(1))
