@@ -27,6 +27,7 @@ def without_detector(detector: probestack.Detector) -> Ask:
     """The same model, prompt and cached prefix. Nothing is captured or scored."""
     live = detector._answerers[False]
     bare = Answerer(live.prompter, live.decoder, needed_capture([]))
+    bare.decoder.longest_prefix = live.prompter.n_fixed_tokens
     return lambda asked: bare.answer(bare.prompter.requests(as_rows(asked, None, None, True)))
 
 

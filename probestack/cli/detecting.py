@@ -28,13 +28,18 @@ def evaluate(
         labels: A label set to hold the scores against, in place of the run's.
         on: Another store of the same model to test on.
         by: A column, or an SQL expression over the samples, to break the AUROC down by.
-        json: Print the table of methods as JSON; with --by, the breakdown.
+        json: Print the table of methods as JSON; with --by, each has its breakdown.
     """
+    import polars as pl
+
     from probestack.evaluate.evaluation import evaluate_probes
     from probestack.formats import as_json
 
     found = evaluate_probes(store, name=name, labels=labels, on=on, by=by)
-    table = found.methods if found.breakdown is None else found.breakdown
+    table = found.methods
+    if found.breakdown is not None:
+        nested = found.breakdown.group_by("method").agg(breakdown=pl.struct(pl.exclude("method")))
+        table = table.join(nested, "method", maintain_order="left")
     sys.stdout.write(as_json(table) if json else f"{found}\n")
 
 

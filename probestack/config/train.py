@@ -1,6 +1,5 @@
 """Which probes are trained, on which rows."""
 
-import re
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat
@@ -10,7 +9,6 @@ from probestack.config.extract import Components, Count, Layers, Positions
 
 
 def _as_probes(value: Any) -> list[Any]:
-    """Commas separate the kinds that stand before any estimator's brackets."""
     items = value if isinstance(value, list | tuple) else [value]
     return [
         part for item in items for part in (_split_kinds(item) if isinstance(item, str) else [item])
@@ -18,7 +16,15 @@ def _as_probes(value: Any) -> list[Any]:
 
 
 def _split_kinds(text: str) -> list[str]:
-    return [part.strip() for part in re.findall(r"[^,(]+(?:\(.*\))?", text, re.S)] or [text]
+    """At the commas outside an estimator's brackets."""
+    parts, depth = [""], 0
+    for character in text:
+        depth += (character == "(") - (character == ")")
+        if character == "," and not depth:
+            parts.append("")
+        else:
+            parts[-1] += character
+    return [part.strip() for part in parts if part.strip()] or [text]
 
 
 class TrainConfig(Settings):

@@ -22,6 +22,11 @@ def export_detector(
     study, files = Study.of(snapshot, current_run(snapshot, name)), files_at(out)
     method = _chosen(method, list(study.rules), study.run.name)
     rule, early_rule = study.rules[method], study.rules.get(FUSED_EARLY)
+    if rule.calibration and rule.calibration[0] <= 0:
+        raise ConfigError(
+            f"On the validation rows, '{method}' does not rise with hallucination, so it would "
+            "flag the wrong answers; export another method."
+        )
     rules = {"scores": rule} | ({"early_scores": early_rule} if early_rule else {})
     inputs = {name for each in rules.values() for name in each.inputs}.difference(ANSWER_SCORES)
     probes = [

@@ -44,17 +44,19 @@ class Contents:
 
     def write(self, files: Files) -> None:
         """The description comes last, so a folder that has one is whole."""
-        if others := [name for name in files.names("") if name != WEIGHTS_FILE]:
-            raise StoreError(
-                f"{files.location} already holds '{others[0]}', and nothing is overwritten; "
-                "export to a new or empty folder."
-            )
         parts = {_VALIDATION: self.validation} | {
             str(number): probes.weights for number, probes in enumerate(self.probes)
         }
         weights = weights_file(
             {f"{part}/{name}": array for part in parts for name, array in parts[part].items()}
         )
+        for name in files.names(""):
+            # These very weights are what an interrupted export leaves.
+            if name != WEIGHTS_FILE or files.read(name) != weights:
+                raise StoreError(
+                    f"{files.location} already holds '{name}', and nothing is overwritten; "
+                    "export to a new or empty folder."
+                )
         files.write(WEIGHTS_FILE, weights)
         rest = {"probes": tuple(p.group for p in self.probes), "weights_sha256": sha256(weights)}
         self.description.model_copy(update=rest).create(files, DESCRIPTION_FILE)

@@ -1,6 +1,7 @@
 """A detector at work: it answers questions and rates answers, through the one decoding loop."""
 
 from functools import cached_property
+from numbers import Real
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -112,17 +113,19 @@ class Detector:
         return self._judge(rows, skip_early=False)["probability"].to_numpy(writable=True)
 
     def _highest_score(self, max_error: float, skip_early: bool) -> float:
-        if not 0 <= max_error <= 1:
-            raise ConfigError(f"Expected max_error as a share from 0 to 1, not {max_error}.")
+        if not (isinstance(max_error, Real) and 0 < max_error <= 1):
+            raise ConfigError(f"Expected max_error as a share from 0 to 1, not {max_error!r}.")
         scores, labels = self._validation["scores"], self._validation["labels"]
         if skip_early and self._early:
             answered = self._validation["early_scores"] < self._early.rule.threshold
             scores, labels = scores[answered], labels[answered]
-        levels, _, risks = metrics.risk_coverage(scores, labels)
-        if not len(allowed := np.flatnonzero(risks <= max_error)):
+        levels, coverage, risks = metrics.risk_coverage(scores, labels)
+        # The least error that each threshold's rows can show: a few right ones prove nothing.
+        shown = np.maximum(risks, 1 / np.rint(coverage * len(labels)))
+        if not len(allowed := np.flatnonzero(shown <= max_error)):
             raise ConfigError(
-                f"No threshold held the error to {max_error:g} on the validation rows; "
-                f"the least was {risks.min(initial=1):.3f}."
+                f"No threshold is shown to hold the error to {max_error:g} on the validation "
+                f"rows; give at least {np.ceil(1000 * shown.min(initial=1)) / 1000:g}."
             )
         # Halfway to the next score, so that rounding does not decide a validation row's fate.
         return float(np.append(levels, np.inf)[allowed[-1] : allowed[-1] + 2].mean())
@@ -135,7 +138,6 @@ class Detector:
         recipe = self._description.recipe
         model = recipe.model.model_copy(update={"dtype": self._dtype or recipe.model.dtype})
         loaded = Answerer.load(self._source, recipe.model_copy(update={"model": model}))
-        loaded.decoder.longest_prefix = loaded.prompter.n_fixed_tokens()
         scorers = {False: [self._scorer], True: [self._scorer, self._early or self._scorer]}
         return {
             early: Answerer(loaded.prompter, loaded.decoder, needed_capture(scorers[early]))
@@ -146,6 +148,9 @@ class Detector:
         answerer, description = self._answerers[skip_early], self._description
         require_fit(rows, answerer.prompter, description.recipe, description.context_tokens)
         early = self._early if skip_early else None
+        # Unless a context is shared, the prefix is kept to what the next call will share too.
+        shared = len(rows) > 1 and rows["context"].n_unique() == 1 and rows["context"][0]
+        answerer.decoder.longest_prefix = None if shared else answerer.prompter.n_fixed_tokens
         try:
             parts = [
                 _judge_some(answerer, self._scorer, early, some)

@@ -51,12 +51,24 @@ def _groups(column: pl.Series) -> pl.DataFrame:
     rows = column.rename("value").to_frame().with_row_index("place").sort("value", nulls_last=True)
     value = pl.col("value")
     if column.dtype.is_numeric() and column.n_unique() > _MOST_NUMBERS:
-        quartile = (value.rank("min") - 1) * 4 // value.count()
-        low, high = (end.over(quartile).round_sig_figs(4) for end in (value.min(), value.max()))
-        span = pl.when(low < high).then(pl.format("{} to {}", low, high))
-        rows = rows.with_columns(value=span.otherwise(low.cast(pl.String)))
+        rows = rows.with_columns(value=_quartiles(rows["value"]))
     rows = rows.with_columns(value.cast(pl.String).fill_null("(none)"))
     counts = rows.group_by("value", maintain_order=True).len()
     common = counts.sort("len", descending=True, maintain_order=True)["value"][:_MOST_VALUES]
     pooled = pl.when(value.is_in(common.to_list())).then(value).otherwise(pl.lit("(others)"))
     return rows.group_by(pooled, maintain_order=True).agg("place")
+
+
+def _quartiles(numbers: pl.Series) -> pl.Series:
+    """For each number, the range of its quartile, in as many digits as keep the four apart."""
+    value = pl.col(numbers.name)
+    quartile = (value.rank("min") - 1) * 4 // value.count()
+    ends = numbers.to_frame().select(
+        low=value.min().over(quartile), high=value.max().over(quartile)
+    )
+    if numbers.dtype.is_float():
+        rounded = ends.select(pl.all().round_sig_figs(4))
+        ends = rounded if rounded.n_unique() == ends.n_unique() else ends
+    low, high = pl.col("low"), pl.col("high")
+    span = pl.when(low < high).then(pl.format("{} to {}", low, high)).otherwise(low.cast(pl.String))
+    return ends.select(span).to_series()

@@ -84,7 +84,7 @@ def majority_vote(evidence: Evidence) -> Rule | None:
         description=f"majority vote of the layers ({len(probes)})",
         inputs=tuple(probes["name"]),
         combine="vote",
-        weights=tuple(probes["threshold"]),
+        cuts=tuple(probes["threshold"]),
         # At the threshold counts as hallucinated, so a tie goes to that class.
         threshold=0.5,
     )

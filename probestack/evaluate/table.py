@@ -71,6 +71,12 @@ class Table:
         return {"csv": as_csv(self.data), "md": self.markdown(), "tex": self.latex()}
 
 
+def bracketed(name: str, sign: str = "") -> str:
+    """The format string of a metric with its interval."""
+    value, low, high = (f"{{{name}{end}:{sign}.3f}}" for end in ("", "_low", "_high"))
+    return f"{value} ({low} to {high})"
+
+
 def _cell(cell: Cell, row: Mapping[str, Any]) -> str:
     if callable(cell):
         return cell(row)

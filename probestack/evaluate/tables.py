@@ -7,7 +7,7 @@ import polars as pl
 
 from probestack.evaluate.measures import REFERENCE
 from probestack.evaluate.methods import main_method, site_text
-from probestack.evaluate.table import Cell, Table
+from probestack.evaluate.table import Cell, Table, bracketed
 from probestack.text_table import printable
 
 if TYPE_CHECKING:
@@ -48,7 +48,8 @@ def tables_of(evaluation: "Evaluation") -> Iterator[Table]:
     labels = f"labels '{evaluation.labels}'"
     yield _methods(evaluation.methods, labels)
     yield _further_metrics(evaluation.methods, labels)
-    yield _sites(evaluation.sites, labels)
+    if len(evaluation.sites):
+        yield _sites(evaluation.sites, labels)
     yield _statistics(evaluation.statistics, labels)
     if evaluation.tokens is not None:
         yield _tokens(evaluation.tokens, labels)
@@ -63,17 +64,12 @@ def tables_of(evaluation: "Evaluation") -> Iterator[Table]:
         )
 
 
-def _bracketed(name: str, sign: str = "") -> str:
-    value, low, high = (f"{{{name}{end}:{sign}.3f}}" for end in ("", "_low", "_high"))
-    return f"{value} ({low} to {high})"
-
-
 def _abbreviated(column: str) -> Cell:
     return lambda row: f"{row[column]} ({_ABBREVIATIONS.get(row[column], '')})".removesuffix(" ()")
 
 
 def _methods(methods: pl.DataFrame, labels: str) -> Table:
-    paired = {f"Against {REFERENCE}, paired": _bracketed("over_ma", "+")}
+    paired = {f"Against {REFERENCE}, paired": bracketed("over_ma", "+")}
     columns = {
         "Method": "{method}",
         **AUROC,
@@ -89,9 +85,9 @@ def _methods(methods: pl.DataFrame, labels: str) -> Table:
 def _further_metrics(methods: pl.DataFrame, labels: str) -> Table:
     columns = {
         "Method": "{method}",
-        "AUPRC": _bracketed("auprc"),
-        "Macro-F1": _bracketed("macro_f1"),
-        "Brier score": _bracketed("brier"),
+        "AUPRC": bracketed("auprc"),
+        "Macro-F1": bracketed("macro_f1"),
+        "Brier score": bracketed("brier"),
         "Calibration error": "{calibration_error:.3f}",
         "Mean risk": "{mean_risk:.3f}",
     }

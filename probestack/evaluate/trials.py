@@ -55,10 +55,23 @@ def own_trial(snapshot: Snapshot, run: ProbeRun, values: Values, labels: str | N
         verdicts = snapshot.labelled(labels).select(*schema.ANSWER_KEY, *_VERDICT).collect()
         all_rows = all_rows.filter(pl.col("store").is_null()).drop(_VERDICT)
         all_rows = all_rows.join(verdicts, schema.ANSWER_KEY, "left", maintain_order="left")
-    rows = all_rows.filter(split="test").drop_nulls(["place", "hallucinated"])
+        all_rows = _without_unscored(all_rows, run)
+    rows = all_rows.filter(split="test").drop_nulls("hallucinated")
     _require_both_classes(rows, f"The probe run '{run.name}'", "add test questions and train again")
     tested = at_rows(values, rows["place"].to_numpy())
     return Trial(snapshot, labels or run.spec.labels, all_rows, rows, tested)
+
+
+def _without_unscored(rows: pl.DataFrame, run: ProbeRun) -> pl.DataFrame:
+    """A run has scores only for the rows that had a verdict in its own labels."""
+    unscored = pl.col("place").is_null() & pl.col("hallucinated").is_not_null()
+    if n_tested := len(rows.filter(unscored, split="test")):
+        message = (
+            f"Left out {n_tested:,} test rows that the run '{run.name}' did not score, since they "
+            f"have no verdict in its labels '{run.spec.labels}'."
+        )
+        warnings.warn(message, ProbestackWarning, stacklevel=4)
+    return rows.filter(~unscored)
 
 
 def transfer_trial(snapshot: Snapshot, run: ProbeRun, other: Snapshot, labels: str | None) -> Trial:

@@ -9,16 +9,12 @@ import polars as pl
 from probestack import metrics
 from probestack.evaluate.measures import REFERENCE
 from probestack.evaluate.methods import main_method
+from probestack.evaluate.table import bracketed
 from probestack.evaluate.trials import Trial
 from probestack.train.rules import Rule
 
-_FEW_OF_A_CLASS = 30
+_FEW = 30
 _POOR_CALIBRATION = 0.1
-
-
-def interval_text(row: Mapping[str, Any], name: str, sign: str = "") -> str:
-    low, high = row[f"{name}_low"], row[f"{name}_high"]
-    return "" if low is None else f"{low:{sign}.3f} to {high:{sign}.3f}"
 
 
 def verdict(methods: pl.DataFrame, rules: Mapping[str, Rule], trial: Trial) -> list[str]:
@@ -26,7 +22,7 @@ def verdict(methods: pl.DataFrame, rules: Mapping[str, Rule], trial: Trial) -> l
     name = main_method(list(rules))
     main, labels = rows[name], trial.labels
     sentences = [
-        f"'{name}' has an AUROC of {main['auroc']:.3f} ({interval_text(main, 'auroc')}) on "
+        f"'{name}' has an AUROC of {bracketed('auroc').format_map(main)} on "
         f"{len(labels):,} test answers, of which {labels.mean():.0%} are hallucinated by the "
         f"labels '{trial.label_set}'."
     ]
@@ -37,7 +33,7 @@ def verdict(methods: pl.DataFrame, rules: Mapping[str, Rule], trial: Trial) -> l
     sentences.append(
         f"Of the {coverage[half]:.0%} that it trusts most, {risk[half]:.0%} are hallucinated."
     )
-    return [*sentences, *_cautions(main, rows["length"], labels)]
+    return [*sentences, *_cautions(main, rows["length"], trial)]
 
 
 def _against_reference(row: Mapping[str, Any]) -> str:
@@ -45,17 +41,15 @@ def _against_reference(row: Mapping[str, Any]) -> str:
         relation = "is better than"
     else:
         relation = "is worse than" if row["over_ma_high"] < 0 else "cannot be told from"
-    return (
-        f"It {relation} {REFERENCE}, the best single layer: {row['over_ma']:+.3f} "
-        f"({interval_text(row, 'over_ma', '+')})."
-    )
+    gain = bracketed("over_ma", "+").format_map(row)
+    return f"It {relation} {REFERENCE}, the best single layer: {gain}."
 
 
-def _cautions(
-    main: Mapping[str, Any], length: Mapping[str, Any], labels: np.ndarray
-) -> Iterator[str]:
-    if (n_rarer := min(labels.sum(), (~labels).sum())) < _FEW_OF_A_CLASS:
+def _cautions(main: Mapping[str, Any], length: Mapping[str, Any], trial: Trial) -> Iterator[str]:
+    if (n_rarer := min(trial.labels.sum(), (~trial.labels).sum())) < _FEW:
         yield f"Caution: the rarer class has only {n_rarer} of the test answers."
+    if (n_questions := len(set(trial.groups))) < min(_FEW, len(trial.groups)):
+        yield f"Caution: the intervals resample questions, and the test has only {n_questions}."
     if main["auroc_low"] <= 0.5:
         yield "Caution: it is not shown to be better than chance."
     elif (by_length := max(length["auroc"], 1 - length["auroc"])) >= main["auroc_low"]:

@@ -94,6 +94,7 @@ class Prompter:
         """What follows an answer for the positions `contrast_yes` and `contrast_no`."""
         return [self.tokenizer.encode(text, add_special_tokens=False) for text in _CONTRAST_ENDINGS]
 
+    @cached_property
     def n_fixed_tokens(self) -> int:
         """How many tokens all prompts begin with."""
         prompts = self.encode([self.text(question) for question in ("Who?", "1")])

@@ -24,7 +24,12 @@ def auroc(scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = N
         )
     with np.errstate(invalid="ignore"):
         areas = wins / (counts[labels].sum(0, float) * counts[~labels].sum(0, float))
-    return areas.reshape(*scores.shape[:-1], -1)[..., 0 if weights is None else slice(None)]
+    return _by_scorer(areas, scores, weights)
+
+
+def _by_scorer(areas: np.ndarray, scores: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    """Shaped as the scorers are, and then by resample if there are weights."""
+    return areas.reshape(scores.shape[:-1] + (() if weights is None else weights.shape[1:]))
 
 
 def _wins(
@@ -73,7 +78,7 @@ def auprc(scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = N
         with np.errstate(invalid="ignore"):
             gains = np.diff(hits, axis=0) * hits[1:] / np.maximum(1, flagged[1:])
             areas.append(gains.sum(0, float) / hits[-1])
-    return np.reshape(areas, (*scores.shape[:-1], -1))[..., 0 if weights is None else slice(None)]
+    return _by_scorer(np.array(areas), scores, weights)
 
 
 def roc_curve(scores: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -102,9 +102,9 @@ class ProbeRun:
     def metrics(self, **wanted: str) -> pl.DataFrame:
         return self._table(METRICS_FILE, schema.METRICS, self.block_numbers(**wanted))
 
-    def predictions(self, **wanted: str) -> pl.DataFrame:
+    def predictions(self) -> pl.DataFrame:
         """One row a probe, in the order of `metrics`."""
-        return self._table(PREDICTIONS_FILE, schema.PREDICTIONS, self.block_numbers(**wanted))
+        return self._table(PREDICTIONS_FILE, schema.PREDICTIONS, self.block_numbers())
 
     def block_metrics(self, number: int) -> pl.DataFrame:
         return self._table(METRICS_FILE, schema.METRICS, [number])

@@ -8,7 +8,7 @@ import polars as pl
 from probestack.errors import StoreError, listed
 from probestack.store import schema
 from probestack.store.labels import label_set_names, read_label_set
-from probestack.store.runs import ProbeRun, all_runs
+from probestack.store.runs import ProbeRun, main_runs
 from probestack.store.snapshot import Snapshot
 
 TABLES = ("samples", "labels", "probes", "predictions")
@@ -75,7 +75,7 @@ def _by_run(
     columns: Mapping[str, pl.DataType],
     table: Callable[[ProbeRun], pl.DataFrame],
 ) -> pl.LazyFrame:
-    return _stacked("run", columns, {run.name: table(run) for run in all_runs(snapshot.files)})
+    return _stacked("run", columns, {run.name: table(run) for run in main_runs(snapshot.files)})
 
 
 def query_tables(query: str, tables: Mapping[str, pl.LazyFrame], setup: str = "") -> pl.DataFrame:

@@ -9,7 +9,6 @@ import polars as pl
 import torch
 
 from probestack import metrics
-from probestack.splits import assign_folds
 from probestack.store import schema
 from probestack.store.runs import RULE_FILE, WEIGHTS_FILE, Block, ProbeRun, find_run, weights_file
 from probestack.store.snapshot import Snapshot
@@ -17,6 +16,7 @@ from probestack.train.features import Read, batches, block_features, store_reade
 from probestack.train.fusion import fuse
 from probestack.train.kinds import kind_of
 from probestack.train.probe import Examples, Options
+from probestack.train.rows import training_folds
 from probestack.train.sites import FUSED, feeds, site_shape
 
 
@@ -76,13 +76,7 @@ def _train_layers(
         Examples(features[:, rows].contiguous(), labels[rows])
         for rows in map(run.places_in, ("train", "validation"))
     )
-    settings = run.spec.settings
-    options = Options(
-        **{key: settings[key] for key in ("c_values", "seed", "epochs", "learning_rate")},
-        folds=_folds(run).to(device) if settings["fuse"] and feeds(block, FUSED) else None,
-        estimator=estimator,
-    )
-    fitted = kind_of(block.kind).fit(train, validation, options)
+    fitted = kind_of(block.kind).fit(train, validation, _options(run, block, estimator, device))
 
     shape = site_shape(opened.snapshot.manifest, block)
     layers, *heads = np.indices(shape).reshape(len(shape), -1) if shape else [None]
@@ -99,10 +93,14 @@ def _train_layers(
     return _table(run, scores, columns), weights
 
 
-def _folds(run: ProbeRun) -> torch.Tensor:
-    n_folds, seed = run.spec.settings["folds"], run.spec.settings["seed"]
-    fold_of_row = assign_folds(run.rows.filter(split="train")["group"], n_folds, seed)
-    return torch.from_numpy(fold_of_row == np.arange(n_folds)[:, None])
+def _options(run: ProbeRun, block: Block, estimator: Any, device: torch.device) -> Options:
+    settings, folds = run.spec.settings, None
+    if Block(kind=FUSED) in run.spec.blocks and feeds(block, FUSED):
+        folds = torch.from_numpy(training_folds(run.rows, settings)).to(device)
+    # A baseline that was not asked for stays as its paper has it.
+    tuning = ("c_values", "epochs", "learning_rate") if block.kind in run.kinds else ()
+    chosen = {key: settings[key] for key in ("seed", *tuning)}
+    return Options(**chosen, folds=folds, estimator=estimator)
 
 
 def _table(run: ProbeRun, scores: np.ndarray, known: dict[str, Any]) -> pl.DataFrame:

@@ -3,7 +3,7 @@
 It saves no weights, since that would take a pickle.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -12,36 +12,49 @@ from torch import Tensor
 
 from probestack.errors import ConfigError, first_line
 from probestack.train.probe import Examples, Fitted, Options, standardise
+from probestack.train.rules import fit_logit
 
 
 def fit(train: Examples, validation: Examples, options: Options) -> Fitted:
     features, mean, gain = standardise(train.features)
-    labels = train.labels.cpu().numpy().astype(int)
-    fitted = [_fit_one(site, labels, options) for site in features.cpu().numpy()]
+
+    def scaled(raw: Tensor) -> np.ndarray:
+        return ((raw - mean) * gain).cpu().numpy()
+
+    labels, held_labels = (rows.labels.cpu().numpy().astype(int) for rows in (train, validation))
+    pairs = zip(features.cpu().numpy(), scaled(validation.features), strict=True)
+    try:
+        fitted = [_fit_one(site, labels, held, held_labels, options) for site, held in pairs]
+    except (ValueError, TypeError) as error:
+        raise ConfigError(
+            f"The probe {type(options.estimator).__name__} cannot be fitted: {first_line(error)}."
+        ) from None
 
     def predict(raw: Tensor) -> Tensor:
-        sites = ((raw - mean) * gain).cpu().numpy()
-        return torch.stack([_logits(*pair) for pair in zip(fitted, sites, strict=True)])
+        sites = zip(fitted, scaled(raw), strict=True)
+        return torch.stack([logits(site) for logits, site in sites]).float()
 
     return Fitted({}, predict)
 
 
-def _fit_one(features: np.ndarray, labels: np.ndarray, options: Options) -> Any:
+def _fit_one(
+    features: np.ndarray,
+    labels: np.ndarray,
+    held_features: np.ndarray,
+    held_labels: np.ndarray,
+    options: Options,
+) -> Callable[[np.ndarray], Tensor]:
+    """The function from features to logits."""
     estimator = clone(options.estimator)
     unseeded = {
         name: options.seed
         for name, value in estimator.get_params().items()
         if name.endswith("random_state") and value is None
     }
-    try:
-        return estimator.set_params(**unseeded).fit(features, labels)
-    except (ValueError, TypeError) as error:
-        raise ConfigError(
-            f"The probe {type(estimator).__name__} cannot be fitted: {first_line(error)}."
-        ) from None
-
-
-def _logits(estimator: Any, features: np.ndarray) -> Tensor:
+    estimator.set_params(**unseeded).fit(features, labels)
     if hasattr(estimator, "predict_proba"):
-        return torch.from_numpy(estimator.predict_proba(features)[:, 1]).logit(eps=1e-7).float()
-    return torch.from_numpy(estimator.decision_function(features)).float()
+        # Some, such as nearest neighbours, find fault with their settings only now.
+        estimator.predict_proba(held_features[:1])
+        return lambda rows: torch.tensor(estimator.predict_proba(rows)[:, 1]).logit(eps=1e-7)
+    (slope,), bias = fit_logit(estimator.decision_function(held_features)[None], held_labels)
+    return lambda rows: torch.tensor(slope * estimator.decision_function(rows) + bias)

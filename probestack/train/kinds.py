@@ -2,6 +2,7 @@
 
 import ast
 import pkgutil
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -64,7 +65,9 @@ def resolve_kinds(asked: Sequence[Any]) -> dict[str, Any]:
 
 
 def describe_estimator(estimator: Any) -> str:
-    return " ".join(estimator.__repr__(N_CHAR_MAX=10**6).split())
+    """The same in every process, so without the addresses that functions are printed with."""
+    parameters = ", ".join(f"{name}={value!r}" for name, value in estimator.get_params().items())
+    return re.sub(r" at 0x[0-9a-f]+", "", f"{type(estimator).__name__}({parameters})")
 
 
 def _build(text: str) -> Any:

@@ -1,14 +1,16 @@
 """The rows that a run trains, chooses and tests on."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import polars as pl
 
+from probestack.config.data import SPLITS
 from probestack.config.train import TrainConfig
 from probestack.errors import DataError
 from probestack.progress import note
-from probestack.splits import assign_splits
+from probestack.splits import assign_folds, assign_splits
 from probestack.store import schema
 from probestack.store.snapshot import Snapshot
 from probestack.store.where import matching_rows
@@ -22,9 +24,10 @@ def select_rows(snapshots: Sequence[Snapshot], labels: str, config: TrainConfig)
     own, *others = snapshots
     parts = [_rows_of(own, labels, config).drop(schema.TOKEN_SCORES)]
     for number, other in enumerate(others):
-        rows = _rows_of(other, config.labels or other.labels_like(labels), config)
-        parts.append(rows.with_columns(store=pl.lit(number)))
-    rows = _without_test_questions(pl.concat(parts, how="diagonal"))
+        if (theirs := config.labels or other.labels_like(labels)) != labels:
+            note(f"{other.files.location} has no labels '{labels}'; using its '{theirs}'.")
+        parts.append(_rows_of(other, theirs, config).with_columns(store=pl.lit(number)))
+    rows = _without_overlap(pl.concat(parts, how="diagonal"))
     rows = pl.concat([pl.DataFrame(schema=schema.RUN_ROWS), rows], how="diagonal")
     rows = rows.filter(pl.col("store").is_null() | (pl.col("split") != "test")).drop("context")
     for split in ("train", "validation"):
@@ -49,22 +52,35 @@ def _rows_of(snapshot: Snapshot, labels: str, config: TrainConfig) -> pl.DataFra
     return rows.with_columns(split=assign_splits(rows["group"], seed=config.resplit_seed))
 
 
+def training_folds(rows: pl.DataFrame, settings: Mapping[str, Any]) -> np.ndarray:
+    """(fold, training row): whether the fold leaves the row out."""
+    folds = assign_folds(rows.filter(split="train")["group"], settings["folds"], settings["seed"])
+    return folds == np.arange(settings["folds"])[:, None]
+
+
+def can_fold(rows: pl.DataFrame, settings: Mapping[str, Any]) -> bool:
+    """Whether every fold leaves both classes to fit on."""
+    rows = rows.drop_nulls("hallucinated")
+    labels = rows.filter(split="train")["hallucinated"]
+    return all(labels.filter(~fold).n_unique() == 2 for fold in training_folds(rows, settings))
+
+
 def shuffled(rows: pl.DataFrame, seed: Sequence[int]) -> pl.DataFrame:
     """The verdicts change places within each split, so that nothing is left to be learnt."""
     verdicts = rows["hallucinated"]
     source = np.arange(len(rows))
-    for number, split in enumerate(("train", "validation", "test")):
+    for number, split in enumerate(SPLITS):
         places = np.flatnonzero((rows["split"] == split) & verdicts.is_not_null())
         source[places] = np.random.default_rng([*map(abs, seed), number]).permutation(places)
     return rows.with_columns(verdicts[source])
 
 
-def _without_test_questions(rows: pl.DataFrame) -> pl.DataFrame:
+def _without_overlap(rows: pl.DataFrame) -> pl.DataFrame:
     """Given splits may overlap, and a question may have moved between them as the store grew."""
-    in_test = pl.col("split") == "test"
-    kept = rows.filter(in_test | ~in_test.any().over("group", "context"))
+    stage = pl.col("split").cast(pl.Enum(SPLITS)).to_physical()
+    kept = rows.filter(stage == stage.max().over("group", "context"))
     if n_dropped := len(rows) - len(kept):
-        note(f"Left out {n_dropped:,} train and validation rows whose question is also in test.")
+        note(f"Left out {n_dropped:,} rows whose question is also in validation or test.")
     return kept
 
 

@@ -23,7 +23,9 @@ class Rule(Fields):
     inputs: tuple[str, ...]
     combine: Literal["only", "surest", "vote", "stack"] = "only"
     weights: tuple[float, ...] = ()
-    """By input: its threshold in a vote, or its weight in a stack."""
+    """Of a stack's inputs."""
+    cuts: tuple[float, ...] = ()
+    """In a vote, each input's own threshold."""
     bias: float = 0
     threshold: float = 0.5
     """A score at or above it means hallucinated."""
@@ -35,7 +37,7 @@ class Rule(Fields):
             return sigmoid(self.weights @ logits_of(self.inputs, values) + self.bias)
         matrix = np.array([values[name] for name in self.inputs], np.float64)
         if self.combine == "vote":
-            return (matrix >= np.array(self.weights)[:, None]).mean(0)
+            return (matrix >= np.array(self.cuts)[:, None]).mean(0)
         # The probability furthest from a half is the one of least entropy.
         return np.take_along_axis(matrix, np.abs(matrix - 0.5).argmax(0, keepdims=True), 0)[0]
 

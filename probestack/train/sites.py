@@ -50,15 +50,20 @@ def plan_blocks(manifest: Manifest, config: TrainConfig) -> tuple[Block, ...]:
     if "residual" in components and "last" in positions and kind_of(kinds[0]).reads != "site":
         blocks += _cut("linear", "residual", "last", layers)
     for kind in kinds:
-        arrays = _arrays(kind, components, positions, manifest.recipe.decoding.max_new_tokens)
+        # Only that kind is followed token by token.
+        follows = TOKENS in positions and kind == kinds[0] and kind_of(kind).reads == "site"
+        n_tokens = manifest.recipe.decoding.max_new_tokens if follows else 0
+        arrays = _arrays(kind, components, positions, n_tokens)
         blocks += [block for array in arrays for block in _cut(kind, *array, layers)]
+    fusions = [
+        Block(kind=kind) for kind in (FUSED, FUSED_EARLY) if config.fuse and "linear" in kinds
+    ]
     if "residual" in components and "last" in positions and n_layers - 1 in layers:
         blocks += [
             Block(kind=kind, component="residual", position="last", layers=(n_layers - 1,))
             for kind in _BASELINE_KINDS
             if kind not in {block.kind for block in blocks}
         ]
-    fusions = [Block(kind=kind) for kind in (FUSED, FUSED_EARLY) if config.fuse]
     return (*blocks, *(f for f in fusions if any(feeds(block, f.kind) for block in blocks)))
 
 
@@ -70,7 +75,7 @@ def feeds(block: Block, fusion: str) -> bool:
 
 
 def _arrays(
-    kind: str, components: Sequence[str], positions: Sequence[str], max_new_tokens: int
+    kind: str, components: Sequence[str], positions: Sequence[str], n_tokens: int
 ) -> list[tuple[str, str]]:
     if kind_of(kind).reads == "contrast":
         if CONTRAST not in positions:
@@ -80,11 +85,11 @@ def _arrays(
             )
         return [(component, CONTRAST) for component in components]
     arrays = [(c, p) for c in components for p in positions if p not in (TOKENS, CONTRAST)]
-    if TOKENS in positions:
-        counts = (2**power for power in range(max_new_tokens.bit_length()))
-        arrays += [(components[0], f"{AFTER_TOKENS}{count}") for count in counts]
+    arrays += [(components[0], f"{AFTER_TOKENS}{2**n}") for n in range(n_tokens.bit_length())]
     if not arrays:
-        raise ConfigError(f"The position 'contrast' is for --probe ccs, and not for '{kind}'.")
+        raise ConfigError(
+            f"The probe '{kind}' has no use for {listed(positions)}; add a position such as 'last'."
+        )
     return arrays
 
 

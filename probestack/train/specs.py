@@ -8,6 +8,7 @@ import polars as pl
 
 from probestack.config.train import TrainConfig
 from probestack.errors import ConfigError, StoreError
+from probestack.progress import note
 from probestack.store import schema
 from probestack.store.commits import check_name
 from probestack.store.records import digest_of
@@ -16,7 +17,7 @@ from probestack.store.shards import table_digest
 from probestack.store.snapshot import Snapshot
 from probestack.train.features import is_captured
 from probestack.train.kinds import describe_estimator, resolve_kinds
-from probestack.train.rows import select_rows, shuffled
+from probestack.train.rows import can_fold, select_rows, shuffled
 from probestack.train.sites import plan_blocks
 
 # The sites are in the blocks, however they were asked for.
@@ -37,11 +38,11 @@ def begin_runs(snapshots: Sequence[Snapshot], config: TrainConfig) -> list[Probe
     labels = config.labels or snapshots[0].manifest.default_labels
     blocks = plan_blocks(snapshots[0].manifest, config)
     _check_stores(snapshots, blocks, config)
-    rows = select_rows(snapshots, labels, config)
-    spec = _sealed(_spec(snapshots, labels, config, blocks), rows)
-    name = config.name or f"{labels[:70]}-{spec.digest[:8]}"
+    rows, spec = select_rows(snapshots, labels, config), _spec(snapshots, labels, config, blocks)
+    main = _sealed(spec, rows)
+    name = config.name or f"{labels[:70]}-{main.digest[:8]}"
 
-    runs = {name: (spec, rows)}
+    runs = {name: (main, rows)}
     for number in range(1, config.repeats + 1):
         split_seed = {"resplit_seed": (config.resplit_seed or 0) + number}
         resplit = select_rows(snapshots, labels, config.model_copy(update=split_seed))
@@ -82,6 +83,7 @@ def _spec(
         "probe": ",".join(kinds),
         "estimators": [describe_estimator(each) for each in kinds.values() if each is not None],
         "other_recipes": [other.manifest.fingerprint for other in others],
+        "other_labels": [other.labels_like(labels) for other in others],
     }
     return RunSpec(
         digest="",
@@ -95,6 +97,10 @@ def _spec(
 
 
 def _sealed(spec: RunSpec, rows: pl.DataFrame) -> RunSpec:
+    of_probes = tuple(block for block in spec.blocks if block.layers)
+    if of_probes != spec.blocks and not can_fold(rows, spec.settings):
+        note("Nothing is fused: one class of the training rows has too few questions for folds.")
+        spec = spec.model_copy(update={"blocks": of_probes})
     work = spec.model_dump(mode="json", include={"labels", "settings", "blocks", "source_digest"})
     digest = digest_of([work, table_digest(rows.drop(schema.TOKEN_SCORES))])
     return spec.model_copy(update={"digest": digest})

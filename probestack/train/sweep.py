@@ -1,6 +1,7 @@
 """A probe run: every block as a Dask task. Only names travel; workers read the store themselves."""
 
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 from uuid import uuid4
 
@@ -79,21 +80,24 @@ def _train_blocks(
         open_cluster(cluster, len(tasks), RUNTIME_BYTES + _COPIES_OF_A_LAYER * largest) as client,
         progress_bar(title, n_probes, "probes") as advance,
     ):
-        # The fused detectors come last, since they read what the probes have committed.
-        for of_probes in True, False:
+        # A run's fused detectors come after its probes, since they read what those committed.
+        for _, stage in groupby(enumerate(tasks), lambda task: _stage(*task[1])):
             futures = {
                 client.submit(
                     _train_block,
-                    *(locations, run.name, sweep_id, number, estimators.get(block.kind)),
+                    *(locations, run.name, sweep_id, number, estimators.get(blocks[index].kind)),
                     key=f"block-{index}-{sweep_id}",
                     priority=-index,
-                ): block
-                for index, ((run, number), block) in enumerate(zip(tasks, blocks, strict=True))
-                if bool(block.layers) == of_probes
+                ): blocks[index]
+                for index, (run, number) in stage
             }
             for future in as_completed(futures, loop=client.loop):
                 future.result()
                 advance(count_probes(manifest, [futures[future]]))
+
+
+def _stage(run: ProbeRun, number: int) -> tuple[str, bool]:
+    return run.name, bool(run.spec.blocks[number].layers)
 
 
 def _train_block(*arguments: Any) -> None:

@@ -138,6 +138,8 @@ def test_no_questions_an_empty_answer_and_a_context(made):
         (lambda d: d.ask("\ud800"), "not valid Unicode"),
         (lambda d: d.ask("Why? " * 1000), "context"),
         (lambda d: d.ask("Why?", max_error=10), "a share from 0 to 1"),
+        (lambda d: d.ask("Why?", max_error="0.1"), "a share from 0 to 1"),
+        (lambda d: d.ask("Why?", max_error=0.001), "No threshold is shown"),
         (lambda d: d.score(["Why?", "How?"], ["So."]), "one response for each of the 2"),
         (lambda d: d.score("Why?", None), "response 1 as text"),
     ],
@@ -176,6 +178,19 @@ def test_nothing_is_overwritten_and_a_store_is_no_detector(made):
         Detector.load(made.store)
     with pytest.raises(ProbestackError, match="no method 'best'; choose from PE, LP"):
         export(made.store, made.path.with_name("other"), "best")
+
+
+def test_only_an_interrupted_export_is_written_over(made, tmp_path):
+    (tmp_path / "weights.safetensors").write_text("mine")
+    with pytest.raises(ProbestackError, match="nothing is overwritten"):
+        export(made.store, tmp_path)
+    shutil.copy(made.path / "weights.safetensors", tmp_path)
+    assert Detector.load(export(made.store, tmp_path)).method == "fused"
+
+
+def test_a_shared_context_gives_what_each_question_gets_alone(made):
+    together = made.detector.score(["Why?", "How?"], ["a", "b"], "Because.")
+    assert together[1] == pytest.approx(made.detector.score("How?", "b", "Because.")[0], abs=1e-3)
 
 
 def test_the_commands_import_neither_prefect_nor_dask(made, tmp_path):

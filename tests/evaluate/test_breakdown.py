@@ -1,8 +1,11 @@
+import json
+
 import polars as pl
 import pytest
 from sklearn.metrics import roc_auc_score
 
 from probestack import ProbestackError, open_store
+from probestack.cli import main
 from probestack.evaluate import evaluate_probes
 from tests.support.stores import saved_scores
 
@@ -29,7 +32,14 @@ def test_each_value_has_the_auroc_of_its_rows(trained_store, by, value):
 
 
 @pytest.mark.parametrize(
-    ("by", "n_values"), [("token_logprobs[1]", 4), ("id", 38), ("context", 1), ("hallucinated", 2)]
+    ("by", "n_values"),
+    [
+        ("token_logprobs[1]", 4),
+        ("id[2:]::int + 10**7", 4),
+        ("id", 38),
+        ("context", 1),
+        ("hallucinated", 2),
+    ],
 )
 def test_any_column_gives_a_short_table_of_all_rows(trained_store, by, n_values):
     evaluation = evaluate_probes(trained_store, by=by)
@@ -43,3 +53,10 @@ def test_any_column_gives_a_short_table_of_all_rows(trained_store, by, n_values)
 def test_a_column_that_cannot_be_used_is_named(trained_store, by, message):
     with pytest.raises(ProbestackError, match=message):
         evaluate_probes(trained_store, by=by)
+
+
+def test_the_json_is_still_a_list_of_methods(trained_store, capsys):
+    main(["evaluate", str(trained_store), "--by", "topic", "--json"])
+    first = json.loads(capsys.readouterr().out)[0]
+    assert (first["method"], "macro_f1" in first) == ("PE", True)
+    assert [part["value"] for part in first["breakdown"]] == ["even", "odd"]

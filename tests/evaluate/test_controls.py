@@ -46,6 +46,7 @@ def test_shuffled_labels_leave_every_method_at_chance(tiny_model, tmp_path, sche
     name = train_probes(tmp_path, shuffles=10, epochs=1, scheduler=scheduler)
     evaluation = evaluate_probes(tmp_path)
     assert evaluation.run == name
+    assert open_store(tmp_path).sql("select distinct run from probes").item() == name
     assert evaluation.methods.filter(method="fused")["auroc"].item() > 0.75
     control = evaluation.shuffles
     assert set(control["method"]) == set(evaluation.methods["method"])

@@ -117,3 +117,11 @@ def test_saved_scores_are_held_against_other_labels(store_copy):
     assert "labels 'given'" not in str(evaluation)
     with pytest.raises(StoreError, match="no label set 'tropic'"):
         evaluate_probes(store, labels="tropic")
+
+
+def test_rows_that_a_run_never_scored_are_said_to_be_left_out(store_copy, scheduler):
+    relabel(store_copy, "some", lambda rows: rows[::2])
+    train_probes(store_copy, labels="some", scheduler=scheduler, **ONE_ARRAY)
+    with pytest.warns(ProbestackWarning, match=r"Left out \d+ test rows"):
+        counts = evaluate_probes(store_copy, labels="given").statistics
+    assert counts["rows"].sum() == 120

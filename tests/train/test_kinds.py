@@ -10,11 +10,13 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
 from probestack import Detector, ProbestackWarning, open_store
+from probestack.config.train import TrainConfig
 from probestack.detector.export import export_detector
 from probestack.errors import ConfigError
 from probestack.evaluate import evaluate_probes
 from probestack.store.reader import snapshot_of
 from probestack.train import train_probes
+from probestack.train.kinds import describe_estimator, resolve_kinds
 from tests.support.plain import load_plain, plain_pass
 from tests.support.stores import contents, extract_here, labelled_questions, saved_scores
 from tests.support.tiny import tiny_tokenizer
@@ -49,7 +51,6 @@ def test_each_kind_has_its_probes_and_its_row_among_the_methods(store):
     assert counts == dict.fromkeys(at_each_site, 15) | {
         "clap": 2,
         "linear": 1,
-        "fused": 1,
     }
     evaluation = evaluate_probes(store)
     assert {*at_each_site, "clap", "MA"} <= set(evaluation.methods["method"])
@@ -111,3 +112,11 @@ def test_a_probe_that_cannot_be_made_is_refused(trained_store, probe, message):
 def test_an_estimator_that_cannot_be_fitted_is_named(store_copy, scheduler):
     with pytest.raises(ConfigError, match=r"SVC cannot be fitted.*'C' parameter"):
         train_probes(store_copy, probe=SVC(C=-1), layers=0, components="mlp", scheduler=scheduler)
+
+
+def test_estimators_are_joined_by_commas_and_described_without_addresses():
+    joined = (
+        "sklearn.svm.SVC(C=3, tol=1), sklearn.neural_network.MLPClassifier(hidden_layer_sizes=(2,))"
+    )
+    assert list(resolve_kinds(TrainConfig(probe=joined).probe)) == ["SVC", "MLPClassifier"]
+    assert describe_estimator(SVC(kernel=lambda: 0)) == describe_estimator(SVC(kernel=lambda: 0))

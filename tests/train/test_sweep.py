@@ -113,7 +113,7 @@ def test_a_condition_another_split_and_another_kind(store_copy, scheduler):
     joined = store.samples().join(used, "id")
     assert joined["input"].struct["topic"].to_list() == ["odd"] * 120
     assert (joined["split"] != joined["split_right"]).any()
-    assert probes(store_copy, "odd")["kind"].to_list() == ["saplma"] * 6 + ["linear", "fused"]
+    assert probes(store_copy, "odd")["kind"].to_list() == ["saplma"] * 6 + ["linear"]
 
 
 def test_activations_never_pass_through_the_scheduler(store_copy, scheduler):
@@ -166,3 +166,43 @@ def test_passing_over_an_unfinished_run_is_said(store_copy, scheduler):
     (store_copy / "probes/second/00000.json").unlink()
     with pytest.warns(ProbestackWarning, match="'second', is unfinished; using 'first'"):
         evaluate_probes(store_copy)
+
+
+def test_a_question_that_is_in_validation_is_not_trained_on(tiny_model, tmp_path, scheduler):
+    rows = labelled_questions(60).with_columns(split=pl.Series(["train", "test"] * 30))
+    again = rows[:20:2].with_columns(pl.col("id") + " again", split=pl.lit("validation"))
+    extract_here(tiny_model, pl.concat([rows, again]), tmp_path)
+    train_probes(tmp_path, scheduler=scheduler, **ONE_ARRAY)
+    trained = open_store(tmp_path).sql("select id from predictions where split = 'train'")["id"]
+    assert set(trained) == set(rows["id"][20::2])
+
+
+def test_one_question_over_many_contexts_is_not_fused_and_gets_a_caution(
+    tiny_model, tmp_path, scheduler, capsys
+):
+    rows = labelled_questions(90).with_columns(
+        context="question",
+        question=pl.lit("Summarise."),
+        split=pl.Series(["train", "validation", "test"] * 30),
+    )
+    extract_here(tiny_model, rows, tmp_path, shots=0)
+    train_probes(tmp_path, scheduler=scheduler, **ONE_ARRAY)
+    assert "Nothing is fused" in capsys.readouterr().err
+    assert "the test has only 1" in str(evaluate_probes(tmp_path))
+
+
+def test_the_settings_of_another_kind_leave_the_baselines_alone(store_copy, scheduler):
+    settings = {"probe": "mass-mean", "epochs": 1, "learning_rate": 0.5, "c_values": 9}
+    train_probes(store_copy, scheduler=scheduler, **settings, **ONE_ARRAY)
+    found, expected = (
+        evaluate_probes(store_copy, name=name).methods.filter(pl.col("method").is_in(["LP", "NLP"]))
+        for name in (None, "first")
+    )
+    assert found["brier"].to_list() == pytest.approx(expected["brier"].to_list())
+
+
+def test_a_run_of_token_probes_alone_is_evaluated(store_copy, scheduler):
+    train_probes(store_copy, positions="tokens", scheduler=scheduler)
+    text = str(evaluate_probes(store_copy))
+    assert "By answer tokens seen" in text
+    assert "Table 2" not in text

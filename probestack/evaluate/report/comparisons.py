@@ -51,7 +51,7 @@ def transfer(evaluations: Mapping[str, Evaluation]) -> Table | None:
         return None
     names = "trained_on", "tested_on", "labels", "rows", "method"
     columns = {name.capitalize().replace("_", " "): f"{{{name}}}" for name in names}
-    note = "Questions that were trained on are left out."
+    note = "On another store: its stored test split, without the questions that were trained on."
     return Table("transfer", "Transfer: test AUROC", pl.DataFrame(rows), columns | AUROC, note)
 
 

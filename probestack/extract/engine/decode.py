@@ -45,9 +45,7 @@ class Decoder:
 
     def capturing(self, sites: Sites) -> "Decoder":
         """Another decoder with the same model."""
-        other = Decoder(self.model, sites, self.rule, self.budget)
-        other.longest_prefix = self.longest_prefix
-        return other
+        return Decoder(self.model, sites, self.rule, self.budget)
 
     @torch.inference_mode()
     def decode(
