@@ -25,7 +25,8 @@ def bootstrap(statistic: Callable[[np.ndarray], np.ndarray], groups: np.ndarray)
 def interval(resampled: np.ndarray) -> np.ndarray:
     """The low and high ends, (2, ...), of the middle 95%. Resamples of one class do not count."""
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        return np.nanquantile(resampled, [0.025, 0.975], axis=-1)
+        ends = [np.nanquantile(resampled, share, axis=-1) for share in (0.025, 0.975)]
+    return np.array(ends)
 
 
 def weighted_sum(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:

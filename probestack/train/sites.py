@@ -55,16 +55,14 @@ def plan_blocks(manifest: Manifest, config: TrainConfig) -> tuple[Block, ...]:
         n_tokens = manifest.recipe.decoding.max_new_tokens if follows else 0
         arrays = _arrays(kind, components, positions, n_tokens)
         blocks += [block for array in arrays for block in _cut(kind, *array, layers)]
-    fusions = [
-        Block(kind=kind) for kind in (FUSED, FUSED_EARLY) if config.fuse and "linear" in kinds
-    ]
     if "residual" in components and "last" in positions and n_layers - 1 in layers:
         blocks += [
             Block(kind=kind, component="residual", position="last", layers=(n_layers - 1,))
             for kind in _BASELINE_KINDS
             if kind not in {block.kind for block in blocks}
         ]
-    return (*blocks, *(f for f in fusions if any(feeds(block, f.kind) for block in blocks)))
+    fusions = (FUSED, FUSED_EARLY) if config.fuse and "linear" in kinds else ()
+    return (*blocks, *(Block(kind=f) for f in fusions if any(feeds(block, f) for block in blocks)))
 
 
 def feeds(block: Block, fusion: str) -> bool:

@@ -70,7 +70,7 @@ def test_with_a_real_model_ask_and_score_give_the_stored_score(tmp_path, schedul
     np.testing.assert_allclose(detector.score(*rows["question", "response"]), expected, atol=1e-3)
 
 
-@pytest.mark.parametrize("method", ["fused", "fused-early", "ma", "MC", "MV", "NLP", "PE"])
+@pytest.mark.parametrize("method", ["fused", "fused-early", "ma", "MC", "MV", "NLP"])
 def test_score_gives_each_methods_probabilities(trained_store, tmp_path, method):
     detector = Detector.load(export(trained_store, tmp_path, method))
     evaluation = evaluate_probes(trained_store)
@@ -80,6 +80,13 @@ def test_score_gives_each_methods_probabilities(trained_store, tmp_path, method)
     np.testing.assert_allclose(detector.score(*rows["question", "response"]), expected, atol=1e-3)
     measured = evaluation.methods.filter(method=detector.method)
     assert detector.test_metrics["auroc"] == measured["auroc"].item()
+
+
+def test_an_answer_score_is_exported_only_if_it_points_the_right_way(made, trained_store, tmp_path):
+    with pytest.raises(ProbestackError, match="'PE' does not rise with hallucination"):
+        export(trained_store, tmp_path, "PE")
+    found = Detector.load(export(made.store, tmp_path, "PE")).ask(made.rows["question"])
+    assert (found["flagged"] == made.rows["hallucinated"]).mean() > 0.9
 
 
 def test_only_the_sites_that_are_read_are_captured(trained_store, tmp_path):

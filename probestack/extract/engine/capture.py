@@ -76,8 +76,8 @@ class Capture:
         with ExitStack() as hooks:
             for name, modules in self._modules.items():
                 layers = zip(modules, newest[name].unbind(1), peaks[name].unbind(1), strict=True)
-                for module, *targets in layers:
-                    hook = partial(_keep, step, name == "attention", *targets)
+                for module, latest, peak in layers:
+                    hook = partial(_keep, step, name == "attention", latest, peak)
                     hooks.callback(module.register_forward_hook(hook).remove)
             yield
 
