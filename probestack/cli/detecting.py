@@ -90,8 +90,7 @@ def export(store: str, /, *, out: str, name: str | None = None, method: str | No
     from probestack.detector.export import export_detector
     from probestack.store.snapshot import Snapshot
 
-    saved = export_detector(Snapshot.open(store), out, name, method)
-    note(f"Saved '{saved.method}', of test AUROC {saved.test_metrics['auroc']:.3f}, to {out}.")
+    export_detector(Snapshot.open(store), out, name, method)
 
 
 def ask(
@@ -122,8 +121,11 @@ def ask(
     from probestack.detector.live import Detector
     from probestack.formats import as_json
 
+    questions = [question, *more_questions]
+    if not any(len(text.split()) > 1 for text in questions):
+        note("Each argument is asked as a question: put one of several words in quotes.")
     answers = Detector.load(detector, model=model, dtype=dtype).ask(
-        [question, *more_questions], context, max_error=max_error, skip_early=skip_early
+        questions, context, max_error=max_error, skip_early=skip_early
     )
     if json:
         sys.stdout.write(as_json(answers))

@@ -7,6 +7,8 @@ from probestack.errors import ConfigError, listed
 from probestack.evaluate.evaluation import Study
 from probestack.evaluate.measures import compare_methods
 from probestack.evaluate.methods import main_method
+from probestack.evaluate.verdict import verdict
+from probestack.progress import note
 from probestack.store.files import files_at, path_from
 from probestack.store.reader import current_run
 from probestack.store.snapshot import Snapshot
@@ -39,13 +41,12 @@ def export_detector(
         )
 
     manifest, folder = snapshot.manifest, snapshot.manifest.model_folder
-    measured = compare_methods({method: rule}, study.trial).drop(
-        "method", "description", "^over.*$"
-    )
+    measured = compare_methods(study.rules, study.trial)
+    figures = measured.filter(method=method).drop("method", "description", "^over.*$")
     description = Description(
         method=method,
         labels=study.trial.label_set,
-        test_metrics={"rows": len(study.trial.rows)} | measured.row(0, named=True),
+        test_metrics={"rows": len(study.trial.rows)} | figures.row(0, named=True),
         recipe=manifest.recipe,
         context_tokens=manifest.model.context_tokens,
         model_folder=folder
@@ -55,6 +56,8 @@ def export_detector(
     )
     validation = {key: each.scores(study.evidence.values) for key, each in rules.items()}
     Contents(description, probes, validation | {"labels": study.evidence.labels}).write(files)
+    note(f"Saved '{method}' of the probe run '{study.run.name}' to {out}.")
+    note(" ".join(verdict(measured, method, study.rules, study.trial)))
     return description
 
 

@@ -15,6 +15,8 @@ from probestack.train.rules import Rule
 
 _MOST_NUMBERS = 12
 _MOST_VALUES = 40
+# Of each class. Resamples of fewer give an interval that is far too narrow.
+_FEWEST_TO_RESAMPLE = 5
 
 
 def break_down(rules: Mapping[str, Rule], trial: Trial, by: str) -> pl.DataFrame:
@@ -26,6 +28,8 @@ def break_down(rules: Mapping[str, Rule], trial: Trial, by: str) -> pl.DataFrame
         auroc = partial(metrics.auroc, scores[:, places], labels)
         facts = {"value": value, "rows": len(places), "share_hallucinated": labels.mean()}
         measured = with_interval("auroc", auroc, trial.groups[places])
+        if min(labels.sum(), (~labels).sum()) < _FEWEST_TO_RESAMPLE:
+            measured["auroc_low"][:] = measured["auroc_high"][:] = np.nan
         parts.append(pl.DataFrame(facts | {"method": list(rules)} | measured))
     return pl.concat(parts).fill_nan(None)
 
@@ -46,6 +50,8 @@ def _column(samples: pl.DataFrame, by: str) -> pl.Series:
 
 def _groups(column: pl.Series) -> pl.DataFrame:
     """Each value as text, with its rows. Many numbers make quartiles; rare values are pooled."""
+    if column.dtype == pl.Struct:
+        raise ConfigError("Break down by one column, or join several: concat_ws(' ', a, b).")
     if column.dtype.is_nested():
         raise ConfigError(f"Cannot break down by the lists in '{column.name}'; try its len(...).")
     rows = column.rename("value").to_frame().with_row_index("place").sort("value", nulls_last=True)

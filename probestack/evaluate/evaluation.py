@@ -11,7 +11,7 @@ from probestack.evaluate.breakdown import break_down
 from probestack.evaluate.companions import spread_over
 from probestack.evaluate.evidence import Evidence, run_values
 from probestack.evaluate.measures import compare_methods, count_verdicts, measure_probes
-from probestack.evaluate.methods import BEST, choose_rules
+from probestack.evaluate.methods import BEST, choose_rules, main_method
 from probestack.evaluate.trials import Trial, own_trial, transfer_trial
 from probestack.evaluate.verdict import verdict
 from probestack.store import schema
@@ -50,8 +50,13 @@ class Study:
             trial = transfer_trial(snapshot, run, on, labels)
         evidence = Evidence.of(snapshot, run, values)
         rules = choose_rules(evidence, run.kinds)
-        if lost := [name for name in rules if not trial.values.keys() >= set(rules[name].inputs)]:
-            message = f"Left out {listed(lost)}: some of the probes cannot be applied there."
+        lost = [name for name in rules if not trial.values.keys() >= set(rules[name].inputs)]
+        if n_lacking := len(set(evidence.probes["name"]).difference(trial.values)):
+            message = (
+                f"Left out {n_lacking:,} probes{f', and so {listed(lost)}' if lost else ''}: "
+                f"{trial.snapshot.files.location} lacks their sites, or they are scikit-learn "
+                "estimators, whose weights are not saved."
+            )
             warnings.warn(message, ProbestackWarning, stacklevel=3)
         return cls(snapshot, run, evidence, {n: rules[n] for n in rules if n not in lost}, trial)
 
@@ -73,7 +78,9 @@ class Evaluation:
         self.labels = study.trial.label_set
         self.by = by
         self.methods = compare_methods(study.rules, study.trial)
-        self.verdict = verdict(self.methods, study.rules, study.trial)
+        self.verdict = verdict(
+            self.methods, main_method(list(study.rules)), study.rules, study.trial
+        )
         self.statistics = count_verdicts(study.trial)
         self.breakdown = None if by is None else break_down(study.rules, study.trial, by)
 

@@ -56,9 +56,11 @@ class Table:
         header, *rows = (
             " & ".join(map(_latex_text, r)) + r" \\" for r in (self.columns, *self.rows)
         )
+        # LaTeX numbers its tables itself.
+        caption = re.sub(r"^Table \d+\. ", "", self.title)
         lines = [
             r"\begin{table}",
-            rf"\caption{{{_latex_text(self.title)}}}",
+            rf"\caption{{{_latex_text(caption)}}}",
             rf"\begin{{tabular}}{{{'l' * len(self.columns)}}}",
             *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
             r"\end{tabular}",

@@ -1,7 +1,7 @@
 """The tables of an evaluation, as the terminal and the report show them."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
@@ -69,13 +69,16 @@ def _abbreviated(column: str) -> Cell:
 
 
 def _methods(methods: pl.DataFrame, labels: str) -> Table:
-    paired = {f"Against {REFERENCE}, paired": bracketed("over_ma", "+")}
-    columns = {
+    def gain(row: Mapping[str, Any]) -> str:
+        return "" if row["method"] == REFERENCE else bracketed("over_ma", "+").format_map(row)
+
+    paired: dict[str, Cell] = {f"Against {REFERENCE}, paired": gain}
+    columns: dict[str, Cell] = {
         "Method": "{method}",
         **AUROC,
         **(paired if REFERENCE in methods["method"] else {}),
         "Macro-F1": "{macro_f1:.3f}",
-        "": "{description}",
+        "Score": "{description}",
     }
     return Table(
         "methods", f"Table 1. Methods: test AUROC and macro-F1, {labels}", methods, columns
@@ -91,7 +94,7 @@ def _further_metrics(methods: pl.DataFrame, labels: str) -> Table:
         "Calibration error": "{calibration_error:.3f}",
         "Mean risk": "{mean_risk:.3f}",
     }
-    title = f"Further test metrics with 95% intervals, {labels}"
+    title = f"Further test metrics (with 95% intervals), {labels}"
     return Table("metrics", title, methods, columns, "In the last three, lower is better.")
 
 
@@ -144,4 +147,10 @@ def _breakdown(breakdown: pl.DataFrame, title: str) -> Table:
         **AUROC,
     }
     data = breakdown.filter(pl.col("method").is_in(shown))
-    return Table("breakdown", f"By {title}", data, columns, "AUROC needs both classes in a value.")
+    return Table(
+        "breakdown",
+        f"By {title}",
+        data,
+        columns,
+        "AUROC needs both classes in a value, and its interval five rows of each.",
+    )

@@ -1,18 +1,19 @@
 """The test rows that a run is tried on: its own, under any labels, or another store's."""
 
 import warnings
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import polars as pl
 
-from probestack.errors import DataError, ProbestackWarning, listed
+from probestack.errors import DataError, ProbestackWarning
 from probestack.store import schema
 from probestack.store.runs import ProbeRun
 from probestack.store.snapshot import Snapshot
 from probestack.train.answer_scores import answer_scores
-from probestack.train.features import is_captured, store_reader
+from probestack.train.features import store_reader
 from probestack.train.rules import Values, at_rows
 from probestack.train.saved import saved_probes
 
@@ -74,8 +75,17 @@ def _without_unscored(rows: pl.DataFrame, run: ProbeRun) -> pl.DataFrame:
     return rows.filter(~unscored)
 
 
-def transfer_trial(snapshot: Snapshot, run: ProbeRun, other: Snapshot, labels: str | None) -> Trial:
-    """The other store's test rows, without the questions that the run trained or chose on."""
+def transfer_trial(
+    snapshot: Snapshot,
+    run: ProbeRun,
+    other: Snapshot,
+    labels: str | None,
+    needed: Collection[str] | None = None,
+) -> Trial:
+    """The other store's test rows, without the questions that the run trained or chose on.
+
+    It has the values of the probes whose sites that store has; of all, or of the `needed` ones.
+    """
     other.require_model_of(snapshot)
     labels = labels or other.labels_like(run.spec.labels)
     columns = *schema.ANSWER_KEY, "group", "split", *_VERDICT, *schema.TOKEN_SCORES
@@ -86,15 +96,11 @@ def transfer_trial(snapshot: Snapshot, run: ProbeRun, other: Snapshot, labels: s
     subject = f"Without the questions that were trained on, the store {other.files.location}"
     _require_both_classes(rows, subject, "test on a store with other questions")
 
-    read, values, lacking = store_reader(other, rows["place"].to_numpy()), answer_scores(rows), {}
+    read, values = store_reader(other, rows["place"].to_numpy()), answer_scores(rows)
     for probes in saved_probes(snapshot.manifest, run):
-        if is_captured(block := probes.group.block, other.manifest.recipe.capture):
-            values |= probes.values(read)
-        else:
-            lacking[f"{block.component}/{block.position}"] = True
-    if lacking:
-        message = f"The store {other.files.location} lacks layers of {listed(lacking)}."
-        warnings.warn(message, ProbestackWarning, stacklevel=3)
+        names = probes.names_within(other.manifest.recipe.capture)
+        if usable := probes.only(names if needed is None else names.intersection(needed)):
+            values |= usable.values(read)
     return Trial(other, labels, all_rows, rows, values)
 
 

@@ -8,7 +8,6 @@ import polars as pl
 
 from probestack import metrics
 from probestack.evaluate.measures import REFERENCE
-from probestack.evaluate.methods import main_method
 from probestack.evaluate.table import bracketed
 from probestack.evaluate.trials import Trial
 from probestack.train.rules import Rule
@@ -17,9 +16,8 @@ _FEW = 30
 _POOR_CALIBRATION = 0.1
 
 
-def verdict(methods: pl.DataFrame, rules: Mapping[str, Rule], trial: Trial) -> list[str]:
+def verdict(methods: pl.DataFrame, name: str, rules: Mapping[str, Rule], trial: Trial) -> list[str]:
     rows = {row["method"]: row for row in methods.iter_rows(named=True)}
-    name = main_method(list(rules))
     main, labels = rows[name], trial.labels
     sentences = [
         f"'{name}' has an AUROC of {bracketed('auroc').format_map(main)} on "
@@ -52,7 +50,8 @@ def _cautions(main: Mapping[str, Any], length: Mapping[str, Any], trial: Trial) 
         yield f"Caution: the intervals resample questions, and the test has only {n_questions}."
     if main["auroc_low"] <= 0.5:
         yield "Caution: it is not shown to be better than chance."
-    elif (by_length := max(length["auroc"], 1 - length["auroc"])) >= main["auroc_low"]:
+    by_length = max(length["auroc"], 1 - length["auroc"])
+    if by_length >= main["auroc_low"] and not length["auroc_low"] <= 0.5 <= length["auroc_high"]:
         yield f"Caution: the answer's length alone reaches {by_length:.3f}, so may be all it sees."
     if main["calibration_error"] > _POOR_CALIBRATION:
         yield f"Caution: its probabilities are off by {main['calibration_error']:.2f} on average."

@@ -39,5 +39,5 @@ def require_fit(
             raise DataError(
                 f"The model's context holds {context_tokens:,} tokens, too few for the prompt and "
                 f"answer of these rows: {listed(too_long, most=3)}; shorten or remove them, or "
-                "lower --shots or --max-new-tokens."
+                "extract with lower --shots or --max-new-tokens."
             )

@@ -22,15 +22,17 @@ _ENTROPIES = pl.col("token_entropies").cast(pl.List(pl.Float64)).list
 # An empty answer counts as a certain one.
 ANSWER_SCORES = {
     "PE": AnswerScore(_SURPRISALS.sum(), "surprisal of the answer's tokens"),
-    "LN-PE": AnswerScore(_SURPRISALS.mean().fill_null(0), "their mean surprisal"),
+    "LN-PE": AnswerScore(_SURPRISALS.mean().fill_null(0), "mean surprisal of the answer's tokens"),
     "sequence-probability": AnswerScore(
         -(-_SURPRISALS.sum()).exp(), "the answer's probability, negated"
     ),
     "least-probability": AnswerScore(
-        -(-_SURPRISALS.max().fill_null(0)).exp(), "its least token probability, negated"
+        -(-_SURPRISALS.max().fill_null(0)).exp(), "least token probability, negated"
     ),
-    "token-entropy": AnswerScore(_ENTROPIES.mean().fill_null(0), "mean entropy of its tokens"),
-    "length": AnswerScore(_SURPRISALS.len().cast(pl.Float64), "its number of tokens"),
+    "token-entropy": AnswerScore(
+        _ENTROPIES.mean().fill_null(0), "mean entropy of the answer's tokens"
+    ),
+    "length": AnswerScore(_SURPRISALS.len().cast(pl.Float64), "number of answer tokens"),
 }
 
 

@@ -95,5 +95,5 @@ def _require_both_classes(verdicts: pl.Series, split: str, labels: str) -> None:
         return
     raise DataError(
         f"{found} in the labels '{labels}', and a probe needs both classes; "
-        "add questions, or check the references and the labeller."
+        "add questions, or check any --where, the references and the labeller."
     )

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from probestack.store.manifest import Manifest
+from probestack.store.manifest import CaptureRecipe, Manifest
 from probestack.store.records import Fields
 from probestack.store.runs import Block, ProbeRun
-from probestack.train.features import Read, block_features
+from probestack.train.features import Read, block_features, is_captured
 from probestack.train.kinds import PROBE_KINDS
 from probestack.train.sites import site_names, site_shape
 
@@ -39,6 +39,16 @@ class SavedProbes:
         weights = {name: torch.from_numpy(array) for name, array in self.weights.items()}
         scores = PROBE_KINDS[block.kind].logits(weights, features).sigmoid().float().numpy()
         return dict(zip(self.group.names, scores, strict=True))
+
+    def names_within(self, capture: CaptureRecipe) -> set[str]:
+        """The probes that read nothing but what is captured."""
+        block, per_layer = self.group.block, self.group.sites_per_layer
+        return {
+            name
+            for name, place in zip(self.group.names, self.group.places, strict=True)
+            for layers in [(block.layers[place // per_layer],) if per_layer else block.layers]
+            if is_captured(block.model_copy(update={"layers": layers}), capture)
+        }
 
     def only(self, names: Collection[str]) -> "SavedProbes | None":
         """Those of these names, which then read no other layer."""

@@ -71,7 +71,8 @@ def _check_stores(
                 raise StoreError(
                     f"The store {snapshot.files.location} lacks {block.component}/{block.position} "
                     f"at some of the layers {block.layers[0]} to {block.layers[-1]}; choose "
-                    "--components, --positions and --layers that every store has."
+                    "--components, --positions and --layers that every store has, as "
+                    "`probestack info` lists them."
                 )
 
 

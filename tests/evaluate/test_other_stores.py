@@ -38,7 +38,7 @@ def auroc_of(evaluation, method):
 
 def test_another_store_is_tested_without_the_questions_trained_on(trained_store, other_store):
     store, other = open_store(trained_store), open_store(other_store)
-    with pytest.warns(ProbestackWarning, match="lacks layers of residual/token_1"):
+    with pytest.warns(ProbestackWarning, match=r"Left out 9 probes: .*other lacks their sites"):
         evaluation = evaluate_probes(store, on=other)
     seen = store.samples("split <> 'test'")["question"].to_list()
     unseen = (pl.col("split") == "test") & ~pl.col("question").is_in(seen)
@@ -125,3 +125,11 @@ def test_rows_that_a_run_never_scored_are_said_to_be_left_out(store_copy, schedu
     with pytest.warns(ProbestackWarning, match=r"Left out \d+ test rows"):
         counts = evaluate_probes(store_copy, labels="given").statistics
     assert counts["rows"].sum() == 120
+
+
+def test_a_store_with_some_of_the_layers_is_tested_with_those(trained_store, tiny_model, tmp_path):
+    extract_here(tiny_model, labelled_questions(240), tmp_path, components=["residual"], layers=[2])
+    with pytest.warns(ProbestackWarning, match="and so .*fused"):
+        evaluation = evaluate_probes(trained_store, on=tmp_path)
+    assert auroc_of(evaluation, "LP") == auroc_of(evaluate_probes(trained_store), "LP")
+    assert set(evaluation.sites["layer"]) == {2}

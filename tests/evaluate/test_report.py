@@ -98,6 +98,7 @@ def test_every_chart_is_drawn_with_its_data(page):
         "Risk and coverage",
     ]
     assert min(n for _, n in marks) >= 4
+    assert len(texts(page, "#store-2 .side-by-side [stroke-dasharray='4,4']")) == 3
     assert dict(marks)["Attention heads"] == 4 * 3 * 4
 
 

@@ -70,7 +70,7 @@ def test_an_estimator_gives_what_it_gives_by_itself(store):
 
 
 def test_saved_weights_give_the_saved_scores_and_estimators_are_left_out(store):
-    with pytest.warns(ProbestackWarning, match="Left out SVC, RandomForestClassifier"):
+    with pytest.warns(ProbestackWarning, match="and so SVC, RandomForestClassifier"):
         applied = evaluate_probes(store, on=store).probes
     expected = evaluate_probes(store).probes.filter(pl.col("kind").is_in([*SAVED_KINDS, "linear"]))
     np.testing.assert_allclose(applied["auroc"], expected["auroc"], atol=0.01)

@@ -30,13 +30,15 @@ def _chart(title: str, note: str, chart: Any, rows: pl.DataFrame) -> Chart:
     styled = (
         chart.configure(font="system-ui, sans-serif", background="transparent")
         .configure_view(stroke=None)
-        .configure_axis(gridColor="#e8eaed", titleFontWeight="normal")
-        .configure_legend(orient="top", title=None)
+        .configure_axis(gridColor="#e8eaed", titleFontWeight="normal", titlePadding=10)
+        .configure_legend(orient="top", title=None, symbolOpacity=1)
         .configure_header(title=None, labelFontSize=12)
         .configure_range(category=_COLOURS)
     )
     data = rows.with_columns(pl.selectors.float().fill_nan(None).cast(float).round(4)).to_dicts()
-    return Chart(title, note, styled.to_dict(validate=False) | {"datasets": {"rows": data}})
+    spec = styled.to_dict(validate=False)
+    spec.setdefault("datasets", {})["rows"] = data
+    return Chart(title, note, spec)
 
 
 def _auroc(field: str = "auroc") -> alt.Y:
@@ -48,10 +50,10 @@ def site_charts(probes: pl.DataFrame, kind: str) -> list[Chart]:
     if (sites := sites.drop_nulls("layer")).is_empty():
         return []
     heads = sites.drop_nulls("head")
-    return [_layer_curves(sites), *([_head_map(heads)] if len(heads) else [])]
+    return [_layer_curves(sites, kind), *([_head_map(heads)] if len(heads) else [])]
 
 
-def _layer_curves(sites: pl.DataFrame) -> Chart:
+def _layer_curves(sites: pl.DataFrame, kind: str) -> Chart:
     figures = pl.col("^auroc.*$").get(pl.col("validation_auroc").arg_max())
     rows = sites.group_by("component", "position", "layer", maintain_order=True).agg(figures)
     base = alt.Chart(_DATA, width=215, height=170).encode(
@@ -65,12 +67,14 @@ def _layer_curves(sites: pl.DataFrame) -> Chart:
         y=_auroc(), tooltip=["component:N", "layer:Q", "auroc:Q", "auroc_low:Q", "auroc_high:Q"]
     )
     chart = (band + line).facet(_by_position(rows), columns=4)
-    note = "With 95% intervals. For attention, each layer's best head on validation rows."
+    note = f"Probes of the kind '{kind}', with 95% intervals."
+    if "attention" in rows["component"]:
+        note += " For attention, each layer's best head on validation rows."
     return _chart("Layers, by component and position", note, chart, rows)
 
 
 def _head_map(heads: pl.DataFrame) -> Chart:
-    axis = alt.Axis(labelAngle=0, labelOverlap=True, ticks=False, domain=False)
+    axis = alt.Axis(labelAngle=0, labelOverlap=True, labelSeparation=6, ticks=False, domain=False)
     cells = alt.Chart(_DATA, width=215, height=150).mark_rect()
     cells = cells.encode(
         x=alt.X("layer:O", title="Layer", axis=axis),
@@ -130,11 +134,11 @@ def _curves(
         pl.DataFrame({"method": name, "x": x, "y": y})[_thinned(len(x))].with_row_index("step")
         for name, (x, y) in curves.items()
     )
-    unit: dict[str, Any] = {
-        "scale": alt.Scale(domain=[0, 1]),
-        "axis": alt.Axis(format="%", tickCount=5),
-    }
-    axes = alt.X("x:Q", title=x_title, **unit), alt.Y("y:Q", title=y_title, **unit)
+    percent = alt.Axis(format="%", tickCount=5)
+    axes = (
+        alt.X("x:Q", title=x_title, axis=percent, scale=alt.Scale(domain=[0, 1])),
+        alt.Y("y:Q", title=y_title, axis=percent),
+    )
     ends = alt.InlineData([{"x": x, "y": float(y)} for x, y in enumerate(guide)])
     dashed = alt.Chart(ends).mark_line(color="#9aa0a6", strokeDash=[4, 4], strokeWidth=1)
     lines = alt.Chart(_DATA, width=250, height=250).mark_line(point=points, strokeWidth=1.8)
@@ -159,4 +163,9 @@ def transfer_chart(cells: pl.DataFrame) -> Chart:
     colour = alt.Color("auroc:Q", scale=alt.Scale(range=["#f1f6fb", "#7db8e0"]), legend=None)
     figures = base.mark_text(fontSize=14).encode(text=alt.Text("auroc:Q", format=".3f"))
     chart = base.mark_rect(stroke="white").encode(color=colour) + figures
-    return _chart("Transfer", "Test AUROC, between stores of one model.", chart, cells)
+    return _chart(
+        "Transfer",
+        "Test AUROC of each store's main method, on the stores of its model.",
+        chart,
+        cells,
+    )

@@ -7,11 +7,12 @@ from itertools import combinations, product
 import polars as pl
 
 from probestack.errors import DataError
-from probestack.evaluate.evaluation import Evaluation, Study, study_of
+from probestack.evaluate.evaluation import Evaluation, study_of
 from probestack.evaluate.measures import compare_methods
 from probestack.evaluate.methods import main_method
 from probestack.evaluate.table import Cell, Table
 from probestack.evaluate.tables import AUROC
+from probestack.evaluate.trials import transfer_trial
 from probestack.store.labels import label_set_names
 from probestack.store.snapshot import Snapshot
 
@@ -40,18 +41,24 @@ def transfer(evaluations: Mapping[str, Evaluation]) -> Table | None:
             continue
         # No test question may be left that was not trained on.
         with suppress(DataError):
+            name, trial = main_method(list(study.rules)), study.trial
+            inputs = study.rules[name].inputs
             if source != target:
-                study = Study.of(study.snapshot, study.run, tested.labels, other)
-            name = main_method(list(study.rules))
-            measured = compare_methods({name: study.rules[name]}, study.trial)
-            facts = {"labels": tested.labels, "rows": len(study.trial.rows)}
+                trial = transfer_trial(study.snapshot, study.run, other, tested.labels, inputs)
+            if not trial.values.keys() >= set(inputs):
+                continue
+            measured = compare_methods({name: study.rules[name]}, trial)
+            facts = {"labels": tested.labels, "rows": len(trial.rows)}
             figures = measured.select("method", "^auroc.*$").row(0, named=True)
             rows.append({"trained_on": source, "tested_on": target} | facts | figures)
     if len(rows) == len(evaluations):
         return None
     names = "trained_on", "tested_on", "labels", "rows", "method"
     columns = {name.capitalize().replace("_", " "): f"{{{name}}}" for name in names}
-    note = "On another store: its stored test split, without the questions that were trained on."
+    note = (
+        "On another store's stored test split, without the questions that were trained on. A pair "
+        "is missing if none is left, or if that store lacks sites that the method reads."
+    )
     return Table("transfer", "Transfer: test AUROC", pl.DataFrame(rows), columns | AUROC, note)
 
 
