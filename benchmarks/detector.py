@@ -57,7 +57,7 @@ def main() -> None:
     parser.add_argument("store")
     parser.add_argument("--dtype", help="by default the store's")
     parser.add_argument("--calls", type=int, default=64, help="of one question")
-    parser.add_argument("--batch", type=int, default=64, help="questions in each of four calls")
+    parser.add_argument("--batches", type=int, default=16, help="calls of 64 questions")
     given = parser.parse_args()
 
     store = probestack.open_store(given.store)
@@ -68,8 +68,8 @@ def main() -> None:
     scores = store.sql(f"select id, score from predictions where run = '{run}' and kind = 'fused'")
     rows = store.samples("split = 'test'").join(scores, "id", maintain_order="left")
 
-    for size, n_calls in (1, given.calls), (given.batch, 4):
-        calls = [part["question"] for part in rows[: size * n_calls].iter_slices(size)]
+    for size, n_calls in (1, given.calls), (64, given.batches):
+        calls = [rows["question"].sample(size, seed=seed) for seed in range(n_calls)]
         bare, live = seconds_of([without_detector(detector), detector.ask], calls) / len(calls)
         print(f"{size} a call: {bare:.3f} s without, {live:.3f} s with: {live / bare - 1:+.1%}")
     if given.dtype is None:
