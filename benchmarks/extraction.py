@@ -18,7 +18,8 @@ from like_a_worker import restart_like_a_worker
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import probestack
-from probestack.cluster import open_cluster
+from probestack.cluster.demand import Demand
+from probestack.cluster.factory import Cluster
 from probestack.config.cluster import ClusterConfig
 from probestack.config.experiment import Cell, DatasetConfig
 from probestack.config.extract import ExtractConfig, ModelConfig
@@ -100,8 +101,9 @@ class GenerateWithHooks:
 def time_probestack(plan: ExtractionPlan) -> tuple[float, int]:
     """Seconds on the default Dask workers, and how many there were."""
     shards = plan.claim()
-    size = len(shards), plan.sizing.worker_bytes, worker.SHARDS_AT_ONCE
-    with open_cluster(ClusterConfig(), *size) as client:
+    demand = Demand("extract", len(shards), plan.sizing.worker_bytes)
+    with Cluster(ClusterConfig()) as cluster, cluster.workers(demand) as workers:
+        client = workers.client
         n_workers = len(client.run(load_model, plan.job))
         started = time.perf_counter()
         client.gather(
@@ -111,7 +113,7 @@ def time_probestack(plan: ExtractionPlan) -> tuple[float, int]:
 
 
 def load_model(job: worker.ExtractionJob) -> None:
-    worker._load(job.source, job.recipe, job.batch_size)
+    worker.answerer_for(job)
 
 
 def agreement(store: probestack.Store, results: list[tuple[list[int], Arrays]]) -> str:

@@ -27,6 +27,17 @@ class StoreError(ProbestackError, RuntimeError):
     """A store lacks what was asked for, or cannot take what was offered."""
 
 
+class PassingError(StoreError):
+    """Something cannot be read or added to a store just now. Trying again may help."""
+
+
+class UnfinishedError(ProbestackError, RuntimeError):
+    """Part of a run kept failing. The rest is done and committed."""
+
+    def resumed_by(self, command: str) -> str:
+        return f"{self} All else is kept; to resume, run: {command}"
+
+
 class DamagedStoreError(StoreError):
     """A committed file is missing, or is not what was written."""
 
@@ -55,3 +66,17 @@ def listed(items: Iterable[object], most: int = 12) -> str:
 def first_line(error: Exception) -> str:
     """What a library's error says, to quote within a sentence."""
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+def may_pass(error: BaseException) -> bool:
+    """Our own errors are mistakes, which the next try would meet again."""
+    return isinstance(error, PassingError) or not isinstance(error, ProbestackError)
+
+
+def describe(error: Exception) -> str:
+    """Any error, as a clause."""
+    if isinstance(error, ProbestackError):
+        return str(error).rstrip(".")
+    if type(error).__name__ == "KilledWorker":
+        return "its workers died again and again, most likely for lack of memory"
+    return f"{type(error).__name__}: {first_line(error)}"

@@ -1,5 +1,6 @@
 """Notes and progress bars. They go to stderr, so that stdout holds only results."""
 
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -11,9 +12,14 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 _SECONDS_BETWEEN_LOG_LINES = 30
 
+NOTES = logging.getLogger("probestack.notes")
+"""Hears every note too, for a flow run's log."""
+NOTES.propagate = False
+
 
 def note(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+    NOTES.info(message)
 
 
 def size_text(n_bytes: float) -> str:

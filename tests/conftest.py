@@ -8,6 +8,9 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import settings
 
+from probestack.flows.server import quiet_prefect
+
+quiet_prefect()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
@@ -30,20 +33,30 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def scheduler():
     """The address of a real Dask scheduler with two worker processes."""
-    from probestack.cluster import open_cluster
-    from probestack.config.cluster import ClusterConfig
+    from probestack.cluster.demand import thread_settings
+    from probestack.cluster.local import local_cluster
 
-    with open_cluster(ClusterConfig(workers=2), 2, 1, tasks_per_worker=2) as client:
-        yield client.scheduler.address
+    with local_cluster([thread_settings(1)] * 2) as address:
+        yield address
 
 
 @pytest.fixture(scope="session")
-def prefect_url():
-    """The address of a real Prefect server, which saves each flow from starting its own."""
-    from probestack.flows.server import prefect_server
+def prefect_url(tmp_path_factory):
+    """The address of a real `prefect server`, which this process's flows then report to."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+    from prefect.settings import temporary_settings
 
-    with prefect_server() as url:
+    from tests.support.servers import prefect_server_start
+
+    with (
+        prefect_server_start(tmp_path_factory.mktemp("prefect")) as url,
+        temporary_settings({"api.url": url}),
+    ):
         yield url
+        # Or they would wait, at exit, for a server that has gone.
+        EventsWorker.drain_all(timeout=5)
+        APILogWorker.drain_all(timeout=5)
 
 
 @pytest.fixture(scope="session")

@@ -3,9 +3,12 @@
 import errno
 import io
 import os
+import shlex
+import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.metadata import version
 from typing import Any
 
@@ -14,7 +17,7 @@ from pydantic import ValidationError
 
 from probestack.cli import detecting, inspecting, working
 from probestack.config.base import explain
-from probestack.errors import ProbestackError, ProbestackWarning
+from probestack.errors import ProbestackError, ProbestackWarning, UnfinishedError
 
 _INTERRUPTED = 130
 
@@ -41,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _ending_as_by_ctrl_c():
             warnings.simplefilter("always", ProbestackWarning)
             warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
             build_app()(arguments)
@@ -49,6 +52,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except CycloptsError as error:
         cause = error.__cause__
         _fail(f"{explain(cause)}." if isinstance(cause, ValidationError) else str(error), 2)
+    except UnfinishedError as error:
+        given = sys.argv[1:] if arguments is None else arguments
+        _fail(error.resumed_by(shlex.join(["probestack", *given])))
     except ProbestackError as error:
         _fail(str(error))
     except KeyboardInterrupt:
@@ -58,6 +64,19 @@ def main(arguments: Sequence[str] | None = None) -> None:
             _fail(f"{error}.")
         # The reader, such as `head`, has had enough. Python would complain when it flushes.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@contextmanager
+def _ending_as_by_ctrl_c() -> Iterator[None]:
+    """So that `kill` and a closed terminal also cancel Slurm jobs. It leaves nohup be."""
+    fatal = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _fail(message: str, status: int = 1) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Group, Parameter
 
-from probestack.config.cluster import ClusterConfig
+from probestack.config.cluster import WorkerConfig
 from probestack.config.data import ReadOptions
 from probestack.config.extract import ExtractConfig
 from probestack.config.label import LabelConfig
@@ -20,7 +20,7 @@ ExtractFlags = Annotated[ExtractConfig, _flattened("Prompt, decoding and capture
 TrainFlags = Annotated[TrainConfig, _flattened("Probes")]
 ReadFlags = Annotated[ReadOptions, _flattened("Reading the questions")]
 LabelFlags = Annotated[LabelConfig, _flattened("Labels")]
-ClusterFlags = Annotated[ClusterConfig, _flattened("Workers")]
+ClusterFlags = Annotated[WorkerConfig, _flattened("Workers")]
 Switch = Annotated[bool, Parameter(negative=())]
 
 

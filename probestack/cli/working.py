@@ -14,7 +14,7 @@ from probestack.cli.flags import (
     TrainFlags,
     with_new_lines,
 )
-from probestack.config.cluster import ClusterConfig
+from probestack.config.cluster import ClusterConfig, WorkerConfig
 from probestack.config.data import ReadOptions
 from probestack.config.experiment import Cell, DatasetConfig, Experiment
 from probestack.config.extract import ExtractConfig, ModelConfig
@@ -23,19 +23,64 @@ from probestack.config.train import TrainConfig
 from probestack.errors import ConfigError
 
 
-def run(experiment: Path, /, *, out: str | None = None, dry_run: Switch = False) -> None:
+def run(
+    experiment: Path,
+    /,
+    *,
+    out: str | None = None,
+    scheduler: str | None = None,
+    workers: int | None = None,
+    dry_run: Switch = False,
+) -> None:
     """Extract, label, train and evaluate each model on each data set, and write a report.
 
     Args:
         experiment: An experiment file, in TOML.
         out: Folder or s3:// URL for the stores, in place of the file's.
+        scheduler: local, slurm, or the address of a Dask scheduler, in place of the file's.
+        workers: Local workers or Slurm jobs, in place of the file's.
         dry_run: Only say what the run would do, and what it would take.
     """
-    config = Experiment.read(experiment, **({"out": out} if out else {}))
+    config = _read(experiment, out, scheduler, workers)
     from probestack.flows.experiment import run_experiment
 
     for evaluation in run_experiment(config, dry_run=dry_run):
         print(f"\n{evaluation}")
+
+
+def deploy(
+    experiment: Path,
+    /,
+    *,
+    cron: str | None = None,
+    timezone: str | None = None,
+    name: str | None = None,
+    work_pool: str | None = None,
+    out: str | None = None,
+    scheduler: str | None = None,
+    workers: int | None = None,
+) -> None:
+    """Register an experiment with your Prefect server, to run on a schedule or on demand.
+
+    Args:
+        experiment: An experiment file, in TOML. After changing it, deploy again.
+        cron: A schedule, such as "0 3 * * *". Without one, it runs only on demand.
+        timezone: Of the schedule, such as Europe/London. By default UTC.
+        name: Of the deployment. By default the file's.
+        work_pool: The pool whose workers start its runs. Without one, this command stays and does.
+        out: Folder or s3:// URL for the stores, in place of the file's.
+        scheduler: local, slurm, or the address of a Dask scheduler, in place of the file's.
+        workers: Local workers or Slurm jobs, in place of the file's.
+    """
+    config = _read(experiment, out, scheduler, workers)
+    from probestack.flows.deploy import deploy_experiment
+
+    deploy_experiment(config, name or experiment.stem, cron, timezone, work_pool)
+
+
+def _read(path: Path, out: str | None, scheduler: str | None, workers: int | None) -> Experiment:
+    experiment = Experiment.read(path, **({"out": out} if out else {}))
+    return experiment.with_cluster(scheduler=scheduler, workers=workers)
 
 
 def extract(
@@ -49,7 +94,7 @@ def extract(
     settings: ExtractFlags = ExtractConfig(),
     reading: ReadFlags = ReadOptions(),
     labelling: LabelFlags = LabelConfig(),
-    cluster: ClusterFlags = ClusterConfig(),
+    cluster: ClusterFlags = WorkerConfig(),
 ) -> None:
     """Run a model over questions, and store its answers, activations and labels.
 
@@ -66,7 +111,7 @@ def extract(
     cell = Cell(chosen, DatasetConfig.parse(questions), with_new_lines(settings), out)
     from probestack.flows.extraction import run_extraction
 
-    run_extraction(cell, cluster, dry_run)
+    run_extraction(cell, ClusterConfig.of(cluster), dry_run)
 
 
 def label(
@@ -106,7 +151,7 @@ def train(
     /,
     *other_stores: str,
     settings: TrainFlags = TrainConfig(),
-    cluster: ClusterFlags = ClusterConfig(),
+    cluster: ClusterFlags = WorkerConfig(),
 ) -> None:
     """Train a probe at each site of a store, without the model, and print the run's name.
 
@@ -114,10 +159,12 @@ def train(
         store: A folder or an s3:// URL. The run is kept and tested there.
         other_stores: Stores of the same model, which add their training and validation rows.
     """
+    from probestack.cluster.factory import Cluster
     from probestack.store.reader import snapshots_of
     from probestack.train.sweep import train_run
 
-    print(train_run(snapshots_of([store, *other_stores]), settings, cluster))
+    with Cluster(ClusterConfig.of(cluster)) as workers:
+        print(train_run(snapshots_of([store, *other_stores]), settings, workers))
 
 
-COMMANDS = (run, extract, label, train)
+COMMANDS = (run, deploy, extract, label, train)

@@ -1,9 +1,10 @@
 """What all settings share: they are frozen, documented, and refuse unknown keys."""
 
+import re
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from probestack.errors import ConfigError
 
@@ -18,6 +19,30 @@ class Settings(BaseModel):
             return cls.model_validate(values)
         except ValidationError as error:
             raise ConfigError(f"{where}: {explain(error)}.") from None
+
+    @classmethod
+    def of_layers(cls, *layers: "Settings") -> Self:
+        """Each of this class's settings, from the last layer that sets it."""
+        values = {
+            name: value
+            for layer in layers
+            for name in cls.model_fields
+            if (value := getattr(layer, name)) is not None
+        }
+        return cls(**values)
+
+
+def without_credentials(address: str) -> str:
+    """Settings reach manifests, logs and Prefect's server."""
+    if re.match(r"\s*\w+://[^@]*:[^@]*@|\s*\w+://[^/]*@|\s*https?://.*\?", address):
+        raise ValueError(
+            "an address must hold no user, password or ?query; credentials come from the "
+            "environment, such as HF_TOKEN, AWS_ACCESS_KEY_ID and OPENAI_API_KEY"
+        )
+    return address
+
+
+Address = Annotated[str, AfterValidator(without_credentials)]
 
 
 def _as_many(value: Any) -> Any:

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, model_validator
 
-from probestack.config.base import Settings
+from probestack.config.base import Settings, without_credentials
 
 SPLITS = ("train", "validation", "test")
 PRESET_NAMES = ("triviaqa", "nq", "strategyqa")
@@ -15,8 +15,10 @@ def _check_path(value: Any) -> Any:
     if isinstance(value, Path):
         # As text, a relative path could be taken for a preset or a hub id.
         return str(value.absolute())
-    if value is None or _is_table(value) or (isinstance(value, str) and value.strip()):
+    if value is None or _is_table(value):
         return value
+    if isinstance(value, str) and value.strip():
+        return without_credentials(value)
     came = repr(value) if isinstance(value, str) else f"a {type(value).__name__}"
     raise ValueError(
         f"expected a file, a folder, a hub id, a preset, or a polars or datasets table, not {came}"
@@ -30,7 +32,11 @@ def _is_table(value: Any) -> bool:
     return library in ("polars", "datasets") and kind in ("DataFrame", "Dataset", "DatasetDict")
 
 
-DataPath = Annotated[Any, BeforeValidator(_check_path)]
+DataPath = Annotated[
+    Any,
+    BeforeValidator(_check_path),
+    WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "null"}]}),
+]
 Limit = Annotated[int | None, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from probestack.config.base import Settings
+from probestack.config.base import Address, Settings
 from probestack.config.cluster import ClusterConfig
 from probestack.config.data import DataConfig
 from probestack.config.extract import ExtractConfig, ModelConfig
@@ -34,7 +34,7 @@ class Cell:
 
 
 class Experiment(Settings):
-    out: Annotated[str, BeforeValidator(str), Field(min_length=1)]
+    out: Annotated[Address, BeforeValidator(str), Field(min_length=1)]
     """Folder or s3:// URL. Each store goes to `<out>/<model>/<data set>`."""
 
     models: Annotated[tuple[ModelConfig, ...], Field(min_length=1)]
@@ -70,12 +70,43 @@ class Experiment(Settings):
             Cell(
                 model,
                 data,
-                self.extract.overridden(model, data),
+                ExtractConfig.of_layers(self.extract, model, data),
                 f"{out}/{_folder_name(model)}/{name}",
             )
             for model in self.models
             for name, data in self.data.items()
         ]
+
+    def anchored(self) -> Self:
+        """With absolute paths, for a run that starts in another working directory."""
+        here = Path.cwd()
+        out = self.out if "://" in self.out else str(here / Path(self.out).expanduser())
+        logs = {"logs": str(here / Path(self.cluster.slurm.logs).expanduser())}
+        cluster = self.cluster.model_copy(
+            update={"slurm": self.cluster.slurm.model_copy(update=logs)}
+        )
+        return self.model_copy(update={"out": out, "cluster": cluster})._beside(here)
+
+    def _beside(self, folder: Path) -> Self:
+        """With the relative paths of inputs that exist under `folder` resolved."""
+        data = {
+            name: data.relative_to(folder).model_copy(
+                update={"labeller_model": _found(folder, data.labeller_model)}
+            )
+            for name, data in self.data.items()
+        }
+        models = tuple(m.model_copy(update={"name": _found(folder, m.name)}) for m in self.models)
+        keys = {
+            n: _found(folder, getattr(self.cluster, n)) for n in ("tls_ca", "tls_cert", "tls_key")
+        }
+        cluster = self.cluster.model_copy(update=keys)
+        return self.model_copy(update={"data": data, "models": models, "cluster": cluster})
+
+    def with_cluster(self, **changes: Any) -> Self:
+        """Flags go before the file, so that one file serves a laptop and a cluster."""
+        given = {name: value for name, value in changes.items() if value is not None}
+        cluster = ClusterConfig.parse(self.cluster.model_dump() | given)
+        return self.model_copy(update={"cluster": cluster})
 
     @classmethod
     def read(cls, path: Path, **overrides: Any) -> Self:
@@ -86,10 +117,7 @@ class Experiment(Settings):
             raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
         except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
             raise ConfigError(f"{path} is not valid TOML: {error}.") from None
-        experiment = cls.parse(values | overrides, where=str(path))
-        data = {name: data.relative_to(path.parent) for name, data in experiment.data.items()}
-        models = tuple(_beside(path.parent, model) for model in experiment.models)
-        return experiment.model_copy(update={"data": data, "models": models})
+        return cls.parse(values | overrides, where=str(path))._beside(path.parent)
 
 
 def _folder_name(model: ModelConfig) -> str:
@@ -97,6 +125,5 @@ def _folder_name(model: ModelConfig) -> str:
     return re.sub(r"[^\w.@-]", "-", Path(model.name).absolute().name + revision)
 
 
-def _beside(folder: Path, model: ModelConfig) -> ModelConfig:
-    local = (folder / model.name).absolute()
-    return model.model_copy(update={"name": str(local)}) if local.is_dir() else model
+def _found(folder: Path, name: str | None) -> str | None:
+    return str((folder / name).absolute()) if name and (folder / name).exists() else name

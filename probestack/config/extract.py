@@ -94,16 +94,6 @@ class ExtractConfig(Settings):
             raise ValueError("expected {question} somewhere in it")
         return template
 
-    def overridden(self, *others: "ExtractConfig") -> "ExtractConfig":
-        """These settings, with those that each of the others sets laid over them in turn."""
-        values = {
-            name: value
-            for layer in (self, *others)
-            for name in ExtractConfig.model_fields
-            if (value := getattr(layer, name)) is not None
-        }
-        return ExtractConfig(**values)
-
 
 class ModelConfig(ExtractConfig):
     """A model, and the extraction settings that hold for it alone."""

@@ -1,6 +1,6 @@
 """Who says which answers are hallucinated."""
 
-from probestack.config.base import Settings
+from probestack.config.base import Address, Settings
 
 
 class LabelConfig(Settings):
@@ -11,6 +11,6 @@ class LabelConfig(Settings):
     labeller_model: str | None = None
     """For nli and judge: a hub id or a folder; with an endpoint, the model's name there."""
 
-    labeller_endpoint: str | None = None
+    labeller_endpoint: Address | None = None
     """For judge: the base URL of an OpenAI-compatible API, to which the answers are sent. Its key
     is read from OPENAI_API_KEY."""

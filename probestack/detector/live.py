@@ -134,10 +134,11 @@ class Detector:
     def _answerers(self) -> "dict[bool, Answerer]":
         """By whether they also capture for the early rule."""
         from probestack.extract.answering import Answerer
+        from probestack.extract.decoders import load_model
 
         recipe = self._description.recipe
-        model = recipe.model.model_copy(update={"dtype": self._dtype or recipe.model.dtype})
-        loaded = Answerer.load(self._source, recipe.model_copy(update={"model": model}))
+        model = load_model(self._source, self._dtype or recipe.model.dtype)
+        loaded = Answerer.of(model, self._source, recipe)
         scorers = {False: [self._scorer], True: [self._scorer, self._early or self._scorer]}
         return {
             early: Answerer(loaded.prompter, loaded.decoder, needed_capture(scorers[early]))

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from transformers import PreTrainedModel
+
 from probestack.config.extract import CONTRAST_PAIR
-from probestack.extract.decoders import load_decoder
+from probestack.extract.decoders import decoder_for
 from probestack.extract.engine.answers import Answer, Request
 from probestack.extract.engine.capture import Sites
 from probestack.extract.engine.decode import Activations, Decoded, Decoder, Gate
@@ -25,9 +27,15 @@ class Answerer:
             self._pair_reader = decoder.capturing(replace(sites, positions=("prompt_last",)))
 
     @classmethod
-    def load(cls, source: ModelSource, recipe: Recipe, batch_size: int | None = None) -> "Answerer":
+    def of(
+        cls,
+        model: PreTrainedModel,
+        source: ModelSource,
+        recipe: Recipe,
+        batch_size: int | None = None,
+    ) -> "Answerer":
         prompter = Prompter(recipe.prompt, load_tokenizer(source))
-        decoder = load_decoder(source, prompter, recipe.decoding, recipe.model.dtype, batch_size)
+        decoder = decoder_for(model, prompter, recipe.decoding, batch_size)
         return cls(prompter, decoder, recipe.capture)
 
     def answer(

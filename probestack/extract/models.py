@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,8 @@ class ModelSource:
     path: str
     """A hub id, or a folder's absolute path."""
     revision: str
+    download: str | None = field(default=None, compare=False)
+    """Where the driver has put a hub model. A worker that sees it there need not ask the hub."""
 
     @property
     def is_folder(self) -> bool:
@@ -37,12 +39,21 @@ class ModelSource:
 
     def settings_folder(self) -> Path:
         """A folder with the configuration and tokenizer, though perhaps not the weights."""
-        return Path(self.path) if self.is_folder else _download(self.path, self.revision, _SETTINGS)
+        return self._folder_at_hand() or _download(self.path, self.revision, _SETTINGS)
+
+    def _folder_at_hand(self) -> Path | None:
+        if self.is_folder:
+            return Path(self.path)
+        shared = self.download and any(any(Path(self.download).glob(p)) for p in _WEIGHTS)
+        return Path(self.download) if self.download and shared else None
+
+    def fetched(self) -> "ModelSource":
+        return replace(self, download=str(self.weights_folder()))
 
     def weights_folder(self) -> Path:
         folder = self.settings_folder()
         for pattern in _WEIGHTS:
-            if not self.is_folder:
+            if not self._folder_at_hand():
                 _download(self.path, self.revision, [pattern])
             if any(folder.glob(pattern)):
                 return folder

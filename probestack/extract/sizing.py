@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import prod
 
-from probestack.cluster import RUNTIME_BYTES
+from probestack.cluster.demand import RUNTIME_BYTES
 from probestack.config.extract import ExtractConfig
 from probestack.extract.engine.budget import Budget
 from probestack.store.arrays import TOKENS

@@ -3,11 +3,11 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import polars as pl
 
+from probestack.cluster.on_worker import hold
 from probestack.errors import ModelError
 from probestack.extract.engine.answers import Answer, Request
 from probestack.extract.models import ModelSource
@@ -18,9 +18,6 @@ from probestack.store.shards import shard_stem, write_shard
 
 if TYPE_CHECKING:
     from probestack.extract.answering import Answerer
-
-SHARDS_AT_ONCE = 2
-"""A worker writes one shard while it decodes the next."""
 
 _model_in_use = threading.Lock()
 
@@ -33,6 +30,7 @@ class ExtractionJob:
     source: ModelSource
     recipe: Recipe
     batch_size: int | None
+    n_gpus: int = 1
 
 
 def extract_shard(
@@ -43,10 +41,12 @@ def extract_shard(
         if is_committed(files, shard_stem(number)):
             on_rows_done(len(rows))
             return
-        answerer = _load(job.source, job.recipe, job.batch_size)
+        answerer = answerer_for(job)
         requests = answerer.prompter.requests(rows)
         decoded = answerer.answer(requests, on_rows_done)
         samples = _samples(rows, requests, decoded.answers, answerer.decoder.rule.to_text)
+        # Or this thread would keep the model alive while the other loads the next.
+        del answerer
     try:
         write_shard(files, number, samples, decoded.activations, ("torch", "transformers"))
     except FloatingPointError:
@@ -57,14 +57,18 @@ def extract_shard(
         ) from None
 
 
-@lru_cache(maxsize=1)
-def _load(source: ModelSource, recipe: Recipe, batch_size: int | None) -> "Answerer":
+def answerer_for(job: ExtractionJob) -> "Answerer":
+    """The model stays from shard to shard, and from store to store."""
     # Imported here, so that the driver can name `extract_shard` without importing torch.
     from probestack.extract.answering import Answerer
+    from probestack.extract.decoders import load_model
 
-    # A worker of a running cluster may still hold the previous model.
-    _load.cache_clear()
-    return Answerer.load(source, recipe, batch_size)
+    which = job.source, job.recipe.model.dtype, job.n_gpus
+    model, answerers = hold(which, lambda: (load_model(*which), dict[object, Answerer]()))
+    if (key := (job.recipe, job.batch_size)) not in answerers:
+        answerers.clear()
+        answerers[key] = Answerer.of(model, job.source, *key)
+    return answerers[key]
 
 
 def _samples(

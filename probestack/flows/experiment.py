@@ -1,29 +1,37 @@
 """A whole experiment: for each model and data set, extract, label, train and evaluate."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from probestack.cluster.factory import Cluster
 from probestack.config.experiment import Experiment
+from probestack.errors import ProbestackError, UnfinishedError, describe, listed, may_pass
 from probestack.evaluate.evaluation import Evaluation, evaluate_probes
 from probestack.extract.plan import ExtractionPlan
-from probestack.flows.extraction import extract_and_label, plan_for
+from probestack.flows.extraction import extract, label, plan_cells, title_of
 from probestack.flows.preview import preview
-from probestack.flows.server import as_task, prefect_server, run_flow
+from probestack.flows.reporting import publish_report
+from probestack.flows.server import prefect_server
+from probestack.flows.tasks import as_task, run_flow
 from probestack.progress import note
-from probestack.store.files import files_at
+from probestack.store.presence import at_work_on
 from probestack.store.reader import Store
+from probestack.store.snapshot import Snapshot
 from probestack.train.sweep import train_run
 
-_REPORT = "report.html"
+FLOW_NAME = "probestack-run"
 
 
 def run_experiment(
     config: str | PathLike[str] | Mapping[str, Any] | Experiment, *, dry_run: bool = False
 ) -> list[Evaluation]:
     """Run an experiment as a Prefect flow. Whatever is already in its stores is not redone.
+
+    A store that fails does not stop the others. The error comes at the end, after their report.
 
     Args:
         config: An experiment file, or a dictionary with the same keys.
@@ -34,17 +42,16 @@ def run_experiment(
     """
     experiment = _as_experiment(config)
     if dry_run:
-        preview(
-            [plan_for(cell, experiment.cluster) for cell in experiment.cells()],
-            print,
-            experiment.train,
-        )
+        plan_experiment(experiment, print)
         return []
+
+    def body() -> list[Evaluation]:
+        with at_work_on([plan.files for plan in plans]):
+            return run_plans(experiment, plans)
+
     with prefect_server():
-        # Every cell is planned first, so that a mistake in the last does not cost the others' time.
-        plans = [plan_for(cell, experiment.cluster) for cell in experiment.cells()]
-        preview(plans, note, experiment.train)
-        return run_flow("probestack-run", experiment.out, lambda: _run_cells(experiment, plans))
+        plans = plan_experiment(experiment, note)
+        return run_flow(FLOW_NAME, experiment.out, body)
 
 
 def _as_experiment(config: str | PathLike[str] | Mapping[str, Any] | Experiment) -> Experiment:
@@ -55,31 +62,78 @@ def _as_experiment(config: str | PathLike[str] | Mapping[str, Any] | Experiment)
     return Experiment.read(Path(config))
 
 
-def _run_cells(experiment: Experiment, plans: Sequence[ExtractionPlan]) -> list[Evaluation]:
-    evaluations = [_run_cell(experiment, plan) for plan in plans]
-    as_task("report", "report", partial(_report, experiment.out, evaluations))()
+def plan_experiment(experiment: Experiment, show: Callable[[str], None]) -> list[ExtractionPlan]:
+    """Every cell first, so that a mistake in the last does not cost the others' time."""
+    plans = plan_cells(experiment.cells(), experiment.cluster)
+    preview(plans, show, experiment.train)
+    return plans
+
+
+class _Cells:
+    """The cells that are still going, and why the others are not."""
+
+    def __init__(self, plans: Sequence[ExtractionPlan]) -> None:
+        self._plans = plans
+        self._errors: dict[str, Exception] = {}
+
+    def __iter__(self) -> Iterator[ExtractionPlan]:
+        return (plan for plan in self._plans if plan.cell.out not in self._errors)
+
+    @contextmanager
+    def attempt(self, plan: ExtractionPlan) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._errors[plan.cell.out] = error
+            if len(self._plans) > 1:
+                note(f"{plan.cell.out} failed, and the rest go on: {describe(error)}.")
+
+    def require_all(self) -> None:
+        if not self._errors:
+            return
+        first, by_reason = next(iter(self._errors.values())), dict[str, list[str]]()
+        if len(self._plans) == 1 and isinstance(first, ProbestackError) and not may_pass(first):
+            raise first
+        for out, error in self._errors.items():
+            by_reason.setdefault(describe(error), []).append(out)
+        reasons = " ".join(f"{listed(outs)}: {reason}." for reason, outs in by_reason.items())
+        count = f"{len(self._errors)} of {len(self._plans)}"
+        raise UnfinishedError(f"{count} stores failed. {reasons}") from first
+
+
+def run_plans(experiment: Experiment, plans: Sequence[ExtractionPlan]) -> list[Evaluation]:
+    """Stage by stage, so that a model is loaded once and each stage waits for workers once."""
+    cells, retries, evaluations = _Cells(plans), experiment.cluster.retries, []
+    snapshots, runs = dict[str, Snapshot](), dict[str, str]()
+    with Cluster(experiment.cluster) as cluster:
+        for plan in cells:
+            note(f"Running {plan.cell.out}")
+            with cells.attempt(plan):
+                snapshots[plan.cell.out] = extract(plan, cluster)
+        cluster.end_extraction()
+        for plan in cells:
+            with cells.attempt(plan):
+                label(plan, snapshots[plan.cell.out], retries)
+        for plan in cells:
+            with cells.attempt(plan):
+                runs[plan.cell.out] = _train(experiment, plan, snapshots[plan.cell.out], cluster)
+    for plan in cells:
+        with cells.attempt(plan):
+            body = partial(
+                evaluate_probes, Store(snapshots[plan.cell.out]), name=runs[plan.cell.out]
+            )
+            evaluations.append(as_task("evaluate", title_of(plan), body, retries)())
+    if evaluations:
+        body = partial(publish_report, experiment.out, evaluations)
+        as_task("report", "on all stores", body, retries)()
+    cells.require_all()
     return evaluations
 
 
-def _report(out: str, evaluations: Sequence[Evaluation]) -> None:
-    from prefect.artifacts import create_markdown_artifact
-
-    from probestack.evaluate.report.page import Report
-
-    report, files = Report.of(evaluations), files_at(out)
-    files.write(_REPORT, report.html().encode())
-    create_markdown_artifact(report.summary(), "probestack-report", "Verdicts and methods")
-    note(f"The report is {files.location}/{_REPORT}")
-
-
-def _run_cell(experiment: Experiment, plan: ExtractionPlan) -> Evaluation:
-    out = plan.cell.out
-    note(f"Running {out}")
-    snapshot = extract_and_label(plan, experiment.cluster)
+def _train(
+    experiment: Experiment, plan: ExtractionPlan, snapshot: Snapshot, cluster: Cluster
+) -> str:
     labels = experiment.train.labels or plan.label_sets[0]
     settings = experiment.train.model_copy(update={"labels": labels})
-    train = partial(train_run, [snapshot], settings, experiment.cluster)
-    run = as_task("train", f"train {out}", train)()
-    return as_task(
-        "evaluate", f"evaluate {out}", partial(evaluate_probes, Store(snapshot), name=run)
-    )()
+    body = partial(train_run, [snapshot], settings, cluster, may_grow=True)
+    return as_task("train", title_of(plan), body, experiment.cluster.retries)()

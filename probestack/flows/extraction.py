@@ -3,52 +3,81 @@
 The tasks wait in the driver, so workers need neither Prefect nor a route to its server.
 """
 
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import PurePosixPath
 from typing import Any
 from uuid import uuid4
 
 import polars as pl
-from distributed import Client
 
-from probestack.cluster import open_cluster, report_event
-from probestack.config.cluster import ClusterConfig
+from probestack.cluster.demand import Demand
+from probestack.cluster.factory import Cluster, Workers
+from probestack.cluster.on_worker import report_event
+from probestack.config.cluster import SLURM, ClusterConfig
 from probestack.config.experiment import Cell
-from probestack.errors import StoreError
+from probestack.errors import StoreError, UnfinishedError, describe, listed, may_pass
 from probestack.extract.own_labels import label_extraction
 from probestack.extract.plan import ExtractionPlan, plan_extraction
 from probestack.extract.recipe import native_dtype_here
-from probestack.extract.worker import SHARDS_AT_ONCE, ExtractionJob, extract_shard
+from probestack.extract.worker import ExtractionJob, extract_shard
 from probestack.flows.preview import preview
-from probestack.flows.server import as_task, prefect_server, run_flow
+from probestack.flows.server import prefect_server
+from probestack.flows.tasks import as_task, run_flow
 from probestack.progress import note, progress_bar
 from probestack.store.commits import sweep
 from probestack.store.labels import describe_labels
+from probestack.store.plans import plan_path
+from probestack.store.presence import at_work_on
+from probestack.store.records import numbered_records
 from probestack.store.shards import read_commits
 from probestack.store.snapshot import Snapshot
 
+# So many shards in a row that fail for good say more about the workers than about the shards.
+_FAILURES_IN_A_ROW = 16
 
-def run_extraction(cell: Cell, cluster: ClusterConfig, dry_run: bool = False) -> None:
+
+def run_extraction(cell: Cell, config: ClusterConfig, dry_run: bool = False) -> None:
     """Extract and label one store."""
     if dry_run:
-        preview([plan_for(cell, cluster)], show=print)
+        preview(plan_cells([cell], config), show=print)
         return
+
+    def body() -> None:
+        with at_work_on([plan.files]):
+            with Cluster(config) as cluster:
+                snapshot = extract(plan, cluster)
+            label(plan, snapshot, config.retries)
+
     with prefect_server():
-        plan = plan_for(cell, cluster)
+        (plan,) = plan_cells([cell], config)
         preview([plan], show=note)
-        run_flow("probestack-extract", cell.out, lambda: extract_and_label(plan, cluster))
+        run_flow("probestack-extract", cell.out, body)
 
 
-def plan_for(cell: Cell, cluster: ClusterConfig) -> ExtractionPlan:
+def plan_cells(cells: Sequence[Cell], config: ClusterConfig) -> list[ExtractionPlan]:
     """The default dtype is the workers': a login node may lack the GPUs that they have."""
 
-    def ask_a_worker() -> str:
-        with open_cluster(cluster, n_tasks=1, bytes_per_worker=1) as client:
-            return client.submit(native_dtype_here, pure=False).result()
+    @cache
+    def default_dtype() -> str:
+        if config.scheduler == SLURM:
+            # Asking would mean waiting in the queue.
+            return "bfloat16" if config.slurm.job_for("extract").gpus else "float32"
+        if config.address is None:
+            return native_dtype_here()
+        with Cluster(config) as cluster, cluster.workers(Demand("extract", 1, 1)) as workers:
+            return workers.submit(native_dtype_here).result()
 
-    return plan_extraction(cell, ask_a_worker if cluster.scheduler else native_dtype_here)
+    return [plan_extraction(cell, default_dtype) for cell in cells]
 
 
-def extract_and_label(plan: ExtractionPlan, cluster: ClusterConfig) -> Snapshot:
+def title_of(plan: ExtractionPlan) -> str:
+    """Such as `SmolLM2-135M/facts`."""
+    return f"{PurePosixPath(plan.source.name).name}/{PurePosixPath(plan.files.location).name}"
+
+
+def extract(plan: ExtractionPlan, cluster: Cluster) -> Snapshot:
     if shards := plan.claim():
         _extract_shards(plan, shards, cluster)
     sweep(plan.files, ["", "plans", "commits", "shards"])
@@ -58,43 +87,72 @@ def extract_and_label(plan: ExtractionPlan, cluster: ClusterConfig) -> Snapshot:
             f"Another run on {plan.files.location} withdrew {n_lacking:,} of this run's rows; "
             "run this command again when it has ended."
         )
-    for name in plan.label_sets:
-        label = partial(label_extraction, snapshot, name, plan.cell.data, plan.rows)
-        note(describe_labels(as_task("label", f"label {name}", label)(), snapshot.samples))
     return snapshot
 
 
+def label(plan: ExtractionPlan, snapshot: Snapshot, retries: int) -> None:
+    for name in plan.label_sets:
+        body = partial(label_extraction, snapshot, name, plan.cell.data, plan.rows)
+        labels = as_task("label", f"{title_of(plan)} by {name}", body, retries)()
+        note(describe_labels(labels, snapshot.samples))
+
+
 def _extract_shards(
-    plan: ExtractionPlan, shards: dict[int, pl.DataFrame], cluster: ClusterConfig
+    plan: ExtractionPlan, shards: dict[int, pl.DataFrame], cluster: Cluster
 ) -> None:
-    from prefect.futures import as_completed
     from prefect.task_runners import ThreadPoolTaskRunner
 
     # Once, here, and not by every worker at the same time.
-    plan.source.weights_folder()
-    topic = f"rows-{uuid4().hex}"
+    job = replace(plan.job, source=plan.source.fetched(), n_gpus=cluster.config.extraction_gpus)
+    reading = [(job.location, plan_path(max(numbered_records(plan.files, "plans"))))]
+    reading += [(job.source.path, "config.json")] if job.source.is_folder else []
+    topic, retries = f"rows-{uuid4().hex}", cluster.config.retries
     with (
-        open_cluster(cluster, len(shards), plan.sizing.worker_bytes, SHARDS_AT_ONCE) as client,
+        cluster.workers(
+            Demand("extract", len(shards), plan.sizing.worker_bytes), reading
+        ) as workers,
         progress_bar("Extracting", sum(map(len, shards.values())), "rows") as advance,
-        # No more shards on their way than the workers can hold.
-        ThreadPoolTaskRunner[Any](max_workers=max(2, sum(client.nthreads().values()))) as runner,
+        ThreadPoolTaskRunner[Any](max_workers=workers.capacity) as runner,
     ):
-        client.subscribe_topic(topic, lambda event: advance(event[1]))
-        waits = {
-            f"shard {number:05d}": partial(_run_on_dask, client, plan.job, number, rows, topic)
-            for number, rows in shards.items()
-        }
+        workers.client.subscribe_topic(topic, lambda event: advance(event[1]))
+        runs = {}
         try:
-            runs = [runner.submit(as_task("extract", name, waits[name]), {}) for name in waits]
-            for run in as_completed(list(runs)):
-                run.result()
+            for number, rows in shards.items():
+                body = partial(_run_on_dask, workers, job, number, rows, topic)
+                subject = f"{title_of(plan)} shard {number:05d}"
+                task = as_task("extract", subject, body, retries, lambda: workers.stopped)
+                runs[runner.submit(task, {})] = number
+            _wait_for(runs, job.location)
         finally:
             # Frees the tasks that still wait on Dask, which the runner in turn waits for.
-            client.close()
+            workers.stop()
 
 
 def _run_on_dask(
-    client: Client, job: ExtractionJob, number: int, rows: pl.DataFrame, topic: str
+    workers: Workers, job: ExtractionJob, number: int, rows: pl.DataFrame, topic: str
 ) -> None:
     key = f"shard-{number:05d}-{uuid4().hex}"
-    client.submit(extract_shard, job, number, rows, partial(report_event, topic), key=key).result()
+    workers.submit(extract_shard, job, number, rows, partial(report_event, topic), key=key).result()
+
+
+def _wait_for(runs: dict[Any, int], location: str) -> None:
+    """A mistake ends the wait at once. A shard that keeps failing lets the others go on."""
+    from prefect.futures import as_completed
+
+    failed, in_a_row = dict[int, Exception](), 0
+    for run in as_completed(list(runs)):
+        try:
+            run.result()
+            in_a_row = 0
+        except Exception as error:
+            if not may_pass(error):
+                raise
+            failed[runs[run]] = error
+            if (in_a_row := in_a_row + 1) == _FAILURES_IN_A_ROW:
+                break
+    if failed:
+        numbers, first = listed(f"{number:05d}" for number in sorted(failed)), failed[min(failed)]
+        raise UnfinishedError(
+            f"In {location}, the shard{'s' * (len(failed) > 1)} {numbers} kept failing: "
+            f"{describe(first)}."
+        ) from first

@@ -4,23 +4,24 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
 
 from probestack.errors import ClusterError
 
-T = TypeVar("T")
-
 _STARTUP_SECONDS = 180
+
+
+def quiet_prefect() -> None:
+    """Prefect reads these when it is first imported."""
+    os.environ.setdefault("DO_NOT_TRACK", "1")
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
 
 
 @contextmanager
 def prefect_server() -> Iterator[str]:
     """Yields the API's address at once, so that planning can go on while a server starts."""
-    # Prefect reads these when it is first imported.
-    os.environ.setdefault("DO_NOT_TRACK", "1")
-    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    quiet_prefect()
     from prefect import settings
     from prefect.events.worker import EventsWorker
 
@@ -56,9 +57,8 @@ def _private_server() -> Iterator[str]:
         yield f"http://127.0.0.1:{port}/api"
 
 
-def run_flow(name: str, run_name: str, body: Callable[[], T]) -> T:
-    """Run `body` as a flow, on the server of the enclosing `prefect_server`."""
-    from prefect import flow, get_client
+def require_server() -> None:
+    from prefect import get_client
 
     with get_client(sync_client=True, httpx_settings={"timeout": _STARTUP_SECONDS}) as client:
         if error := client.api_healthcheck():
@@ -66,17 +66,3 @@ def run_flow(name: str, run_name: str, body: Callable[[], T]) -> T:
                 f"No Prefect server answers at {client.api_url} ({error}); if that is your "
                 "PREFECT_API_URL, start the server, or unset it to use a temporary one."
             )
-    return flow(name=name, flow_run_name=lambda: run_name, persist_result=False)(body)()
-
-
-def as_task(name: str, run_name: str, body: Callable[[], T]) -> Any:
-    """A task of a closure. Prefect then has no tables to hash or to send to its server."""
-    from prefect import task
-    from prefect.cache_policies import NO_CACHE
-
-    def run() -> T:
-        return body()
-
-    return task(
-        name=name, task_run_name=lambda: run_name, cache_policy=NO_CACHE, persist_result=False
-    )(run)

@@ -5,6 +5,7 @@ A unit (a shard, a version of a label set, a block of probes) is named by its st
 alone, and nothing committed is ever rewritten.
 """
 
+import errno
 import io
 import re
 import secrets
@@ -14,7 +15,7 @@ from contextlib import suppress
 import polars as pl
 from pydantic import Field
 
-from probestack.errors import StoreError
+from probestack.errors import PassingError, StoreError
 from probestack.store.files import TEMPORARY_SUFFIX, Files
 from probestack.store.records import (
     Fields,
@@ -29,6 +30,8 @@ COMMITTED_MARK = "committed"
 """An empty file left in a winning attempt, by which a deleted record can be told from a crash."""
 
 ATTEMPT_FOLDER = re.compile(r"(?P<stem>(?:.+/)?(?:\d+|spec))-[0-9a-f]{12}")
+
+_LASTING = errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR
 
 
 class FileEntry(Fields):
@@ -114,7 +117,7 @@ def next_stem(files: Files, folder: str) -> str:
 
 
 def unwritable(files: Files, what: str, error: OSError) -> StoreError:
-    return StoreError(
+    return (StoreError if error.errno in _LASTING else PassingError)(
         f"Cannot write {what} in {files.location} ({error.strerror or error}); nothing committed "
         "is lost, so mend that and run the same command again."
     )

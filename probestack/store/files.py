@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
+from probestack.config.base import without_credentials
 from probestack.errors import StoreError
 
 TEMPORARY_SUFFIX = ".tmp"
@@ -43,6 +44,10 @@ def files_at(location: str | os.PathLike[str]) -> Files:
     scheme, is_url, rest = str(location).partition("://")
     if not is_url:
         return LocalFiles(Path(location))
+    try:
+        without_credentials(str(location))
+    except ValueError as error:
+        raise StoreError(f"For a store, {error}.") from None
     if scheme == "file":
         return LocalFiles(Path(rest))
     if scheme == "s3":

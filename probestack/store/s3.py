@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from probestack.errors import StoreError
+from probestack.errors import PassingError, StoreError
 
 try:
     import boto3
     from botocore.config import Config
-    from botocore.exceptions import BotoCoreError, ClientError
+    from botocore.exceptions import BotoCoreError, ClientError, HTTPClientError
+    from botocore.exceptions import ConnectionError as Unreachable
     from botocore.handlers import add_expect_header
 except ImportError:
     raise StoreError("A store on S3 needs boto3; install probestack with its 's3' extra.") from None
@@ -33,7 +34,7 @@ class S3Files:
         try:
             yield
         except (BotoCoreError, ClientError) as error:
-            raise StoreError(
+            raise (PassingError if _may_pass(error) else StoreError)(
                 f"{self.location} cannot be used ({error}); "
                 "check the bucket, your credentials and AWS_ENDPOINT_URL."
             ) from None
@@ -95,6 +96,12 @@ class S3Files:
 
     def free_bytes(self) -> None:
         return None
+
+
+def _may_pass(error: Any) -> bool:
+    if isinstance(error, ClientError):
+        return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0) >= 500
+    return isinstance(error, Unreachable | HTTPClientError)
 
 
 def _code(error: Any) -> str:

@@ -12,7 +12,7 @@ from probestack.progress import note
 from probestack.store import schema
 from probestack.store.commits import check_name
 from probestack.store.records import digest_of
-from probestack.store.runs import Block, ProbeRun, RunSpec, begin_run
+from probestack.store.runs import Block, ProbeRun, RunSpec, begin_run, find_run
 from probestack.store.shards import table_digest
 from probestack.store.snapshot import Snapshot
 from probestack.train.features import is_captured
@@ -33,14 +33,22 @@ _SETTINGS = {
 }
 
 
-def begin_runs(snapshots: Sequence[Snapshot], config: TrainConfig) -> list[ProbeRun]:
-    """The run, then its companions. Whatever can be refused is, before any is committed."""
+def begin_runs(
+    snapshots: Sequence[Snapshot], config: TrainConfig, may_grow: bool = False
+) -> list[ProbeRun]:
+    """The run, then its companions. Whatever can be refused is, before any is committed.
+
+    With `may_grow`, a name that is taken by the same training on earlier rows gets a suffix.
+    """
     labels = config.labels or snapshots[0].manifest.default_labels
     blocks = plan_blocks(snapshots[0].manifest, config)
     _check_stores(snapshots, blocks, config)
     rows, spec = select_rows(snapshots, labels, config), _spec(snapshots, labels, config, blocks)
     main = _sealed(spec, rows)
     name = config.name or f"{labels[:70]}-{main.digest[:8]}"
+    earlier = find_run(snapshots[0].files, name) if may_grow else None
+    if earlier and earlier.spec.source_digest != main.source_digest:
+        name = f"{name[:70]}-{main.digest[:8]}"
 
     runs = {name: (main, rows)}
     for number in range(1, config.repeats + 1):

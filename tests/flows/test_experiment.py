@@ -3,34 +3,24 @@ import shutil
 import polars as pl
 import pytest
 from prefect import get_client
+from prefect.client.schemas.filters import FlowRunFilter
 
 from probestack import ProbestackError, open_store
 from probestack.errors import ClusterError, ModelError, StoreError
 from probestack.flows import run_experiment
 from probestack.store.files import LocalFiles
 from tests.support.processes import wait_until
+from tests.support.runs import flow_run_named
 from tests.support.stores import LABELLED, contents, labelled_questions
 from tests.support.tiny import save_tiny_model
 
 
-@pytest.fixture
-def experiment(tiny_model, tmp_path, scheduler, prefect_url):
-    return {
-        "out": tmp_path / "out",
-        "models": [tiny_model],
-        "extract": {"dtype": "float32", "shard_size": 50, "positions": "last"},
-        "data": {"sums": {"path": labelled_questions(100), **LABELLED}},
-        "cluster": {"scheduler": scheduler},
-    }
-
-
 def task_runs_under(out):
     with get_client(sync_client=True) as client:
-        (flow_run,) = (run for run in client.read_flow_runs() if run.name == str(out))
-        runs = client.read_task_runs()
+        of_run = FlowRunFilter(id={"any_": [flow_run_named(out).id]})
+        runs = client.read_task_runs(flow_run_filter=of_run)
     # The server lists a task run before it has recorded its state.
-    done = (run for run in runs if run.state and run.state.is_completed())
-    return [run.name for run in done if run.flow_run_id == flow_run.id]
+    return [run.name for run in runs if run.state and run.state.is_completed()]
 
 
 def test_models_by_data_sets_as_one_flow(experiment, tmp_path):
@@ -52,7 +42,8 @@ def test_models_by_data_sets_as_one_flow(experiment, tmp_path):
     assert evaluations[1].statistics.filter(split="test")["rows"].item() == 30
     assert {"MA", "fused"} <= set(evaluations[3].methods["method"])
     wait_until(lambda: len(task_runs_under(tmp_path / "out")) == 10 + 4 * 5 + 1, seconds=60)
-    assert task_runs_under(tmp_path / "out").count("shard 00002") == 2
+    names = {"extract other/split shard 00002", "label other/sums by given", "train other/sums"}
+    assert names <= set(task_runs_under(tmp_path / "out"))
 
 
 def test_the_report_is_written_and_its_summary_attached_to_the_run(experiment, tmp_path):
@@ -60,7 +51,7 @@ def test_the_report_is_written_and_its_summary_attached_to_the_run(experiment, t
     auroc = f"{evaluation.methods.filter(method='fused')['auroc'].item():.3f}"
     assert f"has an AUROC of {auroc}" in (tmp_path / "out/report.html").read_text()
     with get_client(sync_client=True) as client:
-        (run,) = (run for run in client.read_flow_runs() if run.name == str(tmp_path / "out"))
+        run = flow_run_named(tmp_path / "out")
         (summary,) = (found for found in client.read_artifacts() if found.flow_run_id == run.id)
     assert f"| fused | {auroc} |" in summary.data
 
@@ -106,7 +97,7 @@ def test_a_workers_error_comes_back_as_it_was_raised(experiment, tiny_model, tmp
 
 
 def test_a_scheduler_that_is_not_there(experiment, monkeypatch):
-    monkeypatch.setattr("probestack.cluster._CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr("probestack.cluster.factory._CONNECT_SECONDS", 0.2)
     with pytest.raises(ClusterError, match="No Dask scheduler answers"):
         run_experiment(experiment | {"cluster": {"scheduler": "tcp://127.0.0.1:1"}})
 

@@ -13,67 +13,24 @@ import time
 import psutil
 import pytest
 
-from probestack.config.experiment import Experiment
 from probestack.errors import StoreError
-from probestack.flows import run_experiment
 from probestack.store.files import LocalFiles, files_at
 from probestack.store.verify import find_faults
 from tests.support.processes import descendants, finish, is_alive, start, wait_until
+from tests.support.runs import STORE, assert_as_undisturbed, n_committed, wait_for_work
 from tests.support.stores import (
     assert_same_rows,
-    assert_same_run,
     contents,
     extract_here,
     questions,
-    write_experiment,
 )
 
-EXPERIMENT = """
-out = "unused"
-models = ["{model}"]
-extract = {{ dtype = "float32", max_new_tokens = 6, shard_size = 20 }}
-cluster = {{ workers = 2 }}
-data.sums = {{ path = "sums.csv" }}
-"""
-STORE = "tiny-llama/sums"
-
 
 @pytest.fixture(scope="module")
-def experiment(tiny_model, tmp_path_factory):
-    return write_experiment(tmp_path_factory.mktemp("experiment"), tiny_model, EXPERIMENT)
-
-
-@pytest.fixture(scope="module")
-def run(experiment, prefect_url):
+def run(experiment_file, prefect_url):
     """Starts `probestack run` as a process, with workers of its own."""
-    return lambda out, url=prefect_url: start("run", experiment, "--out", out, PREFECT_API_URL=url)
-
-
-@pytest.fixture(scope="module")
-def complete(experiment, prefect_url, scheduler):
-    """The same experiment to its end, on the workers that are already up."""
-    cluster = {"scheduler": scheduler}
-    return lambda out: run_experiment(Experiment.read(experiment, out=out, cluster=cluster))
-
-
-@pytest.fixture(scope="module")
-def undisturbed(complete, tmp_path_factory):
-    out = tmp_path_factory.mktemp("undisturbed")
-    complete(out)
-    return out / STORE
-
-
-def n_committed(store, folder):
-    return len(list(store.glob(f"{folder}/[0-9]*.json")))
-
-
-def wait_for_work(process, store, folder, n_commits=0):
-    """Until there are that many commits, and a new attempt shows that workers are at it."""
-    attempts = "shards/*" if folder == "commits" else "probes/*/[0-9]*-*"
-    before = set(store.glob(attempts))
-    wait_until(
-        lambda: n_committed(store, folder) >= n_commits and set(store.glob(attempts)) - before,
-        process,
+    return lambda out, url=prefect_url: start(
+        "run", experiment_file, "--out", out, PREFECT_API_URL=url
     )
 
 
@@ -81,14 +38,6 @@ def committed_contents(store):
     marks = [mark.parent for mark in store.rglob("committed")]
     records = {path: path.read_bytes() for path in store.glob("commits/*.json")}
     return records | {path: data for folder in marks for path, data in contents(folder).items()}
-
-
-def assert_as_undisturbed(store, undisturbed):
-    assert find_faults(files_at(store)) == []
-    assert_same_rows(store, undisturbed)
-    assert_same_run(store, undisturbed)
-    assert len(list(store.glob("shards/*"))) == n_committed(store, "commits")
-    assert not list(store.rglob("*.tmp"))
 
 
 def test_sigkill_at_random_moments(run, undisturbed, tmp_path, request):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import jinja2
 import vl_convert
@@ -15,7 +15,8 @@ from probestack.evaluate.evaluation import Evaluation
 from probestack.evaluate.report.charts import transfer_chart
 from probestack.evaluate.report.comparisons import overview, transfer
 from probestack.evaluate.report.sections import Section
-from probestack.evaluate.table import Table, markdown_text
+from probestack.evaluate.report.summary import source_digest, titles
+from probestack.evaluate.table import Table
 
 
 @dataclass(frozen=True)
@@ -23,14 +24,18 @@ class Report:
     sections: list[Section]
     overview: Table | None
     transfer: Table | None
+    digest: str
 
     @classmethod
     def of(cls, evaluations: Sequence[Evaluation]) -> "Report":
-        titled = dict(zip(_titles(evaluations), evaluations, strict=True))
+        titled = dict(zip(titles(evaluations), evaluations, strict=True))
         sections = [Section.of(title, evaluation) for title, evaluation in titled.items()]
         several = len(sections) > 1
         return cls(
-            sections, overview(titled) if several else None, transfer(titled) if several else None
+            sections,
+            overview(titled) if several else None,
+            transfer(titled) if several else None,
+            source_digest(evaluations),
         )
 
     def html(self) -> str:
@@ -44,14 +49,6 @@ class Report:
             script=_script(),
             # The browser then runs this script and no other.
             script_hash=base64.b64encode(hashlib.sha256(_script().encode()).digest()).decode(),
-        )
-
-    def summary(self) -> str:
-        """Markdown: each store's verdict and first table."""
-        return "\n".join(
-            f"## {markdown_text(section.title)}\n\n{markdown_text(' '.join(section.verdict))}\n\n"
-            + section.tables[0].markdown()
-            for section in self.sections
         )
 
     def write_tables(self, folder: Path) -> None:
@@ -69,15 +66,6 @@ class Report:
                 yield from (
                     (f"{prefix}{table.name}.{s}", text) for s, text in table.files().items()
                 )
-
-
-def _titles(evaluations: Sequence[Evaluation]) -> list[str]:
-    """Without the stores' paths, since a report is passed around."""
-    titles = [
-        f"{PurePosixPath(each.model).name} on {PurePosixPath(each.store).name}"
-        for each in evaluations
-    ]
-    return [t if titles.count(t) == 1 else f"{t} ({n})" for n, t in enumerate(titles, 1)]
 
 
 def _asset(name: str) -> str:

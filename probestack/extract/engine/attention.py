@@ -71,7 +71,8 @@ class Step:
         self.slots = self._tensor([slot for slot, n in enumerate(lengths) for _ in range(n)])
         self.offsets = self._tensor([*cached, *(i for n in prompt_lengths for i in range(n))])
         self.positions = self.offsets + (0 if prefix is None else prefix.shape[3])
-        self.last_tokens = self._tensor(list(accumulate(lengths))) - 1
+        self.last_tokens_on_host = torch.tensor(list(accumulate(lengths))) - 1
+        self.last_tokens = self.last_tokens_on_host.to(self.slots.device)
         self._first_tokens = self.last_tokens - self._tensor(lengths) + 1
 
         longest = max(prompt_lengths, default=0)
@@ -128,8 +129,10 @@ def attend(
     layer: Any = module.layer_idx
     scoring = _Scoring(sliding_window, softcap)
     keys, values = step.cache.data[layer]
-    keys[step.slots, :, step.offsets] = key[0].transpose(0, 1).to(keys.dtype)
-    values[step.slots, :, step.offsets] = value[0].transpose(0, 1).to(values.dtype)
+    # The layer may be on another GPU than the cache.
+    keys[step.slots, :, step.offsets] = key[0].transpose(0, 1).to(keys)
+    values[step.slots, :, step.offsets] = value[0].transpose(0, 1).to(values)
+    query = query.to(keys.device)
 
     # (token, kv_head, head of that kv_head, feature)
     queries = (query[0].transpose(0, 1).float() * scaling).unflatten(1, (key.shape[1], -1))
@@ -144,7 +147,7 @@ def attend(
                 queries[some], step.prefix[layer], step.positions[some], scoring
             )
             output[some].lerp_(shared, torch.sigmoid(shared_mass - mass[some]))
-    return output.to(value.dtype).flatten(1, 2)[None], None
+    return output.to(value).flatten(1, 2)[None], None
 
 
 def _attend_own(

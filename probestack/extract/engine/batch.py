@@ -76,14 +76,15 @@ class Batch:
             logits = self.model(
                 input_ids=torch.tensor([ids], device=self.model.device),
                 position_ids=step.positions[None],
-                logits_to_keep=step.last_tokens,
+                # On the host, since the last layer may be on another GPU.
+                logits_to_keep=step.last_tokens_on_host,
                 use_cache=False,
                 step=step,
             ).logits
         self.rows += new_rows
         self._advance(continued)
         self.capture.start(slice(len(continued), len(self.rows)), self.prefix.peak)
-        return logits[0]
+        return logits[0].to(self.model.device)
 
     def _remember_provisional_values(self) -> None:
         for slot, row in enumerate(self.rows):

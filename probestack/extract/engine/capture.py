@@ -117,6 +117,7 @@ def _keep(
     output: Any,
 ) -> None:
     states = (inputs[0] if reads_input else output).reshape(-1, *newest.shape[1:])
+    states = states.to(newest.device)
     if not peak.numel():
         # Without new prompts, every token is its row's newest.
         newest.copy_(states)

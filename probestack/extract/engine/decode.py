@@ -1,7 +1,7 @@
 """The decoding loop: greedy or teacher-forced, with capture, refilling rows as they finish."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress, takewhile
 
@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from probestack.errors import ModelError, first_line
 from probestack.extract.engine.answers import Answer, Request, StopRule
 from probestack.extract.engine.batch import Batch, Prefix, Row
 from probestack.extract.engine.budget import Budget
 from probestack.extract.engine.capture import Sites
+from probestack.extract.engine.memory import halved, is_out_of_memory
 from probestack.extract.engine.positions import EVERY_TOKEN
 
 Activations = dict[tuple[str, str], np.ndarray]
@@ -54,16 +56,47 @@ class Decoder:
         on_rows_done: Callable[[int], object] = int,
         gate: Gate | None = None,
     ) -> Decoded:
-        prefix = self._shared_prefix(requests)
-        rows = [
-            Row(index, request.prompt_ids[len(prefix.ids) :], request.given_ids)
-            for index, request in enumerate(requests)
-        ]
+        """On running out of memory, the rows that are not done start again in smaller batches."""
+        values = torch.empty(len(requests), len(self.sites.reductions), self.sites.width)
+        done: dict[int, Row] = {}
+        while len(done) < len(requests):
+            n_slots = 1
+            try:
+                prefix = self._shared_prefix(requests)
+                rows = [
+                    Row(index, request.prompt_ids[len(prefix.ids) :], request.given_ids)
+                    for index, request in enumerate(requests)
+                    if index not in done
+                ]
+                n_slots, n_tokens = self._batch_shape(rows)
+                for retired in self._decode_rows(prefix, rows, n_slots, n_tokens, values, gate):
+                    done |= {row.index: row for row in retired}
+                    on_rows_done(len(retired))
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if n_slots == 1:
+                    raise ModelError(
+                        f"Even one row at a time does not fit in memory ({first_line(error)}); "
+                        "raise gpus_per_worker, use fewer workers, or shorten prompts and answers."
+                    ) from None
+                self.budget = halved(self.budget, n_slots)
+        rows = [done[index] for index in range(len(requests))]
+        return Decoded([row.answer for row in rows], self._by_site(values, rows))
+
+    def _decode_rows(
+        self,
+        prefix: Prefix,
+        rows: Sequence[Row],
+        n_slots: int,
+        n_tokens: int,
+        values: Tensor,
+        gate: Gate | None,
+    ) -> Iterator[list[Row]]:
+        """Yields the rows as they are done, with their positions in `values`."""
+        batch = Batch(self.model, self.sites, prefix, n_slots, n_tokens)
         # Prompts that enter together are then alike in length, and lack of memory shows at once.
         waiting = deque(sorted(rows, key=lambda row: -len(row.own_prompt)))
-        batch = self._empty_batch(prefix, rows)
-        values = torch.empty(len(rows), *batch.capture.values.shape[1:])
-
         while waiting or batch.rows:
             admitted = self._admit(waiting, batch.n_slots - len(batch.rows))
             logits = batch.forward(admitted)
@@ -71,8 +104,7 @@ class Decoder:
                 self._skip_some(batch, len(admitted), gate)
             self._extend_answers(batch.rows, logits)
             if retired := batch.retire(values):
-                on_rows_done(len(retired))
-        return Decoded([row.answer for row in rows], self._by_site(values, rows))
+                yield retired
 
     def _shared_prefix(self, requests: Sequence[Request]) -> Prefix:
         # Found among tokens, not text, since a prefix tokenised alone may split differently.
@@ -89,7 +121,8 @@ class Decoder:
         batch.forward([Row(0, ids)])
         return Prefix(ids, batch.cache.data[:, :, 0], batch.capture.prompt_peak[0].clone())
 
-    def _empty_batch(self, prefix: Prefix, rows: Sequence[Row]) -> Batch:
+    def _batch_shape(self, rows: Sequence[Row]) -> tuple[int, int]:
+        """How many slots the budget allows, and the tokens that each must hold."""
         n_tokens = max(
             len(row.own_prompt)
             + (self.rule.max_new_tokens if row.given_ids is None else len(row.given_ids))
@@ -99,8 +132,7 @@ class Decoder:
         affordable = max(
             1, self.budget.slot_bytes // (n_tokens * token_bytes + self.sites.slot_bytes)
         )
-        n_slots = min(len(rows), self.budget.rows, affordable)
-        return Batch(self.model, self.sites, prefix, n_slots, n_tokens)
+        return min(len(rows), self.budget.rows, affordable), n_tokens
 
     def _admit(self, waiting: deque[Row], free_slots: int) -> list[Row]:
         admitted: list[Row] = []

@@ -10,7 +10,9 @@ from transformers.utils import logging
 
 from probestack.errors import ModelError, first_line, listed
 from probestack.extract.engine.attention import register_attention
-from probestack.extract.engine.budget import Budget
+from probestack.extract.engine.memory import is_out_of_memory
+
+_TOO_LARGE = "raise gpus_per_worker, or use a narrower dtype"
 
 
 def best_device() -> torch.device:
@@ -26,15 +28,10 @@ def native_dtype(device: torch.device) -> str:
     return "bfloat16" if native else "float32"
 
 
-def default_budget(device: torch.device, weight_bytes: int) -> Budget:
-    """Set from total memory, not free memory, so that a shard is batched alike on every try."""
-    if device.type != "cuda":
-        return Budget()
-    spare = torch.cuda.get_device_properties(device).total_memory - weight_bytes
-    return Budget(prompt_tokens=4096, slot_bytes=max(0, spare) // 2)
-
-
-def load_model(folder: str | Path, dtype: str, device: torch.device) -> PreTrainedModel:
+def load_model(
+    folder: str | Path, dtype: str, device: torch.device, n_gpus: int = 1
+) -> PreTrainedModel:
+    """With several GPUs, the layers are spread over them, and the first keeps the cache."""
     # Every worker would draw a bar of its own over the run's.
     logging.disable_progress_bar()
     try:
@@ -44,14 +41,30 @@ def load_model(folder: str | Path, dtype: str, device: torch.device) -> PreTrain
             attn_implementation=register_attention(),
             trust_remote_code=False,
             output_loading_info=True,
+            **_placement(device, n_gpus),
         )
     except (OSError, ImportError, RuntimeError, SafetensorError) as error:
-        raise ModelError(f"Cannot load the weights in {folder}: {first_line(error)}.") from None
+        hint = f"; {_TOO_LARGE}" if is_out_of_memory(error) else ""
+        raise ModelError(
+            f"Cannot load the weights in {folder}: {first_line(error)}{hint}."
+        ) from None
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
         # Transformers would fill them with random numbers.
         raise ModelError(f"The weights in {folder} lack {listed(missing, 3)}; save them whole.")
-    return model.to(device).eval()
+    if any(parameter.device.type != device.type for parameter in model.parameters()):
+        raise ModelError(f"The weights in {folder} do not fit {n_gpus} GPUs; {_TOO_LARGE}.")
+    return model.eval()
+
+
+def _placement(device: torch.device, n_gpus: int) -> dict[str, Any]:
+    """Weights go straight to a GPU, so the host need not hold them all."""
+    if device.type != "cuda":
+        return {}
+    if (n_gpus := min(n_gpus, torch.cuda.device_count())) == 1:
+        return {"device_map": device}
+    free = {number: torch.cuda.mem_get_info(number)[0] for number in range(n_gpus)}
+    return {"device_map": "balanced", "max_memory": free}
 
 
 def end_token_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:

@@ -31,8 +31,7 @@ class Endpoint:
 
     @property
     def host(self) -> str:
-        """The URL without anything that could be a credential."""
-        return urlsplit(self.url).netloc.rpartition("@")[2]
+        return urlsplit(self.url).netloc
 
     @property
     def identity(self) -> dict[str, str]:

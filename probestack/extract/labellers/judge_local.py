@@ -38,7 +38,7 @@ class LocalJudge:
 
     @cached_property
     def _loaded(self) -> "tuple[Prompter, Decoder]":
-        from probestack.extract.decoders import load_decoder
+        from probestack.extract.decoders import decoder_for, load_model
 
         chat = model_facts(self.source).has_chat_template
         recipe = PromptRecipe(
@@ -51,4 +51,4 @@ class LocalJudge:
         )
         prompter = Prompter(recipe, load_tokenizer(self.source))
         decoding = DecodingRecipe(max_new_tokens=_REPLY_TOKENS, stop=())
-        return prompter, load_decoder(self.source, prompter, decoding)
+        return prompter, decoder_for(load_model(self.source), prompter, decoding)

@@ -1,0 +1,15 @@
+"""Which probestack this is."""
+
+import hashlib
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+
+@cache
+def build_name() -> str:
+    """The version, and a hash of the source: two checkouts may share a version."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return f"{version('probestack')}+{digest.hexdigest()[:8]}"

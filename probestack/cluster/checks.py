@@ -1,0 +1,71 @@
+"""Whether a worker can take part: it has our probestack, and sees the files that we see."""
+
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from distributed import Client, get_worker
+
+from probestack.build import build_name
+from probestack.errors import ClusterError, first_line
+from probestack.store.files import files_at
+from probestack.store.records import sha256
+
+T = TypeVar("T")
+
+Witnesses = tuple[tuple[str, str, str], ...]
+"""The location, path and hash of files. One that was just written tells a store from a copy."""
+
+
+def witnesses(files: Iterable[tuple[str, str]]) -> Witnesses:
+    return tuple((place, path, sha256(files_at(place).read(path))) for place, path in files)
+
+
+def check_workers(client: Client, seen: Witnesses) -> None:
+    # A local function is sent by value, so it also runs where probestack is old or missing.
+    def build_there() -> str:
+        try:
+            from probestack.build import build_name
+        except ImportError:
+            return "missing or older"
+        return build_name()
+
+    # A worker that dies meanwhile is no reason to stop.
+    for address, build in client.run(build_there, on_error="ignore").items():
+        _require_same_build(address, build, build_name())
+    for found in client.run(_check_here, build_name(), seen, on_error="return").values():
+        if isinstance(found, ClusterError):
+            raise found
+
+
+def checked(build: str, seen: Witnesses, task: Callable[..., T], *arguments: Any) -> T:
+    """Run a task, on a worker that may have joined since `check_workers`."""
+    _check_once(get_worker().address, build, seen)
+    return task(*arguments)
+
+
+def _check_here(build: str, seen: Witnesses, dask_worker: Any) -> None:
+    _check_once(dask_worker.address, build, seen)
+
+
+@lru_cache(maxsize=16)
+def _check_once(address: str, build: str, seen: Witnesses) -> None:
+    _require_same_build(address, build_name(), build)
+    for location, path, digest in seen:
+        try:
+            fault = sha256(files_at(location).read(path)) != digest and f"it has another {path}"
+        except Exception as error:
+            fault = first_line(error)
+        if fault:
+            raise ClusterError(
+                f"The worker {address} cannot see {location} ({fault}); every worker needs it at "
+                "the same path on a shared file system, or the credentials for S3."
+            )
+
+
+def _require_same_build(address: str, theirs: str, ours: str) -> None:
+    if theirs != ours:
+        raise ClusterError(
+            f"The probestack of the worker {address} is {theirs}, and this one is {ours}; "
+            "install the same everywhere, and start the workers again."
+        )

@@ -1,0 +1,36 @@
+"""What a stage asks of its workers. Planning reads this too, so it does not import Dask."""
+
+from dataclasses import dataclass
+
+from probestack.config.cluster import Stage
+
+RUNTIME_BYTES = 2**30
+"""What a worker takes before it holds any data: Python, torch and their buffers."""
+
+WORKER_THREADS = 2
+"""A worker writes one shard while it decodes the next."""
+
+ALL_CORES = {"cores": 1}
+"""The Dask resource that each of our workers has once, for tasks that leave no core idle."""
+
+_THREAD_POOLS = "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS"
+
+MALLOC_SETTINGS = {"MALLOC_TRIM_THRESHOLD_": str(2**28), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+"""Otherwise malloc returns each freed tensor to the kernel, and faults the next one in."""
+
+DASK_SETTINGS = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.scheduler.http.routes": [],
+    "distributed.worker.http.routes": [],
+}
+
+
+@dataclass(frozen=True)
+class Demand:
+    stage: Stage
+    n_tasks: int
+    worker_bytes: int
+
+
+def thread_settings(n_cores: int) -> dict[str, str]:
+    return dict.fromkeys(_THREAD_POOLS, str(n_cores))

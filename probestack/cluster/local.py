@@ -1,0 +1,122 @@
+"""Worker processes on this machine, which listen on loopback only."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.machinery import ModuleSpec
+from multiprocessing import resource_tracker
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+
+import dask
+import psutil
+from dask.system import CPU_COUNT
+from distributed import Nanny, Scheduler, SpecCluster
+from distributed.system import MEMORY_LIMIT
+
+from probestack.cluster.demand import (
+    ALL_CORES,
+    DASK_SETTINGS,
+    MALLOC_SETTINGS,
+    WORKER_THREADS,
+    Demand,
+    thread_settings,
+)
+from probestack.config.cluster import WorkerConfig
+from probestack.errors import ConfigError
+
+LOOPBACK = "127.0.0.1"
+
+
+def available_memory() -> int:
+    return min(psutil.virtual_memory().available, MEMORY_LIMIT)
+
+
+def visible_gpus() -> list[str]:
+    """Each GPU as CUDA_VISIBLE_DEVICES would name it."""
+    import torch
+
+    count = torch.cuda.device_count()
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return (
+        [name.strip() for name in named.split(",")][:count] if named else [*map(str, range(count))]
+    )
+
+
+def worker_environments(
+    config: WorkerConfig, demand: Demand, gpus: list[str], memory: int
+) -> list[dict[str, str]]:
+    """One entry a worker. The cores are shared out among them, never oversubscribed."""
+    devices = _gpu_sets(gpus, config.gpus_per_worker if demand.stage == "extract" else 1)
+    affordable = max(1, memory // demand.worker_bytes)
+    count = min(demand.n_tasks, config.workers or len(devices) or min(CPU_COUNT, affordable))
+    return [
+        thread_settings(max(1, CPU_COUNT // count))
+        | ({"CUDA_VISIBLE_DEVICES": devices[index % len(devices)]} if devices else {})
+        for index in range(count)
+    ]
+
+
+def _gpu_sets(gpus: list[str], size: int) -> list[str]:
+    if 0 < len(gpus) < size:
+        raise ConfigError(
+            f"Each worker is to have {size} GPUs, and {len(gpus)} can be seen; "
+            "lower gpus_per_worker, or check CUDA_VISIBLE_DEVICES."
+        )
+    return [",".join(gpus[start : start + size]) for start in range(0, len(gpus) - size + 1, size)]
+
+
+@contextmanager
+def local_cluster(environments: list[dict[str, str]]) -> Iterator[str]:
+    settings = {
+        "distributed.nanny.pre-spawn-environ": {
+            **MALLOC_SETTINGS,
+            **{name: value for name, value in environments[0].items() if "THREADS" in name},
+        },
+        **DASK_SETTINGS,
+    }
+    with ExitStack() as stack:
+        stack.enter_context(dask.config.set(settings))
+        # Dask hands the workers their environment through ours.
+        stack.enter_context(patch.dict(os.environ))
+        # Workers then do not import the caller's script, so it needs no `__main__` guard.
+        main = sys.modules["__main__"]
+        stack.enter_context(
+            patch.object(main, "__spec__", ModuleSpec("__main__", None), create=True)
+        )
+        local: dict[str, Any] = {"host": LOOPBACK, "dashboard_address": f"{LOOPBACK}:0"}
+        nanny = local | {
+            "nthreads": WORKER_THREADS,
+            "resources": ALL_CORES,
+            # Tasks return next to nothing, so Dask has nothing to spill: a limit could only kill.
+            "memory_limit": 0,
+            "local_directory": stack.enter_context(TemporaryDirectory(prefix="probestack-")),
+            "silence_logs": logging.CRITICAL,
+        }
+        with interrupts_held():
+            cluster = SpecCluster(
+                scheduler={"cls": Scheduler, "options": local | {"port": 0}},
+                workers={
+                    index: {"cls": Nanny, "options": nanny | {"env": environment}}
+                    for index, environment in enumerate(environments)
+                },
+                silence_logs=logging.CRITICAL,
+            )
+            stack.callback(cluster.close)
+        yield cluster.scheduler_address
+
+
+@contextmanager
+def interrupts_held() -> Iterator[None]:
+    """Processes started meanwhile never see Ctrl-C: the driver alone does, and closes them."""
+    # Started later, multiprocessing's helper process would lift the block.
+    resource_tracker.ensure_running()
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

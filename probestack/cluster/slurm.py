@@ -1,0 +1,148 @@
+"""Workers in Slurm jobs, through dask-jobqueue. The scheduler runs in this process."""
+
+import logging
+import secrets
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import dask
+from dask.utils import parse_bytes
+
+from probestack.cluster.demand import (
+    ALL_CORES,
+    DASK_SETTINGS,
+    MALLOC_SETTINGS,
+    WORKER_THREADS,
+    Demand,
+    thread_settings,
+)
+from probestack.cluster.local import LOOPBACK, interrupts_held
+from probestack.config.cluster import SlurmConfig, SlurmJob, walltime_seconds
+from probestack.errors import ClusterError, first_line
+
+_LONGEST_MARGIN_SECONDS = 300
+# A worker that has gone is replaced after this long.
+_SETTINGS = DASK_SETTINGS | {"distributed.deploy.lost-worker-timeout": "2s"}
+_WORKER_SETTINGS = {"DASK_DISTRIBUTED__WORKER__HTTP__ROUTES": "[]"}
+
+
+@dataclass(frozen=True)
+class SlurmJobs:
+    cluster: Any
+    name: str
+    """Of every job, and of no other run's."""
+    logs: Path
+
+    def keep(self, n_jobs: int) -> None:
+        """Dask submits a new job for each worker that retires or dies."""
+        self.cluster.adapt(minimum=n_jobs, maximum=n_jobs)
+
+    def require_some(self) -> None:
+        """While no worker has joined: a job that fails as it starts is not replaced."""
+        submitted = any(job.job_id for job in list(self.cluster.workers.values()))
+        queue = _run("squeue", "--noheader", "--format=%i", f"--name={self.name}")
+        if submitted and queue.returncode == 0 and not queue.stdout.strip():
+            outputs = (
+                path.read_text(errors="replace") for path in self.logs.glob(f"{self.name}-*")
+            )
+            said = "".join(outputs).strip().splitlines() or ["nothing"]
+            raise ClusterError(
+                f"The Slurm jobs {self.name} ended before any worker joined, saying: "
+                f"{said[-1][:300]}; see their output in {self.logs}."
+            )
+
+
+def job_memory(job: SlurmJob, demand: Demand) -> int:
+    """Slurm's units are powers of 1,024, however they are written."""
+    if job.memory is None:
+        return 2 * demand.worker_bytes
+    return parse_bytes(job.memory.upper().removesuffix("B").removesuffix("I") + "iB")
+
+
+def job_options(job: SlurmJob, memory: int) -> dict[str, Any]:
+    """As `SLURMCluster` takes them."""
+    assert job.walltime
+    assert job.cores
+    seconds = walltime_seconds(job.walltime)
+    margin = min(_LONGEST_MARGIN_SECONDS, seconds // 3)
+    environment = thread_settings(job.cores) | MALLOC_SETTINGS | _WORKER_SETTINGS
+    gpus = [f"--gres=gpu:{job.gpus}"] if job.gpus else []
+    return {
+        "queue": job.partition,
+        "account": job.account,
+        "walltime": job.walltime,
+        "job_cpu": job.cores,
+        "memory": f"{memory}B",
+        "job_extra_directives": [*gpus, *(job.options or ())],
+        "job_script_prologue": [
+            *(f"export {name}={shlex.quote(value)}" for name, value in environment.items()),
+            *(job.setup or ()),
+        ],
+        "python": shlex.quote(sys.executable),
+        "cores": WORKER_THREADS,
+        "processes": 1,
+        # A dead worker's job then ends, and frees its node.
+        "nanny": False,
+        "worker_extra_args": [
+            # Staggered, so that the workers do not all leave at once.
+            *("--lifetime", f"{seconds - margin}s", "--lifetime-stagger", f"{margin // 3}s"),
+            *("--resources", *(f"{name}={amount}" for name, amount in ALL_CORES.items())),
+            *("--memory-limit", "0", "--no-dashboard", "--dashboard-address", f"{LOOPBACK}:0"),
+        ],
+    }
+
+
+@contextmanager
+def slurm_jobs(config: SlurmConfig, demand: Demand) -> Iterator[SlurmJobs]:
+    """None is submitted until `keep`. Workers and scheduler trust only keys made for this run."""
+    if not shutil.which("sbatch"):
+        raise ClusterError(
+            "There is no sbatch here; run on a login node, or pass --scheduler local."
+        )
+    from dask_jobqueue import SLURMCluster
+
+    job, logs = config.job_for(demand.stage), Path(config.logs).expanduser().absolute()
+    if shlex.quote(str(logs)) != str(logs):
+        raise ClusterError(f"A job cannot log to {logs}; set `logs` to a path of plain characters.")
+    name = f"probestack-{demand.stage}-{secrets.token_hex(4)}"
+    logs.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        stack.enter_context(dask.config.set(_SETTINGS))
+        # Whatever Dask has lost track of, such as a job that was being submitted.
+        stack.callback(_run, "scancel", f"--name={name}")
+        try:
+            with interrupts_held():
+                cluster = SLURMCluster(
+                    **job_options(job, job_memory(job, demand)),
+                    name=name,
+                    job_name=name,
+                    log_directory=str(logs),
+                    interface=config.interface,
+                    security=True,
+                    shared_temp_directory=stack.enter_context(TemporaryDirectory(dir=logs)),
+                    scheduler_options={"dashboard_address": f"{LOOPBACK}:0", "dashboard": False},
+                    silence_logs=logging.CRITICAL,
+                )
+                stack.callback(cluster.close)
+        except RuntimeError as error:
+            raise ClusterError(
+                f"Cannot start a scheduler for Slurm: {first_line(error)}."
+            ) from None
+        if (trial := _run("sbatch", "--test-only", script=cluster.job_script())).returncode:
+            reason = "; ".join(trial.stderr.splitlines())
+            raise ClusterError(
+                f"Slurm refuses the job to {demand.stage} ({reason}); change [cluster.slurm]."
+            )
+        yield SlurmJobs(cluster, name, logs)
+
+
+def _run(*command: str, script: str = "") -> subprocess.CompletedProcess[str]:
+    return subprocess.run(command, input=script, capture_output=True, text=True, check=False)

@@ -1,0 +1,117 @@
+"""Prefect flows and tasks of closures. Prefect then has no tables to hash or to send anywhere."""
+
+import logging
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+from probestack.errors import describe, may_pass
+from probestack.flows.server import require_server
+from probestack.progress import NOTES, note
+
+T = TypeVar("T")
+
+_FIRST_DELAY_SECONDS = 2
+_LONGEST_DELAY_SECONDS = 120
+_SECONDS_BETWEEN_LOOKS = 3
+
+
+def run_flow(name: str, run_name: str, body: Callable[[], T]) -> T:
+    """Run `body` as a flow, on the server of the enclosing `prefect_server`."""
+    from prefect import flow
+
+    def run() -> T:
+        with notes_in_the_log(), _ended_if_cancelled():
+            return body()
+
+    require_server()
+    return flow(name=name, flow_run_name=lambda: run_name, persist_result=False)(run)()
+
+
+def as_task(
+    name: str,
+    subject: str,
+    body: Callable[[], T],
+    retries: int,
+    given_up: Callable[[], bool] = bool,
+) -> Any:
+    """A fault that may pass is tried again, after ever longer delays."""
+    from prefect import task
+    from prefect.cache_policies import NO_CACHE
+
+    title, errors = f"{name} {subject}", list[Exception]()
+    delays = [
+        float(min(_LONGEST_DELAY_SECONDS, _FIRST_DELAY_SECONDS * 3**n)) for n in range(retries)
+    ]
+
+    def run() -> T:
+        try:
+            return body()
+        except Exception as error:
+            errors.append(error)
+            raise
+
+    def again(*_: object, **__: object) -> bool:
+        if given_up() or not errors or not may_pass(errors[-1]) or len(errors) > retries:
+            return False
+        note(f"Trying to {title} again in {delays[len(errors) - 1]:g} s: {describe(errors[-1])}.")
+        return True
+
+    return task(
+        name=name,
+        task_run_name=lambda: title,
+        retries=retries,
+        retry_delay_seconds=delays or None,
+        retry_condition_fn=again,
+        cache_policy=NO_CACHE,
+        persist_result=False,
+    )(run)
+
+
+@contextmanager
+def notes_in_the_log() -> Iterator[None]:
+    """What the terminal is told also goes to the flow run's log, from whatever thread."""
+    from prefect.logging.handlers import APILogHandler
+    from prefect.runtime import flow_run
+    from prefect.settings import get_current_settings
+
+    handler, run_id = APILogHandler(), flow_run.id
+    handler.addFilter(lambda record: vars(record).setdefault("flow_run_id", run_id))
+    if get_current_settings().logging.to_api.enabled:
+        NOTES.addHandler(handler)
+    NOTES.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        NOTES.removeHandler(handler)
+
+
+@contextmanager
+def _ended_if_cancelled() -> Iterator[None]:
+    """Prefect stops the runs that it started. One started by hand is stopped here, as by Ctrl-C."""
+    from prefect import get_client
+    from prefect.runtime import flow_run
+    from prefect.states import Cancelled
+
+    ended, cancelled = threading.Event(), threading.Event()
+    run_id, client, main = flow_run.id, get_client(sync_client=True), threading.get_ident()
+
+    def watch() -> None:
+        while not (cancelled.is_set() or ended.wait(_SECONDS_BETWEEN_LOOKS)):
+            # A server that is away for a while must not end the work.
+            with suppress(Exception):
+                state = client.read_flow_run(run_id).state
+                if state and (state.is_cancelling() or state.is_cancelled()) and not ended.is_set():
+                    cancelled.set()
+                    signal.pthread_kill(main, signal.SIGINT)
+
+    if threading.current_thread() is threading.main_thread():
+        threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        if cancelled.is_set():
+            client.set_flow_run_state(run_id, Cancelled(), force=True)

@@ -1,0 +1,84 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from probestack.cluster import local
+from probestack.cluster.demand import Demand
+from probestack.cluster.factory import Cluster
+from probestack.config.cluster import ClusterConfig
+from probestack.errors import ConfigError
+
+
+@pytest.fixture(autouse=True)
+def machine(monkeypatch):
+    monkeypatch.setattr(local, "CPU_COUNT", 8)
+
+
+@pytest.mark.parametrize(
+    ("workers", "n_tasks", "worker_bytes", "threads"),
+    [
+        (None, 50, 1, [1] * 8),
+        (None, 2, 1, [4, 4]),
+        (None, 50, 30, [2, 2, 2]),
+        (None, 50, 500, [8]),
+        (4, 50, 500, [2] * 4),
+    ],
+)
+def test_cpu_workers_share_the_cores_and_fit_in_memory(workers, n_tasks, worker_bytes, threads):
+    demand = Demand("extract", n_tasks, worker_bytes)
+    found = local.worker_environments(ClusterConfig(workers=workers), demand, [], memory=100)
+    assert [int(environment["OMP_NUM_THREADS"]) for environment in found] == threads
+
+
+@pytest.mark.parametrize(
+    ("settings", "stage", "expected"),
+    [
+        ({}, "extract", ["5", "GPU-ab", "1", "0", "7"]),
+        ({"workers": 2}, "extract", ["5", "GPU-ab"]),
+        ({"workers": 6}, "train", ["5", "GPU-ab", "1", "0", "7", "5"]),
+        ({"gpus_per_worker": 2}, "extract", ["5,GPU-ab", "1,0"]),
+        ({"gpus_per_worker": 2}, "train", ["5", "GPU-ab", "1", "0", "7"]),
+    ],
+)
+def test_the_visible_gpus_are_dealt_out(monkeypatch, settings, stage, expected):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5, GPU-ab,1,0,7")
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 5)
+    config, demand = ClusterConfig(**settings), Demand(stage, 50, 500)
+    found = local.worker_environments(config, demand, local.visible_gpus(), memory=100)
+    assert [environment["CUDA_VISIBLE_DEVICES"] for environment in found] == expected
+
+
+def test_too_few_gpus_for_one_worker():
+    config = ClusterConfig(gpus_per_worker=4)
+    with pytest.raises(ConfigError, match="4 GPUs, and 2 can be seen"):
+        local.worker_environments(config, Demand("extract", 9, 1), ["0", "1"], memory=100)
+
+
+def test_real_workers_get_their_gpus_and_stay_for_the_next_stage(monkeypatch):
+    monkeypatch.setattr(local, "visible_gpus", lambda: ["3", "6"])
+    found = []
+    with Cluster(ClusterConfig()) as cluster:
+        for stage in "extract", "train":
+            with cluster.workers(Demand(stage, 9, 1)) as workers:
+                found.append(workers.client.run(os.getenv, "CUDA_VISIBLE_DEVICES"))
+    assert sorted(found[0].values()) == ["3", "6"]
+    assert found[1] == found[0]
+
+
+def test_a_script_needs_no_main_guard_and_keeps_its_environment(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import os\n"
+        "from probestack.cluster.factory import Cluster, Demand\n"
+        "from probestack.config.cluster import ClusterConfig\n"
+        "before = os.environ.get('OMP_NUM_THREADS')\n"
+        "with Cluster(ClusterConfig()) as c, c.workers(Demand('train', 1, 1)) as workers:\n"
+        "    print(workers.submit(os.getenv, 'OMP_NUM_THREADS').result())\n"
+        "print(os.environ.get('OMP_NUM_THREADS') == before)\n"
+    )
+    result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)
+    threads, unchanged = result.stdout.split()
+    assert (result.stderr, unchanged) == ("", "True")
+    assert 1 <= int(threads) <= os.cpu_count()
