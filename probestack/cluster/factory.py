@@ -42,8 +42,10 @@ class Workers:
         with self._lock:
             if self.stopped:
                 raise CancelledError
-            call = checked, build_name(), self._seen, task, *arguments
-            future = self.client.submit(*call, resources=self._resources, pure=False, **options)
+            call = build_name(), self._seen, task, *arguments
+            future = self.client.submit(
+                checked, *call, resources=self._resources, pure=False, **options
+            )
             self._futures.add(future)
             return future
 

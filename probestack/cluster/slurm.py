@@ -107,7 +107,7 @@ def slurm_jobs(config: SlurmConfig, demand: Demand) -> Iterator[SlurmJobs]:
         raise ClusterError(
             "There is no sbatch here; run on a login node, or pass --scheduler local."
         )
-    from dask_jobqueue import SLURMCluster
+    from dask_jobqueue.slurm import SLURMCluster
 
     job, logs = config.job_for(demand.stage), Path(config.logs).expanduser().absolute()
     if shlex.quote(str(logs)) != str(logs):

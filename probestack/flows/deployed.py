@@ -3,9 +3,9 @@
 import shlex
 from typing import Any
 
-from prefect import flow
+from prefect import State, flow
 from prefect.runtime import deployment, flow_run
-from prefect.states import Completed, State
+from prefect.states import Completed
 
 from probestack.config.cluster import ClusterConfig
 from probestack.config.experiment import DatasetConfig, Experiment

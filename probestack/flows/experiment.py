@@ -124,8 +124,8 @@ def run_plans(experiment: Experiment, plans: Sequence[ExtractionPlan]) -> list[E
             )
             evaluations.append(as_task("evaluate", title_of(plan), body, retries)())
     if evaluations:
-        body = partial(publish_report, experiment.out, evaluations)
-        as_task("report", "on all stores", body, retries)()
+        report = partial(publish_report, experiment.out, evaluations)
+        as_task("report", "on all stores", report, retries)()
     cells.require_all()
     return evaluations
 

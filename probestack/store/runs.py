@@ -62,6 +62,10 @@ class ProbeRun:
         return f"probes/{self.name}"
 
     @property
+    def spec_path(self) -> str:
+        return record_path(_spec_stem(self.name))
+
+    @property
     def kinds(self) -> list[str]:
         """The kinds of probe that were asked for."""
         return self.spec.settings["probe"].split(",")

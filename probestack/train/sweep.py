@@ -84,7 +84,7 @@ def _train_blocks(
     )
     title, n_probes = f"Training '{first.name}'", count_probes(manifest, blocks)
     demand = Demand("train", len(tasks), RUNTIME_BYTES + _COPIES_OF_A_LAYER * largest)
-    reading = [(locations[0], first.spec.path), *((other, MANIFEST) for other in locations[1:])]
+    reading = [(locations[0], first.spec_path), *((other, MANIFEST) for other in locations[1:])]
     with (
         cluster.workers(demand, reading) as workers,
         progress_bar(title, n_probes, "probes") as advance,
