@@ -26,6 +26,8 @@ def run_flow(name: str, run_name: str, body: Callable[[], T]) -> T:
         with notes_in_the_log(), _ended_if_cancelled():
             return body()
 
+    # Polars' handler has the system resume a wait, so Ctrl-C would go unheard until a shard ends.
+    signal.siginterrupt(signal.SIGINT, True)
     require_server()
     return flow(name=name, flow_run_name=lambda: run_name, persist_result=False)(run)()
 
