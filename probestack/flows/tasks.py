@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
+from uuid import UUID
 
 from probestack.errors import describe, may_pass
 from probestack.flows.server import require_server
@@ -20,16 +21,24 @@ _SECONDS_BETWEEN_LOOKS = 3
 
 def run_flow(name: str, run_name: str, body: Callable[[], T]) -> T:
     """Run `body` as a flow, on the server of the enclosing `prefect_server`."""
-    from prefect import flow
+    from prefect import flow, get_client
+    from prefect.states import Cancelled
+
+    cancelled: list[UUID] = []
 
     def run() -> T:
-        with notes_in_the_log(), _ended_if_cancelled():
+        with notes_in_the_log(), _watching_for_cancellation(cancelled.append):
             return body()
 
     # Polars' handler has the system resume a wait, so Ctrl-C would go unheard until a shard ends.
     signal.siginterrupt(signal.SIGINT, True)
     require_server()
-    return flow(name=name, flow_run_name=lambda: run_name, persist_result=False)(run)()
+    try:
+        return flow(name=name, flow_run_name=lambda: run_name, persist_result=False)(run)()
+    finally:
+        # Prefect has taken the interruption for a crash.
+        for run_id in cancelled:
+            get_client(sync_client=True).set_flow_run_state(run_id, Cancelled(), force=True)
 
 
 def as_task(
@@ -91,23 +100,23 @@ def notes_in_the_log() -> Iterator[None]:
 
 
 @contextmanager
-def _ended_if_cancelled() -> Iterator[None]:
+def _watching_for_cancellation(on_cancelled: Callable[[UUID], None]) -> Iterator[None]:
     """Prefect stops the runs that it started. One started by hand is stopped here, as by Ctrl-C."""
     from prefect import get_client
     from prefect.runtime import flow_run
-    from prefect.states import Cancelled
 
-    ended, cancelled = threading.Event(), threading.Event()
-    run_id, client, main = flow_run.id, get_client(sync_client=True), threading.get_ident()
+    run_id, client = UUID(flow_run.id), get_client(sync_client=True)
+    ended, main = threading.Event(), threading.get_ident()
 
     def watch() -> None:
-        while not (cancelled.is_set() or ended.wait(_SECONDS_BETWEEN_LOOKS)):
+        while not ended.wait(_SECONDS_BETWEEN_LOOKS):
             # A server that is away for a while must not end the work.
             with suppress(Exception):
                 state = client.read_flow_run(run_id).state
                 if state and (state.is_cancelling() or state.is_cancelled()) and not ended.is_set():
-                    cancelled.set()
+                    on_cancelled(run_id)
                     signal.pthread_kill(main, signal.SIGINT)
+                    return
 
     if threading.current_thread() is threading.main_thread():
         threading.Thread(target=watch, daemon=True).start()
@@ -115,5 +124,3 @@ def _ended_if_cancelled() -> Iterator[None]:
         yield
     finally:
         ended.set()
-        if cancelled.is_set():
-            client.set_flow_run_state(run_id, Cancelled(), force=True)
