@@ -4,17 +4,22 @@ import logging
 import secrets
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import ModuleType
 from typing import Any
 
 import dask
 from dask.utils import parse_bytes
+from distributed import Security
 
 from probestack.cluster.demand import (
     ALL_CORES,
@@ -107,8 +112,6 @@ def slurm_jobs(config: SlurmConfig, demand: Demand) -> Iterator[SlurmJobs]:
         raise ClusterError(
             "There is no sbatch here; run on a login node, or pass --scheduler local."
         )
-    from dask_jobqueue.slurm import SLURMCluster
-
     job, logs = config.job_for(demand.stage), Path(config.logs).expanduser().absolute()
     if shlex.quote(str(logs)) != str(logs):
         raise ClusterError(f"A job cannot log to {logs}; set `logs` to a path of plain characters.")
@@ -120,14 +123,13 @@ def slurm_jobs(config: SlurmConfig, demand: Demand) -> Iterator[SlurmJobs]:
         stack.callback(_run, "scancel", f"--name={name}")
         try:
             with interrupts_held():
-                cluster = SLURMCluster(
+                cluster = jobqueue().SLURMCluster(
                     **job_options(job, job_memory(job, demand)),
                     name=name,
                     job_name=name,
                     log_directory=str(logs),
                     interface=config.interface,
-                    security=True,
-                    shared_temp_directory=stack.enter_context(TemporaryDirectory(dir=logs)),
+                    security=fresh_keys(Path(stack.enter_context(TemporaryDirectory(dir=logs)))),
                     scheduler_options={"dashboard_address": f"{LOOPBACK}:0", "dashboard": False},
                     silence_logs=logging.CRITICAL,
                 )
@@ -142,6 +144,28 @@ def slurm_jobs(config: SlurmConfig, demand: Demand) -> Iterator[SlurmJobs]:
                 f"Slurm refuses the job to {demand.stage} ({reason}); change [cluster.slurm]."
             )
         yield SlurmJobs(cluster, name, logs)
+
+
+@cache
+def jobqueue() -> ModuleType:
+    """Importing it makes Ctrl-C end the process silently, as a success, which is undone here."""
+    handler = signal.getsignal(signal.SIGINT)
+    module = import_module("dask_jobqueue.slurm")
+    signal.signal(signal.SIGINT, handler)
+    return module
+
+
+def fresh_keys(folder: Path) -> Security:
+    """As files, which a job's command can name without showing them."""
+    made, cert, key = Security.temporary(), folder / "cert.pem", folder / "key.pem"
+    cert.write_text(made.tls_ca_file)
+    key.write_text(made.tls_client_key)
+    files: dict[str, Any] = {
+        f"tls_{role}_{part}": str(path)
+        for role in ("client", "scheduler", "worker")
+        for part, path in (("cert", cert), ("key", key))
+    }
+    return Security(require_encryption=True, tls_ca_file=str(cert), **files)
 
 
 def _run(*command: str, script: str = "") -> subprocess.CompletedProcess[str]:

@@ -8,7 +8,7 @@ import pytest
 
 from probestack.cluster.demand import Demand
 from probestack.cluster.factory import Cluster
-from probestack.cluster.slurm import job_memory, job_options
+from probestack.cluster.slurm import job_memory, job_options, jobqueue
 from probestack.config.cluster import ClusterConfig
 from probestack.config.experiment import Experiment
 from probestack.errors import ClusterError, ConfigError
@@ -30,11 +30,9 @@ SETTINGS = {
 
 
 def script_for(stage):
-    from dask_jobqueue.slurm import SLURMJob
-
     job = ClusterConfig(slurm=SETTINGS).slurm.job_for(stage)
     options = job_options(job, job_memory(job, Demand(stage, 1, 3 * 2**30)))
-    return SLURMJob("tls://host:1", **options).job_script()
+    return jobqueue().SLURMJob("tls://host:1", **options).job_script()
 
 
 def test_each_stage_asks_for_its_own_resources():

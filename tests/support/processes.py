@@ -25,7 +25,7 @@ def start(*arguments, **environment):
 
 def finish(process, status=0):
     out, err = process.communicate(timeout=600)
-    assert process.returncode == status, err
+    assert process.returncode == status, f"{process.returncode}: {err}"
     assert "Traceback" not in err, err
     return out, err
 

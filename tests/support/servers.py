@@ -8,8 +8,9 @@ import sys
 from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
 
-from distributed import Client, Security
+from distributed import Client
 
+from probestack.cluster.slurm import fresh_keys
 from tests.support.processes import wait_until
 
 
@@ -59,14 +60,8 @@ def prefect_server_start(home):
 @contextmanager
 def dask_with_tls(folder):
     """`dask scheduler` and two of `dask worker`, which refuse a client without the keys."""
-    keys, port = Security.temporary(), free_port()
-    (folder / "cert.pem").write_text(keys.tls_ca_file)
-    (folder / "key.pem").write_text(keys.tls_client_key)
-    cert, key, address = (
-        str(folder / "cert.pem"),
-        str(folder / "key.pem"),
-        f"tls://127.0.0.1:{port}",
-    )
+    security, port = fresh_keys(folder), free_port()
+    cert, key, address = security.tls_ca_file, security.tls_client_key, f"tls://127.0.0.1:{port}"
     common = "--tls-ca-file", cert, "--tls-cert", cert, "--tls-key", key, "--host", "127.0.0.1"
     common += "--no-dashboard", "--dashboard-address", "127.0.0.1:0"
 
@@ -77,7 +72,6 @@ def dask_with_tls(folder):
         stack.enter_context(running("dask", "scheduler", "--port", port, *common))
         for _ in range(2):
             stack.enter_context(worker())
-        security = Security(tls_ca_file=cert, tls_client_cert=cert, tls_client_key=key)
         client = Client(address, security=security, timeout=120, set_as_default=False)
         stack.callback(client.close)
         client.wait_for_workers(2, timeout=120)
