@@ -1,0 +1,53 @@
+from math import ceil
+from pathlib import Path
+
+import pytest
+
+from probestack.config.extract import COMPONENTS, DEFAULT_POSITIONS, ExtractConfig
+from probestack.extract.sizing import size_up
+from probestack.progress import size_text
+from probestack.store.manifest import CaptureRecipe, ModelFacts
+from probestack.store.snapshot import Snapshot
+
+# Parameters, layers, heads, key-value heads, head size.
+MODELS = {
+    "SmolLM2-135M": (135e6, 30, 9, 3, 64),
+    "SmolLM2-1.7B": (1.71e9, 24, 32, 32, 64),
+    "Llama 3.1 8B": (8.03e9, 32, 32, 8, 128),
+    "Llama 3.1 70B": (70.6e9, 80, 64, 8, 128),
+}
+
+
+def manifest_of(name, like):
+    n_parameters, n_layers, n_heads, n_kv_heads, head_size = MODELS[name]
+    width = (n_heads * head_size,)
+    facts = ModelFacts(
+        **like.model.model_dump(include={"architecture", "has_chat_template", "context_tokens"}),
+        n_layers=n_layers,
+        n_parameters=int(n_parameters),
+        cache_values_per_token=2 * n_layers * n_kv_heads * head_size,
+        shapes={"residual": width, "mlp": width, "attention": (n_heads, head_size)},
+    )
+    parts = {
+        "model": like.recipe.model.model_copy(update={"dtype": "bfloat16"}),
+        "decoding": like.recipe.decoding.model_copy(update={"max_new_tokens": 32}),
+        "capture": CaptureRecipe(
+            components=COMPONENTS, positions=DEFAULT_POSITIONS, layers=range(n_layers)
+        ),
+    }
+    return like.model_copy(update={"model": facts, "recipe": like.recipe.model_copy(update=parts)})
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_docs_table_is_what_a_dry_run_calculates(name, trained_store):
+    snapshot = Snapshot.open(trained_store)
+    sizing = size_up(manifest_of(name, snapshot.manifest), ExtractConfig())
+    # Each array is two files and each component one more. Besides: the group, the samples,
+    # the commit and its mark.
+    files = len(COMPONENTS) * (2 * len(DEFAULT_POSITIONS) + 1) + 4
+    cells = [name, size_text(sizing.worker_bytes), sizing.shard_rows]
+    for n_rows in 10_000, 1_000_000:
+        n_shards = ceil(n_rows / sizing.shard_rows)
+        cells += [size_text(n_rows * sizing.row_bytes), f"{n_shards * files:,}"]
+    page = (Path(__file__).parents[2] / "docs/cluster.md").read_text()
+    assert f"| {' | '.join(map(str, cells))} |" in page
