@@ -16,7 +16,7 @@ from probestack.cluster.checks import Witnesses, check_workers, checked, witness
 from probestack.cluster.demand import ALL_CORES, WORKER_THREADS, Demand
 from probestack.cluster.on_worker import release
 from probestack.cluster.slurm import SlurmJobs, job_memory, slurm_jobs
-from probestack.config.cluster import SLURM, ClusterConfig
+from probestack.config.cluster import LOCAL, SLURM, ClusterConfig
 from probestack.errors import ClusterError, first_line
 from probestack.progress import note
 
@@ -80,6 +80,12 @@ class Cluster:
     def close(self) -> None:
         self._client = self._jobs = None
         self._stack.close()
+
+    def start_early(self, demand: Demand, prepare: Callable[[], None]) -> None:
+        """Local workers only: others are running already, or would hold nodes meanwhile."""
+        if self.config.scheduler in (None, LOCAL):
+            with self.workers(demand) as workers:
+                workers.client.run(prepare, on_error="ignore")
 
     def end_extraction(self) -> None:
         """Free the model: Slurm's nodes with it, and the memory of workers that stay."""

@@ -1,13 +1,18 @@
-"""What a worker keeps between tasks, and how it reports."""
+"""What a worker keeps between tasks, where it computes, and how it reports."""
 
 import gc
 import sys
+import threading
 from collections.abc import Callable, Hashable
+from functools import cache, partial
+from importlib import import_module
+from multiprocessing.pool import ThreadPool
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 _held: dict[Hashable, Any] = {}
+_computing = threading.Lock()
 
 
 def hold(key: Hashable, load: Callable[[], T]) -> T:
@@ -26,8 +31,37 @@ def release() -> None:
             torch.cuda.empty_cache()
 
 
-def report_event(topic: str, value: int) -> None:
-    """From inside a task, to the clients that subscribe to `topic`."""
+def import_for_good(module: str) -> None:
+    """The collector would add half to the time that importing torch and transformers takes."""
+    if module not in sys.modules:
+        gc.disable()
+        try:
+            import_module(module)
+            gc.freeze()
+        finally:
+            gc.enable()
+
+
+def compute(work: Callable[..., T], *arguments: Any) -> T:
+    """One piece of work at a time, and always on the same thread.
+
+    OpenMP keeps a team for each thread that calls it. With two teams it finds the cores
+    oversubscribed, and sleeps between operations, which slows small ones by a fifth.
+    """
+    if threading.current_thread() is threading.main_thread():
+        return work(*arguments)
+    with _computing:
+        return _thread().apply(work, arguments)
+
+
+@cache
+def _thread() -> ThreadPool:
+    # A daemon, unlike an executor's, so that a worker can end in the middle of a shard.
+    return ThreadPool(1)
+
+
+def with_progress(topic: str, task: Callable[..., T], *arguments: Any) -> T:
+    """The task's last argument sends a number to the clients that subscribe to `topic`."""
     from distributed import get_worker
 
-    get_worker().log_event(topic, value)
+    return task(*arguments, partial(get_worker().log_event, topic))

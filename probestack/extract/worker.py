@@ -1,13 +1,12 @@
 """What a Dask worker does with a shard: tokenise it, decode it, commit it."""
 
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import polars as pl
 
-from probestack.cluster.on_worker import hold
+from probestack.cluster.on_worker import compute, hold, import_for_good
 from probestack.errors import ModelError
 from probestack.extract.engine.answers import Answer, Request
 from probestack.extract.models import ModelSource
@@ -18,8 +17,7 @@ from probestack.store.shards import shard_stem, write_shard
 
 if TYPE_CHECKING:
     from probestack.extract.answering import Answerer
-
-_model_in_use = threading.Lock()
+    from probestack.extract.engine.decode import Activations
 
 
 @dataclass(frozen=True)
@@ -37,18 +35,12 @@ def extract_shard(
     job: ExtractionJob, number: int, rows: pl.DataFrame, on_rows_done: Callable[[int], object]
 ) -> None:
     files = files_at(job.location)
-    with _model_in_use:
-        if is_committed(files, shard_stem(number)):
-            on_rows_done(len(rows))
-            return
-        answerer = answerer_for(job)
-        requests = answerer.prompter.requests(rows)
-        decoded = answerer.answer(requests, on_rows_done)
-        samples = _samples(rows, requests, decoded.answers, answerer.decoder.rule.to_text)
-        # Or this thread would keep the model alive while the other loads the next.
-        del answerer
+    if is_committed(files, shard_stem(number)):
+        on_rows_done(len(rows))
+        return
+    samples, activations = compute(_decode, job, rows, on_rows_done)
     try:
-        write_shard(files, number, samples, decoded.activations, ("torch", "transformers"))
+        write_shard(files, number, samples, activations, ("torch", "transformers"))
     except FloatingPointError:
         raise ModelError(
             f"The model {job.source.name} gave infinite or undefined values in "
@@ -57,9 +49,24 @@ def extract_shard(
         ) from None
 
 
+def _decode(
+    job: ExtractionJob, rows: pl.DataFrame, on_rows_done: Callable[[int], object]
+) -> tuple[pl.DataFrame, "Activations"]:
+    answerer = answerer_for(job)
+    requests = answerer.prompter.requests(rows)
+    decoded = answerer.answer(requests, on_rows_done)
+    samples = _samples(rows, requests, decoded.answers, answerer.decoder.rule.to_text)
+    return samples, decoded.activations
+
+
+def import_engine() -> None:
+    import_for_good("probestack.extract.answering")
+
+
 def answerer_for(job: ExtractionJob) -> "Answerer":
     """The model stays from shard to shard, and from store to store."""
     # Imported here, so that the driver can name `extract_shard` without importing torch.
+    import_engine()
     from probestack.extract.answering import Answerer
     from probestack.extract.decoders import load_model
 

@@ -3,6 +3,7 @@
 So it cannot outlive the run that started it, even one that is killed outright.
 """
 
+import gc
 import os
 import shutil
 import socket
@@ -20,6 +21,8 @@ def serve(descriptor: int) -> None:
         PREFECT_SERVER_UI_ENABLED="false",
         PREFECT_SERVER_REGISTER_BLOCKS_ON_START="false",
     )
+    # Starting up makes millions of objects that stay, and looking them over takes seconds.
+    gc.set_threshold(200_000)
     import uvicorn
     from prefect.server.api.server import create_app
 

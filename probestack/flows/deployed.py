@@ -7,6 +7,7 @@ from prefect import State, flow
 from prefect.runtime import deployment, flow_run
 from prefect.states import Completed
 
+from probestack.cluster.factory import Cluster
 from probestack.config.cluster import ClusterConfig
 from probestack.config.experiment import DatasetConfig, Experiment
 from probestack.config.extract import ExtractConfig, ModelConfig
@@ -52,7 +53,7 @@ def experiment_flow(
             note(message := f"Another run is at work on {listed(busy)}.")
             return Completed(name="Skipped", message=message)
         try:
-            run_plans(experiment, plan_experiment(experiment, note))
+            run_plans(experiment, plan_experiment(experiment, note), Cluster(experiment.cluster))
         except UnfinishedError as error:
             again = shlex.join(["prefect", "deployment", "run", f"{FLOW_NAME}/{deployment.name}"])
             raise UnfinishedError(error.resumed_by(again)) from error

@@ -12,7 +12,7 @@ from probestack.config.experiment import Experiment
 from probestack.errors import ProbestackError, UnfinishedError, describe, listed, may_pass
 from probestack.evaluate.evaluation import Evaluation, evaluate_probes
 from probestack.extract.plan import ExtractionPlan
-from probestack.flows.extraction import extract, label, plan_cells, title_of
+from probestack.flows.extraction import extract, label, plan_cells, start_workers, title_of
 from probestack.flows.preview import preview
 from probestack.flows.reporting import publish_report
 from probestack.flows.server import prefect_server
@@ -47,10 +47,11 @@ def run_experiment(
 
     def body() -> list[Evaluation]:
         with at_work_on([plan.files for plan in plans]):
-            return run_plans(experiment, plans)
+            return run_plans(experiment, plans, cluster)
 
-    with prefect_server():
+    with prefect_server(), Cluster(experiment.cluster) as cluster:
         plans = plan_experiment(experiment, note)
+        start_workers(plans, cluster)
         return run_flow(FLOW_NAME, experiment.out, body)
 
 
@@ -101,11 +102,13 @@ class _Cells:
         raise UnfinishedError(f"{count} stores failed. {reasons}") from first
 
 
-def run_plans(experiment: Experiment, plans: Sequence[ExtractionPlan]) -> list[Evaluation]:
+def run_plans(
+    experiment: Experiment, plans: Sequence[ExtractionPlan], cluster: Cluster
+) -> list[Evaluation]:
     """Stage by stage, so that a model is loaded once and each stage waits for workers once."""
     cells, retries, evaluations = _Cells(plans), experiment.cluster.retries, []
     snapshots, runs = dict[str, Snapshot](), dict[str, str]()
-    with Cluster(experiment.cluster) as cluster:
+    with cluster:
         for plan in cells:
             note(f"Running {plan.cell.out}")
             with cells.attempt(plan):

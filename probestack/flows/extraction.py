@@ -13,22 +13,22 @@ from uuid import uuid4
 import polars as pl
 
 from probestack.cluster.demand import Demand
-from probestack.cluster.factory import Cluster, Workers
-from probestack.cluster.on_worker import report_event
+from probestack.cluster.factory import Cluster, Workers, is_up
+from probestack.cluster.on_worker import with_progress
 from probestack.config.cluster import SLURM, ClusterConfig
 from probestack.config.experiment import Cell
 from probestack.errors import StoreError, UnfinishedError, describe, listed, may_pass
 from probestack.extract.own_labels import label_extraction
 from probestack.extract.plan import ExtractionPlan, plan_extraction
 from probestack.extract.recipe import native_dtype_here
-from probestack.extract.worker import ExtractionJob, extract_shard
+from probestack.extract.worker import ExtractionJob, extract_shard, import_engine
 from probestack.flows.preview import preview
 from probestack.flows.server import prefect_server
 from probestack.flows.tasks import as_task, run_flow
 from probestack.progress import note, progress_bar
 from probestack.store.commits import sweep
 from probestack.store.labels import describe_labels
-from probestack.store.plans import plan_path
+from probestack.store.plans import even_shards, plan_path
 from probestack.store.presence import at_work_on
 from probestack.store.records import numbered_records
 from probestack.store.shards import read_commits
@@ -46,13 +46,14 @@ def run_extraction(cell: Cell, config: ClusterConfig, dry_run: bool = False) -> 
 
     def body() -> None:
         with at_work_on([plan.files]):
-            with Cluster(config) as cluster:
-                snapshot = extract(plan, cluster)
+            snapshot = extract(plan, cluster)
+            cluster.close()
             label(plan, snapshot, config.retries)
 
-    with prefect_server():
+    with prefect_server(), Cluster(config) as cluster:
         (plan,) = plan_cells([cell], config)
         preview([plan], show=note)
+        start_workers([plan], cluster)
         run_flow("probestack-extract", cell.out, body)
 
 
@@ -70,6 +71,13 @@ def plan_cells(cells: Sequence[Cell], config: ClusterConfig) -> list[ExtractionP
             return workers.submit(native_dtype_here).result()
 
     return [plan_extraction(cell, default_dtype) for cell in cells]
+
+
+def start_workers(plans: Sequence[ExtractionPlan], cluster: Cluster) -> None:
+    """They import torch while a private Prefect server is still starting."""
+    if plan := next((plan for plan in plans if plan.n_lacking), None):
+        n_shards = len(even_shards(plan.n_lacking, plan.sizing.shard_rows))
+        cluster.start_early(Demand("extract", n_shards, plan.sizing.worker_bytes), import_engine)
 
 
 def title_of(plan: ExtractionPlan) -> str:
@@ -126,13 +134,15 @@ def _extract_shards(
         finally:
             # Frees the tasks that still wait on Dask, which the runner in turn waits for.
             workers.stop()
+            if is_up(workers.client):
+                workers.client.unsubscribe_topic(topic)
 
 
 def _run_on_dask(
     workers: Workers, job: ExtractionJob, number: int, rows: pl.DataFrame, topic: str
 ) -> None:
     key = f"shard-{number:05d}-{uuid4().hex}"
-    workers.submit(extract_shard, job, number, rows, partial(report_event, topic), key=key).result()
+    workers.submit(with_progress, topic, extract_shard, job, number, rows, key=key).result()
 
 
 def _wait_for(runs: dict[Any, int], location: str) -> None:

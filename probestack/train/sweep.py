@@ -9,7 +9,7 @@ from distributed import Future, KilledWorker, as_completed
 
 from probestack.cluster.demand import RUNTIME_BYTES, Demand
 from probestack.cluster.factory import Cluster
-from probestack.cluster.on_worker import release
+from probestack.cluster.on_worker import compute, import_for_good, release
 from probestack.config.cluster import ClusterConfig
 from probestack.config.train import TrainConfig
 from probestack.errors import PassingError, describe, may_pass
@@ -128,7 +128,14 @@ def _stage(run: ProbeRun, number: int) -> tuple[str, bool]:
 
 def _train_block(*arguments: Any) -> None:
     # Imported on the worker: the driver has no use for the solvers.
+    compute(import_for_good, "probestack.train.blocks")
+    import torch
+
     from probestack.train.blocks import train_block
 
     release()
-    train_block(*arguments)
+    if torch.get_num_threads() > 1:
+        compute(train_block, *arguments)
+    else:
+        # A user's worker may have a thread for each core instead.
+        train_block(*arguments)
