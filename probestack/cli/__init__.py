@@ -1,6 +1,8 @@
 """The `probestack` command. Each command imports what it needs, so quick ones start quickly."""
 
+import atexit
 import errno
+import gc
 import io
 import os
 import shlex
@@ -43,6 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """A user's mistake ends in one sentence and a non-zero exit, with no traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
+    # Or Python would spend a second at exit looking over all that Prefect and torch have made.
+    atexit.register(gc.freeze)
     try:
         with warnings.catch_warnings(), _ending_as_by_ctrl_c():
             warnings.simplefilter("always", ProbestackWarning)

@@ -19,7 +19,11 @@ MALLOC_SETTINGS = {"MALLOC_TRIM_THRESHOLD_": str(2**28), "MALLOC_MMAP_THRESHOLD_
 """Otherwise malloc returns each freed tensor to the kernel, and faults the next one in."""
 
 DASK_SETTINGS = {
+    # Each time that Dask wakes to watch itself, it stalls a team of threads that fills the cores.
     "distributed.worker.profile.enabled": False,
+    "distributed.worker.memory.monitor-interval": "2s",
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "2s",
     "distributed.scheduler.http.routes": [],
     "distributed.worker.http.routes": [],
 }

@@ -3,13 +3,20 @@
 So it cannot outlive the run that started it, even one that is killed outright.
 """
 
+import asyncio
 import gc
 import os
 import shutil
 import socket
+import sqlite3
 import sys
 import tempfile
 import threading
+from contextlib import closing, suppress
+from importlib.metadata import version
+from pathlib import Path
+
+from platformdirs import user_cache_path
 
 
 def serve(descriptor: int) -> None:
@@ -18,6 +25,7 @@ def serve(descriptor: int) -> None:
     os.environ.update(
         PREFECT_HOME=home,
         PREFECT_SERVER_ANALYTICS_ENABLED="false",
+        PREFECT_SERVER_DATABASE_MIGRATE_ON_START="false",
         PREFECT_SERVER_UI_ENABLED="false",
         PREFECT_SERVER_REGISTER_BLOCKS_ON_START="false",
     )
@@ -26,8 +34,25 @@ def serve(descriptor: int) -> None:
     import uvicorn
     from prefect.server.api.server import create_app
 
+    _create_database(Path(home, "prefect.db"))
     config = uvicorn.Config(create_app(ephemeral=True, final=True), log_level="error")
     uvicorn.Server(config).run([socket.socket(fileno=descriptor)])
+
+
+def _create_database(path: Path) -> None:
+    """Prefect's migrations take most of a server's start, so the empty database is cached."""
+    from prefect.server.database import provide_database_interface
+
+    cached = user_cache_path("probestack") / f"prefect-{version('prefect')}.db"
+    with suppress(OSError):
+        shutil.copyfile(cached, path)
+        return
+    asyncio.run(provide_database_interface().create_db())
+    with suppress(OSError, sqlite3.Error), closing(sqlite3.connect(path)) as database:
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        draft = cached.with_suffix(f".{path.parent.name}")
+        database.execute("VACUUM INTO ?", [str(draft)])
+        draft.replace(cached)
 
 
 def _end_with_stdin(home: str) -> None:
