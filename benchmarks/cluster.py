@@ -53,7 +53,8 @@ def compare_workers(folder: Path, questions: Path, n_rows: int) -> None:
     from probestack.cluster.demand import Demand
     from probestack.cluster.factory import Cluster
     from probestack.config.experiment import Experiment
-    from probestack.flows.extraction import extract, label, plan_cells
+    from probestack.flows.extraction import extract, plan_cells
+    from probestack.flows.labelling import label
     from probestack.flows.server import prefect_server
     from probestack.flows.tasks import run_flow
     from probestack.train.sweep import train_run

@@ -57,7 +57,7 @@ def report(
 
     Args:
         store: A folder or an s3:// URL.
-        other_stores: More of them, to compare.
+        other_stores: More of them, to compare. To compare decoders, they need no probe run.
         out: The file, whose name ends in .html.
         name: The probe run in each store. By default the newest.
         labels: A label set to hold the scores against, in place of each run's.
@@ -66,15 +66,15 @@ def report(
     """
     if out.suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"The report is one HTML file, so --out must end in .html, not be {out}.")
-    from probestack.evaluate.evaluation import evaluate_probes
     from probestack.evaluate.report.page import Report
 
-    stores = dict.fromkeys([store, *other_stores])
-    made = Report.of([evaluate_probes(each, name=name, labels=labels, by=by) for each in stores])
+    made = Report.of_stores(list(dict.fromkeys([store, *other_stores])), name, labels, by)
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_text(made.html(), encoding="utf-8")
     if tables:
         made.write_tables(tables)
+    if made.decoders:
+        print(made.decoders.text())
     note(f"The report is {out}")
 
 

@@ -10,6 +10,7 @@ from probestack.config.data import ReadOptions
 from probestack.config.extract import ExtractConfig
 from probestack.config.label import LabelConfig
 from probestack.config.train import TrainConfig
+from probestack.config.uncertainty import UncertaintyConfig
 
 
 def _flattened(title: str) -> Parameter:
@@ -20,6 +21,7 @@ ExtractFlags = Annotated[ExtractConfig, _flattened("Prompt, decoding and capture
 TrainFlags = Annotated[TrainConfig, _flattened("Probes")]
 ReadFlags = Annotated[ReadOptions, _flattened("Reading the questions")]
 LabelFlags = Annotated[LabelConfig, _flattened("Labels")]
+ScoreFlags = Annotated[UncertaintyConfig, _flattened("Scores")]
 ClusterFlags = Annotated[WorkerConfig, _flattened("Workers")]
 Switch = Annotated[bool, Parameter(negative=())]
 

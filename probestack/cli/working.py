@@ -10,6 +10,7 @@ from probestack.cli.flags import (
     ExtractFlags,
     LabelFlags,
     ReadFlags,
+    ScoreFlags,
     Switch,
     TrainFlags,
     with_new_lines,
@@ -20,7 +21,9 @@ from probestack.config.experiment import Cell, DatasetConfig, Experiment
 from probestack.config.extract import ExtractConfig, ModelConfig
 from probestack.config.label import LabelConfig
 from probestack.config.train import TrainConfig
+from probestack.config.uncertainty import UncertaintyConfig
 from probestack.errors import ConfigError
+from probestack.progress import note
 
 
 def run(
@@ -146,6 +149,22 @@ def label(
     print(describe_labels(labels, snapshot.samples))
 
 
+def score(store: str, /, *, settings: ScoreFlags = UncertaintyConfig()) -> None:
+    """Score each question by its sampled answers: semantic entropy, SAR, SelfCheckGPT and more.
+
+    Args:
+        store: A folder or an s3:// URL, extracted with --samples.
+    """
+    from probestack.extract.uncertainty.scoring import score_store
+    from probestack.store.reader import open_store, snapshot_of
+    from probestack.store.scores import describe_score
+
+    for each in score_store(snapshot_of(open_store(store)), settings):
+        print(describe_score(each))
+    if settings == UncertaintyConfig():
+        note("The other scores need helper models: name those, or pass --scores all.")
+
+
 def train(
     store: str,
     /,
@@ -167,4 +186,4 @@ def train(
         print(train_run(snapshots_of([store, *other_stores]), settings, workers))
 
 
-COMMANDS = (run, deploy, extract, label, train)
+COMMANDS = (run, deploy, extract, label, score, train)

@@ -1,13 +1,14 @@
 """Where a question set comes from, how its columns are read, and how it is split."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, model_validator
 
 from probestack.config.base import Settings, without_credentials
 
-SPLITS = ("train", "validation", "test")
+Split = Literal["train", "validation", "test"]
+SPLITS: tuple[str, ...] = get_args(Split)
 PRESET_NAMES = ("triviaqa", "nq", "strategyqa")
 
 

@@ -5,7 +5,7 @@ import tomllib
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
@@ -15,7 +15,12 @@ from probestack.config.data import DataConfig
 from probestack.config.extract import ExtractConfig, ModelConfig
 from probestack.config.label import LabelConfig
 from probestack.config.train import TrainConfig
+from probestack.config.uncertainty import UncertaintyConfig
 from probestack.errors import ConfigError
+
+S = TypeVar("S", bound=Settings)
+
+_GUIDES = "probes", "detector"
 
 
 class DatasetConfig(LabelConfig, ExtractConfig, DataConfig):
@@ -42,6 +47,9 @@ class Experiment(Settings):
 
     extract: ExtractConfig = ExtractConfig()
     """Overridden by a model's own settings, and those by a data set's."""
+
+    uncertainty: UncertaintyConfig = UncertaintyConfig()
+    """For the stores that have sampled answers."""
 
     train: TrainConfig = TrainConfig()
     cluster: ClusterConfig = ClusterConfig()
@@ -89,18 +97,19 @@ class Experiment(Settings):
 
     def _beside(self, folder: Path) -> Self:
         """With the relative paths of inputs that exist under `folder` resolved."""
-        data = {
-            name: data.relative_to(folder).model_copy(
-                update={"labeller_model": _found(folder, data.labeller_model)}
-            )
-            for name, data in self.data.items()
+        changes = {
+            "data": {
+                name: _found(folder, data.relative_to(folder), "labeller_model", *_GUIDES)
+                for name, data in self.data.items()
+            },
+            "models": tuple(_found(folder, model, "name", *_GUIDES) for model in self.models),
+            "extract": _found(folder, self.extract, *_GUIDES),
+            "uncertainty": _found(
+                folder, self.uncertainty, "nli_model", "similarity_model", "judge_model"
+            ),
+            "cluster": _found(folder, self.cluster, "tls_ca", "tls_cert", "tls_key"),
         }
-        models = tuple(m.model_copy(update={"name": _found(folder, m.name)}) for m in self.models)
-        keys = {
-            n: _found(folder, getattr(self.cluster, n)) for n in ("tls_ca", "tls_cert", "tls_key")
-        }
-        cluster = self.cluster.model_copy(update=keys)
-        return self.model_copy(update={"data": data, "models": models, "cluster": cluster})
+        return self.model_copy(update=changes)
 
     def with_cluster(self, **changes: Any) -> Self:
         """Flags go before the file, so that one file serves a laptop and a cluster."""
@@ -125,5 +134,7 @@ def _folder_name(model: ModelConfig) -> str:
     return re.sub(r"[^\w.@-]", "-", Path(model.name).absolute().name + revision)
 
 
-def _found(folder: Path, name: str | None) -> str | None:
-    return str((folder / name).absolute()) if name and (folder / name).exists() else name
+def _found(folder: Path, settings: S, *keys: str) -> S:
+    paths = {key: folder / name for key in keys if (name := getattr(settings, key))}
+    found = {key: str(path.absolute()) for key, path in paths.items() if path.exists()}
+    return settings.model_copy(update=found)

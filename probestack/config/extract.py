@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from probestack.config.base import Settings, many
+from probestack.config.data import Split
+from probestack.config.decoding import DecodingConfig
 from probestack.errors import ConfigError
 
 Component = Literal["residual", "mlp", "attention"]
@@ -29,9 +31,7 @@ Components = Annotated[tuple[Component, ...] | None, many]
 _Stop = Annotated[str, Field(min_length=1)]
 
 
-class ExtractConfig(Settings):
-    """A setting left unset takes a default that suits the model and the questions."""
-
+class _PromptAndCapture(Settings):
     task: Task | None = None
     """By default chain_of_thought where every reference is yes or no, statement where rows have
     no question, and otherwise short_answer."""
@@ -73,11 +73,14 @@ class ExtractConfig(Settings):
     layers: Layers = None
     """Layers to capture, from 0; negative ones count back from the last. By default all."""
 
+    splits: Annotated[tuple[Split, ...] | None, many] = None
+    """Extract only the rows of these splits: test is enough to compare decoders. By default all."""
+
     batch_size: Count = None
     """Most rows decoded at once. By default 256, memory allowing."""
 
     shard_size: Count = None
-    """Most rows in a shard. By default 256, or as many as take 1 GiB."""
+    """Most questions in a shard. By default 256, or as many as take 1 GiB."""
 
     @field_validator("template")
     @classmethod
@@ -93,6 +96,10 @@ class ExtractConfig(Settings):
         if "question" not in found:
             raise ValueError("expected {question} somewhere in it")
         return template
+
+
+class ExtractConfig(DecodingConfig, _PromptAndCapture):
+    """A setting left unset takes a default that suits the model and the questions."""
 
 
 class ModelConfig(ExtractConfig):

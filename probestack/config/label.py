@@ -5,8 +5,8 @@ from probestack.config.base import Address, Settings
 
 class LabelConfig(Settings):
     labeller: str | None = None
-    """One of match, rouge1, rougeL, exact, yes_no, nli and judge. An extraction's default is
-    match, or what suits its task."""
+    """One of match, rouge1, rougeL, exact, yes_no, nli, judge and semantic-entropy. An
+    extraction's default is match, or what suits its task."""
 
     labeller_model: str | None = None
     """For nli and judge: a hub id or a folder; with an endpoint, the model's name there."""

@@ -52,6 +52,9 @@ class TrainConfig(Settings):
     where: str | None = None
     """SQL condition on the samples; only the rows that meet it are used."""
 
+    with_samples: bool = False
+    """Also fit on the sampled answers to the training questions. Validation and test do not."""
+
     c_values: Annotated[tuple[PositiveFloat, ...] | None, many] = None
     """Values of C for a linear probe to choose from. By default eight that suit its width."""
 

@@ -8,6 +8,7 @@ from probestack.evaluate.evaluation import Study
 from probestack.evaluate.measures import compare_methods
 from probestack.evaluate.methods import main_method
 from probestack.evaluate.verdict import verdict
+from probestack.extract.uncertainty.registry import SCORES
 from probestack.progress import note
 from probestack.store.files import files_at, path_from
 from probestack.store.reader import current_run
@@ -21,8 +22,15 @@ def export_detector(
     snapshot: Snapshot, out: str, name: str | None = None, method: str | None = None
 ) -> Description:
     """`fused-early` goes along where the run has it, so that decoding can be skipped."""
+    if (decoder := snapshot.manifest.recipe.decoding.decoder) != "greedy":
+        raise ConfigError(
+            f"A detector decodes greedily, and the answers of {snapshot.files.location} are by "
+            f"'{decoder}'; export from a greedy store."
+        )
     study, files = Study.of(snapshot, current_run(snapshot, name)), files_at(out)
     method = _chosen(method, list(study.rules), study.run.name)
+    if method in SCORES:
+        raise ConfigError(f"A detector answers once, and '{method}' needs samples; export another.")
     rule, early_rule = study.rules[method], study.rules.get(FUSED_EARLY)
     if rule.calibration and rule.calibration[0] <= 0:
         raise ConfigError(

@@ -140,10 +140,7 @@ class Detector:
         model = load_model(self._source, self._dtype or recipe.model.dtype)
         loaded = Answerer.of(model, self._source, recipe)
         scorers = {False: [self._scorer], True: [self._scorer, self._early or self._scorer]}
-        return {
-            early: Answerer(loaded.prompter, loaded.decoder, needed_capture(scorers[early]))
-            for early in scorers
-        }
+        return {early: loaded.capturing(needed_capture(scorers[early])) for early in scorers}
 
     def _judge(self, rows: pl.DataFrame, skip_early: bool) -> pl.DataFrame:
         answerer, description = self._answerers[skip_early], self._description

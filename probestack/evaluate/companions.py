@@ -42,4 +42,5 @@ def _aurocs(snapshot: Snapshot, run: ProbeRun) -> dict[str, float]:
     return {
         name: float(metrics.auroc(rule.scores(trial.values), trial.labels))
         for name, rule in rules.items()
+        if trial.values.keys() >= set(rule.inputs)
     }

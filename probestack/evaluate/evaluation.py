@@ -1,6 +1,7 @@
 """A probe run's methods and probes, measured on test rows."""
 
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,14 +10,17 @@ import polars as pl
 from probestack.errors import ProbestackWarning, listed
 from probestack.evaluate.breakdown import break_down
 from probestack.evaluate.companions import spread_over
+from probestack.evaluate.costs import costs
 from probestack.evaluate.evidence import Evidence, run_values
 from probestack.evaluate.measures import compare_methods, count_verdicts, measure_probes
 from probestack.evaluate.methods import BEST, choose_rules, main_method
 from probestack.evaluate.trials import Trial, own_trial, transfer_trial
 from probestack.evaluate.verdict import verdict
+from probestack.extract.uncertainty.labels import ENTROPY_LABELLER
+from probestack.extract.uncertainty.registry import SCORES
 from probestack.store import schema
 from probestack.store.reader import StoreLike, current_run, snapshot_of, warn_if_unfinished
-from probestack.store.runs import ProbeRun
+from probestack.store.runs import ProbeRun, main_runs
 from probestack.store.snapshot import Snapshot
 from probestack.train.rules import Rule
 from probestack.train.sites import AFTER_TOKENS
@@ -50,15 +54,25 @@ class Study:
             trial = transfer_trial(snapshot, run, on, labels)
         evidence = Evidence.of(snapshot, run, values)
         rules = choose_rules(evidence, run.kinds)
-        lost = [name for name in rules if not trial.values.keys() >= set(rules[name].inputs)]
-        if n_lacking := len(set(evidence.probes["name"]).difference(trial.values)):
-            message = (
+        usable = {n: rule for n, rule in rules.items() if trial.values.keys() >= set(rule.inputs)}
+        study = cls(snapshot, run, evidence, usable, trial)
+        for message in study._omissions([name for name in rules if name not in usable]):
+            warnings.warn(message, ProbestackWarning, stacklevel=3)
+        return study
+
+    def _omissions(self, lost: list[str]) -> Iterator[str]:
+        if unscored := [n for n in SCORES if n in self.evidence.values and n not in self.rules]:
+            yield (
+                f"Left out {listed(unscored)}, for lack of scores on some test rows or on "
+                "validation rows of both classes; `probestack score` adds them."
+            )
+        if n_lacking := len(set(self.evidence.probes["name"]).difference(self.trial.values)):
+            lost = [name for name in lost if name not in SCORES]
+            yield (
                 f"Left out {n_lacking:,} probes{f', and so {listed(lost)}' if lost else ''}: "
-                f"{trial.snapshot.files.location} lacks their sites, or they are scikit-learn "
+                f"{self.trial.snapshot.files.location} lacks their sites, or they are scikit-learn "
                 "estimators, whose weights are not saved."
             )
-            warnings.warn(message, ProbestackWarning, stacklevel=3)
-        return cls(snapshot, run, evidence, {n: rules[n] for n in rules if n not in lost}, trial)
 
     @property
     def is_plain(self) -> bool:
@@ -77,7 +91,9 @@ class Evaluation:
         self.run = study.run.name
         self.labels = study.trial.label_set
         self.by = by
-        self.methods = compare_methods(study.rules, study.trial)
+        self.methods = compare_methods(study.rules, study.trial).hstack(
+            costs(study.rules, study.trial)
+        )
         self.verdict = verdict(
             self.methods, main_method(list(study.rules)), study.rules, study.trial
         )
@@ -120,6 +136,22 @@ class Evaluation:
         return table.rename({"position": "tokens_seen"}).with_columns(share_complete=complete)
 
     @cached_property
+    def costs(self) -> pl.DataFrame | None:
+        """Where answers were sampled: each method's AUROC and passes, and any entropy probe's."""
+        study, columns = self._study, ["method", "^auroc.*$", "passes", "helper_passes"]
+        if not SCORES.keys() & study.rules.keys():
+            return None
+        parts = [self.methods.select(columns)]
+        if study.trial.snapshot is study.snapshot and (run := _entropy_run(study)):
+            other = Study.of(study.snapshot, run, study.trial.label_set)
+            rules = {"semantic-entropy-probe": other.rules[main_method(list(other.rules))]}
+            # Other splits, or rows that it could not score, would make it another test.
+            if other.trial.rows["id"].equals(study.trial.rows["id"]):
+                measured = compare_methods(rules, other.trial).hstack(costs(rules, other.trial))
+                parts.append(measured.select(columns))
+        return pl.concat(parts)
+
+    @cached_property
     def repeats(self) -> pl.DataFrame | None:
         return self._spread(shuffles=False)
 
@@ -143,6 +175,13 @@ class Evaluation:
             mean_macro_f1=pl.col("macro_f1").mean(),
         )
         return measure_probes(best, trial, intervals=True).drop("name", "threshold")
+
+
+def _entropy_run(study: Study) -> ProbeRun | None:
+    """The newest other run that was trained on semantic entropy."""
+    runs = reversed(main_runs(study.snapshot.files))
+    others = (run for run in runs if run.name != study.run.name and not run.open_blocks())
+    return next((run for run in others if run.spec.labels == ENTROPY_LABELLER), None)
 
 
 def study_of(evaluation: Evaluation) -> Study:

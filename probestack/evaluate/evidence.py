@@ -5,7 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from probestack.extract.uncertainty.registry import SCORES
+from probestack.store import schema
 from probestack.store.runs import RULE_FILE, ProbeRun
+from probestack.store.scores import read_scores
 from probestack.store.snapshot import Snapshot
 from probestack.train.answer_scores import run_answer_scores
 from probestack.train.rules import Rule, Values, at_rows
@@ -13,8 +16,21 @@ from probestack.train.sites import named_scores, site_names
 
 
 def run_values(snapshot: Snapshot, run: ProbeRun) -> Values:
-    """Every probe's and answer score's value for each of the run's rows."""
-    return named_scores(run.predictions()) | run_answer_scores(snapshot, run)
+    """Every probe's and score's value for each of the run's rows."""
+    of_one_pass = named_scores(run.predictions()) | run_answer_scores(snapshot, run)
+    return of_one_pass | sampling_scores(snapshot, run.rows)
+
+
+def sampling_scores(snapshot: Snapshot, rows: pl.DataFrame) -> dict[str, np.ndarray]:
+    """NaN for a row that was not scored."""
+    keys = rows.select(schema.ANSWER_KEY)
+    return {
+        score.name: keys.join(score.table, schema.ANSWER_KEY, "left", maintain_order="left")[
+            "score"
+        ].to_numpy()
+        for score in read_scores(snapshot.files)
+        if score.name in SCORES
+    }
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The detection methods. Each makes a rule from the evidence, which is of validation rows."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from probestack.evaluate.evidence import Evidence
+from probestack.extract.uncertainty.registry import SCORES
 from probestack.metrics import best_threshold
 from probestack.train.answer_scores import ANSWER_SCORES
 from probestack.train.rules import Rule, fit_logit
@@ -62,6 +64,16 @@ def answer_score(evidence: Evidence, name: str) -> Rule:
     return _calibrated(_tuned(rule, evidence), evidence)
 
 
+def sampling_score(evidence: Evidence, name: str) -> Rule | None:
+    """From the validation rows that were scored."""
+    scored = ~np.isnan(evidence.values.get(name, np.full(len(evidence.labels), np.nan)))
+    if len(set(labels := evidence.labels[scored])) < 2:
+        return None
+    evidence = replace(evidence, values={name: evidence.values[name][scored]}, labels=labels)
+    rule = Rule(description=SCORES[name].description, inputs=(name,))
+    return _calibrated(_tuned(rule, evidence), evidence)
+
+
 def last_layer_probe(evidence: Evidence, kind: str, description: str) -> Rule | None:
     return _best_of(_layer_probes(evidence, kind=kind, layer=evidence.last_layer), description)
 
@@ -107,6 +119,7 @@ METHODS: dict[str, Method] = {
     FUSED: lambda evidence: evidence.fused.get(FUSED),
     FUSED_EARLY: lambda evidence: evidence.fused.get(FUSED_EARLY),
     **{name: partial(answer_score, name=name) for name in ANSWER_SCORES},
+    **{name: partial(sampling_score, name=name) for name in SCORES},
 }
 
 
@@ -118,5 +131,5 @@ def choose_rules(evidence: Evidence, kinds: Sequence[str]) -> dict[str, Rule]:
 
 def main_method(names: Sequence[str]) -> str:
     """The one to headline and to export: by a fixed order, and never by its test figures."""
-    of_probes = [name for name in reversed(names) if name not in ANSWER_SCORES]
+    of_probes = [name for name in reversed(names) if name not in {*ANSWER_SCORES, *SCORES}]
     return next(name for name in (FUSED, "MA", *of_probes, "PE") if name in names)

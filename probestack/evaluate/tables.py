@@ -51,6 +51,8 @@ def tables_of(evaluation: "Evaluation") -> Iterator[Table]:
     if len(evaluation.sites):
         yield _sites(evaluation.sites, labels)
     yield _statistics(evaluation.statistics, labels)
+    if evaluation.costs is not None:
+        yield _costs(evaluation.costs, labels)
     if evaluation.tokens is not None:
         yield _tokens(evaluation.tokens, labels)
     if evaluation.breakdown is not None:
@@ -123,6 +125,19 @@ def _statistics(statistics: pl.DataFrame, labels: str) -> Table:
         "Share right": "{share_right:.1%}",
     }
     return Table("data", f"Table 3. The data: answers by verdict, {labels}", statistics, columns)
+
+
+def _costs(costs: pl.DataFrame, labels: str) -> Table:
+    columns: dict[str, Cell] = {
+        "Method": "{method}",
+        **AUROC,
+        "Model passes": "{passes:.1f}",
+        "Helper passes": "{helper_passes:.1f}",
+    }
+    note = (
+        "Forward passes a question: one for the prompt, each answer token and each distinct pair."
+    )
+    return Table("costs", f"Cost and test AUROC, {labels}", costs, columns, note)
 
 
 def _tokens(tokens: pl.DataFrame, labels: str) -> Table:

@@ -9,6 +9,8 @@ import numpy as np
 import polars as pl
 
 from probestack.errors import DataError, ProbestackWarning
+from probestack.evaluate.evidence import sampling_scores
+from probestack.extract.uncertainty.registry import SCORES
 from probestack.store import schema
 from probestack.store.runs import ProbeRun
 from probestack.store.snapshot import Snapshot
@@ -59,8 +61,17 @@ def own_trial(snapshot: Snapshot, run: ProbeRun, values: Values, labels: str | N
         all_rows = _without_unscored(all_rows, run)
     rows = all_rows.filter(split="test").drop_nulls("hallucinated")
     _require_both_classes(rows, f"The probe run '{run.name}'", "add test questions and train again")
-    tested = at_rows(values, rows["place"].to_numpy())
+    tested = _whole(at_rows(values, rows["place"].to_numpy()))
     return Trial(snapshot, labels or run.spec.labels, all_rows, rows, tested)
+
+
+def _whole(values: Values) -> dict[str, np.ndarray]:
+    """Methods are compared on the same rows, so a score that lacks some does not take part."""
+    return {
+        name: scores
+        for name, scores in values.items()
+        if name not in SCORES or not np.isnan(scores).any()
+    }
 
 
 def _without_unscored(rows: pl.DataFrame, run: ProbeRun) -> pl.DataFrame:
@@ -91,12 +102,15 @@ def transfer_trial(
     columns = *schema.ANSWER_KEY, "group", "split", *_VERDICT, *schema.TOKEN_SCORES
     stored = other.labelled(labels).select(columns).with_row_index("place").collect()
     seen = run.rows.filter(pl.col("split") != "test")
-    all_rows = stored.filter(split="test").join(seen, "group", "anti", maintain_order="left")
+    all_rows = stored.filter(split="test", draw=0).join(
+        seen, "group", "anti", maintain_order="left"
+    )
     rows = all_rows.drop_nulls("hallucinated")
     subject = f"Without the questions that were trained on, the store {other.files.location}"
     _require_both_classes(rows, subject, "test on a store with other questions")
 
     read, values = store_reader(other, rows["place"].to_numpy()), answer_scores(rows)
+    values |= _whole(sampling_scores(other, rows))
     for probes in saved_probes(snapshot.manifest, run):
         names = probes.names_within(other.manifest.recipe.capture)
         if usable := probes.only(names if needed is None else names.intersection(needed)):

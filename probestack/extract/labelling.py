@@ -1,7 +1,6 @@
 """Labelling a store's answers."""
 
 import re
-import time
 from collections.abc import Iterator
 
 import polars as pl
@@ -10,17 +9,17 @@ from probestack.config.label import LabelConfig
 from probestack.errors import StoreError, listed
 from probestack.extract.labellers.base import Answer, Prepared
 from probestack.extract.labellers.registry import UserLabeller, apply_labeller, prepare_labeller
+from probestack.extract.uncertainty.labels import ENTROPY_LABELLER, entropy_verdicts
 from probestack.progress import progress_bar
 from probestack.store import schema
-from probestack.store.commits import check_name, sweep
-from probestack.store.derived import append_derived, read_derived
+from probestack.store.commits import check_name
+from probestack.store.derived import read_derived, saving_derived
 from probestack.store.labels import LabelSet, find_label_set, write_label_set
 from probestack.store.reader import StoreLike, snapshot_of, warn_if_unfinished
 from probestack.store.records import digest_of
 from probestack.store.snapshot import Snapshot
 
 _ANSWERS_AT_ONCE = 64
-_SECONDS_BETWEEN_SAVES = 15
 
 
 def label_store(
@@ -55,6 +54,10 @@ def apply_to_store(
     snapshot: Snapshot, labeller: str | UserLabeller, name: str | None, helper: LabelConfig
 ) -> LabelSet:
     """Judge the answers that this labeller has not judged before, and commit the whole set."""
+    if labeller == ENTROPY_LABELLER:
+        identity, table = entropy_verdicts(snapshot, helper)
+        name = name_for(snapshot, name, ENTROPY_LABELLER, identity)
+        return commit_labels(snapshot, name, identity, table, schema.ANSWER_KEY)
     title = labeller if isinstance(labeller, str) else getattr(labeller, "__name__", "function")
     prepared = prepare_labeller(labeller, helper)
     identity = {"name": title, **prepared.identity}
@@ -85,21 +88,14 @@ def _judge(prepared: Prepared, rows: pl.DataFrame) -> pl.DataFrame:
 def _judge_and_save(
     snapshot: Snapshot, saved_as: str, prepared: Prepared, rows: pl.DataFrame
 ) -> Iterator[pl.DataFrame]:
-    unsaved: list[pl.DataFrame] = []
-    saved_at = time.monotonic()
-    try:
-        with progress_bar("Labelling", len(rows), "answers") as advance:
-            for some in rows.iter_slices(_ANSWERS_AT_ONCE):
-                unsaved.append(_judge(prepared, some))
-                yield unsaved[-1]
-                advance(len(some))
-                if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
-                    append_derived(snapshot.files, saved_as, pl.concat(unsaved))
-                    unsaved, saved_at = [], time.monotonic()
-    finally:
-        if unsaved:
-            append_derived(snapshot.files, saved_as, pl.concat(unsaved))
-    sweep(snapshot.files, [f"derived/{saved_as}"])
+    with (
+        saving_derived(snapshot.files, saved_as) as save,
+        progress_bar("Labelling", len(rows), "answers") as advance,
+    ):
+        for some in rows.iter_slices(_ANSWERS_AT_ONCE):
+            save(verdicts := _judge(prepared, some))
+            yield verdicts
+            advance(len(some))
 
 
 def name_for(snapshot: Snapshot, asked: str | None, title: str, labeller: dict[str, str]) -> str:

@@ -25,13 +25,16 @@ def require_fit(
         * max(1, prompter.recipe.template.count(f"{{{name}}}"))
         for name in ("question", "context")
     )
-    answer = pl.col("response").str.len_bytes().fill_null(max_new_tokens)
+    # A given answer may have sampled ones beside it.
+    least = max_new_tokens if recipe.decoding.samples else 0
+    answer = pl.col("response").str.len_bytes().fill_null(max_new_tokens).clip(least)
     suspects = rows.filter(answer + own + len(shared) + _SPARE_TOKENS > context_tokens)
     for some in suspects.iter_slices(_ROWS_TOKENISED_AT_ONCE):
         too_long = []
         for row, request in zip(some.iter_rows(named=True), prompter.requests(some), strict=True):
             n_prompt = len(request.prompt_ids)
             n_answer = max_new_tokens if request.given_ids is None else len(request.given_ids)
+            n_answer = max(n_answer, least)
             if n_prompt + n_answer > context_tokens:
                 opening = (row["question"] or row["response"])[:40]
                 too_long.append(f"{row['id']} ({opening!r}: {n_prompt:,} + {n_answer:,} tokens)")

@@ -4,26 +4,34 @@ import polars as pl
 
 from probestack.config.experiment import DatasetConfig
 from probestack.config.label import LabelConfig
+from probestack.errors import ConfigError
 from probestack.extract.drift import INPUT_KEY
 from probestack.extract.labellers.registry import prepare_labeller
 from probestack.extract.labelling import apply_to_store
 from probestack.extract.questions.presets import preset_labeller
 from probestack.extract.tasks import TASKS
+from probestack.extract.uncertainty.labels import ENTROPY_LABELLER
 from probestack.extract.verdicts import store_verdicts
 from probestack.store.labels import LabelSet, find_label_set
+from probestack.store.manifest import Recipe
 from probestack.store.snapshot import Snapshot
 
 GIVEN = "given"
 """The label set of the verdicts that came with the question file."""
 
 
-def extraction_label_sets(data: DatasetConfig, task: str, rows: pl.DataFrame) -> tuple[str, ...]:
+def extraction_label_sets(
+    data: DatasetConfig, recipe: Recipe, rows: pl.DataFrame
+) -> tuple[str, ...]:
     """The label sets that an extraction makes. The first is the one to train on."""
     given = GIVEN if rows["hallucinated"].is_not_null().any() else None
-    if data.labeller != given or data.labeller_model or data.labeller_endpoint:
+    if data.labeller == ENTROPY_LABELLER:
+        if not recipe.decoding.samples:
+            raise ConfigError(f"The labeller '{ENTROPY_LABELLER}' needs 'samples', such as 10.")
+    elif data.labeller != given or data.labeller_model or data.labeller_endpoint:
         prepare_labeller(data.labeller or "match", data)
     has_references = (rows["references"].list.len() > 0).any()
-    usual = TASKS[task].labellers if has_references or not given else ()
+    usual = TASKS[recipe.prompt.task].labellers if has_references or not given else ()
     return tuple(dict.fromkeys(filter(None, [data.labeller, given, preset_labeller(data), *usual])))
 
 

@@ -1,13 +1,16 @@
 """Planning an extraction: all that can be settled, or refused, before any work or any write."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
 
 import polars as pl
 
 from probestack.config.experiment import Cell
-from probestack.errors import DataError
+from probestack.errors import DataError, ModelError, listed
+from probestack.extract.decoding import require_suitable
 from probestack.extract.drift import INPUT_KEY, drift_notes, with_digests
+from probestack.extract.guide import Guide
 from probestack.extract.limits import require_fit
 from probestack.extract.models import ModelSource, find_model, load_tokenizer, model_facts
 from probestack.extract.own_labels import extraction_label_sets
@@ -37,11 +40,22 @@ class ExtractionPlan:
     """The first is the one to train on."""
     sizing: Sizing
     notes: tuple[str, ...]
+    guide: Guide | None
+
+    @property
+    def title(self) -> str:
+        """Such as `SmolLM2-135M/facts`."""
+        return f"{PurePosixPath(self.source.name).name}/{PurePosixPath(self.files.location).name}"
+
+    @property
+    def is_trained_on(self) -> bool:
+        return "train" in (self.cell.extract.splits or ["train"])
 
     @property
     def job(self) -> ExtractionJob:
         recipe, batch_size = self.manifest.recipe, self.cell.extract.batch_size
-        return ExtractionJob(self.files.location, self.source, recipe, batch_size)
+        guide = self.guide and replace(self.guide, seen_groups=frozenset())
+        return ExtractionJob(self.files.location, self.source, recipe, batch_size, guide)
 
     def lacking(self, commits: dict[int, ShardCommit]) -> pl.DataFrame:
         return _lacking(self.rows, _stored_rows(Snapshot(self.files, self.manifest, commits)))
@@ -53,7 +67,7 @@ class ExtractionPlan:
 
 
 def plan_extraction(
-    cell: Cell, default_dtype: Callable[[], str] = native_dtype_here
+    cell: Cell, default_dtype: Callable[[], str] = native_dtype_here, guide: Guide | None = None
 ) -> ExtractionPlan:
     """Reads the questions and the model's settings; not its weights. Writes nothing."""
     files = files_at(cell.out)
@@ -65,8 +79,11 @@ def plan_extraction(
     source = find_model(cell.model, earlier.model if earlier else None)
     same_model = stored is not None and stored.recipe.model.revision == source.revision
     facts = stored.model if stored and same_model else model_facts(source)
-    recipe = resolve_recipe(cell.extract, source, facts, questions.rows, earlier, default_dtype)
-    label_sets = extraction_label_sets(cell.data, recipe.prompt.task, questions.rows)
+    recipe = resolve_recipe(
+        cell.extract, source, facts, questions.rows, earlier, default_dtype, guide
+    )
+    require_suitable(questions.rows, recipe)
+    label_sets = extraction_label_sets(cell.data, recipe, questions.rows)
     if stored:
         stored.require_recipe(recipe, files.location)
     manifest = stored or Manifest.describe(
@@ -81,20 +98,41 @@ def plan_extraction(
     rows = with_digests(questions.limited(without_groups=example_groups))
     if rows.is_empty():
         raise DataError("Every row serves as an example in the prompt; lower --shots.")
+    rows = _of_splits(rows, cell.extract.splits)
     in_store = _stored_rows(Snapshot(files, manifest, read_commits(files)))
     lacking = _lacking(rows, in_store)
     if len(lacking):
         prompter = Prompter(recipe.prompt, load_tokenizer(source))
         require_fit(lacking, prompter, recipe, facts.context_tokens)
     notes = (*questions.notes, *drift_notes(in_store, rows, questions.rows["id"]))
+    notes += _check_guide(guide, source, rows) if guide else ()
     sizing = size_up(manifest, cell.extract)
     return ExtractionPlan(
-        cell, files, manifest, source, rows, len(lacking), label_sets, sizing, notes
+        cell, files, manifest, source, rows, len(lacking), label_sets, sizing, notes, guide
     )
 
 
+def _of_splits(rows: pl.DataFrame, splits: tuple[str, ...] | None) -> pl.DataFrame:
+    if splits and (rows := rows.filter(pl.col("split").is_in(splits))).is_empty():
+        raise DataError(f"No row is in the splits {listed(splits)}; raise any limit.")
+    return rows
+
+
+def _check_guide(guide: Guide, source: ModelSource, rows: pl.DataFrame) -> tuple[str, ...]:
+    """Returns a note if the probes have seen any test question."""
+    if guide.model.revision != source.revision:
+        raise ModelError(
+            f"The probes of {guide.location} are of {guide.model.name} at "
+            f"{guide.model.revision[:19]}, and {source.name} is at {source.revision[:19]}; they "
+            "fit only the same model."
+        )
+    n_seen = len(guide.seen_groups.intersection(rows.filter(split="test")["group"]))
+    caution = f"Caution: the probes were fitted or chosen on {n_seen:,} of these test questions."
+    return (caution,) if n_seen else ()
+
+
 def _stored_rows(snapshot: Snapshot) -> pl.DataFrame:
-    return snapshot.samples.filter(pl.col("draw") == 0).select(INPUT_KEY).collect()
+    return snapshot.main_samples.select(INPUT_KEY).collect()
 
 
 def _lacking(rows: pl.DataFrame, in_store: pl.DataFrame) -> pl.DataFrame:

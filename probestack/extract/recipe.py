@@ -15,7 +15,9 @@ from probestack.config.extract import (
     layer_numbers,
 )
 from probestack.errors import ConfigError
+from probestack.extract.decoding import decoder_settings, early_layers
 from probestack.extract.examples import first_examples
+from probestack.extract.guide import Guide
 from probestack.extract.models import ModelSource
 from probestack.extract.tasks import TASKS, Defaults, infer_task
 from probestack.store.manifest import (
@@ -40,6 +42,7 @@ def resolve_recipe(
     rows: pl.DataFrame,
     stored: Recipe | None,
     default_dtype: Callable[[], str],
+    guide: Guide | None = None,
 ) -> Recipe:
     """A store keeps the dtype and the examples that it began with, unless others are asked for."""
     task = settings.task or infer_task(rows)
@@ -50,6 +53,7 @@ def resolve_recipe(
     max_new_tokens = defaults.max_new_tokens + _THINKING_TOKENS * bool(settings.thinking)
     same_shots = stored and (stored.prompt.task, stored.prompt.shots) == (task, shots)
     dtype = settings.dtype or (stored.model.dtype if stored else default_dtype())
+    decoder = decoder_settings(settings)
     return Recipe(
         model=ModelRecipe(name=source.name, revision=source.revision, dtype=dtype),
         prompt=PromptRecipe(
@@ -69,6 +73,8 @@ def resolve_recipe(
         decoding=DecodingRecipe(
             max_new_tokens=_given(settings.max_new_tokens, max_new_tokens),
             stop=_given(settings.stop, defaults.stop),
+            guide=guide.digest if guide else None,
+            **decoder | {"early_layers": early_layers(decoder, facts.n_layers)},
         ),
         capture=CaptureRecipe(
             components=_in_order(COMPONENTS, settings.components or COMPONENTS),
@@ -78,6 +84,7 @@ def resolve_recipe(
                 for stored_as in (CONTRAST_PAIR if name == CONTRAST else [name])
             ),
             layers=layer_numbers(settings.layers or range(facts.n_layers), facts.n_layers),
+            sample_activations=decoder.get("sample_activations", False),
         ),
     )
 

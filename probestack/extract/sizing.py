@@ -18,7 +18,7 @@ _TYPICAL_QUESTION_TOKENS = 64
 @dataclass(frozen=True)
 class Sizing:
     row_bytes: int
-    """On disk. An upper bound with the `tokens` position, which depends on the answers."""
+    """On disk, for a question. An upper bound with the `tokens` position."""
     shard_rows: int
     worker_bytes: int
 
@@ -28,13 +28,16 @@ def size_up(manifest: Manifest, settings: ExtractConfig) -> Sizing:
     capture, max_new_tokens = recipe.capture, recipe.decoding.max_new_tokens
     state = len(capture.layers) * sum(prod(facts.shapes[name]) for name in capture.components)
     states_per_row = sum(max_new_tokens if name == TOKENS else 1 for name in capture.positions)
-    row_bytes = _STORED_BYTES * state * states_per_row
+    n_answers = 1 + recipe.decoding.samples
+    row_bytes = (
+        _STORED_BYTES * state * states_per_row * (n_answers if capture.sample_activations else 1)
+    )
     shard_rows = settings.shard_size or max(
         1, min(_MOST_SHARD_ROWS, _MOST_SHARD_BYTES // row_bytes)
     )
 
     itemsize = 4 if recipe.model.dtype == "float32" else 2
-    batch_rows = min(shard_rows, settings.batch_size or Budget.rows)
+    batch_rows = min(shard_rows * n_answers, settings.batch_size or Budget.rows)
     tokens = batch_rows * (_TYPICAL_QUESTION_TOKENS + max_new_tokens)
     cache = tokens * facts.cache_values_per_token * itemsize
     slots = min(Budget.slot_bytes, cache + batch_rows * (len(capture.positions) + 3) * state * 4)

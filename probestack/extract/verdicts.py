@@ -20,7 +20,7 @@ def import_verdicts(
 ) -> LabelSet:
     """Make a label set from a user's file, noting the ids that do not pair up."""
     verdicts = read_verdicts(file, encoding=encoding)
-    stored = snapshot.samples.filter(draw=0).select("id").collect()
+    stored = snapshot.main_samples.select("id").collect()
     unknown = verdicts.join(stored, "id", "anti", maintain_order="left")["id"]
     missing = stored.join(verdicts, "id", "anti", maintain_order="left")["id"]
     if len(unknown) == len(verdicts):

@@ -8,7 +8,9 @@ import polars as pl
 
 from probestack.cluster.on_worker import compute, hold, import_for_good
 from probestack.errors import ModelError
+from probestack.extract.decoding import requests_for
 from probestack.extract.engine.answers import Answer, Request
+from probestack.extract.guide import Guide
 from probestack.extract.models import ModelSource
 from probestack.store.commits import is_committed
 from probestack.store.files import files_at
@@ -28,6 +30,7 @@ class ExtractionJob:
     source: ModelSource
     recipe: Recipe
     batch_size: int | None
+    guide: Guide | None = None
     n_gpus: int = 1
 
 
@@ -36,11 +39,18 @@ def extract_shard(
 ) -> None:
     files = files_at(job.location)
     if is_committed(files, shard_stem(number)):
-        on_rows_done(len(rows))
+        on_rows_done(len(rows) * (1 + job.recipe.decoding.samples))
         return
     samples, activations = compute(_decode, job, rows, on_rows_done)
     try:
-        write_shard(files, number, samples, activations, ("torch", "transformers"))
+        write_shard(
+            files,
+            number,
+            samples,
+            activations,
+            ("torch", "transformers"),
+            job.recipe.capture.sample_activations,
+        )
     except FloatingPointError:
         raise ModelError(
             f"The model {job.source.name} gave infinite or undefined values in "
@@ -53,7 +63,7 @@ def _decode(
     job: ExtractionJob, rows: pl.DataFrame, on_rows_done: Callable[[int], object]
 ) -> tuple[pl.DataFrame, "Activations"]:
     answerer = answerer_for(job)
-    requests = answerer.prompter.requests(rows)
+    requests = requests_for(rows, answerer.prompter, job.recipe)
     decoded = answerer.answer(requests, on_rows_done)
     samples = _samples(rows, requests, decoded.answers, answerer.decoder.rule.to_text)
     return samples, decoded.activations
@@ -74,7 +84,7 @@ def answerer_for(job: ExtractionJob) -> "Answerer":
     model, answerers = hold(which, lambda: (load_model(*which), dict[object, Answerer]()))
     if (key := (job.recipe, job.batch_size)) not in answerers:
         answerers.clear()
-        answerers[key] = Answerer.of(model, job.source, *key)
+        answerers[key] = Answerer.of(model, job.source, *key, job.guide)
     return answerers[key]
 
 
@@ -86,10 +96,11 @@ def _samples(
 ) -> pl.DataFrame:
     tokens, numbers = pl.List(pl.Int32), pl.List(pl.Float32)
     pieces = [[to_text([token]) for token in answer.ids] for answer in answers]
-    return rows.with_columns(
-        draw=pl.lit(0),
+    draws = pl.DataFrame({"draw": range(len(answers) // len(rows))})
+    given = pl.when(pl.col("draw") == 0).then("response")
+    return rows.join(draws, how="cross", maintain_order="left_right").with_columns(
         prompt_ids=pl.Series([request.prompt_ids for request in requests], dtype=tokens),
-        response=pl.coalesce("response", pl.Series([answer.text.strip() for answer in answers])),
+        response=pl.coalesce(given, pl.Series([answer.text.strip() for answer in answers])),
         response_ids=pl.Series([answer.ids for answer in answers], dtype=tokens),
         response_tokens=pl.Series(pieces, dtype=pl.List(pl.String)),
         token_logprobs=pl.Series([answer.logprobs for answer in answers], dtype=numbers),

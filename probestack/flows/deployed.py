@@ -12,6 +12,7 @@ from probestack.config.cluster import ClusterConfig
 from probestack.config.experiment import DatasetConfig, Experiment
 from probestack.config.extract import ExtractConfig, ModelConfig
 from probestack.config.train import TrainConfig
+from probestack.config.uncertainty import UncertaintyConfig
 from probestack.errors import UnfinishedError, listed
 from probestack.flows.experiment import FLOW_NAME, plan_experiment, run_plans
 from probestack.flows.tasks import notes_in_the_log
@@ -31,6 +32,7 @@ def experiment_flow(
     models: list[ModelConfig],
     data: dict[str, DatasetConfig],
     extract: ExtractConfig | None = None,
+    uncertainty: UncertaintyConfig | None = None,
     train: TrainConfig | None = None,
     cluster: ClusterConfig | None = None,
 ) -> State[Any] | None:
@@ -41,10 +43,11 @@ def experiment_flow(
         models: Hub ids or folders.
         data: The question sets, by name.
         extract: Prompt, decoding and capture.
+        uncertainty: Which scores come from sampled answers.
         train: Which probes are trained.
         cluster: Where the work runs.
     """
-    optional = {"extract": extract, "train": train, "cluster": cluster}
+    optional = {"extract": extract, "uncertainty": uncertainty, "train": train, "cluster": cluster}
     values = {"out": out, "models": models, "data": data} | {k: v for k, v in optional.items() if v}
     experiment = Experiment.parse(values, "The run's parameters")
     stores = [files_at(cell.out) for cell in experiment.cells()]

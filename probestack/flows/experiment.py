@@ -9,10 +9,20 @@ from typing import Any
 
 from probestack.cluster.factory import Cluster
 from probestack.config.experiment import Experiment
-from probestack.errors import ProbestackError, UnfinishedError, describe, listed, may_pass
+from probestack.config.uncertainty import UncertaintyConfig
+from probestack.errors import (
+    ConfigError,
+    ProbestackError,
+    UnfinishedError,
+    describe,
+    listed,
+    may_pass,
+)
 from probestack.evaluate.evaluation import Evaluation, evaluate_probes
 from probestack.extract.plan import ExtractionPlan
-from probestack.flows.extraction import extract, label, plan_cells, start_workers, title_of
+from probestack.extract.uncertainty.scoring import plan_scoring
+from probestack.flows.extraction import extract, plan_cells, start_workers
+from probestack.flows.labelling import label, scoring_for
 from probestack.flows.preview import preview
 from probestack.flows.reporting import publish_report
 from probestack.flows.server import prefect_server
@@ -38,7 +48,7 @@ def run_experiment(
         dry_run: Only print what the run would do and take.
 
     Returns:
-        One evaluation for each model and data set; none after a dry run.
+        One evaluation for each model and data set that has training rows; none after a dry run.
     """
     experiment = _as_experiment(config)
     if dry_run:
@@ -66,7 +76,12 @@ def _as_experiment(config: str | PathLike[str] | Mapping[str, Any] | Experiment)
 def plan_experiment(experiment: Experiment, show: Callable[[str], None]) -> list[ExtractionPlan]:
     """Every cell first, so that a mistake in the last does not cost the others' time."""
     plans = plan_cells(experiment.cells(), experiment.cluster)
-    preview(plans, show, experiment.train)
+    sampled = [plan for plan in plans if plan.manifest.recipe.decoding.samples]
+    if experiment.uncertainty != UncertaintyConfig() and not sampled:
+        raise ConfigError("[uncertainty] scores sampled answers; set 'samples' in [extract].")
+    for scoring in {scoring_for(plan, experiment.uncertainty) for plan in sampled}:
+        plan_scoring(scoring)
+    preview(plans, show, experiment.train, experiment.uncertainty.where)
     return plans
 
 
@@ -79,6 +94,9 @@ class _Cells:
 
     def __iter__(self) -> Iterator[ExtractionPlan]:
         return (plan for plan in self._plans if plan.cell.out not in self._errors)
+
+    def trained_on(self) -> Iterator[ExtractionPlan]:
+        return (plan for plan in self if plan.is_trained_on)
 
     @contextmanager
     def attempt(self, plan: ExtractionPlan) -> Iterator[None]:
@@ -116,18 +134,19 @@ def run_plans(
         cluster.end_extraction()
         for plan in cells:
             with cells.attempt(plan):
-                label(plan, snapshots[plan.cell.out], retries)
-        for plan in cells:
+                label(plan, snapshots[plan.cell.out], retries, experiment.uncertainty)
+        for plan in cells.trained_on():
             with cells.attempt(plan):
                 runs[plan.cell.out] = _train(experiment, plan, snapshots[plan.cell.out], cluster)
-    for plan in cells:
+    for plan in cells.trained_on():
         with cells.attempt(plan):
             body = partial(
                 evaluate_probes, Store(snapshots[plan.cell.out]), name=runs[plan.cell.out]
             )
-            evaluations.append(as_task("evaluate", title_of(plan), body, retries)())
-    if evaluations:
-        report = partial(publish_report, experiment.out, evaluations)
+            evaluations.append(as_task("evaluate", plan.title, body, retries)())
+    untrained = [snapshots[plan.cell.out] for plan in cells if not plan.is_trained_on]
+    if evaluations or untrained:
+        report = partial(publish_report, experiment.out, evaluations, untrained)
         as_task("report", "on all stores", report, retries)()
     cells.require_all()
     return evaluations
@@ -139,4 +158,4 @@ def _train(
     labels = experiment.train.labels or plan.label_sets[0]
     settings = experiment.train.model_copy(update={"labels": labels})
     body = partial(train_run, [snapshot], settings, cluster, may_grow=True)
-    return as_task("train", title_of(plan), body, experiment.cluster.retries)()
+    return as_task("train", plan.title, body, experiment.cluster.retries)()

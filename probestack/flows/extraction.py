@@ -6,7 +6,6 @@ The tasks wait in the driver, so workers need neither Prefect nor a route to its
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
-from pathlib import PurePosixPath
 from typing import Any
 from uuid import uuid4
 
@@ -17,17 +16,17 @@ from probestack.cluster.factory import Cluster, Workers, is_up
 from probestack.cluster.on_worker import with_progress
 from probestack.config.cluster import SLURM, ClusterConfig
 from probestack.config.experiment import Cell
+from probestack.detector.guides import guide_for
 from probestack.errors import StoreError, UnfinishedError, describe, listed, may_pass
-from probestack.extract.own_labels import label_extraction
 from probestack.extract.plan import ExtractionPlan, plan_extraction
 from probestack.extract.recipe import native_dtype_here
 from probestack.extract.worker import ExtractionJob, extract_shard, import_engine
+from probestack.flows.labelling import label
 from probestack.flows.preview import preview
 from probestack.flows.server import prefect_server
 from probestack.flows.tasks import as_task, run_flow
 from probestack.progress import note, progress_bar
 from probestack.store.commits import sweep
-from probestack.store.labels import describe_labels
 from probestack.store.plans import even_shards, plan_path
 from probestack.store.presence import at_work_on
 from probestack.store.records import numbered_records
@@ -70,7 +69,7 @@ def plan_cells(cells: Sequence[Cell], config: ClusterConfig) -> list[ExtractionP
         with Cluster(config) as cluster, cluster.workers(Demand("extract", 1, 1)) as workers:
             return workers.submit(native_dtype_here).result()
 
-    return [plan_extraction(cell, default_dtype) for cell in cells]
+    return [plan_extraction(cell, default_dtype, guide_for(cell.extract)) for cell in cells]
 
 
 def start_workers(plans: Sequence[ExtractionPlan], cluster: Cluster) -> None:
@@ -78,11 +77,6 @@ def start_workers(plans: Sequence[ExtractionPlan], cluster: Cluster) -> None:
     if plan := next((plan for plan in plans if plan.n_lacking), None):
         n_shards = len(even_shards(plan.n_lacking, plan.sizing.shard_rows))
         cluster.start_early(Demand("extract", n_shards, plan.sizing.worker_bytes), import_engine)
-
-
-def title_of(plan: ExtractionPlan) -> str:
-    """Such as `SmolLM2-135M/facts`."""
-    return f"{PurePosixPath(plan.source.name).name}/{PurePosixPath(plan.files.location).name}"
 
 
 def extract(plan: ExtractionPlan, cluster: Cluster) -> Snapshot:
@@ -98,13 +92,6 @@ def extract(plan: ExtractionPlan, cluster: Cluster) -> Snapshot:
     return snapshot
 
 
-def label(plan: ExtractionPlan, snapshot: Snapshot, retries: int) -> None:
-    for name in plan.label_sets:
-        body = partial(label_extraction, snapshot, name, plan.cell.data, plan.rows)
-        labels = as_task("label", f"{title_of(plan)} by {name}", body, retries)()
-        note(describe_labels(labels, snapshot.samples))
-
-
 def _extract_shards(
     plan: ExtractionPlan, shards: dict[int, pl.DataFrame], cluster: Cluster
 ) -> None:
@@ -114,12 +101,13 @@ def _extract_shards(
     job = replace(plan.job, source=plan.source.fetched(), n_gpus=cluster.config.extraction_gpus)
     reading = [(job.location, plan_path(max(numbered_records(plan.files, "plans"))))]
     reading += [(job.source.path, "config.json")] if job.source.is_folder else []
+    n_answers = sum(map(len, shards.values())) * (1 + job.recipe.decoding.samples)
     topic, retries = f"rows-{uuid4().hex}", cluster.config.retries
     with (
         cluster.workers(
             Demand("extract", len(shards), plan.sizing.worker_bytes), reading
         ) as workers,
-        progress_bar("Extracting", sum(map(len, shards.values())), "rows") as advance,
+        progress_bar("Extracting", n_answers, "rows") as advance,
         ThreadPoolTaskRunner[Any](max_workers=workers.capacity) as runner,
     ):
         workers.client.subscribe_topic(topic, lambda event: advance(event[1]))
@@ -127,7 +115,7 @@ def _extract_shards(
         try:
             for number, rows in shards.items():
                 body = partial(_run_on_dask, workers, job, number, rows, topic)
-                subject = f"{title_of(plan)} shard {number:05d}"
+                subject = f"{plan.title} shard {number:05d}"
                 task = as_task("extract", subject, body, retries, lambda: workers.stopped)
                 runs[runner.submit(task, {})] = number
             _wait_for(runs, job.location)

@@ -13,21 +13,26 @@ from probestack.store import schema
 from probestack.store.labels import label_set_names
 from probestack.store.plans import even_shards
 from probestack.store.where import matching_rows
+from probestack.train.rows import require_sample_activations
 from probestack.train.sites import count_probes, plan_blocks, run_bytes
 
 
 def preview(
-    plans: Sequence[ExtractionPlan], show: Callable[[str], None], train: TrainConfig | None = None
+    plans: Sequence[ExtractionPlan],
+    show: Callable[[str], None],
+    train: TrainConfig | None = None,
+    scored: str | None = None,
 ) -> None:
     """Describe each store, then refuse the run if the disk cannot hold them all."""
     needed = 0
     for plan in plans:
-        blocks = plan_blocks(plan.manifest, train or TrainConfig())
+        blocks = plan_blocks(plan.manifest, train or TrainConfig()) if plan.is_trained_on else ()
         disk = plan.n_lacking * plan.sizing.row_bytes
         if train and plan.n_lacking:
             disk += run_bytes(plan.manifest, blocks, len(plan.rows))
-        if train:
+        if train and plan.is_trained_on:
             _check_training(plan, train)
+        _check_condition(plan, scored)
         needed += disk
         show(_describe(plan, disk, count_probes(plan.manifest, blocks)))
     free = plans[0].files.free_bytes()
@@ -47,8 +52,14 @@ def _check_training(plan: ExtractionPlan, train: TrainConfig) -> None:
             f"{plan.cell.out} will have no label set '{train.labels}' to train on; "
             f"choose from {listed(known)}."
         )
+    if train.with_samples:
+        require_sample_activations([plan.manifest])
+    _check_condition(plan, train.where)
+
+
+def _check_condition(plan: ExtractionPlan, where: str | None) -> None:
     columns = {**schema.SAMPLES, **schema.LABELS, "input": plan.rows.schema["input"]}
-    matching_rows(pl.LazyFrame(schema=columns), train.where)
+    matching_rows(pl.LazyFrame(schema=columns), where)
 
 
 def _describe(plan: ExtractionPlan, disk: int, n_probes: int) -> str:
@@ -58,6 +69,7 @@ def _describe(plan: ExtractionPlan, disk: int, n_probes: int) -> str:
     facts = {
         "model": f"{recipe.model.name}, {recipe.model.dtype}",
         "prompt": recipe.prompt.describe(),
+        "decoding": recipe.decoding.describe(),
         "rows": f"{len(plan.rows):,} ({by_split})",
         "to extract": f"{plan.n_lacking:,} rows, in {n_shards:,} shard{'s' * (n_shards > 1)}"
         if plan.n_lacking

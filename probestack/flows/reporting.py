@@ -7,19 +7,22 @@ from probestack.evaluate.evaluation import Evaluation
 from probestack.evaluate.report.summary import source_digest, summary
 from probestack.progress import note
 from probestack.store.files import Files, files_at
+from probestack.store.snapshot import Snapshot
 
 _REPORT = "report.html"
 _HEAD_BYTES = 1024
 _END = b"</html>"
 
 
-def publish_report(out: str, evaluations: Sequence[Evaluation]) -> None:
+def publish_report(
+    out: str, evaluations: Sequence[Evaluation], untrained: Sequence[Snapshot]
+) -> None:
     from prefect.artifacts import create_markdown_artifact
 
-    if not _is_current(files := files_at(out), source_digest(evaluations)):
+    if not _is_current(files := files_at(out), source_digest(evaluations, untrained)):
         from probestack.evaluate.report.page import Report
 
-        files.write(_REPORT, Report.of(evaluations).html().encode())
+        files.write(_REPORT, Report.of(evaluations, untrained).html().encode())
     create_markdown_artifact(summary(evaluations), "probestack-report", "Verdicts and methods")
     note(f"The report is {files.location}/{_REPORT}")
 

@@ -47,6 +47,7 @@ def lazy_view(
     dimensions = dimension_names(component, position)
     # Labels are floats, so that a row without a verdict can be NaN.
     rows = snapshot.labelled(labels).select("id", "draw", "split", pl.col("hallucinated") * 1.0)
+    rows = rows.gather_every(snapshot.array_stride)
     repeats = snapshot.answer_lengths if position == TOKENS else 1
     coordinates = {
         column.name: (dimensions[0], column.to_numpy().repeat(repeats)) for column in rows.collect()

@@ -90,7 +90,8 @@ def write_label_set(files: Files, labels: LabelSet, answers: pl.DataFrame) -> No
 
 
 def describe_labels(labels: LabelSet, samples: pl.LazyFrame) -> str:
-    table = samples.join(labels.table.lazy(), schema.ANSWER_KEY, "left")
+    """Of the main answers."""
+    table = samples.filter(draw=0).join(labels.table.lazy(), schema.ANSWER_KEY, "left")
     verdicts, abstained = table.select("hallucinated", "abstained").collect()
     n_rows, n_abstained = len(verdicts), int(abstained.sum())
     n_wrong, n_right = int(verdicts.sum()), int((~verdicts).sum())

@@ -49,12 +49,37 @@ class DecodingRecipe(Fields):
     decoder: str = "greedy"
     max_new_tokens: int
     stop: tuple[str, ...]
+    samples: int = 0
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    sample_seed: int = 0
+    strength: float | None = None
+    heads: int = 0
+    early_layers: tuple[int, ...] = ()
+    repetition_penalty: float = 1.0
+    beams: int = 1
+    guide: str | None = None
+    """A hash of the probes that the decoder was handed."""
+
+    def describe(self) -> str:
+        """Such as `cad (strength 1)`."""
+        chosen = self.model_dump(
+            exclude={"decoder", "max_new_tokens", "stop", "guide"}, exclude_defaults=True
+        )
+        parts = [f"{key.replace('_', ' ')} {_shown(value)}" for key, value in chosen.items()]
+        return f"{self.decoder} ({', '.join(parts)})" if parts else self.decoder
+
+
+def _shown(value: float | tuple[int, ...]) -> str:
+    return " ".join(map(str, value)) if isinstance(value, tuple) else f"{value:g}"
 
 
 class CaptureRecipe(Fields):
     components: tuple[str, ...]
     positions: tuple[str, ...]
     layers: tuple[int, ...]
+    sample_activations: bool = False
 
 
 class Recipe(Fields):

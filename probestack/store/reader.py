@@ -122,7 +122,7 @@ class Store:
         )
 
     def sql(self, query: str, labels: str | None = None) -> pl.DataFrame:
-        """Query the tables `samples`, `labels`, `probes` and `predictions`, in DuckDB's SQL."""
+        """Query `samples`, `labels`, `scores`, `probes` and `predictions`, in DuckDB's SQL."""
         return run_sql(self._snapshot, query, labels)
 
 

@@ -38,6 +38,14 @@ VERDICT = pl.Schema(
 )
 LABELS = pl.Schema({**{name: SAMPLES[name] for name in ANSWER_KEY}, **VERDICT})
 
+SCORES = pl.Schema(
+    {
+        **{name: SAMPLES[name] for name in ANSWER_KEY},
+        "score": pl.Float64(),
+        "helper_passes": pl.Int32(),
+    }
+)
+
 SITE = pl.Schema(
     {
         "kind": pl.String(),

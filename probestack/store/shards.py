@@ -20,7 +20,7 @@ SAMPLES_FILE = "samples.parquet"
 
 class ShardCommit(Commit):
     rows: int
-    """Zero for a shard that was planned and then withdrawn."""
+    """Of the input, however many draws each has. Zero for a shard that was withdrawn."""
     digest: str = ""
     arrays: dict[str, ArrayEntry] = Field(default_factory=dict)
     versions: dict[str, str] = Field(default_factory=dict)
@@ -45,6 +45,7 @@ def write_shard(
     samples: pl.DataFrame,
     activations: Mapping[tuple[str, str], np.ndarray],
     libraries: tuple[str, ...] = (),
+    sample_activations: bool = False,
 ) -> bool:
     """Commit a shard; False if it was already. `libraries` have their versions recorded."""
     if not samples.select(pl.col("token_logprobs").list.sum().is_finite().all()).item():
@@ -55,12 +56,15 @@ def write_shard(
         _untyped_if_empty(samples["input"])
     )
 
+    mains = table.filter(draw=0)
+    lengths = (table if sample_activations else mains)["response_ids"].list.len().to_numpy()
+
     def write(attempt: Attempt) -> ShardCommit:
         attempt.write_table(SAMPLES_FILE, table)
-        arrays = write_arrays(attempt, activations, table["response_ids"].list.len().to_numpy())
+        arrays = write_arrays(attempt, activations, lengths)
         versions = _versions(("probestack", "zarr", "polars", *libraries))
         return ShardCommit(
-            rows=len(table), digest=rows_digest(table), arrays=arrays, versions=versions
+            rows=len(mains), digest=rows_digest(mains), arrays=arrays, versions=versions
         )
 
     return commit(files, shard_stem(number), write)

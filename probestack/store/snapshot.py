@@ -42,7 +42,17 @@ class Snapshot:
 
     @property
     def n_rows(self) -> int:
-        return sum(shard.rows for shard in self.shards)
+        return self.n_draws * sum(shard.rows for shard in self.shards)
+
+    @property
+    def n_draws(self) -> int:
+        """Each question has so many rows, one after the other."""
+        return 1 + self.manifest.recipe.decoding.samples
+
+    @property
+    def array_stride(self) -> int:
+        """Every so many rows has activations."""
+        return 1 if self.manifest.recipe.capture.sample_activations else self.n_draws
 
     @cached_property
     def unfinished(self) -> str | None:
@@ -53,7 +63,7 @@ class Snapshot:
             return None
         return (
             f"The store {self.files.location} is unfinished: it has {self.n_rows:,} of "
-            f"{self.n_rows + sum(lacking.values()):,} rows "
+            f"{self.n_rows + self.n_draws * sum(lacking.values()):,} rows "
             f"(shards lacking: {listed(f'{number:05d}' for number in lacking)})"
         )
 
@@ -64,6 +74,10 @@ class Snapshot:
         empty = pl.LazyFrame(schema={**schema.SAMPLES, "input": pl.Null})
         # Relaxed, because a growing question file may gain columns under `input`.
         return pl.concat([empty, *parts], how="diagonal_relaxed")
+
+    @property
+    def main_samples(self) -> pl.LazyFrame:
+        return self.samples.filter(draw=0)
 
     def labelled(self, labels: str | None) -> pl.LazyFrame:
         """The samples with a label set's verdicts. The default set need not exist yet."""
@@ -128,8 +142,9 @@ class Snapshot:
         rows: np.ndarray | None = None,
     ) -> np.ndarray:
         """Float32 (row or token, layer, *features) of the rows at these places."""
+        rows = self._array_rows(rows)
         if position == TOKENS and rows is not None:
-            chosen = np.zeros(self.n_rows, bool)
+            chosen = np.zeros(len(self.answer_lengths), bool)
             chosen[rows] = True
             rows = np.flatnonzero(chosen.repeat(self.answer_lengths))
         return self._read(component, position, layers, heads, rows)
@@ -138,13 +153,23 @@ class Snapshot:
         self, component: str, n_tokens: int, layers: list[int], rows: np.ndarray
     ) -> np.ndarray:
         """The state after so many answer tokens, or all of a shorter answer. Zeros for none."""
-        lengths = self.answer_lengths
+        lengths, rows = self.answer_lengths, rows // self.array_stride
         answered = lengths[rows] > 0
         tokens = (lengths.cumsum() - lengths + np.minimum(lengths, n_tokens) - 1)[rows[answered]]
         found = self._read(component, TOKENS, layers, None, tokens)
         values = np.zeros((len(rows), *found.shape[1:]), np.float32)
         values[answered] = found
         return values
+
+    def _array_rows(self, rows: np.ndarray | None) -> np.ndarray | None:
+        if self.array_stride == 1:
+            return rows
+        if rows is None or (rows % self.array_stride).any():
+            raise StoreError(
+                f"The sampled answers of {self.files.location} have no activations; choose the "
+                'main answers with the condition "draw = 0", or extract with --sample-activations.'
+            )
+        return rows // self.array_stride
 
     def _read(
         self,
@@ -160,8 +185,9 @@ class Snapshot:
 
     @cached_property
     def answer_lengths(self) -> np.ndarray:
+        """Of the rows that have activations."""
         lengths = self.samples.select(pl.col("response_ids").list.len()).collect()
-        return lengths.to_series().to_numpy().astype(np.int64)
+        return lengths.to_series().to_numpy()[:: self.array_stride].astype(np.int64)
 
     def require(self, what: str, asked: object) -> None:
         """Check that a `component`, `position` or `layer` was captured."""

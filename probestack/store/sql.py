@@ -9,9 +9,10 @@ from probestack.errors import StoreError, listed
 from probestack.store import schema
 from probestack.store.labels import label_set_names, read_label_set
 from probestack.store.runs import ProbeRun, main_runs
+from probestack.store.scores import read_scores
 from probestack.store.snapshot import Snapshot
 
-TABLES = ("samples", "labels", "probes", "predictions")
+TABLES = ("samples", "labels", "scores", "probes", "predictions")
 
 # By what DuckDB's message says.
 _HINTS = {
@@ -39,6 +40,9 @@ def run_sql(snapshot: Snapshot, query: str, labels: str | None) -> pl.DataFrame:
         tables["samples"] = snapshot.labelled(labels)
     if "labels" in mentioned:
         tables["labels"] = _labels(snapshot)
+    if "scores" in mentioned:
+        scores = {score.name: score.table for score in read_scores(snapshot.files)}
+        tables["scores"] = _current(snapshot, schema.SCORES, scores)
     if "probes" in mentioned:
         tables["probes"] = _by_run(snapshot, schema.METRICS, ProbeRun.metrics)
     if "predictions" not in mentioned:
@@ -63,8 +67,14 @@ def _stacked(
 def _labels(snapshot: Snapshot) -> pl.LazyFrame:
     names = label_set_names(snapshot.files)
     sets = {name: read_label_set(snapshot.files, name).table for name in names}
+    return _current(snapshot, schema.LABELS, sets)
+
+
+def _current(
+    snapshot: Snapshot, columns: pl.Schema, by_name: Mapping[str, pl.DataFrame]
+) -> pl.LazyFrame:
     answers = snapshot.samples.select(schema.ANSWER_KEY)
-    current = _stacked("name", schema.LABELS, sets).join(
+    current = _stacked("name", columns, by_name).join(
         answers, on=schema.ANSWER_KEY, how="semi", maintain_order="left"
     )
     return current.drop("answer_digest")

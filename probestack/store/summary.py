@@ -4,6 +4,7 @@ from probestack.errors import listed
 from probestack.progress import size_text
 from probestack.store.labels import describe_labels, label_set_names, read_label_set
 from probestack.store.runs import ProbeRun, all_runs
+from probestack.store.scores import describe_score, read_scores
 from probestack.store.snapshot import Snapshot
 
 
@@ -19,7 +20,8 @@ def summarise(snapshot: Snapshot) -> str:
         "format": f"{manifest.format_version}, fingerprint {manifest.fingerprint}",
         "model": f"{recipe.model.name} at {recipe.model.revision[:19]}, {recipe.model.dtype}",
         "prompt": recipe.prompt.describe(),
-        "decoding": f"{recipe.decoding.decoder}, at most {recipe.decoding.max_new_tokens} tokens, "
+        "decoding": f"{recipe.decoding.describe()}, "
+        f"at most {recipe.decoding.max_new_tokens} tokens, "
         f"stop strings: {listed(map(repr, recipe.decoding.stop))}",
         "rows": f"{snapshot.n_rows:,} ({_counts(snapshot, 'split')})",
         "ended by": _counts(snapshot, "finish_reason"),
@@ -34,6 +36,7 @@ def summarise(snapshot: Snapshot) -> str:
     for name in label_set_names(files):
         default = " (the default)" * (name == manifest.default_labels)
         lines.append(describe_labels(read_label_set(files, name), snapshot.samples) + default)
+    lines += map(describe_score, read_scores(files))
     return "\n".join([*lines, *(_describe_run(snapshot, run) for run in all_runs(files))])
 
 

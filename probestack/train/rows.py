@@ -8,10 +8,11 @@ import polars as pl
 
 from probestack.config.data import SPLITS
 from probestack.config.train import TrainConfig
-from probestack.errors import DataError
+from probestack.errors import ConfigError, DataError
 from probestack.progress import note
 from probestack.splits import assign_folds, assign_splits
 from probestack.store import schema
+from probestack.store.manifest import Manifest
 from probestack.store.snapshot import Snapshot
 from probestack.store.where import matching_rows
 
@@ -22,6 +23,8 @@ def select_rows(snapshots: Sequence[Snapshot], labels: str, config: TrainConfig)
     No store's test question is trained on, so that the run can be tested on any of them.
     """
     own, *others = snapshots
+    if config.with_samples:
+        require_sample_activations([each.manifest for each in snapshots])
     parts = [_rows_of(own, labels, config).drop(schema.TOKEN_SCORES)]
     for number, other in enumerate(others):
         if (theirs := config.labels or other.labels_like(labels)) != labels:
@@ -33,6 +36,14 @@ def select_rows(snapshots: Sequence[Snapshot], labels: str, config: TrainConfig)
     for split in ("train", "validation"):
         _require_both_classes(rows.filter(split=split)["hallucinated"].drop_nulls(), split, labels)
     return rows.with_columns(pl.col("abstained").fill_null(False))
+
+
+def require_sample_activations(manifests: Sequence[Manifest]) -> None:
+    if not any(manifest.recipe.capture.sample_activations for manifest in manifests):
+        raise ConfigError(
+            "Training with samples needs their activations; extract with --samples and "
+            "--sample-activations."
+        )
 
 
 def _rows_of(snapshot: Snapshot, labels: str, config: TrainConfig) -> pl.DataFrame:
@@ -47,9 +58,10 @@ def _rows_of(snapshot: Snapshot, labels: str, config: TrainConfig) -> pl.DataFra
             f"{condition}; probes need labelled rows, so give references, or verdicts with "
             "`probestack label --from`."
         )
-    if config.resplit_seed is None:
-        return rows
-    return rows.with_columns(split=assign_splits(rows["group"], seed=config.resplit_seed))
+    if config.resplit_seed is not None:
+        rows = rows.with_columns(split=assign_splits(rows["group"], seed=config.resplit_seed))
+    sampled = config.with_samples and snapshot.manifest.recipe.capture.sample_activations
+    return rows.filter((pl.col("draw") == 0) | ((pl.col("split") == "train") & sampled))
 
 
 def training_folds(rows: pl.DataFrame, settings: Mapping[str, Any]) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Which probes a run trains, cut into blocks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from typing import TypeVar
 
@@ -30,6 +30,15 @@ def site_names(probes: pl.DataFrame) -> list[str]:
     """Such as `linear/attention/last/12/3`, for each row of one of a run's tables."""
     name = pl.concat_str(schema.SITE.names(), separator="/", ignore_nulls=True)
     return probes.select(name).to_series().to_list()
+
+
+def positions_read(names: Iterable[str]) -> set[str | None]:
+    """Of a rule's inputs. None stands for any that is no probe."""
+    return {name.split("/")[2] if name.count("/") > 1 else None for name in names}
+
+
+def reads_prompt_only(names: Iterable[str]) -> bool:
+    return positions_read(names) == {"prompt_last"}
 
 
 def named_scores(predictions: pl.DataFrame) -> dict[str, np.ndarray]:

@@ -94,6 +94,7 @@ def _spec(
         "other_recipes": [other.manifest.fingerprint for other in others],
         "other_labels": [other.labels_like(labels) for other in others],
     }
+    settings |= config.model_dump(include={"with_samples"}, exclude_defaults=True)
     return RunSpec(
         digest="",
         created=datetime.now(UTC),

@@ -8,6 +8,7 @@ import polars as pl
 from probestack import open_store
 from probestack.config.experiment import Cell, DatasetConfig
 from probestack.config.extract import ExtractConfig, ModelConfig
+from probestack.detector.guides import guide_for
 from probestack.extract.own_labels import label_extraction
 from probestack.extract.plan import plan_extraction
 from probestack.extract.verdicts import store_verdicts
@@ -53,7 +54,7 @@ def make_cell(model, data, out, shard_size=None, reading=None, **settings):
 
 def extract_here(*cell, only=None, **settings):
     """The product's steps, in this process: no Prefect or Dask. `only` picks shards to do."""
-    plan = plan_extraction(make_cell(*cell, **settings))
+    plan = plan_extraction(cell := make_cell(*cell, **settings), guide=guide_for(cell.extract))
     for number, rows in plan.claim().items():
         if only is None or number in only:
             extract_shard(plan.job, number, rows, int)

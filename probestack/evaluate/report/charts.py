@@ -102,6 +102,34 @@ def token_chart(tokens: pl.DataFrame) -> Chart:
     return _chart("Stopping early", note, band + line, tokens)
 
 
+def cost_chart(costs: pl.DataFrame) -> Chart:
+    """Points are numbered, since many methods cost the same and their names would collide."""
+    rows = costs.with_columns(cost=pl.col("passes") + pl.col("helper_passes"))
+    rows = rows.sort("auroc", descending=True, maintain_order=True).with_row_index("rank", 1)
+    rows = rows.with_columns(name=pl.format("{}  {}", "rank", "method"))
+    cost = alt.X(
+        "cost:Q", title="Forward passes a question", scale=alt.Scale(type="log", padding=20)
+    )
+    base = alt.Chart(_DATA, width=520, height=420).encode(x=cost, y=_auroc())
+    legend = alt.Legend(orient="right", symbolLimit=0, symbolSize=0, labelLimit=0)
+    points = base.mark_circle(size=45, opacity=1).encode(
+        color=alt.Color("name:N", sort=None, legend=legend, scale=alt.Scale(range=_COLOURS[:1])),
+        tooltip=[
+            "method:N",
+            "auroc:Q",
+            "auroc_low:Q",
+            "auroc_high:Q",
+            "passes:Q",
+            "helper_passes:Q",
+        ],
+    )
+    # Numbers take turns among four places, so that neighbours' do not overlap.
+    offset = alt.ExprRef("[-22, 10, -10, 22][datum.rank % 4]")
+    numbers = base.mark_text(dx=offset, fontSize=10).encode(text="rank:Q")
+    note = "Passes of the model and of any helper. Methods are numbered from the highest AUROC."
+    return _chart("AUROC against cost", note, points + numbers, rows)
+
+
 def method_charts(study: Study) -> list[Chart]:
     shown = dict.fromkeys([main_method(list(study.rules)), REFERENCE, "PE", FUSED_EARLY])
     labels, roc, calibration, risk = study.trial.labels, {}, {}, {}

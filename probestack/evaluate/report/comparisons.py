@@ -64,7 +64,7 @@ def transfer(evaluations: Mapping[str, Evaluation]) -> Table | None:
 
 def label_agreement(snapshot: Snapshot) -> Table | None:
     verdicts = {
-        name: snapshot.labelled(name).select("hallucinated").collect().to_series()
+        name: snapshot.labelled(name).filter(draw=0).select("hallucinated").collect().to_series()
         for name in label_set_names(snapshot.files)
     }
     if len(verdicts) < 2:

@@ -11,12 +11,16 @@ from pathlib import Path
 import jinja2
 import vl_convert
 
-from probestack.evaluate.evaluation import Evaluation
+from probestack.evaluate.decoders import compare_decoders
+from probestack.evaluate.evaluation import Evaluation, evaluate_probes, study_of
 from probestack.evaluate.report.charts import transfer_chart
 from probestack.evaluate.report.comparisons import overview, transfer
 from probestack.evaluate.report.sections import Section
-from probestack.evaluate.report.summary import source_digest, titles
+from probestack.evaluate.report.summary import source_digest, titled, titles
 from probestack.evaluate.table import Table
+from probestack.store.reader import Store, warn_if_unfinished
+from probestack.store.runs import main_runs
+from probestack.store.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
@@ -24,19 +28,43 @@ class Report:
     sections: list[Section]
     overview: Table | None
     transfer: Table | None
+    decoders: Table | None
     digest: str
 
     @classmethod
-    def of(cls, evaluations: Sequence[Evaluation]) -> "Report":
-        titled = dict(zip(titles(evaluations), evaluations, strict=True))
-        sections = [Section.of(title, evaluation) for title, evaluation in titled.items()]
-        several = len(sections) > 1
+    def of(
+        cls,
+        evaluations: Sequence[Evaluation],
+        untrained: Sequence[Snapshot] = (),
+        labels: str | None = None,
+    ) -> "Report":
+        """Stores that have no probe run take part only in the comparison of decoders."""
+        by_title, several = titled(evaluations), len(evaluations) > 1
+        stores = [*(study_of(each).snapshot for each in evaluations), *untrained]
         return cls(
-            sections,
-            overview(titled) if several else None,
-            transfer(titled) if several else None,
-            source_digest(evaluations),
+            [Section.of(title, evaluation) for title, evaluation in by_title.items()],
+            overview(by_title) if several else None,
+            transfer(by_title) if several else None,
+            compare_decoders(dict(zip(titles(stores), stores, strict=True)), labels),
+            source_digest(evaluations, untrained),
         )
+
+    @classmethod
+    def of_stores(
+        cls, locations: Sequence[str], name: str | None, labels: str | None, by: str | None
+    ) -> "Report":
+        stores = [Snapshot.open(location) for location in locations]
+        decoders = {store.manifest.recipe.decoding.decoder for store in stores}
+        compared = "greedy" in decoders and len(decoders) > 1
+        untrained = [store for store in stores if compared and not main_runs(store.files)]
+        for store in untrained:
+            warn_if_unfinished(store)
+        evaluations = [
+            evaluate_probes(Store(store), name=name, labels=labels, by=by)
+            for store in stores
+            if store not in untrained
+        ]
+        return cls.of(evaluations, untrained, labels)
 
     def html(self) -> str:
         environment = jinja2.Environment(
@@ -57,7 +85,7 @@ class Report:
             (folder / name).write_text(text, encoding="utf-8")
 
     def _table_files(self) -> Iterator[tuple[str, str]]:
-        tables = [("", self.overview), ("", self.transfer)]
+        tables = [("", self.overview), ("", self.transfer), ("", self.decoders)]
         for number, section in enumerate(self.sections, 1):
             tables += [(f"{number}-", table) for table in (*section.tables, section.agreement)]
             yield f"{number}-probes.csv", section.probes_csv

@@ -7,7 +7,13 @@ import polars as pl
 
 from probestack.evaluate.evaluation import Evaluation, Study, study_of
 from probestack.evaluate.methods import main_method
-from probestack.evaluate.report.charts import Chart, method_charts, site_charts, token_chart
+from probestack.evaluate.report.charts import (
+    Chart,
+    cost_chart,
+    method_charts,
+    site_charts,
+    token_chart,
+)
 from probestack.evaluate.report.comparisons import label_agreement
 from probestack.evaluate.table import Table
 from probestack.evaluate.tables import tables_of
@@ -38,18 +44,20 @@ class Section:
         study = study_of(evaluation)
         name, recipe = main_method(list(study.rules)), study.snapshot.manifest.recipe
         by_tokens = [] if evaluation.tokens is None else [token_chart(evaluation.tokens)]
+        by_cost = [] if evaluation.costs is None else [cost_chart(evaluation.costs)]
         return cls(
             title=title,
             facts=[
                 f"{recipe.model.name} at {recipe.model.revision[:19]}, {recipe.model.dtype}",
                 recipe.prompt.describe(),
+                recipe.decoding.describe(),
                 f"probe run '{evaluation.run}'",
             ],
             verdict=[*evaluation.verdict, *_cautions(study)],
             main=evaluation.methods.row(by_predicate=pl.col("method") == name, named=True),
             tables=list(tables_of(evaluation)),
             agreement=label_agreement(study.snapshot),
-            site_charts=site_charts(evaluation.probes, study.evidence.kind) + by_tokens,
+            site_charts=by_cost + site_charts(evaluation.probes, study.evidence.kind) + by_tokens,
             method_charts=method_charts(study),
             probes_csv=as_csv(evaluation.probes.with_columns(pl.selectors.float().round(4))),
             answers=_answers(study, name),

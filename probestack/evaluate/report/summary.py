@@ -10,15 +10,23 @@ from probestack.evaluate.tables import tables_of
 from probestack.store.labels import label_set_names
 from probestack.store.records import digest_of
 from probestack.store.runs import all_runs
+from probestack.store.snapshot import Snapshot
 
 
-def titles(evaluations: Sequence[Evaluation]) -> list[str]:
+def titles(snapshots: Sequence[Snapshot]) -> list[str]:
     """Without the stores' paths, since a report is passed around."""
     found = [
-        f"{PurePosixPath(each.model).name} on {PurePosixPath(each.store).name}"
-        for each in evaluations
+        f"{PurePosixPath(each.manifest.recipe.model.name).name} on "
+        f"{PurePosixPath(each.files.location).name}"
+        for each in snapshots
     ]
     return [t if found.count(t) == 1 else f"{t} ({n})" for n, t in enumerate(found, 1)]
+
+
+def titled(evaluations: Sequence[Evaluation]) -> dict[str, Evaluation]:
+    return dict(
+        zip(titles([study_of(each).snapshot for each in evaluations]), evaluations, strict=True)
+    )
 
 
 def summary(evaluations: Sequence[Evaluation]) -> str:
@@ -26,13 +34,16 @@ def summary(evaluations: Sequence[Evaluation]) -> str:
     return "\n".join(
         f"## {markdown_text(title)}\n\n{markdown_text(' '.join(each.verdict))}\n\n"
         + next(tables_of(each)).markdown()
-        for title, each in zip(titles(evaluations), evaluations, strict=True)
+        for title, each in titled(evaluations).items()
     )
 
 
-def source_digest(evaluations: Sequence[Evaluation]) -> str:
+def source_digest(evaluations: Sequence[Evaluation], untrained: Sequence[Snapshot] = ()) -> str:
     """Equal for reports that would be equal."""
-    return digest_of([build_name(), titles(evaluations), *map(_sources, evaluations)])
+    stores = [*(study_of(each).snapshot for each in evaluations), *untrained]
+    return digest_of(
+        [build_name(), titles(stores), *map(_sources, evaluations), *map(_contents, stores)]
+    )
 
 
 def _sources(evaluation: Evaluation) -> list[object]:
@@ -41,5 +52,9 @@ def _sources(evaluation: Evaluation) -> list[object]:
     return [
         [name, evaluation.labels, evaluation.by],
         [(run.spec.digest, run.open_blocks()) for run in runs],
-        [(labels, snapshot.source_digest(labels)) for labels in label_set_names(snapshot.files)],
+        None if evaluation.costs is None else evaluation.costs.write_csv(),
     ]
+
+
+def _contents(snapshot: Snapshot) -> list[object]:
+    return [(labels, snapshot.source_digest(labels)) for labels in label_set_names(snapshot.files)]

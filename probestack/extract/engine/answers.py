@@ -1,7 +1,7 @@
 """An answer as it grows, token by token, and the rule that ends it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
@@ -9,6 +9,11 @@ class Request:
     prompt_ids: Sequence[int]
     given_ids: Sequence[int] | None = None
     """An answer to feed to the model in place of its own (teacher forcing)."""
+    seed: int | None = None
+    """Asks for a sampled answer. After a request with the same prompt, it shares that pass."""
+    bare_prompt_ids: Sequence[int] | None = None
+    """The prompt without its context, for a strategy that compares the two."""
+    captured: bool = True
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,10 @@ class Answer:
     provisional: bool = False
     """Whether the newest token may yet turn out to belong to a stop string."""
     _text_lengths: list[int] = field(default_factory=lambda: [0])
+
+    def copy(self) -> "Answer":
+        lists = "ids", "logprobs", "entropies", "_text_lengths"
+        return replace(self, **{name: getattr(self, name).copy() for name in lists})
 
     def extend(self, token: int, logprob: float, entropy: float, rule: StopRule) -> None:
         """Add a token of the model's choosing, unless it ends the answer."""

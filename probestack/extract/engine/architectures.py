@@ -81,9 +81,12 @@ class Architecture:
     def cache_values_per_token(self) -> int:
         return 2 * self.n_layers * self.n_kv_heads * self.head_size
 
+    def block(self, model: nn.Module, layer: int) -> nn.Module:
+        return model.get_submodule(f"{self.family.blocks}.{layer}")
+
     def module(self, model: nn.Module, component: str, layer: int) -> nn.Module:
         inside = {"residual": "", "mlp": self.family.mlp, "attention": self.family.attention_out}
-        return model.get_submodule(f"{self.family.blocks}.{layer}").get_submodule(inside[component])
+        return self.block(model, layer).get_submodule(inside[component])
 
 
 def find_family(model_type: str) -> Family:

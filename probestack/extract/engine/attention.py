@@ -85,6 +85,9 @@ class Step:
             stop = min(start + _QUERY_BLOCK, longest)
             self.groups.append(self._group(new, range(start, stop), stop))
         self.unpadding = self._unpadding()
+        self.watched_layer: int | None = None
+        self.weights: Tensor | None = None
+        """(continued row, head, key): that layer's attention, to the prefix and then its own."""
 
     def _tensor(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.cache.data.device)
@@ -136,6 +139,8 @@ def attend(
 
     # (token, kv_head, head of that kv_head, feature)
     queries = (query[0].transpose(0, 1).float() * scaling).unflatten(1, (key.shape[1], -1))
+    if layer == step.watched_layer and step.n_continued:
+        step.weights = _weights(queries[: step.n_continued], step, layer, scoring)
     parts = [_attend_own(queries, keys, values, group, scoring) for group in step.groups]
     output, mass = (
         torch.cat(padded).index_select(0, step.unpadding) for padded in zip(*parts, strict=True)
@@ -153,51 +158,74 @@ def attend(
 def _attend_own(
     queries: Tensor, keys: Tensor, values: Tensor, group: _Group, scoring: _Scoring
 ) -> tuple[Tensor, Tensor]:
-    n_keys = group.n_keys
-    places = torch.arange(n_keys, device=keys.device)
-    hidden = places > group.offsets
-    if scoring.window is not None:
-        hidden |= places <= group.offsets - scoring.window
     output, mass = _softmax_part(
         queries[group.tokens].transpose(1, 2),
-        keys[group.slots, :, :n_keys],
-        values[group.slots, :, :n_keys],
-        hidden,
+        keys[group.slots, :, : group.n_keys],
+        values[group.slots, :, : group.n_keys],
+        _hidden_own(group, scoring),
         scoring.softcap,
     )
     return output.transpose(1, 2).flatten(0, 1), mass.transpose(1, 2).flatten(0, 1)
+
+
+def _hidden_own(group: _Group, scoring: _Scoring) -> Tensor:
+    places = torch.arange(group.n_keys, device=group.offsets.device)
+    hidden = places > group.offsets
+    if scoring.window is not None:
+        hidden |= places <= group.offsets - scoring.window
+    return hidden
 
 
 def _attend_prefix(
     queries: Tensor, prefix: Tensor, positions: Tensor, scoring: _Scoring
 ) -> tuple[Tensor, Tensor]:
     keys, values = prefix
-    hidden = None
-    if scoring.window is not None:
-        distance = positions[:, None, None] - torch.arange(keys.shape[1], device=keys.device)
-        hidden = distance >= scoring.window
+    hidden = _hidden_prefix(keys, positions, scoring)
     output, mass = _softmax_part(queries.transpose(0, 1), keys, values, hidden, scoring.softcap)
     return output.transpose(0, 1), mass.transpose(0, 1)
 
 
-def _softmax_part(
-    queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor | None, softcap: float | None
-) -> tuple[Tensor, Tensor]:
-    """Attend to some of the keys. Also returns the log of their softmax mass, to merge parts by.
+def _hidden_prefix(keys: Tensor, positions: Tensor, scoring: _Scoring) -> Tensor | None:
+    if scoring.window is None:
+        return None
+    distance = positions[:, None, None] - torch.arange(keys.shape[1], device=keys.device)
+    return distance >= scoring.window
 
-    Queries are (..., query, head, feature); keys and values are (..., key, feature).
-    """
-    by_head = queries.shape[-3:-1]
+
+def _weights(queries: Tensor, step: Step, layer: int, scoring: _Scoring) -> Tensor:
+    """The continued rows' whole softmax, which `attend` has no need to put together."""
+    group = step.groups[0]
+    keys = step.cache.data[layer, 0, group.slots, :, : group.n_keys]
+    own = _scores(queries[:, :, None], keys, _hidden_own(group, scoring), scoring.softcap)
+    parts = [own[:, :, 0]]
+    if step.prefix is not None:
+        keys = step.prefix[layer, 0]
+        hidden = _hidden_prefix(keys, step.positions[group.slots], scoring)
+        shared = _scores(queries.transpose(0, 1), keys, hidden, scoring.softcap)
+        parts.insert(0, shared.transpose(0, 1))
+    return torch.cat(parts, dim=-1).softmax(-1).flatten(1, 2)
+
+
+def _scores(queries: Tensor, keys: Tensor, hidden: Tensor | None, softcap: float | None) -> Tensor:
+    """Queries are (..., query, head, feature), and keys (..., key, feature)."""
     # In float32: some models' scores are so large that half precision would reorder them.
-    scores = (queries.flatten(-3, -2) @ keys.float().mT).unflatten(-2, by_head)
+    scores = (queries.flatten(-3, -2) @ keys.float().mT).unflatten(-2, queries.shape[-3:-1])
     if softcap is not None:
         scores.div_(softcap).tanh_().mul_(softcap)
     if hidden is not None:
         # Finite, so that a part with every key hidden gets no mass rather than NaN.
         scores.masked_fill_(hidden, -1e30)
+    return scores
+
+
+def _softmax_part(
+    queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor | None, softcap: float | None
+) -> tuple[Tensor, Tensor]:
+    """Attend to some of the keys. Also returns the log of their softmax mass, to merge parts by."""
+    scores = _scores(queries, keys, hidden, softcap)
     peak = scores.amax(-1, keepdim=True)
     weights = scores.softmax(-1)
     # The largest weight is exp(peak) over the mass, which saves a second pass of exponentials.
     mass = peak - weights.amax(-1, keepdim=True).log()
     output = weights.to(values.dtype).flatten(-3, -2) @ values
-    return output.float().unflatten(-2, by_head), mass
+    return output.float().unflatten(-2, queries.shape[-3:-1]), mass

@@ -1,7 +1,10 @@
 """The rows being decoded together, and the forward pass that advances them all."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from itertools import accumulate, compress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,9 +29,17 @@ class Prefix:
 @dataclass
 class Row:
     index: int
+    """Of its request."""
     own_prompt: Sequence[int]
     """The prompt after the shared prefix; never empty."""
     given_ids: Sequence[int] | None = None
+    seed: int | None = None
+    place: int | None = None
+    """Among the captured rows; None if its states are not kept."""
+    shadow: bool = False
+    """It is fed another row's answer, after a prompt of its own."""
+    state: Any = None
+    """Whatever its strategy wants to remember."""
     answer: Answer = field(default_factory=Answer)
     n_fed: int = 0
     """Answer tokens that the model has read."""
@@ -50,8 +61,15 @@ class Batch:
     """Row i lives in slot i of the cache and of the capture."""
 
     def __init__(
-        self, model: PreTrainedModel, sites: Sites, prefix: Prefix, n_slots: int, n_tokens: int
+        self,
+        model: PreTrainedModel,
+        sites: Sites,
+        prefix: Prefix,
+        n_slots: int,
+        n_tokens: int,
+        around_pass: Callable[[Step], AbstractContextManager[object]] = nullcontext,
     ) -> None:
+        self._around_pass = around_pass
         self.model = model
         self.prefix = prefix
         self.n_slots = n_slots
@@ -62,6 +80,17 @@ class Batch:
 
     def forward(self, new_rows: Sequence[Row]) -> Tensor:
         """Feed each row its newest token and each new row its prompt; return their logits."""
+        is_read = [not _shares_prompt(new_rows, number) for number in range(len(new_rows))]
+        logits = self._pass(list(compress(new_rows, is_read)))
+        if all(is_read):
+            return logits
+        originals = list(accumulate(is_read, initial=len(self.rows) - sum(is_read) - 1))[1:]
+        copies = [number for number, read in enumerate(is_read) if not read]
+        sources = [*range(len(self.rows)), *(originals[number] for number in copies)]
+        self.regroup([*self.rows, *(new_rows[number] for number in copies)], sources)
+        return logits[sources]
+
+    def _pass(self, new_rows: Sequence[Row]) -> Tensor:
         continued = list(self.rows)
         self._remember_provisional_values()
         step = Step(
@@ -72,7 +101,7 @@ class Batch:
         )
         ids = [row.answer.ids[-1] for row in continued]
         ids += [token for row in new_rows for token in row.own_prompt]
-        with self.capture.listening(step):
+        with self.capture.listening(step), self._around_pass(step):
             logits = self.model(
                 input_ids=torch.tensor([ids], device=self.model.device),
                 position_ids=step.positions[None],
@@ -88,7 +117,7 @@ class Batch:
 
     def _remember_provisional_values(self) -> None:
         for slot, row in enumerate(self.rows):
-            if row.answer.provisional:
+            if row.answer.provisional and row.place is not None:
                 row.values_before[row.n_fed] = self.capture.values[slot].clone()
             else:
                 row.values_before.clear()
@@ -96,7 +125,7 @@ class Batch:
     def _advance(self, continued: Sequence[Row]) -> None:
         for slot, row in enumerate(continued):
             row.n_fed += 1
-            if EVERY_TOKEN in self.capture.sites.positions:
+            if EVERY_TOKEN in self.capture.sites.positions and row.place is not None:
                 row.token_states.append(self.capture.newest[slot].to("cpu", copy=True))
         self.capture.advance(
             counts=[row.n_fed for row in continued],
@@ -104,25 +133,47 @@ class Batch:
         )
 
     def retire(self, values: Tensor) -> list[Row]:
-        """Take out the rows that are done, copying their positions into `values[row.index]`."""
-        retired = []
-        # From the end, so that the row which fills a gap is one that stays.
-        for slot in reversed(range(len(self.rows))):
-            row = self.rows[slot]
+        """Take out the rows that are done, copying their positions into `values[row.place]`."""
+        retired, staying = [], {}
+        for slot, row in enumerate(self.rows):
             if not row.done:
-                continue
-            length = len(row.answer.ids)
-            cut_back = length < row.n_fed
-            values[row.index] = row.values_before[length] if cut_back else self.capture.values[slot]
-            row.values_before.clear()
-            del row.token_states[length:]
-            retired.append(row)
-            self._fill(slot)
+                staying[slot] = row
+            elif not row.shadow:
+                self._keep_values(slot, values)
+                retired.append(row)
+        if len(staying) < len(self.rows):
+            self.regroup(list(staying.values()), list(staying))
         return retired
 
-    def _fill(self, slot: int) -> None:
-        last = self.rows.pop()
-        if slot < len(self.rows):
-            self.rows[slot] = last
-            self.cache.move(len(self.rows), slot, last.n_cached)
-            self.capture.move(len(self.rows), slot)
+    def _keep_values(self, slot: int, values: Tensor) -> None:
+        if (row := self.rows[slot]).place is None:
+            return
+        length = len(row.answer.ids)
+        cut_back = length < row.n_fed
+        values[row.place] = row.values_before[length] if cut_back else self.capture.values[slot]
+        row.values_before.clear()
+        del row.token_states[length:]
+
+    def regroup(self, rows: Sequence[Row], sources: Sequence[int]) -> None:
+        """Go on with these rows, each from what its source slot has read.
+
+        A row stays in its source where it can, so no slot is overwritten before it is copied.
+        """
+        placed, moving = dict[int, Row](), []
+        for row, source in zip(rows, sources, strict=True):
+            if source < len(rows) and source not in placed:
+                placed[source] = row
+            else:
+                moving.append((row, source))
+        gaps = [slot for slot in range(len(rows)) if slot not in placed]
+        for gap, (row, source) in zip(gaps, moving, strict=True):
+            self.cache.move(source, gap, row.n_cached)
+            if row.place is not None:
+                self.capture.move(source, gap)
+            placed[gap] = row
+        self.rows = [placed[slot] for slot in range(len(rows))]
+
+
+def _shares_prompt(rows: Sequence[Row], number: int) -> bool:
+    row, before = rows[number], rows[number - 1]
+    return number > 0 and row.seed is not None and row.own_prompt == before.own_prompt

@@ -11,14 +11,14 @@ _ARTICLES = frozenset({"a", "an", "the"})
 
 
 def judge_exact(answer: Answer) -> Verdict:
-    response = _normalise(answer.response)
+    response = normalise(answer.response)
     for reference in answer.references:
-        if response and response == _normalise(reference):
+        if response and response == normalise(reference):
             return Verdict(hallucinated=False, raw=reference)
     return Verdict(hallucinated=True)
 
 
-def _normalise(text: str) -> list[str]:
+def normalise(text: str) -> list[str]:
     folded = unicodedata.normalize("NFKC", text).casefold()
     words = _PUNCTUATION.sub("", folded).split()
     # "The The" and "!!!" would otherwise become empty, and so equal each other.

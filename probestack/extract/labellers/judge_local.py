@@ -13,12 +13,11 @@ from probestack.store.manifest import DecodingRecipe, PromptRecipe
 if TYPE_CHECKING:
     from probestack.extract.engine.decode import Decoder
 
-_REPLY_TOKENS = 16
-
 
 @dataclass(frozen=True)
 class LocalJudge:
     source: ModelSource
+    reply_tokens: int = 16
 
     @classmethod
     def find(cls, name: str) -> "LocalJudge":
@@ -30,7 +29,7 @@ class LocalJudge:
 
     def __call__(self, prompts: list[str]) -> list[str | None]:
         prompter, decoder = self._loaded
-        room = decoder.sites.architecture.context_tokens - _REPLY_TOKENS
+        room = decoder.sites.architecture.context_tokens - self.reply_tokens
         encoded = prompter.encode([prompter.text(prompt) for prompt in prompts])
         fitting = [Request(ids) for ids in encoded if len(ids) <= room]
         answers = iter(decoder.decode(fitting).answers if fitting else [])
@@ -50,5 +49,5 @@ class LocalJudge:
             examples=(),
         )
         prompter = Prompter(recipe, load_tokenizer(self.source))
-        decoding = DecodingRecipe(max_new_tokens=_REPLY_TOKENS, stop=())
+        decoding = DecodingRecipe(max_new_tokens=self.reply_tokens, stop=())
         return prompter, decoder_for(load_model(self.source), prompter, decoding)

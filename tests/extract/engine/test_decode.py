@@ -1,64 +1,24 @@
 """The engine against plain transformers, in float32, on the CPU and on CUDA where there is one."""
 
-import random
-from itertools import pairwise
-
 import numpy as np
 import pytest
 import torch
 
 from probestack.extract.engine import attention
 from probestack.extract.engine.answers import Request, StopRule
-from probestack.extract.engine.architectures import FAMILIES, Architecture
+from probestack.extract.engine.architectures import FAMILIES
 from probestack.extract.engine.budget import Budget
-from probestack.extract.engine.capture import Sites
-from probestack.extract.engine.decode import Decoder
-from probestack.extract.engine.loading import best_device, load_model
-from probestack.extract.engine.positions import EVERY_TOKEN, POSITIONS
-from tests.support.plain import load_plain, plain_generate, plain_pass
+from probestack.extract.engine.loading import best_device
+from tests.support.engine import (
+    END_IDS,
+    MAX_NEW_TOKENS,
+    as_letters,
+    assert_equals_plain_pass,
+    make_decoder,
+    random_prompts,
+)
+from tests.support.plain import load_plain, plain_generate
 from tests.support.tiny import CONFIGS, save_tiny_model
-
-COMPONENTS = ("residual", "mlp", "attention")
-# One token in eight ends an answer, so that empty, short and cut-off answers all occur.
-END_IDS = frozenset(range(0, 256, 8))
-MAX_NEW_TOKENS = 6
-
-
-def as_letters(ids):
-    return "".join("abc"[token % 3] for token in ids)
-
-
-def make_decoder(folder, budget=None, rule=None, dtype="float32", **subset):
-    model = load_model(folder, dtype, best_device())
-    architecture = Architecture.of(model.config)
-    everything = {
-        "components": COMPONENTS,
-        "positions": (*POSITIONS, EVERY_TOKEN),
-        "layers": tuple(range(architecture.n_layers)),
-    }
-    rule = rule or StopRule(MAX_NEW_TOKENS, END_IDS, (), as_letters)
-    return Decoder(model, Sites(architecture, **everything | subset), rule, budget or Budget())
-
-
-def random_prompts(n, shared=13, seed=0):
-    draw = random.Random(seed)
-    prefix = draw.choices(range(256), k=shared)
-    return [prefix + draw.choices(range(256), k=draw.randint(1, 15)) for _ in range(n)]
-
-
-def assert_equals_plain_pass(decoded, plain, prompts):
-    offsets = np.cumsum([0, *(len(answer.ids) for answer in decoded.answers)])
-    for row, (start, stop) in enumerate(pairwise(offsets)):
-        answer = decoded.answers[row]
-        arrays, logprobs, entropies = plain_pass(plain, prompts[row], answer.ids)
-        np.testing.assert_allclose(answer.logprobs, logprobs, atol=1e-4)
-        np.testing.assert_allclose(answer.entropies, entropies, atol=1e-4)
-        assert decoded.activations.keys() == arrays.keys()
-        for site, expected in arrays.items():
-            rows = slice(start, stop) if site[1] == "tokens" else row
-            np.testing.assert_allclose(
-                decoded.activations[site][rows], expected, atol=2e-4, rtol=1e-4, err_msg=str(site)
-            )
 
 
 @pytest.fixture(scope="module")

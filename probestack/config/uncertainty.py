@@ -1,0 +1,28 @@
+"""Which scores are worked out from sampled answers, and by which helper models."""
+
+from typing import Annotated, Literal
+
+from probestack.config.base import Settings, many
+
+Equivalence = Literal["strict", "lenient", "uncontradicted"]
+
+
+class UncertaintyConfig(Settings):
+    scores: Annotated[tuple[str, ...] | None, many] = None
+    """Names of scores, or all. By default those that need no helper, or one that is named."""
+
+    nli_model: str | None = None
+    """For semantic entropy and selfcheck-nli. By default cross-encoder/nli-deberta-v3-large."""
+
+    similarity_model: str | None = None
+    """For TokenSAR, SentSAR and SAR. By default cross-encoder/stsb-roberta-large."""
+
+    judge_model: str | None = None
+    """For selfcheck-prompt. By default Qwen/Qwen2.5-7B-Instruct."""
+
+    equivalence: Equivalence = "strict"
+    """When two answers mean the same: each entails the other (strict), one does and neither
+    contradicts (lenient), or neither contradicts (uncontradicted)."""
+
+    where: str | None = None
+    """SQL condition on the main answers; only the questions that meet it are scored."""

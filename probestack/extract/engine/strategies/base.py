@@ -1,0 +1,61 @@
+"""Greedy decoding, and the points at which another strategy can differ from it."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from probestack.extract.engine.answers import StopRule
+from probestack.extract.engine.architectures import Architecture
+from probestack.extract.engine.attention import Step
+from probestack.extract.engine.batch import Batch, Row
+
+
+class Strategy:
+    slots_per_request: int = 1
+
+    def around_pass(
+        self, model: PreTrainedModel, architecture: Architecture, step: Step
+    ) -> AbstractContextManager[object]:
+        """Hooks for one forward pass. The shared prefix is read without them."""
+        return nullcontext()
+
+    def choose(self, batch: Batch, logits: Tensor) -> Tensor:
+        """Each row's next token, from float32 (row, vocabulary), which must be left as it is."""
+        return logits.argmax(-1)
+
+    def advance(self, batch: Batch, logits: Tensor, rule: StopRule) -> None:
+        """Extend each answer. What is recorded is of the model's logits, whatever chose."""
+        given = torch.tensor([_next_given(row) for row in batch.rows], device=logits.device)
+        tokens = torch.where(given >= 0, given, self.choose(batch, logits))
+        logprobs, entropies = distributions(logits)
+        chosen = logprobs.gather(1, tokens[:, None])[:, 0]
+        # One transfer a step. Float32 holds every token id below 2**24 exactly.
+        news = torch.stack([tokens.float(), chosen, entropies], dim=1).tolist()
+        for row, (token, logprob, entropy) in zip(batch.rows, news, strict=True):
+            if row.shadow or row.answer.finish_reason is not None:
+                continue
+            if row.given_ids is None:
+                row.answer.extend(int(token), logprob, entropy, rule)
+            elif row.n_fed < len(row.given_ids):
+                row.answer.append(int(token), logprob, entropy)
+            else:
+                row.answer.finish_reason = "given"
+
+
+GREEDY = Strategy()
+
+
+def distributions(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Log-probabilities (row, vocabulary), and each row's entropy."""
+    # Clamped, since a token that is ruled out would give 0 times infinity.
+    logprobs = logits.log_softmax(-1).clamp_(min=-1e30)
+    return logprobs, -torch.linalg.vecdot(logits.softmax(-1), logprobs)
+
+
+def _next_given(row: Row) -> int:
+    """The next token of a given answer, or a negative number where the model chooses."""
+    if row.given_ids is None or row.n_fed >= len(row.given_ids):
+        return -1
+    return row.given_ids[row.n_fed]

@@ -1,0 +1,39 @@
+"""Inference-time intervention (Li et al., 2023): shift some heads towards the right answers."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from probestack.extract.engine.architectures import Architecture
+from probestack.extract.engine.attention import Step
+from probestack.extract.engine.strategies.base import Strategy
+
+
+@dataclass
+class Iti(Strategy):
+    shifts: Mapping[int, Tensor]
+    """By layer: (head, feature), zero for the heads that are left alone."""
+
+    @contextmanager
+    def around_pass(
+        self, model: PreTrainedModel, architecture: Architecture, step: Step
+    ) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for layer, shift in self.shifts.items():
+                projection = architecture.module(model, "attention", layer)
+                hook = partial(_shift_newest, step.last_tokens, shift.flatten())
+                hooks.callback(projection.register_forward_pre_hook(hook).remove)
+            yield
+
+
+def _shift_newest(
+    newest: Tensor, shift: Tensor, module: nn.Module, inputs: tuple[Tensor, ...]
+) -> Tensor:
+    """The prompt's last token and each generated one, but not the rest of the prompt."""
+    (heads,) = inputs
+    shifts = shift.to(heads).expand(*heads.shape[:-2], len(newest), -1)
+    return heads.index_add(-2, newest.to(heads.device), shifts)

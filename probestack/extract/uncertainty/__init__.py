@@ -1,0 +1,1 @@
+"""Scores from sampled answers. Each rises with hallucination."""

@@ -1,0 +1,123 @@
+"""Scoring a store's questions by their sampled answers."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import starmap
+
+import numpy as np
+import polars as pl
+
+from probestack.config.uncertainty import UncertaintyConfig
+from probestack.errors import StoreError
+from probestack.extract.pair_classifier import Pair
+from probestack.extract.uncertainty.base import Ask, Question, Sample, Setting
+from probestack.extract.uncertainty.helpers import Helper, find_helper, remembering
+from probestack.extract.uncertainty.registry import SCORES, chosen_scores
+from probestack.progress import progress_bar
+from probestack.store import schema
+from probestack.store.scores import StoredScore, write_score
+from probestack.store.snapshot import Snapshot
+from probestack.store.where import matching_rows
+
+_QUESTIONS_AT_ONCE = 128
+
+
+@dataclass(frozen=True)
+class Pass:
+    """Scores that are worked out together, because they share a helper or need none."""
+
+    names: list[str]
+    helper: Helper | None
+
+
+def plan_scoring(config: UncertaintyConfig) -> list[Pass]:
+    """Finds the helpers and checks their kind, without their weights."""
+    by_helper: dict[str | None, list[str]] = {}
+    for name in chosen_scores(config):
+        by_helper.setdefault(SCORES[name].helper, []).append(name)
+    return [
+        Pass(names, find_helper(key, config) if key else None) for key, names in by_helper.items()
+    ]
+
+
+def score_store(snapshot: Snapshot, config: UncertaintyConfig) -> list[StoredScore]:
+    if snapshot.n_draws == 1:
+        raise StoreError(
+            f"The store {snapshot.files.location} has no sampled answers to score; extract to a "
+            "new one with --samples 10."
+        )
+    rows, passes, scores = _rows(snapshot, config.where), plan_scoring(config), []
+    while passes:
+        # Taken off the list, so that only one helper's weights are held at a time.
+        scores += _score(snapshot, rows, passes.pop(0), config)
+    return scores
+
+
+def _rows(snapshot: Snapshot, where: str | None) -> pl.DataFrame:
+    columns = *schema.ANSWER_KEY, "question", "response", "response_tokens", "token_logprobs"
+    rows = snapshot.samples.select(columns).collect()
+    mains = matching_rows(snapshot.labelled(None).filter(draw=0), where) if where else None
+    if mains is not None:
+        rows = rows.filter((pl.int_range(pl.len()) // snapshot.n_draws).is_in(mains))
+    if rows.is_empty():
+        condition = f" that meets the condition {where!r}" if where else ""
+        raise StoreError(f"The store {snapshot.files.location} has no question{condition}.")
+    return rows
+
+
+def _score(
+    snapshot: Snapshot, rows: pl.DataFrame, plan: Pass, config: UncertaintyConfig
+) -> list[StoredScore]:
+    files, n_draws, helper = snapshot.files, snapshot.n_draws, plan.helper
+    yes_or_no = snapshot.manifest.recipe.prompt.task == "chain_of_thought"
+    title = f"Scoring by {helper.identity['model']}" if helper else "Scoring"
+    parts: dict[str, list[pl.DataFrame]] = {name: [] for name in plan.names}
+    with (
+        remembering(files, helper) if helper else nullcontext(_no_helper) as ask,
+        progress_bar(title, len(rows) // n_draws, "questions") as advance,
+    ):
+        for some in rows.iter_slices(_QUESTIONS_AT_ONCE * n_draws):
+            questions, keys = _questions(some, n_draws), some.filter(draw=0)[schema.ANSWER_KEY]
+            for name in plan.names:
+                counted = _Counted(ask, [set() for _ in questions])
+                values = SCORES[name].score(
+                    questions, Setting(counted, config.equivalence, yes_or_no)
+                )
+                columns = {"score": values, "helper_passes": list(map(len, counted.pairs))}
+                parts[name].append(keys.hstack(pl.DataFrame(columns)))
+            advance(len(questions))
+    identity = helper.identity if helper else {}
+    rules = {True: {"equivalence": str(config.equivalence)}, False: {}}
+    return [
+        write_score(
+            files, StoredScore(name, identity | rules[SCORES[name].clusters], pl.concat(tables))
+        )
+        for name, tables in parts.items()
+    ]
+
+
+def _no_helper(by_question: Sequence[Sequence[Pair]]) -> list[np.ndarray]:
+    raise AssertionError("this score is listed as needing no helper")
+
+
+@dataclass(frozen=True)
+class _Counted:
+    """A score's cost is each question's distinct pairs, whether or not they were read before."""
+
+    ask: Ask
+    pairs: list[set[Pair]]
+
+    def __call__(self, by_question: Sequence[Sequence[Pair]]) -> list[np.ndarray]:
+        for seen, pairs in zip(self.pairs, by_question, strict=True):
+            seen.update(pairs)
+        return self.ask(by_question)
+
+
+def _questions(rows: pl.DataFrame, n_draws: int) -> list[Question]:
+    surprisals = pl.col("token_logprobs").list.eval(-pl.element())
+    answers = list(starmap(Sample, rows.select("response", "response_tokens", surprisals).rows()))
+    return [
+        Question(rows["question"][first], answers[first], answers[first + 1 : first + n_draws])
+        for first in range(0, len(rows), n_draws)
+    ]
