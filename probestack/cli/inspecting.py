@@ -37,7 +37,7 @@ def query(
     format: Literal["table", "csv", "json"] = "table",
     labels: str | None = None,
 ) -> None:
-    """Run SQL over the tables samples, labels, probes and predictions.
+    """Run SQL over the tables samples, labels, scores, probes and predictions.
 
     Args:
         store: A folder or an s3:// URL.
