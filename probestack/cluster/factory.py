@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property
 from typing import Any, Self
 from weakref import WeakSet
@@ -22,6 +22,8 @@ from probestack.progress import note
 
 _CONNECT_SECONDS = 15
 _SECONDS_BETWEEN_LOOKS = 5
+_ROOM_TO_GROW = 64
+"""Workers that a user's cluster is given tasks for, however few it has at the start."""
 
 
 class Workers:
@@ -100,12 +102,13 @@ class Cluster:
         client, n_workers = self._start(demand)
         self._wait_for_one(client)
         check_workers(client, seen := witnesses(reading))
-        # The user's cluster may yet grow.
-        capacity = WORKER_THREADS * (n_workers or sum(client.nthreads().values()) or 1)
+        n_threads = sum(client.nthreads().values())
+        capacity = WORKER_THREADS * (n_workers or max(n_threads, _ROOM_TO_GROW))
         alone = demand.stage == "train" and self.config.address is None
         workers = Workers(client, seen, capacity, ALL_CORES if alone else None)
         try:
-            yield workers
+            with self._jobs.watching(client, workers.stop) if self._jobs else nullcontext():
+                yield workers
         finally:
             workers.stop()
 

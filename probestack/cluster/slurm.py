@@ -7,7 +7,8 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -19,7 +20,7 @@ from typing import Any
 
 import dask
 from dask.utils import parse_bytes
-from distributed import Security
+from distributed import Client, Security
 
 from probestack.cluster.demand import (
     ALL_CORES,
@@ -34,6 +35,8 @@ from probestack.config.cluster import SlurmConfig, SlurmJob, walltime_seconds
 from probestack.errors import ClusterError, first_line
 
 _LONGEST_MARGIN_SECONDS = 300
+_SECONDS_BETWEEN_LOOKS = 10
+_LOOKS_IN_VAIN = 3
 # A worker that has gone is replaced after this long.
 _SETTINGS = DASK_SETTINGS | {"distributed.deploy.lost-worker-timeout": "2s"}
 _WORKER_SETTINGS = {"DASK_DISTRIBUTED__WORKER__HTTP__ROUTES": "[]"}
@@ -55,14 +58,41 @@ class SlurmJobs:
         submitted = any(job.job_id for job in list(self.cluster.workers.values()))
         queue = _run("squeue", "--noheader", "--format=%i", f"--name={self.name}")
         if submitted and queue.returncode == 0 and not queue.stdout.strip():
-            outputs = (
-                path.read_text(errors="replace") for path in self.logs.glob(f"{self.name}-*")
-            )
+            paths = sorted(self.logs.glob(f"{self.name}-*"), key=lambda path: path.stat().st_mtime)
+            outputs = (path.read_text(errors="replace") for path in paths)
             said = "".join(outputs).strip().splitlines() or ["nothing"]
             raise ClusterError(
-                f"The Slurm jobs {self.name} ended before any worker joined, saying: "
+                f"The Slurm jobs {self.name} ended before their workers joined, saying: "
                 f"{said[-1][:300]}; see their output in {self.logs}."
             )
+
+    @contextmanager
+    def watching(self, client: Client, give_up: Callable[[], None]) -> Iterator[None]:
+        """The same for the jobs that replace others, or the work would wait for ever."""
+        ended, errors = threading.Event(), list[ClusterError]()
+
+        def watch() -> None:
+            while not ended.wait(_SECONDS_BETWEEN_LOOKS):
+                try:
+                    if not client.nthreads():
+                        self.require_some()
+                    errors.clear()
+                except ClusterError as error:
+                    errors.append(error)
+                # Once may be the moment between a job's end and the next one's submission.
+                if len(errors) == _LOOKS_IN_VAIN:
+                    give_up()
+                    return
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield
+        except Exception:
+            if len(errors) == _LOOKS_IN_VAIN:
+                raise errors[-1] from None
+            raise
+        finally:
+            ended.set()
 
 
 def job_memory(job: SlurmJob, demand: Demand) -> int:

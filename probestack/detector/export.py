@@ -65,7 +65,7 @@ def export_detector(
     validation = {key: each.scores(study.evidence.values) for key, each in rules.items()}
     Contents(description, probes, validation | {"labels": study.evidence.labels}).write(files)
     note(f"Saved '{method}' of the probe run '{study.run.name}' to {out}.")
-    note(" ".join(verdict(measured, method, study.rules, study.trial)))
+    note(" ".join(verdict(measured, method, study.rules, study.trial, study.evidence.labels)))
     return description
 
 

@@ -134,7 +134,7 @@ class Detector:
     def _answerers(self) -> "dict[bool, Answerer]":
         """By whether they also capture for the early rule."""
         from probestack.extract.answering import Answerer
-        from probestack.extract.decoders import load_model
+        from probestack.extract.runtime import load_model
 
         recipe = self._description.recipe
         model = load_model(self._source, self._dtype or recipe.model.dtype)

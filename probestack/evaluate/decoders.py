@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -12,8 +13,10 @@ from probestack.evaluate.measures import with_interval
 from probestack.evaluate.table import Cell, Table
 from probestack.metrics.bootstrap import weighted_sum
 from probestack.store.labels import label_set_names
+from probestack.store.manifest import Recipe
 from probestack.store.snapshot import Snapshot
 
+_FEW = 100
 _COLUMNS: dict[str, Cell] = {
     "Store": "{store}",
     "Decoder": "{decoder}",
@@ -31,46 +34,48 @@ _COLUMNS: dict[str, Cell] = {
 
 
 def compare_decoders(stores: Mapping[str, Snapshot], labels: str | None = None) -> Table | None:
-    """By title. Each is held against the first greedy store of its model and prompt."""
+    """By title. Each is held against the first greedy store that is otherwise alike."""
     greedy = {t: s for t, s in stores.items() if s.manifest.recipe.decoding.decoder == "greedy"}
     rows = []
     for title, store in stores.items():
         if title in greedy:
             continue
-        tried = (_compare(store, base, name, labels) for name, base in greedy.items())
-        if row := next(filter(None, tried), None):
-            rows.append({"store": title} | row)
+        obstacles = {name: _obstacle(store, base, labels) for name, base in greedy.items()}
+        if name := next((name for name, obstacle in obstacles.items() if not obstacle), None):
+            rows.append({"store": title} | _compare(store, greedy[name], name, labels))
         elif greedy:
-            message = (
-                f"{store.files.location} is not compared: no greedy store has its model and "
-                "prompt, a label set in common and some of its test questions."
-            )
+            reasons = "; nor ".join(f"with {name}: {why}" for name, why in obstacles.items())
+            message = f"{store.files.location} is not compared {reasons}."
             warnings.warn(message, ProbestackWarning, stacklevel=2)
+    if not rows:
+        return None
     note = "On the test questions that both stores have. An answer without a verdict is not right."
-    return (
-        Table("decoders", "Decoders against greedy", pl.DataFrame(rows), _COLUMNS, note)
-        if rows
-        else None
-    )
+    if (fewest := min(int(row["questions"]) for row in rows)) < _FEW:
+        note += f" Caution: with only {fewest} questions, an interval may be far too narrow."
+    return Table("decoders", "Decoders against greedy", pl.DataFrame(rows), _COLUMNS, note)
 
 
-def _compare(
-    store: Snapshot, base: Snapshot, title: str, labels: str | None
-) -> dict[str, object] | None:
-    ours, theirs = store.manifest.recipe, base.manifest.recipe
+def _obstacle(store: Snapshot, base: Snapshot, labels: str | None) -> str | None:
+    ours, theirs = _task(store.manifest.recipe), _task(base.manifest.recipe)
+    if differing := [part for part in ours if ours[part] != theirs[part]]:
+        return f"its {differing[0]} differs"
     labels = labels or base.manifest.default_labels
-    alike = (ours.model.revision, ours.prompt) == (theirs.model.revision, theirs.prompt)
-    if not alike or any(labels not in label_set_names(each.files) for each in (store, base)):
-        return None
-    both = _outcomes(store, labels).join(
-        _outcomes(base, labels), "input_digest", suffix="_greedy", maintain_order="left"
-    )
-    if both.is_empty():
-        return None
+    if any(labels not in label_set_names(each.files) for each in (store, base)):
+        return f"one of them lacks the labels '{labels}'"
+    return "they share no test question" if _shared(store, base, labels).is_empty() else None
+
+
+def _shared(store: Snapshot, base: Snapshot, labels: str) -> pl.DataFrame:
+    ours, theirs = _outcomes(store, labels), _outcomes(base, labels)
+    return ours.join(theirs, "input_digest", suffix="_greedy", maintain_order="left")
+
+
+def _compare(store: Snapshot, base: Snapshot, title: str, labels: str | None) -> dict[str, Any]:
+    both = _shared(store, base, labels := labels or base.manifest.default_labels)
     change = (both["right"].cast(pl.Int8) - both["right_greedy"].cast(pl.Int8)).to_numpy()
     gain = with_interval("gain", partial(_mean, change), both["group"].to_numpy())
     return {
-        "decoder": ours.decoding.describe(),
+        "decoder": store.manifest.recipe.decoding.describe(),
         "against": title,
         "labels": labels,
         "questions": len(both),
@@ -81,6 +86,17 @@ def _compare(
         "broken": int((change < 0).sum()),
         "abstained": both["abstained"].sum(),
         "greedy_abstained": both["abstained_greedy"].sum(),
+    }
+
+
+def _task(recipe: Recipe) -> dict[str, object]:
+    """All that decides an answer besides the decoder."""
+    return {
+        "model": recipe.model.revision,
+        "dtype": recipe.model.dtype,
+        "prompt": recipe.prompt,
+        "token limit": recipe.decoding.max_new_tokens,
+        "choice of stop strings": recipe.decoding.stop,
     }
 
 

@@ -91,11 +91,13 @@ class Evaluation:
         self.run = study.run.name
         self.labels = study.trial.label_set
         self.by = by
-        self.methods = compare_methods(study.rules, study.trial).hstack(
-            costs(study.rules, study.trial)
-        )
+        self.methods = _measured(study.rules, study.trial)
         self.verdict = verdict(
-            self.methods, main_method(list(study.rules)), study.rules, study.trial
+            self.methods,
+            main_method(list(study.rules)),
+            study.rules,
+            study.trial,
+            study.evidence.labels,
         )
         self.statistics = count_verdicts(study.trial)
         self.breakdown = None if by is None else break_down(study.rules, study.trial, by)
@@ -138,18 +140,10 @@ class Evaluation:
     @cached_property
     def costs(self) -> pl.DataFrame | None:
         """Where answers were sampled: each method's AUROC and passes, and any entropy probe's."""
-        study, columns = self._study, ["method", "^auroc.*$", "passes", "helper_passes"]
-        if not SCORES.keys() & study.rules.keys():
+        if not SCORES.keys() & self._study.rules.keys():
             return None
-        parts = [self.methods.select(columns)]
-        if study.trial.snapshot is study.snapshot and (run := _entropy_run(study)):
-            other = Study.of(study.snapshot, run, study.trial.label_set)
-            rules = {"semantic-entropy-probe": other.rules[main_method(list(other.rules))]}
-            # Other splits, or rows that it could not score, would make it another test.
-            if other.trial.rows["id"].equals(study.trial.rows["id"]):
-                measured = compare_methods(rules, other.trial).hstack(costs(rules, other.trial))
-                parts.append(measured.select(columns))
-        return pl.concat(parts)
+        tables = [self.methods, *_entropy_probe(self._study)]
+        return pl.concat(each.select("method", "^auroc.*$", "^.*passes$") for each in tables)
 
     @cached_property
     def repeats(self) -> pl.DataFrame | None:
@@ -177,11 +171,23 @@ class Evaluation:
         return measure_probes(best, trial, intervals=True).drop("name", "threshold")
 
 
-def _entropy_run(study: Study) -> ProbeRun | None:
-    """The newest other run that was trained on semantic entropy."""
-    runs = reversed(main_runs(study.snapshot.files))
-    others = (run for run in runs if run.name != study.run.name and not run.open_blocks())
-    return next((run for run in others if run.spec.labels == ENTROPY_LABELLER), None)
+def _measured(rules: dict[str, Rule], trial: Trial) -> pl.DataFrame:
+    return compare_methods(rules, trial).hstack(costs(rules, trial))
+
+
+def _entropy_probe(study: Study) -> Iterator[pl.DataFrame]:
+    """The main method of the newest other run on semantic entropy that has the same test."""
+    snapshot, trial = study.snapshot, study.trial
+    for run in reversed(main_runs(snapshot.files) if trial.snapshot is snapshot else []):
+        if run.spec.labels != ENTROPY_LABELLER or run.name == study.run.name or run.open_blocks():
+            continue
+        if trial.rows.join(run.rows.filter(split="test"), schema.ANSWER_KEY, "anti").is_empty():
+            with warnings.catch_warnings(action="ignore", category=ProbestackWarning):
+                other = Study.of(snapshot, run, trial.label_set)
+            if len(other.trial.rows) == len(trial.rows):
+                rule = other.rules[main_method(list(other.rules))]
+                yield _measured({"semantic-entropy-probe": rule}, other.trial)
+                return
 
 
 def study_of(evaluation: Evaluation) -> Study:

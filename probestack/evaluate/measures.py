@@ -72,13 +72,18 @@ def measure_probes(probes: pl.DataFrame, trial: Trial, intervals: bool) -> pl.Da
 
 
 def count_verdicts(trial: Trial) -> pl.DataFrame:
+    """Of the main answers."""
     verdict, abstained = pl.col("hallucinated"), pl.col("abstained").fill_null(False)
-    counts = trial.all_rows.group_by("split").agg(
-        rows=pl.len(),
-        right=(~verdict).sum(),
-        hallucinated=verdict.sum(),
-        abstained=abstained.sum(),
-        no_verdict=(verdict.is_null() & ~abstained).sum(),
+    counts = (
+        trial.all_rows.filter(draw=0)
+        .group_by("split")
+        .agg(
+            rows=pl.len(),
+            right=(~verdict).sum(),
+            hallucinated=verdict.sum(),
+            abstained=abstained.sum(),
+            no_verdict=(verdict.is_null() & ~abstained).sum(),
+        )
     )
     share = pl.col("right") / pl.col("rows")
     return counts.with_columns(share_right=share).sort(pl.col("split").cast(pl.Enum(SPLITS)))

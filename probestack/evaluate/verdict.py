@@ -13,10 +13,14 @@ from probestack.evaluate.trials import Trial
 from probestack.train.rules import Rule
 
 _FEW = 30
+_FEW_TO_CHOOSE_ON = 10
 _POOR_CALIBRATION = 0.1
 
 
-def verdict(methods: pl.DataFrame, name: str, rules: Mapping[str, Rule], trial: Trial) -> list[str]:
+def verdict(
+    methods: pl.DataFrame, name: str, rules: Mapping[str, Rule], trial: Trial, chosen_on: np.ndarray
+) -> list[str]:
+    """`chosen_on` are the validation rows' labels."""
     rows = {row["method"]: row for row in methods.iter_rows(named=True)}
     main, labels = rows[name], trial.labels
     sentences = [
@@ -31,7 +35,10 @@ def verdict(methods: pl.DataFrame, name: str, rules: Mapping[str, Rule], trial: 
     sentences.append(
         f"Of the {coverage[half]:.0%} that it trusts most, {risk[half]:.0%} are hallucinated."
     )
-    return [*sentences, *_cautions(main, rows["length"], trial)]
+    sentences += _cautions(main, rows["length"], trial)
+    if (n_rarer := min(chosen_on.sum(), (~chosen_on).sum())) < _FEW_TO_CHOOSE_ON:
+        sentences.append(f"Caution: the rarer class has only {n_rarer} validation answers.")
+    return sentences
 
 
 def _against_reference(row: Mapping[str, Any]) -> str:

@@ -6,14 +6,14 @@ from dataclasses import replace
 from transformers import PreTrainedModel
 
 from probestack.config.extract import CONTRAST_PAIR
-from probestack.extract.decoders import decoder_for
+from probestack.extract.decoders import DECODERS
 from probestack.extract.engine.answers import Answer, Request
 from probestack.extract.engine.capture import Sites
 from probestack.extract.engine.decode import Activations, Decoded, Decoder, Gate
 from probestack.extract.guide import Guide
-from probestack.extract.mitigation import DECODERS
 from probestack.extract.models import ModelSource, load_tokenizer
 from probestack.extract.prompts import Prompter
+from probestack.extract.runtime import decoder_for
 from probestack.store.manifest import CaptureRecipe, Recipe
 
 OnRowsDone = Callable[[int], object]

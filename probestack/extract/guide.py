@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
+import polars as pl
 
+from probestack.errors import ModelError
 from probestack.extract.engine.answers import Answer
-from probestack.store.manifest import CaptureRecipe, ModelRecipe
+from probestack.store.manifest import CaptureRecipe, Recipe
 
 if TYPE_CHECKING:
     from probestack.extract.engine.decode import Activations
@@ -22,8 +24,10 @@ class Rater:
 
 @dataclass(frozen=True)
 class Guide:
-    location: str
-    model: ModelRecipe
+    origin: str
+    """For messages."""
+    recipe: Recipe
+    """Of the store that the probes were trained on."""
     digest: str
     """Changes when the probes do. It stands for them in the recipe."""
     shifts: Mapping[int, np.ndarray] = field(default_factory=dict)
@@ -31,3 +35,20 @@ class Guide:
     rater: Rater | None = None
     seen_groups: frozenset[str] = frozenset()
     """The questions that the probes were fitted or chosen on, as far as they are known."""
+
+    def notes_for(self, recipe: Recipe, rows: pl.DataFrame) -> tuple[str, ...]:
+        """What a plan should say of these probes. Those of another model are refused."""
+        ours, theirs = self.recipe.model, recipe.model
+        if ours.revision != theirs.revision:
+            raise ModelError(
+                f"The probes of {self.origin} are of {ours.name} at {ours.revision[:19]}, and "
+                f"{theirs.name} is at {theirs.revision[:19]}; they fit only the same model."
+            )
+        notes = [f"The decoder has the probes of {self.origin}."]
+        if self.recipe.prompt != recipe.prompt:
+            notes.append("Caution: they were trained under another prompt.")
+        if n_seen := len(self.seen_groups.intersection(rows.filter(split="test")["group"])):
+            notes.append(
+                f"Caution: they were fitted or chosen on {n_seen:,} of these test questions."
+            )
+        return tuple(notes)

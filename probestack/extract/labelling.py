@@ -69,6 +69,9 @@ def apply_to_store(
         # Cheap rules are applied afresh, so that a corrected one takes effect.
         known = pl.DataFrame(schema=schema.LABELS)
     answers = snapshot.samples.select(*schema.ANSWER_KEY, "question", "response", "references")
+    if prepared.costly:
+        # No probe could use the verdict on a sampled answer that has no activations.
+        answers = answers.gather_every(snapshot.array_stride)
     new = answers.join(known.lazy(), schema.ANSWER_KEY, "anti", maintain_order="left").collect()
     if prepared.costly and len(new):
         parts = list(_judge_and_save(snapshot, saved_as, prepared, new))

@@ -7,8 +7,8 @@ from pathlib import PurePosixPath
 import polars as pl
 
 from probestack.config.experiment import Cell
-from probestack.errors import DataError, ModelError, listed
-from probestack.extract.decoding import require_suitable
+from probestack.errors import DataError, listed
+from probestack.extract.draws import require_suitable
 from probestack.extract.drift import INPUT_KEY, drift_notes, with_digests
 from probestack.extract.guide import Guide
 from probestack.extract.limits import require_fit
@@ -105,7 +105,7 @@ def plan_extraction(
         prompter = Prompter(recipe.prompt, load_tokenizer(source))
         require_fit(lacking, prompter, recipe, facts.context_tokens)
     notes = (*questions.notes, *drift_notes(in_store, rows, questions.rows["id"]))
-    notes += _check_guide(guide, source, rows) if guide else ()
+    notes += guide.notes_for(recipe, rows) if guide else ()
     sizing = size_up(manifest, cell.extract)
     return ExtractionPlan(
         cell, files, manifest, source, rows, len(lacking), label_sets, sizing, notes, guide
@@ -116,19 +116,6 @@ def _of_splits(rows: pl.DataFrame, splits: tuple[str, ...] | None) -> pl.DataFra
     if splits and (rows := rows.filter(pl.col("split").is_in(splits))).is_empty():
         raise DataError(f"No row is in the splits {listed(splits)}; raise any limit.")
     return rows
-
-
-def _check_guide(guide: Guide, source: ModelSource, rows: pl.DataFrame) -> tuple[str, ...]:
-    """Returns a note if the probes have seen any test question."""
-    if guide.model.revision != source.revision:
-        raise ModelError(
-            f"The probes of {guide.location} are of {guide.model.name} at "
-            f"{guide.model.revision[:19]}, and {source.name} is at {source.revision[:19]}; they "
-            "fit only the same model."
-        )
-    n_seen = len(guide.seen_groups.intersection(rows.filter(split="test")["group"]))
-    caution = f"Caution: the probes were fitted or chosen on {n_seen:,} of these test questions."
-    return (caution,) if n_seen else ()
 
 
 def _stored_rows(snapshot: Snapshot) -> pl.DataFrame:

@@ -15,7 +15,7 @@ from probestack.config.extract import (
     layer_numbers,
 )
 from probestack.errors import ConfigError
-from probestack.extract.decoding import decoder_settings, early_layers
+from probestack.extract.decoder_settings import decoder_settings, early_layers
 from probestack.extract.examples import first_examples
 from probestack.extract.guide import Guide
 from probestack.extract.models import ModelSource

@@ -8,7 +8,7 @@ import polars as pl
 
 from probestack.cluster.on_worker import compute, hold, import_for_good
 from probestack.errors import ModelError
-from probestack.extract.decoding import requests_for
+from probestack.extract.draws import requests_for
 from probestack.extract.engine.answers import Answer, Request
 from probestack.extract.guide import Guide
 from probestack.extract.models import ModelSource
@@ -78,7 +78,7 @@ def answerer_for(job: ExtractionJob) -> "Answerer":
     # Imported here, so that the driver can name `extract_shard` without importing torch.
     import_engine()
     from probestack.extract.answering import Answerer
-    from probestack.extract.decoders import load_model
+    from probestack.extract.runtime import load_model
 
     which = job.source, job.recipe.model.dtype, job.n_gpus
     model, answerers = hold(which, lambda: (load_model(*which), dict[object, Answerer]()))

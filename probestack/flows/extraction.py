@@ -69,7 +69,7 @@ def plan_cells(cells: Sequence[Cell], config: ClusterConfig) -> list[ExtractionP
         with Cluster(config) as cluster, cluster.workers(Demand("extract", 1, 1)) as workers:
             return workers.submit(native_dtype_here).result()
 
-    return [plan_extraction(cell, default_dtype, guide_for(cell.extract)) for cell in cells]
+    return [plan_extraction(cell, default_dtype, guide_for(cell)) for cell in cells]
 
 
 def start_workers(plans: Sequence[ExtractionPlan], cluster: Cluster) -> None:

@@ -3,6 +3,7 @@
 from functools import partial
 
 from probestack.config.uncertainty import UncertaintyConfig
+from probestack.errors import ConfigError
 from probestack.extract.own_labels import label_extraction
 from probestack.extract.plan import ExtractionPlan
 from probestack.extract.uncertainty.labels import ENTROPY_LABELLER
@@ -28,6 +29,7 @@ def label(
         labels = as_task("label", f"{plan.title} by {name}", body, retries)()
         note(describe_labels(labels, snapshot.samples))
 
+    note(f"Labelling {plan.cell.out}")
     for name in plan.label_sets:
         if name != ENTROPY_LABELLER:
             by(name)
@@ -42,4 +44,9 @@ def label(
 def scoring_for(plan: ExtractionPlan, scoring: UncertaintyConfig) -> UncertaintyConfig:
     if ENTROPY_LABELLER not in plan.label_sets:
         return scoring
+    if scoring.where:
+        raise ConfigError(
+            f"The labeller '{ENTROPY_LABELLER}' needs every question scored; leave 'where' out of "
+            "[uncertainty]."
+        )
     return scoring.model_copy(update={"scores": (*chosen_scores(scoring), DISCRETE_ENTROPY)})

@@ -22,7 +22,10 @@ def publish_report(
     if not _is_current(files := files_at(out), source_digest(evaluations, untrained)):
         from probestack.evaluate.report.page import Report
 
-        files.write(_REPORT, Report.of(evaluations, untrained).html().encode())
+        report = Report.of(evaluations, untrained)
+        files.write(_REPORT, report.html().encode())
+        if report.decoders:
+            note(report.decoders.text())
     create_markdown_artifact(summary(evaluations), "probestack-report", "Verdicts and methods")
     note(f"The report is {files.location}/{_REPORT}")
 

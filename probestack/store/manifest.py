@@ -142,6 +142,8 @@ class Manifest(Record):
                 "upgrade probestack to add to it."
             )
         for field, stored, asked in self.recipe.differences(recipe):
+            if field == "decoding.guide":
+                stored, asked = (f"the probes with the hash {each}" for each in (stored, asked))
             if field == "model.revision":
                 stored, asked = (
                     f"{r.model.name}@{r.model.revision}" for r in (self.recipe, recipe)

@@ -23,7 +23,8 @@ def summarise(snapshot: Snapshot) -> str:
         "decoding": f"{recipe.decoding.describe()}, "
         f"at most {recipe.decoding.max_new_tokens} tokens, "
         f"stop strings: {listed(map(repr, recipe.decoding.stop))}",
-        "rows": f"{snapshot.n_rows:,} ({_counts(snapshot, 'split')})",
+        "rows": f"{snapshot.n_rows // snapshot.n_draws:,} ({_counts(snapshot, 'split')})"
+        + f", each with {snapshot.n_draws - 1} sampled answers" * (snapshot.n_draws > 1),
         "ended by": _counts(snapshot, "finish_reason"),
         "shards": f"{len(snapshot.shards):,}, {size_text(size)}",
         "components": listed(
@@ -41,7 +42,9 @@ def summarise(snapshot: Snapshot) -> str:
 
 
 def _counts(snapshot: Snapshot, column: str) -> str:
-    counts = snapshot.samples.group_by(column).len().sort("len", column, descending=True).collect()
+    counts = (
+        snapshot.main_samples.group_by(column).len().sort("len", column, descending=True).collect()
+    )
     return listed(f"{count:,} {value}" for value, count in counts.iter_rows())
 
 

@@ -33,6 +33,11 @@ def select_rows(snapshots: Sequence[Snapshot], labels: str, config: TrainConfig)
     rows = _without_overlap(pl.concat(parts, how="diagonal"))
     rows = pl.concat([pl.DataFrame(schema=schema.RUN_ROWS), rows], how="diagonal")
     rows = rows.filter(pl.col("store").is_null() | (pl.col("split") != "test")).drop("context")
+    if config.with_samples and rows.filter(pl.col("draw") > 0)["hallucinated"].is_null().all():
+        raise DataError(
+            f"No sampled training answer has a verdict in the labels '{labels}'; use labels that "
+            "come from references, or train without samples."
+        )
     for split in ("train", "validation"):
         _require_both_classes(rows.filter(split=split)["hallucinated"].drop_nulls(), split, labels)
     return rows.with_columns(pl.col("abstained").fill_null(False))

@@ -130,7 +130,10 @@ def test_an_interrupted_run_leaves_no_job(experiment_file, slurm, prefect_url, t
     ("change", "message"),
     [
         ({"partition": "absent"}, "Slurm refuses the job to train .*invalid partition"),
-        ({"setup": "echo No such module >&2; exit 1"}, "before any worker joined.*No such module"),
+        (
+            {"setup": "echo No such module >&2; exit 1"},
+            "before their workers joined.*No such module",
+        ),
     ],
 )
 def test_a_job_that_cannot_start_is_explained(slurm, change, message):
@@ -141,3 +144,15 @@ def test_a_job_that_cannot_start_is_explained(slurm, change, message):
         cluster.workers(Demand("train", 1, 1)),
     ):
         pass
+
+
+@on_slurm
+def test_a_replacement_that_cannot_start_ends_the_wait(slurm, tmp_path):
+    once = f"mkdir {tmp_path}/first || exit 1"
+    config = ClusterConfig(scheduler="slurm", slurm=slurm | {"setup": once})
+    with (
+        pytest.raises(ClusterError, match=r"before their workers joined.*File exists"),
+        Cluster(config) as cluster,
+        cluster.workers(Demand("train", 1, 1)) as workers,
+    ):
+        workers.submit(os._exit, 1).result()

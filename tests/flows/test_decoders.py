@@ -1,6 +1,7 @@
 """From samples to scores, probes and decoders, and on to the report."""
 
 import json
+from typing import get_args
 
 import numpy as np
 import polars as pl
@@ -9,7 +10,10 @@ from sklearn.metrics import roc_auc_score
 
 from probestack import Detector, ProbestackError, label_store, open_store
 from probestack.cli import main
+from probestack.config.decoding import DecodingConfig
 from probestack.evaluate import evaluate_probes
+from probestack.evaluate.decoders import compare_decoders
+from probestack.extract.decoders import DECODERS
 from probestack.flows import run_experiment
 from probestack.store.scores import StoredScore, find_score, write_score
 from probestack.store.snapshot import Snapshot
@@ -98,8 +102,13 @@ def test_scores_are_methods_with_a_cost(greedy):
 def test_samples_join_the_training_rows_and_no_others(greedy, scheduler):
     sites = {"components": "mlp", "positions": "last", "scheduler": scheduler}
     name = train_probes(greedy.store, with_samples=True, **sites)
-    counts = evaluate_probes(greedy.store, name=name).statistics["rows"]
-    assert (counts / greedy.statistics["rows"]).to_list() == [4, 1, 1]
+    used = open_store(greedy.store).sql(f"from predictions where run = '{name}' and kind = 'fused'")
+    assert dict(used.group_by("split").agg(pl.max("draw")).rows()) == {
+        "train": 3,
+        "validation": 0,
+        "test": 0,
+    }
+    assert evaluate_probes(greedy.store, name=name).statistics.equals(greedy.statistics)
 
 
 def test_entropy_probes_need_no_reference_and_no_test_row(greedy, scheduler):
@@ -121,6 +130,17 @@ def test_entropy_probes_need_no_reference_and_no_test_row(greedy, scheduler):
     against_truth = evaluate_probes(store, name=name, labels="exact").methods.filter(method="fused")
     listed = evaluate_probes(store, name=greedy.run).costs.filter(method="semantic-entropy-probe")
     assert listed["auroc"].item() == against_truth["auroc"].item()
+
+    with pytest.raises(ProbestackError, match="No sampled training answer has a verdict"):
+        train_probes(store, labels="semantic-entropy", with_samples=True)
+    train_probes(
+        store,
+        labels="semantic-entropy",
+        where="split != 'test'",
+        positions="last",
+        scheduler=scheduler,
+    )
+    assert evaluate_probes(store, name=greedy.run).costs[-1].equals(listed)
 
 
 def test_the_worked_example_of_a_shift():
@@ -190,7 +210,7 @@ def test_each_store_holds_the_states_of_its_own_answers(decoded, tiny_model, nam
         np.testing.assert_allclose(row["token_logprobs"], logprobs, atol=1e-4)
 
 
-def test_the_report_compares_the_stores_and_plots_the_costs(decoded, run, tmp_path):
+def test_the_report_compares_the_stores_and_plots_the_costs(decoded, greedy, run, tmp_path):
     with chromium(tmp_path / "profile") as page:
         open_report(page, run.report)
         assert page.get_log("browser") == []
@@ -204,6 +224,7 @@ def test_the_report_compares_the_stores_and_plots_the_costs(decoded, run, tmp_pa
         [
             "report",
             *stores,
+            *("--name", greedy.run),
             "--labels",
             "exact",
             "--out",
@@ -245,3 +266,28 @@ def test_a_detector_is_of_one_greedy_answer(decoded, greedy, run, tmp_path, caps
         with pytest.raises(SystemExit):
             main(["export", *map(str, arguments), "--out", str(tmp_path)])
         assert message in capsys.readouterr().err
+
+
+def test_a_steered_store_keeps_its_probes_and_only_its_like_are_compared(
+    rows, tiny_model, tmp_path, scheduler
+):
+    source, sites = tmp_path / "source", {"components": "attention", "scheduler": scheduler}
+    extract_here(tiny_model, rows, source, **PROMPT)
+    steering = PROMPT | {"decoder": "iti", "probes": str(source), "heads": 2, "max_new_tokens": 2}
+    for name, n_rows in ("first", 20), ("second", 40):
+        train_probes(source, name=name, seed=n_rows, **sites)
+        plan = extract_here(tiny_model, rows[:n_rows], tmp_path / "steered", **steering)
+        assert "the probes of the run 'first'" in plan.notes[-1]
+    with pytest.warns(Warning, match="is not compared with source: its token limit differs"):
+        assert (
+            compare_decoders(
+                {name: Snapshot.open(tmp_path / name) for name in ("source", "steered")}
+            )
+            is None
+        )
+
+
+def test_the_settings_name_every_decoder():
+    assert get_args(get_args(DecodingConfig.model_fields["decoder"].annotation)[0]) == tuple(
+        DECODERS
+    )

@@ -129,7 +129,7 @@ def test_a_worker_loads_each_model_once_and_holds_one_at_a_time(experiment, sche
     experiment["models"].append(save_tiny_model(tmp_path / "other", seed=1))
     experiment["data"]["more"] = {"path": labelled_questions(90), "shots": 1, **LABELLED}
     experiment["train"] = {"components": "mlp", "layers": 0}
-    with on_workers(scheduler, "probestack.extract.decoders.load_model", record) as client:
+    with on_workers(scheduler, "probestack.extract.runtime.load_model", record) as client:
         run_experiment(experiment)
         assert set(client.run(alive).values()) == {0}
     loads = [tuple(line.split()) for line in (tmp_path / "log").read_text().splitlines()]

@@ -54,7 +54,7 @@ def make_cell(model, data, out, shard_size=None, reading=None, **settings):
 
 def extract_here(*cell, only=None, **settings):
     """The product's steps, in this process: no Prefect or Dask. `only` picks shards to do."""
-    plan = plan_extraction(cell := make_cell(*cell, **settings), guide=guide_for(cell.extract))
+    plan = plan_extraction(cell := make_cell(*cell, **settings), guide=guide_for(cell))
     for number, rows in plan.claim().items():
         if only is None or number in only:
             extract_shard(plan.job, number, rows, int)

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, compress, groupby, takewhile
 
@@ -106,10 +106,7 @@ class Decoder:
             if bare is None:
                 yield [row]
             else:
-                yield [
-                    row,
-                    replace(row, own_prompt=bare[len(prefix.ids) :], place=None, shadow=True),
-                ]
+                yield [row, Row(index, bare[len(prefix.ids) :], shadow=True, answer=row.answer)]
 
     def _decode_rows(
         self,

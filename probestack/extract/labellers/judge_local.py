@@ -37,7 +37,7 @@ class LocalJudge:
 
     @cached_property
     def _loaded(self) -> "tuple[Prompter, Decoder]":
-        from probestack.extract.decoders import decoder_for, load_model
+        from probestack.extract.runtime import decoder_for, load_model
 
         chat = model_facts(self.source).has_chat_template
         recipe = PromptRecipe(

@@ -8,7 +8,7 @@ from itertools import starmap
 import numpy as np
 import polars as pl
 
-from probestack.config.uncertainty import UncertaintyConfig
+from probestack.config.uncertainty import Equivalence, UncertaintyConfig
 from probestack.errors import StoreError
 from probestack.extract.pair_classifier import Pair
 from probestack.extract.uncertainty.base import Ask, Question, Sample, Setting
@@ -16,7 +16,7 @@ from probestack.extract.uncertainty.helpers import Helper, find_helper, remember
 from probestack.extract.uncertainty.registry import SCORES, chosen_scores
 from probestack.progress import progress_bar
 from probestack.store import schema
-from probestack.store.scores import StoredScore, write_score
+from probestack.store.scores import StoredScore, find_score, write_score
 from probestack.store.snapshot import Snapshot
 from probestack.store.where import matching_rows
 
@@ -47,54 +47,77 @@ def score_store(snapshot: Snapshot, config: UncertaintyConfig) -> list[StoredSco
             f"The store {snapshot.files.location} has no sampled answers to score; extract to a "
             "new one with --samples 10."
         )
-    rows, passes, scores = _rows(snapshot, config.where), plan_scoring(config), []
+    keys, passes, scores = _chosen(snapshot, config.where), plan_scoring(config), []
     while passes:
         # Taken off the list, so that only one helper's weights are held at a time.
-        scores += _score(snapshot, rows, passes.pop(0), config)
+        scores += _score(snapshot, keys, passes.pop(0), config.equivalence)
     return scores
 
 
-def _rows(snapshot: Snapshot, where: str | None) -> pl.DataFrame:
-    columns = *schema.ANSWER_KEY, "question", "response", "response_tokens", "token_logprobs"
-    rows = snapshot.samples.select(columns).collect()
-    mains = matching_rows(snapshot.labelled(None).filter(draw=0), where) if where else None
-    if mains is not None:
-        rows = rows.filter((pl.int_range(pl.len()) // snapshot.n_draws).is_in(mains))
-    if rows.is_empty():
+def _chosen(snapshot: Snapshot, where: str | None) -> pl.DataFrame:
+    """The keys of the main answers to score."""
+    keys = snapshot.main_samples.select(schema.ANSWER_KEY).collect()
+    places = matching_rows(snapshot.labelled(None).filter(draw=0), where) if where else None
+    if places is not None:
+        keys = keys[places]
+    if keys.is_empty():
         condition = f" that meets the condition {where!r}" if where else ""
         raise StoreError(f"The store {snapshot.files.location} has no question{condition}.")
-    return rows
+    return keys
 
 
 def _score(
-    snapshot: Snapshot, rows: pl.DataFrame, plan: Pass, config: UncertaintyConfig
+    snapshot: Snapshot, keys: pl.DataFrame, plan: Pass, equivalence: Equivalence
 ) -> list[StoredScore]:
-    files, n_draws, helper = snapshot.files, snapshot.n_draws, plan.helper
+    """A helper's scores are kept. The others are cheap, and are worked out afresh."""
+    model = plan.helper.identity if plan.helper else {}
+    identities = {
+        name: model | ({"equivalence": equivalence} if SCORES[name].clusters else {})
+        for name in plan.names
+    }
+    if plan.helper:
+        lacking = (_unscored(snapshot, keys, *score) for score in identities.items())
+        keys = pl.concat(lacking)
+    tables = _compute(snapshot, keys, plan, equivalence)
+    return [
+        write_score(snapshot.files, StoredScore(name, identities[name], pl.concat(parts)))
+        for name, parts in tables.items()
+    ]
+
+
+def _unscored(
+    snapshot: Snapshot, keys: pl.DataFrame, name: str, identity: dict[str, str]
+) -> pl.DataFrame:
+    stored = find_score(snapshot.files, name)
+    is_kept = stored and stored.helper == identity
+    return keys.join(stored.table, schema.ANSWER_KEY, "anti") if stored and is_kept else keys
+
+
+def _compute(
+    snapshot: Snapshot, keys: pl.DataFrame, plan: Pass, equivalence: Equivalence
+) -> dict[str, list[pl.DataFrame]]:
+    tables = {name: [pl.DataFrame(schema=schema.SCORES)] for name in plan.names}
+    if keys.is_empty():
+        return tables
+    columns = *schema.ANSWER_KEY, "question", "response", "response_tokens", "token_logprobs"
+    wanted = snapshot.samples.select(columns).join(keys.lazy(), "id", "semi", maintain_order="left")
+    rows, n_draws, helper = wanted.collect(), snapshot.n_draws, plan.helper
     yes_or_no = snapshot.manifest.recipe.prompt.task == "chain_of_thought"
     title = f"Scoring by {helper.identity['model']}" if helper else "Scoring"
-    parts: dict[str, list[pl.DataFrame]] = {name: [] for name in plan.names}
     with (
-        remembering(files, helper) if helper else nullcontext(_no_helper) as ask,
+        remembering(snapshot.files, helper) if helper else nullcontext(_no_helper) as ask,
         progress_bar(title, len(rows) // n_draws, "questions") as advance,
     ):
         for some in rows.iter_slices(_QUESTIONS_AT_ONCE * n_draws):
-            questions, keys = _questions(some, n_draws), some.filter(draw=0)[schema.ANSWER_KEY]
-            for name in plan.names:
+            questions = _questions(some, n_draws)
+            for name, parts in tables.items():
                 counted = _Counted(ask, [set() for _ in questions])
-                values = SCORES[name].score(
-                    questions, Setting(counted, config.equivalence, yes_or_no)
-                )
-                columns = {"score": values, "helper_passes": list(map(len, counted.pairs))}
-                parts[name].append(keys.hstack(pl.DataFrame(columns)))
+                values = SCORES[name].score(questions, Setting(counted, equivalence, yes_or_no))
+                found = {"score": values, "helper_passes": list(map(len, counted.pairs))}
+                scored = some.filter(draw=0).hstack(pl.DataFrame(found))
+                parts.append(schema.conform(scored, schema.SCORES))
             advance(len(questions))
-    identity = helper.identity if helper else {}
-    rules = {True: {"equivalence": str(config.equivalence)}, False: {}}
-    return [
-        write_score(
-            files, StoredScore(name, identity | rules[SCORES[name].clusters], pl.concat(tables))
-        )
-        for name, tables in parts.items()
-    ]
+    return tables
 
 
 def _no_helper(by_question: Sequence[Sequence[Pair]]) -> list[np.ndarray]:

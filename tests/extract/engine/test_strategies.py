@@ -208,3 +208,21 @@ def test_the_worked_examples():
     rows = [np.array([0.5]), np.array([0.1, 0.04])]
     assert over_trust(rows, Settings()) == pytest.approx((125, 0))
     assert over_trust(rows, Settings(window=1)) == pytest.approx((2, 1))
+
+
+@pytest.mark.parametrize(
+    "strategy", [Sampling(), Cad(1), dola.Dola((0, 2)), Opera(Settings(0.01, 2))]
+)
+def test_a_stop_string_that_spans_tokens_leaves_no_trace(model, strategy):
+    (folder, plain), prompts = model, random_prompts(8)
+    requests = {
+        Sampling: with_draws(prompts[:3], 2),
+        Cad: [Request(prompt, bare_prompt_ids=prompt[5:]) for prompt in prompts],
+        Opera: searches(prompts),
+    }.get(type(strategy), list(map(Request, prompts)))
+    rule = StopRule(12, frozenset({0}), ("ab", "cc", "ba"), as_letters)
+    decoded = decode(folder, strategy, requests, Budget(rows=8), rule)
+    assert sum(answer.finish_reason == "stop" for answer in decoded.answers) > 1
+    assert not any(stop in as_letters(ids) for ids in ids_of(decoded) for stop in rule.strings)
+    asked = [request.prompt_ids for request in requests]
+    assert_equals_plain_pass(decoded, plain, asked, only_tokens=isinstance(strategy, Opera))
