@@ -8,7 +8,7 @@ demo: .venv/installed
 	$(BIN)/probestack run examples/demo.toml
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

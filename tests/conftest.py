@@ -11,6 +11,9 @@ from hypothesis import settings
 from probestack.flows.server import quiet_prefect
 
 quiet_prefect()
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Threads that spin while they wait would take the other test process's core.
+    os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
@@ -75,6 +78,20 @@ def trained_store(tmp_path_factory, tiny_model, scheduler):
 @pytest.fixture
 def store_copy(trained_store, tmp_path):
     return Path(shutil.copytree(trained_store, tmp_path / "store"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share slow fixtures go to one process, and the slowest of them first."""
+
+    def group(item):
+        if "demo" in item.fixturenames:
+            return "0-demo"
+        return "1-flows" if item.path.parent.name == "flows" else item.nodeid.partition("::")[0]
+
+    items.sort(key=group)
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group(item).replace("/", "-")))
 
 
 def pytest_addoption(parser):
