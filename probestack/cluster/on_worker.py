@@ -3,6 +3,7 @@
 import gc
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Hashable
 from functools import cache, partial
 from importlib import import_module
@@ -50,8 +51,19 @@ def compute(work: Callable[..., T], *arguments: Any) -> T:
     """
     if threading.current_thread() is threading.main_thread():
         return work(*arguments)
-    with _computing:
-        return _thread().apply(work, arguments)
+    try:
+        with _computing:
+            return _thread().apply(work, arguments)
+    except Exception as error:
+        _forget_locals(error)
+        raise
+
+
+def _forget_locals(error: BaseException | None) -> None:
+    """Dask keeps a task's error, whose frames would keep the model and its cache in memory."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 @cache

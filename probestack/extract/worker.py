@@ -41,6 +41,8 @@ def extract_shard(
     if is_committed(files, shard_stem(number)):
         on_rows_done(len(rows) * (1 + job.recipe.decoding.samples))
         return
+    # In a call of its own: libraries keep the frames that imported them, with their variables.
+    compute(import_engine)
     samples, activations = compute(_decode, job, rows, on_rows_done)
     try:
         write_shard(
@@ -76,7 +78,6 @@ def import_engine() -> None:
 def answerer_for(job: ExtractionJob) -> "Answerer":
     """The model stays from shard to shard, and from store to store."""
     # Imported here, so that the driver can name `extract_shard` without importing torch.
-    import_engine()
     from probestack.extract.answering import Answerer
     from probestack.extract.runtime import load_model
 

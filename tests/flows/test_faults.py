@@ -34,7 +34,7 @@ def on_workers(scheduler, target, before):
         from unittest import mock
 
         original = pkgutil.resolve_name(target)
-        dask_worker.patch = mock.patch(target, lambda *a: (before(*a), original(*a))[1])
+        dask_worker.patch = mock.patch(target, lambda *a, **k: (before(*a), original(*a, **k))[1])
         dask_worker.patch.start()
 
     client = Client(scheduler, set_as_default=False)
@@ -112,14 +112,35 @@ def test_a_cell_that_fails_does_not_stop_the_rest(experiment, tiny_model, tmp_pa
     assert "tiny-llama on sums" in (tmp_path / "out/report.html").read_text()
 
 
-def test_a_worker_loads_each_model_once_and_holds_one_at_a_time(experiment, scheduler, tmp_path):
-    def alive():
+@pytest.fixture
+def alive():
+    """For a worker: how many models it has."""
+
+    def count():
         import gc
 
         from transformers import PreTrainedModel
 
         return sum(issubclass(type(thing), PreTrainedModel) for thing in gc.get_objects())
 
+    return count
+
+
+def test_an_error_does_not_keep_its_model_in_memory(experiment, scheduler, alive):
+    def fail(*_):
+        raise MemoryError
+
+    # One shard, so that no other is still at work when the run ends.
+    experiment["extract"]["shard_size"] = 1000
+    with on_workers(scheduler, "probestack.extract.engine.batch.Step", fail) as client:
+        with pytest.raises(ModelError, match="Even one row"):
+            run_experiment(experiment)
+        assert set(client.run(alive).values()) == {0}
+
+
+def test_a_worker_loads_each_model_once_and_holds_one_at_a_time(
+    experiment, scheduler, alive, tmp_path
+):
     def record(source, *_):
         import os
 
