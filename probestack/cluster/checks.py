@@ -1,12 +1,14 @@
-"""Whether a worker can take part: it has our probestack, and sees the files that we see."""
+"""Whether a worker can take part: it has our probestack and enough memory, and sees our files."""
 
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any, TypeVar
 
 from distributed import Client, get_worker
+from distributed.system import MEMORY_LIMIT
 
 from probestack.build import build_name
+from probestack.cluster.demand import Demand
 from probestack.errors import ClusterError, first_line
 from probestack.store.files import files_at
 from probestack.store.records import sha256
@@ -36,6 +38,16 @@ def check_workers(client: Client, seen: Witnesses) -> None:
     for found in client.run(_check_here, build_name(), seen, on_error="return").values():
         if isinstance(found, ClusterError):
             raise found
+
+
+def check_memory(client: Client, demand: Demand) -> None:
+    for address, n_bytes in client.run(_memory_here, on_error="ignore").items():
+        demand.require_room(n_bytes, f"the worker {address}", "give it more")
+
+
+def _memory_here(dask_worker: Any) -> int:
+    """Dask's limit for the worker, or else that of its machine or container."""
+    return dask_worker.memory_manager.memory_limit or MEMORY_LIMIT
 
 
 def checked(build: str, seen: Witnesses, task: Callable[..., T], *arguments: Any) -> T:

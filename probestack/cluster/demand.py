@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from probestack.config.cluster import Stage
+from probestack.errors import ClusterError
+from probestack.progress import size_text
 
 RUNTIME_BYTES = 2**30
 """What a worker takes before it holds any data: Python, torch and their buffers."""
@@ -34,6 +36,15 @@ class Demand:
     stage: Stage
     n_tasks: int
     worker_bytes: int
+
+    def require_room(self, n_bytes: int, whose: str, remedy: str) -> None:
+        """Only of training: decoding makes do with smaller batches, and a layer cannot be cut."""
+        if self.stage == "train" and self.worker_bytes > n_bytes:
+            raise ClusterError(
+                f"Training on this many rows takes about {size_text(self.worker_bytes)} of memory "
+                f"a worker, and {whose} has {size_text(n_bytes)}; {remedy}, or train on fewer rows "
+                "with --where."
+            )
 
 
 def thread_settings(n_cores: int) -> dict[str, str]:

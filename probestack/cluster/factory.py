@@ -12,7 +12,7 @@ from distributed import Client, Future, Security
 
 from probestack.build import build_name
 from probestack.cluster import local
-from probestack.cluster.checks import Witnesses, check_workers, checked, witnesses
+from probestack.cluster.checks import Witnesses, check_memory, check_workers, checked, witnesses
 from probestack.cluster.demand import ALL_CORES, WORKER_THREADS, Demand
 from probestack.cluster.on_worker import release
 from probestack.cluster.slurm import SlurmJobs, job_memory, slurm_jobs
@@ -102,6 +102,7 @@ class Cluster:
         client, n_workers = self._start(demand)
         self._wait_for_one(client)
         check_workers(client, seen := witnesses(reading))
+        check_memory(client, demand)
         n_threads = sum(client.nthreads().values())
         capacity = WORKER_THREADS * (n_workers or max(n_threads, _ROOM_TO_GROW))
         alone = demand.stage == "train" and self.config.address is None
@@ -128,6 +129,7 @@ class Cluster:
         job = self.config.slurm.job_for(demand.stage)
         # A new job may wait for hours, so one with enough memory is kept.
         memory = job_memory(job, demand)
+        demand.require_room(memory, "a Slurm job", "raise its 'memory'")
         if self._jobs and self._shape[0] == demand.stage:
             memory = max(memory, self._shape[1])
         if not (client := self._running((demand.stage, memory))):

@@ -53,7 +53,11 @@ def worker_environments(
     """One entry a worker. The cores are shared out among them, never oversubscribed."""
     devices = _gpu_sets(gpus, config.gpus_per_worker if demand.stage == "extract" else 1)
     affordable = max(1, memory // demand.worker_bytes)
-    count = min(demand.n_tasks, config.workers or len(devices) or min(CPU_COUNT, affordable))
+    # A model on a GPU leaves the host's memory free; a layer is read through it.
+    by_gpus = len(devices) if demand.stage == "extract" else min(len(devices), affordable)
+    count = min(demand.n_tasks, config.workers or by_gpus or min(CPU_COUNT, affordable))
+    demand.require_room(memory, "this machine", "free some")
+    demand.require_room(memory // count, f"each of {count}", f"lower --workers to {affordable}")
     return [
         thread_settings(max(1, CPU_COUNT // count))
         | ({"CUDA_VISIBLE_DEVICES": devices[index % len(devices)]} if devices else {})

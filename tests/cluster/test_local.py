@@ -8,7 +8,7 @@ from probestack.cluster import local
 from probestack.cluster.demand import Demand
 from probestack.cluster.factory import Cluster
 from probestack.config.cluster import ClusterConfig
-from probestack.errors import ConfigError
+from probestack.errors import ClusterError, ConfigError
 
 
 @pytest.fixture(autouse=True)
@@ -45,9 +45,27 @@ def test_cpu_workers_share_the_cores_and_fit_in_memory(workers, n_tasks, worker_
 def test_the_visible_gpus_are_dealt_out(monkeypatch, settings, stage, expected):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5, GPU-ab,1,0,7")
     monkeypatch.setattr("torch.cuda.device_count", lambda: 5)
-    config, demand = ClusterConfig(**settings), Demand(stage, 50, 500)
+    config, demand = ClusterConfig(**settings), Demand(stage, 50, 500 if stage == "extract" else 10)
     found = local.worker_environments(config, demand, local.visible_gpus(), memory=100)
     assert [environment["CUDA_VISIBLE_DEVICES"] for environment in found] == expected
+
+
+def test_training_leaves_gpus_idle_rather_than_run_out_of_host_memory():
+    found = local.worker_environments(ClusterConfig(), Demand("train", 9, 40), [*"0123"], 100)
+    assert [environment["CUDA_VISIBLE_DEVICES"] for environment in found] == ["0", "1"]
+
+
+@pytest.mark.parametrize(
+    ("workers", "worker_bytes", "message"),
+    [
+        (None, 500, "about 500 bytes of memory a worker, and this machine has 100 bytes"),
+        (4, 40, "each of 4 has 25 bytes; lower --workers to 2, or train on fewer rows"),
+    ],
+)
+def test_a_layer_that_does_not_fit_is_refused(workers, worker_bytes, message):
+    demand = Demand("train", 9, worker_bytes)
+    with pytest.raises(ClusterError, match=message):
+        local.worker_environments(ClusterConfig(workers=workers), demand, [], memory=100)
 
 
 def test_too_few_gpus_for_one_worker():

@@ -8,8 +8,13 @@ from pathlib import Path
 import pytest
 
 import probestack
+from probestack.cluster.factory import Cluster
+from probestack.config.cluster import ClusterConfig
+from probestack.config.train import TrainConfig
 from probestack.errors import ClusterError
 from probestack.flows import run_experiment
+from probestack.store.snapshot import Snapshot
+from probestack.train.sweep import train_run
 from tests.support.processes import finish, start, wait_until
 from tests.support.runs import STORE, assert_as_undisturbed, wait_for_work, with_cluster
 
@@ -78,6 +83,17 @@ def test_a_worker_of_another_probestack_is_found_first(experiment, dask, tmp_pat
         ):
             run_experiment(experiment | {"cluster": dask.settings})
     assert not list(tmp_path.glob("out/*/*/shards"))
+    wait_until(lambda: len(dask.client.nthreads()) == 2)
+
+
+def test_a_worker_too_small_for_a_layer_is_found_before_training(store_copy, dask):
+    config = ClusterConfig.parse(dask.settings)
+    dask.client.wait_for_workers(2)
+    with dask.worker("--no-nanny", "--memory-limit", "900MB"), Cluster(config) as cluster:
+        dask.client.wait_for_workers(3, timeout=120)
+        with pytest.raises(ClusterError, match=r"the worker tls://\S+ has 900 MB; give it more"):
+            train_run([Snapshot.open(str(store_copy))], TrainConfig(name="second"), cluster)
+    assert not list(store_copy.glob("probes/second/0*"))
     wait_until(lambda: len(dask.client.nthreads()) == 2)
 
 
