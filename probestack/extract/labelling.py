@@ -76,7 +76,7 @@ def apply_to_store(
     if prepared.costly and len(new):
         parts = list(_judge_and_save(snapshot, saved_as, prepared, new))
     else:
-        parts = [_judge(prepared, new)]
+        parts = [_judge(prepared, some) for some in new.iter_slices()]
     table = pl.concat([known, *parts]).unique(schema.ANSWER_KEY, keep="first")
     return commit_labels(snapshot, name, identity, table, schema.ANSWER_KEY)
 
