@@ -12,14 +12,11 @@ import json
 import os
 import subprocess
 import sys
-import time
-from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
-import psutil
+from measuring import seconds_of, usage_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 
@@ -33,12 +30,6 @@ def experiment_file(folder: Path, questions: Path, n_rows: int, workers: int | N
     ]
     (path := folder / f"{n_rows}-{workers}.toml").write_text("\n".join(lines))
     return path
-
-
-def seconds_of(call: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    call()
-    return time.perf_counter() - started
 
 
 def warm_up(job: object) -> None:
@@ -132,12 +123,7 @@ def compare_memory(folder: Path, questions: Path, n_rows: int) -> None:
     """The driver's peak resident memory."""
     for rows in n_rows // 8, n_rows:
         path = experiment_file(folder, questions, rows)
-        process, peak = start("-m", "probestack", "run", path), 0
-        with suppress(psutil.NoSuchProcess):
-            while process.poll() is None:
-                peak = max(peak, psutil.Process(process.pid).memory_info().rss)
-                time.sleep(0.05)
-        finish(process)
+        peak = usage_of("run", path).driver_bytes
         stored = sum(file.stat().st_size for file in path.with_suffix("").rglob("*"))
         print(f"{rows:,} rows: a store of {stored / 1e6:,.0f} MB, a driver of {peak / 1e6:,.0f} MB")
 

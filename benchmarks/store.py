@@ -8,21 +8,14 @@ and trains every probe. Timings are medians, with the files in the page cache.
 
 import argparse
 import json
-import subprocess
-import sys
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import polars as pl
+import synthetic
 import zarr
+from measuring import median_seconds, run_probestack
 
 import probestack
-from probestack.config.experiment import Cell, DatasetConfig
-from probestack.config.extract import ExtractConfig, ModelConfig
-from probestack.extract.plan import plan_extraction
-from probestack.store.shards import write_shard
 
 MODEL = "HuggingFaceTB/SmolLM2-360M"
 N_ROWS = 6800
@@ -33,49 +26,8 @@ QUERIES = (
 )
 
 
-def fill(folder: Path) -> None:
-    """Through the product's planner and writer; only the model's settings are fetched."""
-    random = np.random.default_rng(0)
-    questions = pl.DataFrame(
-        {"question": [f"Question {n}?" for n in range(N_ROWS)], "answer": "a1"}
-    )
-    data, settings = DatasetConfig(path=questions), ExtractConfig(shots=0)
-    plan = plan_extraction(Cell(ModelConfig(name=MODEL), data, settings, str(folder)))
-    capture, shapes = plan.manifest.recipe.capture, plan.manifest.model.shapes
-    for number, rows in plan.claim().items():
-        n = len(rows)
-        samples = rows.with_columns(
-            draw=0,
-            prompt_ids=pl.Series(random.integers(49_152, size=(n, 150))),
-            response=pl.Series(random.choice(["a1", "b2"], n)),
-            response_ids=pl.Series(random.integers(49_152, size=(n, 4))),
-            token_logprobs=pl.Series(-random.random((n, 4)).astype(np.float32)).arr.to_list(),
-            token_entropies=pl.Series(random.random((n, 4))),
-            finish_reason=pl.lit("stop"),
-        )
-        activations = {
-            (name, position): random.standard_normal((n, len(capture.layers), *shapes[name]), "f4")
-            for name in capture.components
-            for position in capture.positions
-        }
-        write_shard(plan.files, number, samples, activations)
-    probestack.label_store(folder, "match")
-    probestack.train.train_probes(folder)
-
-
-def median_seconds(call: Callable[[], object], repeats: int = 7) -> float:
-    call()
-    times = []
-    for _ in range(repeats):
-        started = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - started)
-    return float(np.median(times))
-
-
 def command_seconds(*arguments: object) -> float:
-    command = [sys.executable, "-m", "probestack", *map(str, arguments)]
-    return median_seconds(lambda: subprocess.run(command, check=True, capture_output=True))
+    return median_seconds(lambda: run_probestack(*arguments))
 
 
 def main() -> None:
@@ -83,7 +35,8 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
     if not folder.exists():
-        fill(folder)
+        synthetic.fill(folder, MODEL, N_ROWS)
+        probestack.train.train_probes(folder)
     size = sum(path.stat().st_size for path in folder.glob("shards/**/*"))
     print(f"{size / 1e9:.1f} GB in shards\ninfo: {command_seconds('info', folder):.2f} s")
     for query in QUERIES:

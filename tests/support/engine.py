@@ -4,6 +4,7 @@ import random
 from itertools import pairwise
 
 import numpy as np
+import torch
 
 from probestack.extract.engine.answers import StopRule
 from probestack.extract.engine.architectures import Architecture
@@ -25,7 +26,8 @@ def as_letters(ids):
 
 
 def make_decoder(folder, budget=None, rule=None, dtype="float32", **subset):
-    model = load_model(folder, dtype, best_device())
+    # By way of the CPU, since loading straight onto a GPU takes the package accelerate.
+    model = load_model(folder, dtype, torch.device("cpu")).to(best_device())
     architecture = Architecture.of(model.config)
     everything = {
         "components": COMPONENTS,

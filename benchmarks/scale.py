@@ -1,0 +1,84 @@
+"""A wide model, a million rows, and what ten times the rows cost.
+
+    python benchmarks/scale.py wide FOLDER      22 GB of disk
+    python benchmarks/scale.py long FOLDER
+    python benchmarks/scale.py growth FOLDER
+
+A synthetic store that FOLDER already has is used again. Commands are timed with their start-up.
+"""
+
+import argparse
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from uuid import uuid4
+
+import synthetic
+from measuring import Usage, median_seconds, usage_of
+
+import probestack
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+MILLION = 1_000_000
+
+
+def show(what: str, usage: Usage) -> None:
+    workers = f", a worker {usage.worker_bytes / 1e9:.2f} GB" if usage.worker_bytes else ""
+    print(f"{what}: {usage.seconds:.1f} s, {usage.driver_bytes / 1e9:.2f} GB{workers}", flush=True)
+
+
+def store_of(folder: Path, n_rows: int, *shape: int) -> Path:
+    name = "x".join(map(str, shape))
+    if not (store := folder / f"{name}-{n_rows}").exists():
+        synthetic.fill(store, synthetic.weightless_model(folder / name, *shape), n_rows)
+    return store
+
+
+def wide(folder: Path) -> None:
+    """Llama-7B's shape, and the paper's number of rows."""
+    store, name = store_of(folder, 6800, 32, 32, 128), uuid4().hex
+    usage = usage_of("train", store, "--name", name)
+    probes = probestack.open_store(store).sql(f"from probes where run = '{name}'")
+    linear = probes.filter(kind="linear")
+    show(f"train, {linear['converged'].sum():,} of {len(linear):,} probes converged", usage)
+    show("evaluate", usage_of("evaluate", store, "--name", name))
+
+
+def long(folder: Path) -> None:
+    store = store_of(folder, MILLION, 2, 2, 8)
+    synthetic.questions(MILLION).write_csv(questions := folder / "questions.csv")
+    inputs = "--model", MODEL, "--data", questions, "--out", folder / "planned"
+    narrow = "--components", "residual", "--positions", "last", "--layers", 15
+    show("extract --dry-run", usage_of("extract", *inputs, *narrow, "--dry-run"))
+    show("info", usage_of("info", store))
+    query = "select split, avg(hallucinated::int) from samples group by split"
+    show("query", usage_of("query", store, query))
+    layer = median_seconds(lambda: probestack.open_store(store).activations("mlp", "last", 1), 3)
+    print(f"one layer of all rows, opening the store included: {layer:.1f} s")
+
+
+def growth(folder: Path) -> None:
+    """A real model, with one-token answers so that the rows are many."""
+    for n_rows in 1024, 10_240:
+        with TemporaryDirectory(dir=folder) as scratch:
+            questions, store = Path(scratch, "questions.csv"), Path(scratch, "store")
+            synthetic.questions(n_rows).write_csv(questions)
+            inputs = "--model", MODEL, "--data", questions, "--out", store
+            show(f"extract, {n_rows:,} rows", usage_of("extract", *inputs, "--max-new-tokens", 1))
+    for n_rows in 6800, 68_000:
+        store = store_of(folder, n_rows, 4, 9, 64)
+        show(f"train, {n_rows:,} rows", usage_of("train", store, "--name", uuid4().hex))
+        show(f"evaluate, {n_rows:,} rows", usage_of("evaluate", store))
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (wide, long, growth)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("folder", type=Path)
+    given = parser.parse_args()
+    given.folder.mkdir(parents=True, exist_ok=True)
+    parts[given.part](given.folder)
+
+
+if __name__ == "__main__":
+    main()
