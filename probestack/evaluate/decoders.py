@@ -19,10 +19,7 @@ from probestack.store.snapshot import Snapshot
 _FEW = 100
 _COLUMNS: dict[str, Cell] = {
     "Store": "{store}",
-    "Decoder": "{decoder}",
-    "Against": "{against}",
     "Labels": "{labels}",
-    "Questions": "{questions:,}",
     "Right": "{right:.1%}",
     "Greedy": "{greedy_right:.1%}",
     "Gain, paired 95% interval": "{gain:+.1%} ({gain_low:+.1%} to {gain_high:+.1%})",
@@ -30,6 +27,9 @@ _COLUMNS: dict[str, Cell] = {
     "Broken": "{broken:,}",
     "Abstained": "{abstained:,}",
     "Greedy abstained": "{greedy_abstained:,}",
+    "Questions": "{questions:,}",
+    "Decoder": "{decoder}",
+    "Against": "{against}",
 }
 
 
