@@ -1,6 +1,6 @@
 """A wide model, a million rows, and what ten times the rows cost.
 
-    python benchmarks/scale.py wide FOLDER      22 GB of disk
+    python benchmarks/scale.py wide FOLDER      21 GB of disk
     python benchmarks/scale.py long FOLDER
     python benchmarks/scale.py growth FOLDER
 

@@ -25,7 +25,7 @@ from probestack.train.sites import count_probes
 from probestack.train.specs import begin_runs
 
 # The layers as read, their training rows, their standardised copy, and temporaries.
-_COPIES_OF_A_LAYER = 4
+_COPIES_OF_A_LAYER = 5
 
 
 def train_probes(
