@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 from weakref import WeakSet
 
@@ -21,6 +21,7 @@ from probestack.errors import ClusterError, first_line
 from probestack.progress import note
 
 _CONNECT_SECONDS = 15
+_HANDSHAKES = 4
 _SECONDS_BETWEEN_LOOKS = 5
 _ROOM_TO_GROW = 64
 """Workers that a user's cluster is given tasks for, however few it has at the start."""
@@ -164,9 +165,7 @@ class Cluster:
 
     def _connect(self, target: Any, security: Security | None = None) -> Client:
         try:
-            client = Client(
-                target, timeout=_CONNECT_SECONDS, security=security, set_as_default=False
-            )
+            client = _client_of(target, security)
         except (OSError, ValueError, TypeError, AssertionError) as error:
             raise ClusterError(
                 f"No Dask scheduler answers at {target} ({first_line(error)}); start one there, "
@@ -185,6 +184,17 @@ class Cluster:
                 self._jobs.require_some()
             with suppress(TimeoutError):
                 client.wait_for_workers(1, timeout=_SECONDS_BETWEEN_LOOKS)
+
+
+def _client_of(target: Any, security: Security | None) -> Client:
+    """Dask's handshake fails an assertion if news for all clients comes with the greeting."""
+    connect = partial(
+        Client, target, timeout=_CONNECT_SECONDS, security=security, set_as_default=False
+    )
+    for _ in range(_HANDSHAKES - 1):
+        with suppress(AssertionError):
+            return connect()
+    return connect()
 
 
 @contextmanager

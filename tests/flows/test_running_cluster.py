@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import probestack
+from probestack.cluster.demand import Demand
 from probestack.cluster.factory import Cluster
 from probestack.config.cluster import ClusterConfig
 from probestack.config.train import TrainConfig
@@ -70,6 +71,22 @@ def test_a_client_without_the_keys_is_refused(experiment, dask, monkeypatch):
     monkeypatch.setattr("probestack.cluster.factory._CONNECT_SECONDS", 0.5)
     with pytest.raises(ClusterError, match="check any TLS files"):
         run_experiment(experiment | {"cluster": {"scheduler": dask.settings["scheduler"]}})
+
+
+def test_news_that_comes_with_the_schedulers_greeting_does_not_stop_a_run(dask):
+    def interrupt_once(dask_scheduler):
+        class Once(dict):
+            def __setitem__(self, client, stream):
+                super().__setitem__(client, stream)
+                dask_scheduler.client_comms = dict(self)
+                stream.send({"op": "cancelled-keys", "keys": [], "reason": None, "msg": None})
+
+        dask_scheduler.client_comms = Once(dask_scheduler.client_comms)
+
+    dask.client.run_on_scheduler(interrupt_once)
+    config = ClusterConfig.parse(dask.settings)
+    with Cluster(config) as cluster, cluster.workers(Demand("extract", 1, 1)) as workers:
+        assert workers.submit(abs, -3).result() == 3
 
 
 def test_a_worker_of_another_probestack_is_found_first(experiment, dask, tmp_path):
