@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from probestack.extract.engine.architectures import Architecture
+from probestack.extract.engine.packing import Packed
 
 # Queries scored at once, of each row or against the prefix: a bound on a long prompt's memory.
 _QUERY_BLOCK = 512
@@ -53,29 +54,31 @@ class _Group:
 class Step:
     """Where each token of one forward pass belongs.
 
-    Slot i of the first `len(cached)` holds `cached[i]` tokens and is fed one more. The slots
-    after those are new, and are fed whole prompts of `prompt_lengths`.
+    The first `n_continued` slots are each fed one more token. The slots after those are new, and
+    are fed whole prompts.
     """
 
     def __init__(
-        self,
-        cache: Cache,
-        prefix: Tensor | None,
-        cached: Sequence[int],
-        prompt_lengths: Sequence[int],
+        self, cache: Cache, prefix: Tensor | None, packed: Packed, n_continued: int
     ) -> None:
         self.cache = cache
         self.prefix = prefix  # (layer, key or value, kv_head, token, feature)
-        self.n_continued = len(cached)
-        lengths = [1] * len(cached) + list(prompt_lengths)
-        self.slots = self._tensor([slot for slot, n in enumerate(lengths) for _ in range(n)])
-        self.offsets = self._tensor([*cached, *(i for n in prompt_lengths for i in range(n))])
-        self.positions = self.offsets + (0 if prefix is None else prefix.shape[3])
-        self.last_tokens_on_host = torch.tensor(list(accumulate(lengths))) - 1
-        self.last_tokens = self.last_tokens_on_host.to(self.slots.device)
-        self._first_tokens = self.last_tokens - self._tensor(lengths) + 1
+        self.n_continued = n_continued
+        self._offsets = self._tensor(packed.offsets)
+        self.positions = self._offsets + (0 if prefix is None else prefix.shape[3])
+        self.last_tokens_on_host = torch.tensor([places[-1] for places in packed.places])
+        self.last_tokens = self.last_tokens_on_host.to(cache.data.device)
 
-        longest = max(prompt_lengths, default=0)
+        # One entry for each token of each row: a shared token is cached in all its rows' slots.
+        lengths = [len(places) for places in packed.places]
+        self.slots = self._tensor([slot for slot, n in enumerate(lengths) for _ in range(n)])
+        self.tokens = self._tensor([place for places in packed.places for place in places])
+        self.offsets = self._offsets[self.tokens]
+        ends = self._tensor(list(accumulate(lengths)))
+        self._first_entries, self._last_entries = ends - self._tensor(lengths), ends - 1
+
+        cached = packed.offsets[:n_continued]
+        longest = max(lengths[n_continued:], default=0)
         new = slice(len(cached), len(lengths))
         self.prompt_tokens = self._tokens_of(new, range(longest))
         self.groups = (
@@ -93,18 +96,18 @@ class Step:
         return torch.tensor(values, dtype=torch.long, device=self.cache.data.device)
 
     def _tokens_of(self, slots: slice, queries: range) -> Tensor:
-        places = self._first_tokens[slots, None] + self._tensor(queries)
-        return places.minimum(self.last_tokens[slots, None])
+        entries = self._first_entries[slots, None] + self._tensor(queries)
+        return self.tokens[entries.minimum(self._last_entries[slots, None])]
 
     def _group(self, slots: slice, queries: range, n_keys: int) -> _Group:
         tokens = self._tokens_of(slots, queries)
-        return _Group(slots, tokens, self.offsets[tokens][:, None, :, None, None], n_keys)
+        return _Group(slots, tokens, self._offsets[tokens][:, None, :, None, None], n_keys)
 
     def _unpadding(self) -> Tensor:
         """For each packed token, its first place among the groups' padded queries."""
         padded = torch.cat([group.tokens.flatten() for group in self.groups])
         places = torch.arange(len(padded), device=padded.device)
-        return torch.zeros_like(self.slots).scatter_reduce_(
+        return torch.zeros_like(self._offsets).scatter_reduce_(
             0, padded, places, "amin", include_self=False
         )
 
@@ -133,8 +136,8 @@ def attend(
     scoring = _Scoring(sliding_window, softcap)
     keys, values = step.cache.data[layer]
     # The layer may be on another GPU than the cache.
-    keys[step.slots, :, step.offsets] = key[0].transpose(0, 1).to(keys)
-    values[step.slots, :, step.offsets] = value[0].transpose(0, 1).to(values)
+    keys[step.slots, :, step.offsets] = key[0].transpose(0, 1).to(keys)[step.tokens]
+    values[step.slots, :, step.offsets] = value[0].transpose(0, 1).to(values)[step.tokens]
     query = query.to(keys.device)
 
     # (token, kv_head, head of that kv_head, feature)

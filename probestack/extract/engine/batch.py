@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from probestack.extract.engine.answers import Answer
 from probestack.extract.engine.attention import Cache, Step
 from probestack.extract.engine.capture import Capture, Sites
+from probestack.extract.engine.packing import pack
 from probestack.extract.engine.positions import EVERY_TOKEN
 
 
@@ -93,17 +94,15 @@ class Batch:
     def _pass(self, new_rows: Sequence[Row]) -> Tensor:
         continued = list(self.rows)
         self._remember_provisional_values()
-        step = Step(
-            self.cache,
-            self.prefix.cache,
+        packed = pack(
+            newest=[row.answer.ids[-1] for row in continued],
             cached=[row.n_cached for row in continued],
-            prompt_lengths=[len(row.own_prompt) for row in new_rows],
+            prompts=(row.own_prompt for row in new_rows),
         )
-        ids = [row.answer.ids[-1] for row in continued]
-        ids += [token for row in new_rows for token in row.own_prompt]
+        step = Step(self.cache, self.prefix.cache, packed, len(continued))
         with self.capture.listening(step), self._around_pass(step):
             logits = self.model(
-                input_ids=torch.tensor([ids], device=self.model.device),
+                input_ids=torch.tensor([packed.ids], device=self.model.device),
                 position_ids=step.positions[None],
                 # On the host, since the last layer may be on another GPU.
                 logits_to_keep=step.last_tokens_on_host,

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, compress, groupby, takewhile
+from itertools import accumulate, compress, groupby, pairwise
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from probestack.extract.engine.batch import Batch, Prefix, Row
 from probestack.extract.engine.budget import Budget
 from probestack.extract.engine.capture import Sites
 from probestack.extract.engine.memory import halved, is_out_of_memory
+from probestack.extract.engine.packing import n_shared
 from probestack.extract.engine.positions import EVERY_TOKEN
 from probestack.extract.engine.strategies.base import GREEDY, Strategy
 
@@ -28,6 +29,9 @@ Gate = Callable[[Activations], np.ndarray]
 
 _Team = list[Row]
 """The rows that one request starts with."""
+
+_SHARED_TOKEN_WEIGHT = 1 / 8
+"""It skips the linear layers, but takes time and memory in attention and capture."""
 
 
 @dataclass(frozen=True)
@@ -122,8 +126,7 @@ class Decoder:
         n_slots = at_once * strategy.slots_per_request
         around_pass = partial(strategy.around_pass, self.model, self.sites.architecture)
         batch = Batch(self.model, self.sites, prefix, n_slots, n_tokens, around_pass)
-        # Prompts that enter together are then alike in length, and lack of memory shows at once.
-        waiting = deque(sorted(_parties(teams, at_once), key=lambda p: -len(p[0][0].own_prompt)))
+        waiting = deque(sorted(_parties(teams, at_once), key=_order_of_entry))
         while waiting or batch.rows:
             admitted = self._admit(waiting, at_once - len({row.index for row in batch.rows}))
             logits = batch.forward(admitted)
@@ -135,10 +138,8 @@ class Decoder:
 
     def _shared_prefix(self, requests: Sequence[Request]) -> Prefix:
         # Found among tokens, not text, since a prefix tokenised alone may split differently.
-        # Each row keeps its last prompt token, whose logits start the answer.
-        prompts = (ids for r in requests for ids in (r.prompt_ids, r.bare_prompt_ids) if ids)
-        columns = zip(*(ids[:-1] for ids in prompts), strict=False)
-        ids = tuple(same[0] for same in takewhile(lambda tokens: len(set(tokens)) == 1, columns))
+        prompts = [ids for r in requests for ids in (r.prompt_ids, r.bare_prompt_ids) if ids]
+        ids = tuple(prompts[0][: n_shared(*prompts)])
         ids = ids[: self.longest_prefix]
         if ids != self._prefix.ids:
             self._prefix = self._read_prefix(ids) if ids else Prefix()
@@ -164,10 +165,11 @@ class Decoder:
 
     def _admit(self, waiting: deque[list[_Team]], n_free: int) -> list[Row]:
         admitted: list[_Team] = []
-        n_tokens = 0
+        n_tokens = 0.0
         while waiting and len(admitted) + len(waiting[0]) <= n_free:
-            n_tokens += sum(len(row.own_prompt) for row in waiting[0][0])
-            if admitted and n_tokens > self.budget.prompt_tokens:
+            if admitted:
+                n_tokens += _tokens_to_read([admitted[-1][-1], *waiting[0][0]])
+            if n_tokens > self.budget.prompt_tokens:
                 break
             admitted += waiting.popleft()
         return [row for team in admitted for row in team]
@@ -201,3 +203,18 @@ def _parties(teams: Sequence[_Team], most: int) -> Iterator[list[_Team]]:
                 party = []
             party.append(team)
         yield party
+
+
+def _order_of_entry(party: Sequence[_Team]) -> tuple[int, list[int]]:
+    """Long prompts first, so that lack of memory shows at once. Those that enter together are
+    within a factor of two in length, which bounds attention's padding, and begin alike."""
+    prompt = party[0][0].own_prompt
+    return -len(prompt).bit_length(), list(prompt)
+
+
+def _tokens_to_read(rows: Sequence[Row]) -> float:
+    """Of all but the first, each after the row before it."""
+    return sum(
+        len(prompt) - (1 - _SHARED_TOKEN_WEIGHT) * n_shared(before, prompt)
+        for before, prompt in pairwise(row.own_prompt for row in rows)
+    )
