@@ -12,6 +12,7 @@ from probestack.extract.engine.answers import StopRule
 from probestack.extract.engine.architectures import Architecture
 from probestack.extract.engine.capture import Sites
 from probestack.extract.engine.decode import Decoder
+from probestack.extract.engine.linear import can_lay_out, lay_out_linear_layers
 from probestack.extract.engine.memory import default_budget
 from probestack.extract.models import ModelSource
 from probestack.extract.prompts import Prompter
@@ -21,7 +22,10 @@ from probestack.store.manifest import DecodingRecipe
 def load_model(source: ModelSource, dtype: str | None = None, n_gpus: int = 1) -> PreTrainedModel:
     device = loading.best_device()
     dtype = dtype or loading.native_dtype(device)
-    return loading.load_model(source.weights_folder(), dtype, device, n_gpus)
+    model = loading.load_model(source.weights_folder(), dtype, device, n_gpus)
+    if can_lay_out(model):
+        lay_out_linear_layers(model)
+    return model
 
 
 def decoder_for(

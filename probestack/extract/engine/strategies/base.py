@@ -11,6 +11,9 @@ from probestack.extract.engine.architectures import Architecture
 from probestack.extract.engine.attention import Step
 from probestack.extract.engine.batch import Batch, Row
 
+# So few rows of logits stay in a processor's cache from one pass over them to the next.
+_ROWS_IN_CACHE = 16
+
 
 class Strategy:
     slots_per_request: int = 1
@@ -29,10 +32,8 @@ class Strategy:
         """Extend each answer. What is recorded is of the model's logits, whatever chose."""
         given = torch.tensor([_next_given(row) for row in batch.rows], device=logits.device)
         tokens = torch.where(given >= 0, given, self.choose(batch, logits))
-        logprobs, entropies = distributions(logits)
-        chosen = logprobs.gather(1, tokens[:, None])[:, 0]
-        # One transfer a step. Float32 holds every token id below 2**24 exactly.
-        news = torch.stack([tokens.float(), chosen, entropies], dim=1).tolist()
+        parts = map(_news, logits.split(_ROWS_IN_CACHE), tokens.split(_ROWS_IN_CACHE))
+        news = torch.cat(list(parts)).tolist()  # One transfer a step.
         for row, (token, logprob, entropy) in zip(batch.rows, news, strict=True):
             if row.shadow or row.answer.finish_reason is not None:
                 continue
@@ -52,6 +53,12 @@ def distributions(logits: Tensor) -> tuple[Tensor, Tensor]:
     # Clamped, since a token that is ruled out would give 0 times infinity.
     logprobs = logits.log_softmax(-1).clamp_(min=-1e30)
     return logprobs, -torch.linalg.vecdot(logits.softmax(-1), logprobs)
+
+
+def _news(logits: Tensor, tokens: Tensor) -> Tensor:
+    """(row, 3): the token, its log-probability and the entropy. Float32 holds ids below 2**24."""
+    logprobs, entropies = distributions(logits)
+    return torch.stack([tokens.float(), logprobs.gather(1, tokens[:, None])[:, 0], entropies], 1)
 
 
 def _next_given(row: Row) -> int:
