@@ -7,18 +7,11 @@ import polars as pl
 from probestack.errors import StoreError, listed
 from probestack.store import schema
 from probestack.store.commits import (
-    ATTEMPT_FOLDER,
-    COMMITTED_MARK,
-    Attempt,
     Commit,
     check_name,
-    commit,
-    next_stem,
-    record_path,
-    sweep,
 )
 from probestack.store.files import Files
-from probestack.store.records import numbered_records
+from probestack.store.versions import commit_version, newest_record
 
 LABELS_FILE = "labels.parquet"
 
@@ -36,25 +29,13 @@ class LabelSet:
 
 
 def label_set_names(files: Files) -> list[str]:
-    return [name for name in files.names("labels") if _newest_version(files, name) is not None]
-
-
-def _newest_version(files: Files, name: str) -> int | None:
-    """A version whose record was deleted still counts, so that reading it is an error."""
-    folder = f"labels/{name}"
-    newest = max(numbered_records(files, folder), default=-1)
-    for attempt in filter(None, map(ATTEMPT_FOLDER.fullmatch, files.names(folder))):
-        number = int(attempt["stem"])
-        if number > newest and COMMITTED_MARK in files.names(f"{folder}/{attempt[0]}"):
-            newest = number
-    return None if newest < 0 else newest
+    return [name for name in files.names("labels") if newest_record(files, f"labels/{name}")]
 
 
 def find_label_set(files: Files, name: str) -> LabelSet | None:
-    version = _newest_version(files, check_name(name, "label set"))
-    if version is None:
+    if not (path := newest_record(files, f"labels/{check_name(name, 'label set')}")):
         return None
-    record = LabelsCommit.read(files, record_path(f"labels/{name}/{version:05d}"))
+    record = LabelsCommit.read(files, path)
     return LabelSet(name, record.labeller, record.scan_table(files, LABELS_FILE).collect())
 
 
@@ -69,24 +50,21 @@ def read_label_set(files: Files, name: str) -> LabelSet:
 
 def write_label_set(files: Files, labels: LabelSet, answers: pl.DataFrame) -> None:
     """Commit a new version, unless the newest says the same. `answers` are those considered."""
-    folder = f"labels/{labels.name}"
 
-    def write(attempt: Attempt) -> LabelsCommit:
-        attempt.write_table(LABELS_FILE, table)
-        return LabelsCommit(labeller=labels.labeller)
+    def revise() -> pl.DataFrame | None:
+        table, newest = (
+            schema.conform(labels.table, schema.LABELS),
+            find_label_set(files, labels.name),
+        )
+        if not newest or newest.labeller != labels.labeller:
+            return table
+        # Another process may have labelled rows that came after we began.
+        later = newest.table.join(answers, schema.KEY, "anti", maintain_order="left")
+        table = pl.concat([table, later])
+        return None if newest.table.equals(table) else table
 
-    while True:
-        stem, table = next_stem(files, folder), schema.conform(labels.table, schema.LABELS)
-        newest = find_label_set(files, labels.name)
-        if newest and newest.labeller == labels.labeller:
-            # Another process may have labelled rows that came after we began.
-            later = newest.table.join(answers, schema.KEY, "anti", maintain_order="left")
-            table = pl.concat([table, later])
-            if newest.table.equals(table):
-                break
-        if commit(files, stem, write):
-            break
-    sweep(files, [folder])
+    record = LabelsCommit(labeller=labels.labeller)
+    commit_version(files, f"labels/{labels.name}", LABELS_FILE, record, revise)
 
 
 def describe_labels(labels: LabelSet, samples: pl.LazyFrame) -> str:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import polars as pl
 
 from probestack.store import schema
-from probestack.store.commits import Attempt, Commit, commit, next_stem, record_path, sweep
+from probestack.store.commits import Commit
 from probestack.store.files import Files
-from probestack.store.records import numbered_records
+from probestack.store.versions import commit_version, newest_record
 
 SCORES_FILE = "scores.parquet"
 _PREFIX = "score-"
@@ -27,10 +27,9 @@ class StoredScore:
 
 
 def find_score(files: Files, name: str) -> StoredScore | None:
-    folder = f"derived/{_PREFIX}{name}"
-    if not (versions := numbered_records(files, folder)):
+    if not (path := newest_record(files, f"derived/{_PREFIX}{name}")):
         return None
-    record = ScoreCommit.read(files, record_path(f"{folder}/{versions[-1]:05d}"))
+    record = ScoreCommit.read(files, path)
     return StoredScore(name, record.helper, record.scan_table(files, SCORES_FILE).collect())
 
 
@@ -43,24 +42,17 @@ def read_scores(files: Files) -> list[StoredScore]:
 
 def write_score(files: Files, score: StoredScore) -> StoredScore:
     """The rows of the newest version stay, unless another helper made them."""
-    folder = f"derived/{_PREFIX}{score.name}"
 
-    def write(attempt: Attempt) -> ScoreCommit:
-        attempt.write_table(SCORES_FILE, table)
-        return ScoreCommit(helper=score.helper)
+    def revise() -> pl.DataFrame | None:
+        table, newest = schema.conform(score.table, schema.SCORES), find_score(files, score.name)
+        if not newest or newest.helper != score.helper:
+            return table
+        table = pl.concat([newest.table, table]).unique(schema.KEY, keep="last").sort(schema.KEY)
+        return None if newest.table.sort(schema.KEY).equals(table) else table
 
-    while True:
-        stem, table = next_stem(files, folder), schema.conform(score.table, schema.SCORES)
-        newest = find_score(files, score.name)
-        if newest and newest.helper == score.helper:
-            table = pl.concat([newest.table, table])
-            table = table.unique(schema.KEY, keep="last").sort(schema.KEY)
-            if newest.table.sort(schema.KEY).equals(table):
-                break
-        if commit(files, stem, write):
-            break
-    sweep(files, [folder])
-    return StoredScore(score.name, score.helper, table)
+    record = ScoreCommit(helper=score.helper)
+    commit_version(files, f"derived/{_PREFIX}{score.name}", SCORES_FILE, record, revise)
+    return find_score(files, score.name) or score
 
 
 def describe_score(score: StoredScore) -> str:
