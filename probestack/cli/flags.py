@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Group, Parameter
 
-from probestack.config.cluster import WorkerConfig
+from probestack.config.cluster import SchedulerConfig, WorkerConfig
 from probestack.config.data import ReadOptions
 from probestack.config.extract import ExtractConfig
 from probestack.config.label import LabelConfig
@@ -23,6 +23,7 @@ ReadFlags = Annotated[ReadOptions, _flattened("Reading the questions")]
 LabelFlags = Annotated[LabelConfig, _flattened("Labels")]
 ScoreFlags = Annotated[UncertaintyConfig, _flattened("Scores")]
 ClusterFlags = Annotated[WorkerConfig, _flattened("Workers")]
+SchedulerFlags = Annotated[SchedulerConfig, _flattened("Workers")]
 Switch = Annotated[bool, Parameter(negative=())]
 
 

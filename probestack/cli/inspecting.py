@@ -2,11 +2,21 @@
 
 import sys
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+from pydantic import TypeAdapter
 
 from probestack.cli.flags import ReadFlags, Switch
+from probestack.config.base import many
 from probestack.config.data import DataConfig, ReadOptions
 from probestack.errors import StoreError
+
+_NUMBERS = TypeAdapter[list[int]](Annotated[list[int], many])
+_Numbers = Annotated[
+    list[int] | None,
+    Parameter(converter=lambda _, tokens: _NUMBERS.validate_python([t.value for t in tokens])),
+]
 
 
 def questions(
@@ -70,8 +80,8 @@ def slice(
     /,
     *,
     out: Path,
-    layer: list[int] | None = None,
-    head: list[int] | None = None,
+    layer: _Numbers = None,
+    head: _Numbers = None,
     where: str | None = None,
     labels: str | None = None,
 ) -> None:

@@ -10,12 +10,13 @@ from probestack.cli.flags import (
     ExtractFlags,
     LabelFlags,
     ReadFlags,
+    SchedulerFlags,
     ScoreFlags,
     Switch,
     TrainFlags,
     with_new_lines,
 )
-from probestack.config.cluster import ClusterConfig, WorkerConfig
+from probestack.config.cluster import ClusterConfig, SchedulerConfig, WorkerConfig
 from probestack.config.data import ReadOptions
 from probestack.config.experiment import Cell, DatasetConfig, Experiment
 from probestack.config.extract import ExtractConfig, ModelConfig
@@ -170,7 +171,7 @@ def train(
     /,
     *other_stores: str,
     settings: TrainFlags = TrainConfig(),
-    cluster: ClusterFlags = WorkerConfig(),
+    cluster: SchedulerFlags = SchedulerConfig(),
 ) -> None:
     """Train a probe at each site of a store, without the model, and print the run's name.
 

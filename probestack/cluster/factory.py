@@ -127,14 +127,14 @@ class Cluster:
         return client, len(shape)
 
     def _start_jobs(self, demand: Demand) -> tuple[Client, int]:
-        job = self.config.slurm.job_for(demand.stage)
+        job = self.config.job_for(demand.stage)
         # A new job may wait for hours, so one with enough memory is kept.
         memory = job_memory(job, demand)
         demand.require_room(memory, "a Slurm job", "raise its 'memory'")
         if self._jobs and self._shape[0] == demand.stage:
             memory = max(memory, self._shape[1])
         if not (client := self._running((demand.stage, memory))):
-            self._jobs = self._stack.enter_context(slurm_jobs(self.config.slurm, demand))
+            self._jobs = self._stack.enter_context(slurm_jobs(self.config.slurm, job, demand))
             client = self._connect(self._jobs.cluster)
         assert self._jobs
         self._jobs.keep(n_jobs := min(demand.n_tasks, job.jobs or self.config.workers or 1))

@@ -136,13 +136,13 @@ def job_options(job: SlurmJob, memory: int) -> dict[str, Any]:
 
 
 @contextmanager
-def slurm_jobs(config: SlurmConfig, demand: Demand) -> Iterator[SlurmJobs]:
+def slurm_jobs(config: SlurmConfig, job: SlurmJob, demand: Demand) -> Iterator[SlurmJobs]:
     """None is submitted until `keep`. Workers and scheduler trust only keys made for this run."""
     if not shutil.which("sbatch"):
         raise ClusterError(
             "There is no sbatch here; run on a login node, or pass --scheduler local."
         )
-    job, logs = config.job_for(demand.stage), Path(config.logs).expanduser().absolute()
+    logs = Path(config.logs).expanduser().absolute()
     if shlex.quote(str(logs)) != str(logs):
         raise ClusterError(f"A job cannot log to {logs}; set `logs` to a path of plain characters.")
     name = f"probestack-{demand.stage}-{secrets.token_hex(4)}"

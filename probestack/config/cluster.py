@@ -99,24 +99,15 @@ class SlurmConfig(SlurmJob):
     logs: str = "slurm-logs"
     """A folder that all nodes share, for the jobs' output and their temporary TLS keys."""
 
-    def job_for(self, stage: Stage) -> SlurmJob:
-        return SlurmJob.of_layers(_DEFAULT_JOB, self, getattr(self, stage))
 
-
-class WorkerConfig(Settings):
-    """The part of `[cluster]` that is also flags."""
+class SchedulerConfig(Settings):
+    """The part of `[cluster]` that is also flags of `train`."""
 
     scheduler: Annotated[Address, AfterValidator(_check_scheduler)] | None = None
     """local (the default), slurm, or the address of a running Dask scheduler."""
 
     workers: Count = None
     """Local workers, or Slurm jobs. Locally one per GPU, or as many as cores and memory allow."""
-
-    gpus_per_worker: PositiveInt = 1
-    """For a model that is too large for one GPU: how many to spread it over."""
-
-    retries: Annotated[int, Field(ge=0, le=20)] = 3
-    """How often a shard or a stage of a flow is tried again after a passing fault."""
 
     tls_ca: str | None = None
     """For a tls:// address: the file of the certificate authority."""
@@ -140,15 +131,30 @@ class WorkerConfig(Settings):
         return self
 
 
+class WorkerConfig(SchedulerConfig):
+    """The part that is also flags of `extract`."""
+
+    gpus_per_worker: PositiveInt = 1
+    """For a model that is too large for one GPU: how many to spread it over."""
+
+    retries: Annotated[int, Field(ge=0, le=20)] = 3
+    """How often a shard or a stage of a flow is tried again after a passing fault."""
+
+
 class ClusterConfig(WorkerConfig):
     slurm: SlurmConfig = SlurmConfig()
 
     @classmethod
-    def of(cls, flags: WorkerConfig) -> Self:
+    def of(cls, flags: SchedulerConfig) -> Self:
         return cls(**flags.model_dump())
+
+    def job_for(self, stage: Stage) -> SlurmJob:
+        # One GPU a worker is the default anywhere, so it does not ask Slurm for any.
+        spread = stage == "extract" and self.gpus_per_worker > 1
+        wish = SlurmJob(gpus=self.gpus_per_worker if spread else None)
+        return SlurmJob.of_layers(_DEFAULT_JOB, wish, self.slurm, getattr(self.slurm, stage))
 
     @property
     def extraction_gpus(self) -> int:
         """The most that a worker spreads a model over."""
-        on_slurm = self.scheduler == SLURM and self.slurm.job_for("extract").gpus
-        return on_slurm or self.gpus_per_worker
+        return (self.scheduler == SLURM and self.job_for("extract").gpus) or self.gpus_per_worker

@@ -35,7 +35,7 @@ class DecodingConfig(Settings):
     strength: Annotated[float | None, Field(allow_inf_nan=False)] = None
     """The alpha of iti, cad and opera. By default 15, 1 and 1."""
 
-    probes: Address | None = None
+    probe_store: Address | None = None
     """For iti: a store of the same model, with a probe run that has attention at last."""
 
     probe_run: str | None = None

@@ -20,7 +20,7 @@ from probestack.errors import ConfigError
 
 S = TypeVar("S", bound=Settings)
 
-_GUIDES = "probes", "detector"
+_GUIDES = "probe_store", "detector"
 
 
 class DatasetConfig(LabelConfig, ExtractConfig, DataConfig):

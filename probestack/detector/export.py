@@ -4,9 +4,9 @@ from pathlib import Path
 
 from probestack.detector.folder import Contents, Description
 from probestack.errors import ConfigError, listed
-from probestack.evaluate.evaluation import Study
 from probestack.evaluate.measures import compare_methods
 from probestack.evaluate.methods import main_method
+from probestack.evaluate.study import Study
 from probestack.evaluate.verdict import verdict
 from probestack.extract.uncertainty.registry import SCORES
 from probestack.progress import note

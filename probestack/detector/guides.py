@@ -20,8 +20,8 @@ from probestack.train.steering import head_shifts
 
 def guide_for(cell: Cell) -> Guide | None:
     settings = decoder_settings(cell.extract)
-    if "probes" in settings:
-        snapshot = Snapshot.open(settings["probes"])
+    if "probe_store" in settings:
+        snapshot = Snapshot.open(settings["probe_store"])
         name = settings["probe_run"] or _run_in_use(snapshot, cell.out)
         return _steering(snapshot, current_run(snapshot, name), settings["heads"])
     return _rating(settings["detector"]) if "detector" in settings else None

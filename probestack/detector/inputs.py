@@ -1,10 +1,12 @@
 """A caller's questions and answers, as the rows that prompts are made from."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import polars as pl
 
 from probestack.errors import DataError
+from probestack.extract.questions.cells import tidied
 
 Texts = str | Iterable[str]
 Contexts = str | Iterable[str | None] | None
@@ -13,7 +15,7 @@ Contexts = str | Iterable[str | None] | None
 def as_rows(
     questions: Texts, contexts: Contexts, responses: Texts | None, need_questions: bool
 ) -> pl.DataFrame:
-    """Trimmed, as a question file's are. One context serves all the questions."""
+    """Tidied, as a question file's are. One context serves all the questions."""
     asked = _column("question", questions)
     if need_questions and (blank := (asked == "").arg_true()).len():
         raise DataError(f"Question {blank[0] + 1} is empty.")
@@ -34,12 +36,13 @@ def as_rows(
     return pl.DataFrame([asked, *columns]).with_row_index("id", offset=1)
 
 
-def _column(name: str, texts: object, optional: bool = False) -> pl.Series:
-    items = list(texts) if isinstance(texts, Iterable) and not isinstance(texts, str) else [texts]
+def _column(name: str, texts: Any, optional: bool = False) -> pl.Series:
+    is_many = isinstance(texts, Iterable) and not isinstance(texts, str)
+    items: list[Any] = list(texts) if is_many else [texts]
     for number, item in enumerate(items, 1):
         if not (isinstance(item, str) or (optional and item is None)):
             raise DataError(f"Expected {name} {number} as text, not {item!r:.60}.")
     try:
-        return pl.Series(name, items, pl.String).str.strip_chars()
+        return pl.Series(name, [text and tidied(text) for text in items], pl.String)
     except UnicodeEncodeError as error:
         raise DataError(f"The {name} {error.object!r:.60} is not valid Unicode.") from None

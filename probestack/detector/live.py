@@ -191,9 +191,5 @@ def _find_model(
     source = find_model(
         ModelConfig.parse({"name": str(given or trained.name), "dtype": dtype}), trained
     )
-    if source.revision != trained.revision:
-        raise ModelError(
-            f"The detector was trained on {trained.name} at {trained.revision[:19]}, and "
-            f"{source.path} is at {source.revision[:19]}; it fits only the same model."
-        )
+    trained.require_same(location, source.path, source.revision)
     return source

@@ -2,82 +2,29 @@
 
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 
 import polars as pl
 
-from probestack.errors import ProbestackWarning, listed
+from probestack.errors import ProbestackWarning
 from probestack.evaluate.breakdown import break_down
 from probestack.evaluate.companions import spread_over
 from probestack.evaluate.costs import costs
-from probestack.evaluate.evidence import Evidence, run_values
 from probestack.evaluate.measures import compare_methods, count_verdicts, measure_probes
-from probestack.evaluate.methods import BEST, choose_rules, main_method
-from probestack.evaluate.trials import Trial, own_trial, transfer_trial
+from probestack.evaluate.methods import BEST, main_method
+from probestack.evaluate.study import Study
+from probestack.evaluate.trials import Trial
 from probestack.evaluate.verdict import verdict
 from probestack.extract.uncertainty.labels import ENTROPY_LABELLER
 from probestack.extract.uncertainty.registry import SCORES
 from probestack.store import schema
 from probestack.store.reader import StoreLike, current_run, snapshot_of, warn_if_unfinished
-from probestack.store.runs import ProbeRun, main_runs
-from probestack.store.snapshot import Snapshot
+from probestack.store.runs import main_runs
 from probestack.train.rules import Rule
 from probestack.train.sites import AFTER_TOKENS
 
 _ARRAY = ["kind", "component", "position"]
 _AFTER_TOKENS = pl.col("position").str.starts_with(AFTER_TOKENS)
-
-
-@dataclass(frozen=True)
-class Study:
-    """What an evaluation is made from."""
-
-    snapshot: Snapshot
-    run: ProbeRun
-    evidence: Evidence
-    rules: dict[str, Rule]
-    trial: Trial
-
-    @classmethod
-    def of(
-        cls,
-        snapshot: Snapshot,
-        run: ProbeRun,
-        labels: str | None = None,
-        on: Snapshot | None = None,
-    ) -> "Study":
-        values = run_values(snapshot, run)
-        if on is None:
-            trial = own_trial(snapshot, run, values, labels)
-        else:
-            trial = transfer_trial(snapshot, run, on, labels)
-        evidence = Evidence.of(snapshot, run, values)
-        rules = choose_rules(evidence, run.kinds)
-        usable = {n: rule for n, rule in rules.items() if trial.values.keys() >= set(rule.inputs)}
-        study = cls(snapshot, run, evidence, usable, trial)
-        for message in study._omissions([name for name in rules if name not in usable]):
-            warnings.warn(message, ProbestackWarning, stacklevel=3)
-        return study
-
-    def _omissions(self, lost: list[str]) -> Iterator[str]:
-        if unscored := [n for n in SCORES if n in self.evidence.values and n not in self.rules]:
-            yield (
-                f"Left out {listed(unscored)}, for lack of scores on some test rows or on "
-                "validation rows of both classes; `probestack score` adds them."
-            )
-        if n_lacking := len(set(self.evidence.probes["name"]).difference(self.trial.values)):
-            lost = [name for name in lost if name not in SCORES]
-            yield (
-                f"Left out {n_lacking:,} probes{f', and so {listed(lost)}' if lost else ''}: "
-                f"{self.trial.snapshot.files.location} lacks their sites, or they are scikit-learn "
-                "estimators, whose weights are not saved."
-            )
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether the run is tested on its own rows and labels."""
-        return self.trial.snapshot is self.snapshot and self.trial.label_set == self.run.spec.labels
 
 
 class Evaluation:

@@ -14,6 +14,8 @@ def decoder_settings(config: DecodingConfig) -> dict[str, Any]:
     given = config.model_dump(include=set(DecodingConfig.model_fields), exclude_none=True)
     given.pop("decoder", None)
     if given.get("samples") == 0:
+        if takes.get("samples"):
+            raise ConfigError(f"The decoder '{name}' chooses among samples; give at least one.")
         # So that a data set can turn off what the experiment turns on.
         given = {key: value for key, value in given.items() if key not in SAMPLING}
     for key in sorted(given.keys() - takes.keys()):

@@ -106,7 +106,7 @@ def _most_trusted(
 DECODERS = {
     "greedy": DecoderKind(_greedy, SAMPLING),
     "iti": DecoderKind(
-        _iti, {"strength": 15.0, "heads": 48, "probes": REQUIRED, "probe_run": None}
+        _iti, {"strength": 15.0, "heads": 48, "probe_store": REQUIRED, "probe_run": None}
     ),
     "dola": DecoderKind(
         _dola,

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 import polars as pl
 
-from probestack.errors import ModelError
 from probestack.extract.engine.answers import Answer
 from probestack.store.manifest import CaptureRecipe, Recipe
 
@@ -38,12 +37,7 @@ class Guide:
 
     def notes_for(self, recipe: Recipe, rows: pl.DataFrame) -> tuple[str, ...]:
         """What a plan should say of these probes. Those of another model are refused."""
-        ours, theirs = self.recipe.model, recipe.model
-        if ours.revision != theirs.revision:
-            raise ModelError(
-                f"The probes of {self.origin} are of {ours.name} at {ours.revision[:19]}, and "
-                f"{theirs.name} is at {theirs.revision[:19]}; they fit only the same model."
-            )
+        self.recipe.model.require_same(self.origin, recipe.model.name, recipe.model.revision)
         notes = [f"The decoder has the probes of {self.origin}."]
         if self.recipe.prompt != recipe.prompt:
             notes.append("Caution: they were trained under another prompt.")

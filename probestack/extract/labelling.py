@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import polars as pl
 
 from probestack.config.label import LabelConfig
-from probestack.errors import StoreError, listed
+from probestack.errors import ConfigError, StoreError, listed
 from probestack.extract.labellers.base import Answer, Prepared
 from probestack.extract.labellers.registry import UserLabeller, apply_labeller, prepare_labeller
 from probestack.extract.uncertainty.labels import ENTROPY_LABELLER, entropy_verdicts
@@ -15,7 +15,7 @@ from probestack.store import schema
 from probestack.store.commits import check_name
 from probestack.store.derived import read_derived, saving_derived
 from probestack.store.labels import LabelSet, find_label_set, write_label_set
-from probestack.store.reader import StoreLike, snapshot_of, warn_if_unfinished
+from probestack.store.reader import StoreLike, location_of, warn_if_unfinished
 from probestack.store.records import digest_of
 from probestack.store.snapshot import Snapshot
 
@@ -44,7 +44,7 @@ def label_store(
         The label set's name.
     """
     # Afresh, so that rows added since `store` was opened are labelled too.
-    snapshot = Snapshot.open(snapshot_of(store).files.location)
+    snapshot = Snapshot.open(location_of(store))
     warn_if_unfinished(snapshot)
     helper = LabelConfig.parse({"labeller_model": model, "labeller_endpoint": endpoint})
     return apply_to_store(snapshot, labeller, name, helper).name
@@ -58,8 +58,11 @@ def apply_to_store(
         identity, table = entropy_verdicts(snapshot, helper)
         name = name_for(snapshot, name, ENTROPY_LABELLER, identity)
         return commit_labels(snapshot, name, identity, table, schema.ANSWER_KEY)
-    title = labeller if isinstance(labeller, str) else getattr(labeller, "__name__", "function")
     prepared = prepare_labeller(labeller, helper)
+    title = labeller if isinstance(labeller, str) else getattr(labeller, "__name__", "<function>")
+    if name is None and title.startswith("<"):
+        # Or the next such function would replace this one's verdicts.
+        raise ConfigError("This function has no name of its own; give the label set a `name`.")
     identity = {"name": title, **prepared.identity}
     name = name_for(snapshot, name, title, identity)
     saved_as = f"verdicts-{digest_of(identity)}"

@@ -12,7 +12,11 @@ from probestack.errors import ModelError, first_line
 from probestack.store.manifest import ModelFacts, ModelRecipe
 from probestack.store.records import sha256
 
-_SETTINGS = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
+# Not every JSON file: results that are saved beside a model do not make it another.
+_SETTINGS = [
+    *("*config.json", "*.index.json", "chat_template.json", "*.jinja"),
+    *("tokenizer*.json", "*_tokens*.json", "tekken.json", "vocab.*", "merges.txt", "*.model"),
+]
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _HASHED = "sha256:"
 

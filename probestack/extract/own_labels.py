@@ -12,6 +12,7 @@ from probestack.extract.questions.presets import preset_labeller
 from probestack.extract.tasks import TASKS
 from probestack.extract.uncertainty.labels import ENTROPY_LABELLER
 from probestack.extract.verdicts import store_verdicts
+from probestack.progress import note
 from probestack.store.labels import LabelSet, find_label_set
 from probestack.store.manifest import Recipe
 from probestack.store.snapshot import Snapshot
@@ -39,6 +40,13 @@ def label_extraction(
     snapshot: Snapshot, name: str, data: DatasetConfig, rows: pl.DataFrame
 ) -> LabelSet:
     """Bring one of `extraction_label_sets` up to date. `rows` are the input's."""
+    earlier = find_label_set(snapshot.files, name)
+    if earlier and earlier.labeller["name"] != name:
+        note(
+            f"The label set '{name}' was replaced by other verdicts, so it is kept as it is; "
+            "new rows have none there."
+        )
+        return earlier
     if name != GIVEN:
         return apply_to_store(
             snapshot, name, name, data if name == data.labeller else LabelConfig()
@@ -46,7 +54,7 @@ def label_extraction(
     # The verdict of a row that has been edited is about another answer than the stored one.
     unedited = rows.join(snapshot.samples.select(INPUT_KEY).collect(), INPUT_KEY, "semi")
     verdicts = unedited.select("id", "hallucinated")
-    if earlier := find_label_set(snapshot.files, GIVEN):
+    if earlier:
         # A row that was edited or removed stays in the store, and so must its verdict.
         verdicts = pl.concat([verdicts, earlier.table.select(verdicts.columns)])
     return store_verdicts(snapshot, verdicts.unique("id", keep="first"), GIVEN)

@@ -6,13 +6,35 @@ import polars as pl
 
 from probestack.errors import DataError, listed
 from probestack.extract.labelling import commit_labels, name_for
-from probestack.extract.questions.table import read_verdicts
+from probestack.extract.questions.cells import as_boolean, as_text
+from probestack.extract.questions.grid import Header
+from probestack.extract.questions.table import read_table, refuse_repeated_ids
 from probestack.progress import note
 from probestack.store import schema
 from probestack.store.labels import LabelSet
 from probestack.store.snapshot import Snapshot
 
 _GIVEN = {"name": "given"}
+
+
+def read_verdicts(path: str | Path, *, encoding: str | None = None) -> pl.DataFrame:
+    """Read the columns `id` (unique text) and `hallucinated` (null where the cell is empty)."""
+    header = Header(needed=frozenset({"id", "hallucinated"}))
+    table = read_table(Path(path), header, encoding=encoding)
+    id_column, verdict_column = table.find("id"), table.find("hallucinated")
+    if id_column is None or verdict_column is None:
+        raise DataError(
+            f"{table.name}: expected the columns id and hallucinated but found "
+            f"{listed(table.columns)}; rename them."
+        )
+    ids = table.convert(id_column, as_text)
+    if None in ids:
+        raise DataError(f"{table.place(ids.index(None))}: the id is empty; fill it in.")
+    refuse_repeated_ids(table, ids, "keep one verdict for each id")
+    return pl.DataFrame(
+        {"id": ids, "hallucinated": table.convert(verdict_column, as_boolean)},
+        schema={"id": pl.String, "hallucinated": pl.Boolean},
+    )
 
 
 def import_verdicts(

@@ -63,7 +63,7 @@ def plan_cells(cells: Sequence[Cell], config: ClusterConfig) -> list[ExtractionP
     def default_dtype() -> str:
         if config.scheduler == SLURM:
             # Asking would mean waiting in the queue.
-            return "bfloat16" if config.slurm.job_for("extract").gpus else "float32"
+            return "bfloat16" if config.job_for("extract").gpus else "float32"
         if config.address is None:
             return native_dtype_here()
         with Cluster(config) as cluster, cluster.workers(Demand("extract", 1, 1)) as workers:

@@ -26,7 +26,7 @@ def preview(
     """Describe each store, then refuse the run if the disk cannot hold them all."""
     needed = 0
     for plan in plans:
-        blocks = plan_blocks(plan.manifest, train or TrainConfig()) if plan.is_trained_on else ()
+        blocks = plan_blocks(plan.manifest, train) if train and plan.is_trained_on else ()
         disk = plan.n_lacking * plan.sizing.row_bytes
         if train and plan.n_lacking:
             disk += run_bytes(plan.manifest, blocks, len(plan.rows))
@@ -58,7 +58,8 @@ def _check_training(plan: ExtractionPlan, train: TrainConfig) -> None:
 
 
 def _check_condition(plan: ExtractionPlan, where: str | None) -> None:
-    columns = {**schema.SAMPLES, **schema.LABELS, "input": plan.rows.schema["input"]}
+    verdicts = {name: schema.LABELS[name] for name in schema.JOINED_VERDICT}
+    columns = {**schema.SAMPLES, **verdicts, "input": plan.rows.schema["input"]}
     matching_rows(pl.LazyFrame(schema=columns), where)
 
 
@@ -75,8 +76,9 @@ def _describe(plan: ExtractionPlan, disk: int, n_probes: int) -> str:
         if plan.n_lacking
         else "nothing: the store has every row, so the model is not loaded",
         "labels": ", ".join(plan.label_sets),
-        "probes": f"{n_probes:,}",
     }
+    if n_probes:
+        facts["probes"] = f"{n_probes:,}"
     if plan.n_lacking:
         facts["disk"] = f"about {size_text(disk)}"
         facts["memory"] = f"about {size_text(plan.sizing.worker_bytes)} a worker"

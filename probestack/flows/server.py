@@ -19,21 +19,21 @@ def quiet_prefect() -> None:
 
 
 @contextmanager
-def prefect_server() -> Iterator[str]:
-    """Yields the API's address at once, so that planning can go on while a server starts."""
+def prefect_server() -> Iterator[None]:
+    """Yields at once, so that planning can go on while a server starts."""
     quiet_prefect()
     from prefect import settings
     from prefect.events.worker import EventsWorker
 
-    if url := settings.get_current_settings().api.url:
-        yield url
+    if settings.get_current_settings().api.url:
+        yield
         return
     with (
         _private_server() as url,
         settings.temporary_settings({"api.url": url, "logging.to_api.enabled": False}),
     ):
         try:
-            yield url
+            yield
         finally:
             EventsWorker.drain_all(timeout=5)
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from probestack.errors import StoreError
+from probestack.errors import ModelError, StoreError
 from probestack.store.commits import unwritable
 from probestack.store.files import TEMPORARY_SUFFIX, Files
 from probestack.store.records import Fields, Record, digest_of
@@ -19,6 +19,14 @@ class ModelRecipe(Fields):
     revision: str
     """A hub commit, or `sha256:` and the hash of a folder's weights, tokenizer and settings."""
     dtype: str
+
+    def require_same(self, probes_of: str, used_with: str, revision: str) -> None:
+        """Refuse to use this model's probes with another."""
+        if revision != self.revision:
+            raise ModelError(
+                f"The probes of {probes_of} are for {self.name} at {self.revision[:19]}, and "
+                f"{used_with} is at {revision[:19]}; they fit only the same model."
+            )
 
 
 class Example(Fields):

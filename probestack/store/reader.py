@@ -45,6 +45,8 @@ class Store:
     """
 
     def __init__(self, snapshot: Snapshot) -> None:
+        if not isinstance(snapshot, Snapshot):
+            raise StoreError("A store is opened with `probestack.open_store(location)`.")
         self._snapshot = snapshot
 
     def __repr__(self) -> str:
@@ -131,6 +133,10 @@ StoreLike = Store | str | PathLike[str]
 
 def snapshot_of(store: StoreLike) -> Snapshot:
     return store._snapshot if isinstance(store, Store) else Snapshot.open(store)
+
+
+def location_of(store: StoreLike) -> str | PathLike[str]:
+    return store._snapshot.files.location if isinstance(store, Store) else store
 
 
 def snapshots_of(stores: StoreLike | Sequence[StoreLike]) -> list[Snapshot]:

@@ -36,6 +36,8 @@ VERDICT = pl.Schema(
         "raw": pl.String(),
     }
 )
+JOINED_VERDICT = "hallucinated", "abstained"
+"""The columns that a label set adds to the samples."""
 LABELS = pl.Schema({**{name: SAMPLES[name] for name in ANSWER_KEY}, **VERDICT})
 
 SCORES = pl.Schema(

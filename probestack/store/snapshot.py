@@ -94,7 +94,7 @@ class Snapshot:
             found = read_label_set(self.files, labels)
         verdicts = found.table if found else pl.DataFrame(schema=schema.LABELS)
         return self.samples.join(
-            verdicts.lazy().select(*schema.ANSWER_KEY, "hallucinated", "abstained"),
+            verdicts.lazy().select(*schema.ANSWER_KEY, *schema.JOINED_VERDICT),
             on=schema.ANSWER_KEY,
             how="left",
             maintain_order="left",
@@ -105,13 +105,10 @@ class Snapshot:
         return name if name in label_set_names(self.files) else self.manifest.default_labels
 
     def require_model_of(self, other: "Snapshot") -> None:
-        ours, theirs = self.manifest.recipe.model, other.manifest.recipe.model
-        if ours.revision != theirs.revision:
-            raise StoreError(
-                f"The store {self.files.location} is of another model ({ours.name} at "
-                f"{ours.revision[:19]}) than {other.files.location} ({theirs.name} at "
-                f"{theirs.revision[:19]}), and a probe fits only the model that it was trained on."
-            )
+        ours = self.manifest.recipe.model
+        other.manifest.recipe.model.require_same(
+            other.files.location, self.files.location, ours.revision
+        )
 
     def source_digest(self, labels: str) -> str:
         """Changes when an answer or its label does."""

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 import polars as pl
 
@@ -11,6 +12,9 @@ from probestack.store.labels import label_set_names, read_label_set
 from probestack.store.runs import ProbeRun, main_runs
 from probestack.store.scores import read_scores
 from probestack.store.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    import duckdb
 
 TABLES = ("samples", "labels", "scores", "probes", "predictions")
 
@@ -88,11 +92,19 @@ def _by_run(
     return _stacked("run", columns, {run.name: table(run) for run in main_runs(snapshot.files)})
 
 
+def connect_offline() -> "duckdb.DuckDBPyConnection":
+    """It downloads no extension, and sees no variable of ours as a table."""
+    import duckdb
+
+    return duckdb.connect(
+        config={"autoinstall_known_extensions": False, "python_enable_replacements": False}
+    )
+
+
 def query_tables(query: str, tables: Mapping[str, pl.LazyFrame], setup: str = "") -> pl.DataFrame:
     import duckdb
 
-    offline = {"autoinstall_known_extensions": False, "python_enable_replacements": False}
-    with duckdb.connect(config={**offline}) as connection:
+    with connect_offline() as connection:
         for name, table in tables.items():
             connection.register(name, table)
         try:

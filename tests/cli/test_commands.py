@@ -116,7 +116,7 @@ def test_every_column_of_samples_prints(cli, trained_store, form, limit):
 
 @pytest.mark.parametrize("position", ["last", "tokens"])
 def test_a_slice_is_saved(cli, trained_store, tmp_path, position):
-    chosen = "attention", position, "--layer", 1, "--head", 0, 2, "--where", "split = 'test'"
+    chosen = "attention", position, "--layer", 1, "--head", "0,2", "--where", "split = 'test'"
     store = open_store(trained_store)
     expected = store.activations("attention", position, 1, [0, 2], "split = 'test'")
     cli("slice", trained_store, *chosen, "--out", tmp_path / "x.npy")

@@ -30,9 +30,14 @@ SETTINGS = {
 
 
 def script_for(stage):
-    job = ClusterConfig(slurm=SETTINGS).slurm.job_for(stage)
+    job = ClusterConfig(slurm=SETTINGS).job_for(stage)
     options = job_options(job, job_memory(job, Demand(stage, 1, 3 * 2**30)))
     return jobqueue().SLURMJob("tls://host:1", **options).job_script()
+
+
+def test_a_model_that_is_spread_asks_for_its_gpus():
+    config = ClusterConfig(scheduler="slurm", gpus_per_worker=4)
+    assert (config.job_for("extract").gpus, config.job_for("train").gpus) == (4, 0)
 
 
 def test_each_stage_asks_for_its_own_resources():

@@ -161,7 +161,7 @@ def test_a_model_folder_may_move_but_not_change(made, tmp_path, tiny_model):
     with pytest.raises(ProbestackError, match="is not where it was"):
         Detector.load(moved)
     assert Detector.load(moved, model=tiny_model).ask("Why?").equals(made.detector.ask("Why?"))
-    with pytest.raises(ProbestackError, match="it fits only the same model"):
+    with pytest.raises(ProbestackError, match="fit only the same model"):
         Detector.load(moved, model=save_tiny_model(tmp_path / "model", seed=1))
 
 
@@ -198,6 +198,11 @@ def test_only_an_interrupted_export_is_written_over(made, tmp_path):
 def test_a_shared_context_gives_what_each_question_gets_alone(made):
     together = made.detector.score(["Why?", "How?"], ["a", "b"], "Because.")
     assert together[1] == pytest.approx(made.detector.score("How?", "b", "Because.")[0], abs=1e-3)
+
+
+def test_text_is_read_as_a_files_is(made):
+    typed = made.detector.score(["Caf\u00e9 or\ntea?", " Cafe\u0301\u00a0or\r\ntea?"], ["a", "a"])
+    assert typed[0] == pytest.approx(typed[1], abs=1e-5)
 
 
 def test_the_commands_import_neither_prefect_nor_dask(made, tmp_path):

@@ -12,7 +12,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from probestack import ProbestackWarning, open_store
-from probestack.errors import ConfigError, DataError, StoreError
+from probestack.errors import ConfigError, DataError, ModelError, StoreError
 from probestack.evaluate import evaluate_probes
 from probestack.train import train_probes
 from tests.support.stores import extract_here, labelled_questions, relabel, saved_scores
@@ -67,9 +67,9 @@ def test_a_store_with_only_trained_questions_is_explained(trained_store, tiny_mo
 def test_a_store_of_another_model_is_refused(trained_store, tmp_path):
     twin = save_tiny_model(tmp_path / "tiny-llama", seed=1)
     extract_here(twin, labelled_questions(20), tmp_path / "store")
-    with pytest.raises(StoreError, match="is of another model"):
+    with pytest.raises(ModelError, match="fit only the same model"):
         evaluate_probes(trained_store, on=tmp_path / "store")
-    with pytest.raises(StoreError, match="is of another model"):
+    with pytest.raises(ModelError, match="fit only the same model"):
         train_probes([trained_store, tmp_path / "store"])
 
 

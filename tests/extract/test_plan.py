@@ -3,7 +3,7 @@
 import polars as pl
 import pytest
 
-from probestack import ProbestackWarning, open_store
+from probestack import ProbestackWarning, label_store, open_store
 from probestack.config.label import LabelConfig
 from probestack.errors import ConfigError, DataError, StoreError
 from probestack.extract.labelling import apply_to_store
@@ -18,6 +18,7 @@ from tests.support.stores import (
     labelled_questions,
     make_cell,
     questions,
+    relabel,
 )
 
 
@@ -151,6 +152,18 @@ def test_a_given_verdict_follows_a_correction_but_not_an_edited_answer(tiny_mode
     extract_here(tiny_model, flipped, tmp_path)
     unchanged = open_store(tmp_path).samples()["hallucinated"] == rows["wrong"]
     assert unchanged.to_list() == [False, False, True]
+
+
+def test_corrected_labels_outlive_a_second_extraction(tiny_model, tmp_path):
+    extract_here(tiny_model, questions(20), tmp_path)
+    relabel(tmp_path, "match", lambda samples: samples.with_columns(hallucinated=False))
+    extract_here(tiny_model, questions(20), tmp_path)
+    assert set(open_store(tmp_path).samples(labels="match")["hallucinated"]) == {False}
+
+
+def test_a_function_without_a_name_needs_one_for_its_labels(store_copy):
+    with pytest.raises(ConfigError, match="give the label set a `name`"):
+        label_store(store_copy, lambda question, response, references: True)
 
 
 def test_a_crash_while_replanning_leaves_the_store_unfinished(tiny_model, tmp_path, monkeypatch):

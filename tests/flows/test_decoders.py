@@ -65,7 +65,7 @@ def greedy(run):
 
 @pytest.fixture(scope="module")
 def decoded(run, greedy):
-    steering = {"decoder": "iti", "probes": greedy.store, "probe_run": greedy.run, "heads": 3}
+    steering = {"decoder": "iti", "probe_store": greedy.store, "probe_run": greedy.run, "heads": 3}
     decoders = {
         "iti": steering | {"strength": 4},
         "iti-0": steering | {"strength": 0},
@@ -245,7 +245,7 @@ def test_the_report_compares_the_stores_and_plots_the_costs(decoded, greedy, run
 
 
 def test_probes_of_another_model_or_of_these_test_rows(greedy, rows, tiny_model, tmp_path):
-    steering = {"decoder": "iti", "probes": greedy.store, "probe_run": greedy.run, **PROMPT}
+    steering = {"decoder": "iti", "probe_store": greedy.store, "probe_run": greedy.run, **PROMPT}
     other = save_tiny_model(tmp_path / "other", seed=1)
     with pytest.raises(ProbestackError, match="fit only the same model"):
         extract_here(other, rows, tmp_path / "store", heads=3, **steering)
@@ -273,7 +273,12 @@ def test_a_steered_store_keeps_its_probes_and_only_its_like_are_compared(
 ):
     source, sites = tmp_path / "source", {"components": "attention", "scheduler": scheduler}
     extract_here(tiny_model, rows, source, **PROMPT)
-    steering = PROMPT | {"decoder": "iti", "probes": str(source), "heads": 2, "max_new_tokens": 2}
+    steering = PROMPT | {
+        "decoder": "iti",
+        "probe_store": str(source),
+        "heads": 2,
+        "max_new_tokens": 2,
+    }
     for name, n_rows in ("first", 20), ("second", 40):
         train_probes(source, name=name, seed=n_rows, **sites)
         plan = extract_here(tiny_model, rows[:n_rows], tmp_path / "steered", **steering)

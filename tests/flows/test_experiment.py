@@ -110,7 +110,12 @@ def test_a_verdict_outlives_its_rows_removal_from_the_input(experiment, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("train", "message"), [({"labels": "rogue1"}, "no label set"), ({"where": "topc = 1"}, "topc")]
+    ("train", "message"),
+    [
+        ({"labels": "rogue1"}, "no label set"),
+        ({"where": "topc = 1"}, "topc"),
+        ({"where": "score > 0"}, "score"),
+    ],
 )
 def test_a_mistake_in_the_training_settings_is_found_by_a_dry_run(experiment, train, message):
     with pytest.raises(ProbestackError, match=message):

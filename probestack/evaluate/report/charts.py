@@ -8,9 +8,9 @@ import numpy as np
 import polars as pl
 
 from probestack import metrics
-from probestack.evaluate.evaluation import Study
 from probestack.evaluate.measures import REFERENCE
 from probestack.evaluate.methods import main_method
+from probestack.evaluate.study import Study
 from probestack.train.sites import AFTER_TOKENS, FUSED_EARLY
 
 _DATA = alt.NamedData("rows")

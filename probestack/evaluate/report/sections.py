@@ -5,7 +5,7 @@ from typing import Any
 
 import polars as pl
 
-from probestack.evaluate.evaluation import Evaluation, Study, study_of
+from probestack.evaluate.evaluation import Evaluation, study_of
 from probestack.evaluate.methods import main_method
 from probestack.evaluate.report.charts import (
     Chart,
@@ -15,6 +15,7 @@ from probestack.evaluate.report.charts import (
     token_chart,
 )
 from probestack.evaluate.report.comparisons import label_agreement
+from probestack.evaluate.study import Study
 from probestack.evaluate.table import Table
 from probestack.evaluate.tables import tables_of
 from probestack.formats import as_csv

@@ -31,17 +31,21 @@ def shown(cell: Any) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
+def tidied(text: str) -> str:
+    """Text that looks the same must give the same tokens, matches and ids."""
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", text).replace("\xa0", " ").replace("\ufeff", "")
+    return text.strip()
+
+
 def as_text(cell: Any) -> str | None:
     """A single value as a person would write it; None if the cell is empty."""
     if isinstance(cell, str):
         if len(cell) > MAX_CELL_CHARACTERS:
             raise CellError(TOO_LONG)
-        if "\r" in cell:
-            cell = cell.replace("\r\n", "\n").replace("\r", "\n")
-        if not cell.isascii():
-            # Text that looks the same must give the same tokens, matches and ids.
-            cell = unicodedata.normalize("NFC", cell).replace("\xa0", " ").replace("\ufeff", "")
-        return cell.strip() or None
+        return tidied(cell) or None
     match cell:
         case None:
             return None

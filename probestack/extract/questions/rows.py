@@ -14,6 +14,7 @@ from probestack.extract.questions.cells import CellError, as_boolean, as_passage
 from probestack.extract.questions.columns import Roles, choose_columns
 from probestack.extract.questions.references import as_references
 from probestack.extract.questions.table import refuse_repeated_ids
+from probestack.store.sql import connect_offline
 
 INPUT_PREFIX = "input."
 SPLIT_NAMES = {
@@ -36,7 +37,8 @@ def question_rows(table: Table, options: ReadOptions) -> tuple[pl.DataFrame, tup
     try:
         if options.where:
             table = _matching(table, options.where)
-        table = _without_empty(table, roles)
+        for role in ("response", "question"):
+            table = _without_empty(table, roles, role)
         rows = _read_roles(table, roles, options)
         others = _plain_columns(table, without=list(roles.values()))
     except UnicodeEncodeError as error:
@@ -96,7 +98,7 @@ def _matching(table: Table, condition: str) -> Table:
 
     columns = _plain_columns(table)
     try:
-        with duckdb.connect() as database:
+        with connect_offline() as database:
             met = database.from_arrow(columns.to_arrow()).select(f"({condition}) IS TRUE").pl()
     except duckdb.Error as error:
         reason = str(error).partition("\n")[0].rstrip(".!")
@@ -110,12 +112,15 @@ def _matching(table: Table, condition: str) -> Table:
     return kept.noting(f"{len(kept):,} of {len(table):,} rows meet the condition")
 
 
-def _without_empty(table: Table, roles: Roles) -> Table:
+def _without_empty(table: Table, roles: Roles, role: str) -> Table:
     """Skip the rows that give the model nothing to read."""
-    role = "response" if "response" in roles else "question"
+    if role not in roles:
+        return table
     texts = table.convert(roles[role], as_text)
     empty = [row for row, text in enumerate(texts) if text is None]
     if len(empty) == len(table):
+        if role == "question" and "response" in roles:
+            return table  # They are statements.
         raise DataError(
             f"{table.name}: the column '{roles[role]}' is empty; fill it, or name another with "
             f"--{role}-column."

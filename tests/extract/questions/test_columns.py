@@ -153,3 +153,8 @@ def test_what_cannot_be_guessed_or_read_is_refused(save, read, row, options, mes
 def test_without_a_question_the_columns_found_are_listed(write, read):
     with pytest.raises(DataError, match="found Frage, Antwort; name it with --question-column"):
         read(write("a.csv", "Frage;Antwort\nWer, wann?;Zoë\n"))
+
+
+def test_a_given_answer_without_its_question_is_skipped(write, read):
+    questions = read(write("a.csv", "question,answer,response\nA?,x,x\n,y,y\nC?,z,\n"))
+    assert questions.rows["question"].to_list() == ["A?"]
