@@ -3,7 +3,8 @@
     python benchmarks/extraction.py QUESTIONS
 
 No side is timed loading the model. probestack is timed writing its store; the peers keep their
-arrays in memory. A peer that takes one prompt at a time is given every eighth.
+arrays in memory. `hooks` is timed at each batch size, and the other batched peers at its best. The
+peer that takes one prompt at a time is given every eighth.
 """
 
 import argparse
@@ -26,6 +27,7 @@ from probestack.config.experiment import Cell, DatasetConfig
 from probestack.config.extract import ExtractConfig, ModelConfig
 from probestack.extract import worker
 from probestack.extract.engine.loading import best_device
+from probestack.extract.engine.packing import pack
 from probestack.extract.plan import ExtractionPlan, plan_extraction
 from probestack.store.manifest import Recipe
 
@@ -65,13 +67,12 @@ def job_like(recipe: Recipe) -> peers.Job:
 
 def matmul_seconds(job: peers.Job, store: probestack.Store) -> float:
     """The least that the linear layers could take, at the speed of one large product. A shared
-    prefix is read once, and logits are made only for the answer and its end."""
+    beginning is read once, and logits are made only for the answer and its end."""
     square = torch.randn(2048, 2048, dtype=job.model.dtype, device=job.model.device)
     weights_a_second = 2048**3 / median_seconds(lambda: (square @ square)[0, 0].item())
     prompts, answers = (store.samples()[name].to_list() for name in ("prompt_ids", "response_ids"))
-    n_shared = next(n for n, at in enumerate(zip(*prompts, strict=False)) if len(set(at)) > 1)
     n_answered = sum(map(len, answers))
-    n_read = sum(map(len, prompts)) - n_shared * (len(prompts) - 1) + n_answered
+    n_read = len(pack([], [], sorted(prompts)).ids) + n_answered
     in_blocks = sum(w.numel() for w in job.model.model.layers.parameters() if w.ndim == 2)
     in_head = job.model.lm_head.weight.numel()
     return (n_read * in_blocks + (n_answered + len(answers)) * in_head) / weights_a_second
@@ -101,11 +102,14 @@ def compare(plan: ExtractionPlan, names: list[str], batch_sizes: list[int]) -> N
         f"{matmul_seconds(job, store) / seconds:.0%} of the matmul ceiling",
         flush=True,
     )
-    for name in names:
+    for name in sorted(names, key=list(PEERS).index):
+        rates = {}
         for size in [1] if name == "two-passes" else batch_sizes:
-            theirs, agreement = time_peer(name, size, job, store)
-            ratio = f"probestack is {ours / theirs:.1f}x"
-            print(f"  {name}, batch {size}: {theirs:.2f} rows/s; {ratio}; {agreement}", flush=True)
+            rates[size], agreement = time_peer(name, size, job, store)
+            figures = f"{rates[size]:.2f} rows/s; probestack is {ours / rates[size]:.1f}x"
+            print(f"  {name}, batch {size}: {figures}; {agreement}", flush=True)
+        if name == "hooks":
+            batch_sizes = [max(rates, key=rates.__getitem__)]
 
 
 def main() -> None:
@@ -114,7 +118,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--rows", type=int, default=512)
     parser.add_argument("--shots", type=int)
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[16, 32, 64, 128])
     given = parser.parse_args()
     data = DatasetConfig(path=given.questions, limit=given.rows)

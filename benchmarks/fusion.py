@@ -69,12 +69,6 @@ def pooled(scores: Scores, share: float) -> np.ndarray:
     return scores.stacked(scores.best(share) + OF_ANSWERS)
 
 
-def without_answer_pooling(scores: Scores) -> np.ndarray:
-    return scores.stacked(
-        [pool for pool in scores.best() if "/answer_" not in pool[0]] + OF_ANSWERS
-    )
-
-
 def greedy(scores: Scores, n_sites: int = 20) -> np.ndarray:
     """Adds the probe that, beyond what is chosen, most follows the errors that are left."""
     names, chosen = [name for pool in scores.pools for name in pool], list(FUSED_SCORES)
@@ -110,7 +104,6 @@ WAYS: dict[str, Callable[[Scores], np.ndarray]] = {
     "answer scores alone": lambda scores: scores.stacked(OF_ANSWERS),
     "pools alone": lambda scores: scores.stacked(scores.best()),
     "fused": partial(pooled, share=SHARE_POOLED),
-    "fused, without answer pooling": without_answer_pooling,
     "pools of one probe": partial(pooled, share=0),
     "pools of all probes": partial(pooled, share=1),
     "greedy choice of 20 sites": greedy,

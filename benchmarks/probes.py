@@ -8,14 +8,13 @@ is the worst relative excess of the objective over that of a fully converged sol
 """
 
 import argparse
-import time
 import warnings
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import torch
 from like_a_worker import restart_like_a_worker
+from measuring import seconds_of
 from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 
@@ -25,6 +24,7 @@ from probestack.train.logistic import Sites, solve
 from probestack.train.probe import Examples, Options, standardise
 
 SOLVERS = ("lbfgs", "newton-cholesky", "newton-cg", "liblinear")
+POSITIONS = ("last", "prompt_last", "least_likely", "max")
 REPEATS = 3
 
 Split = tuple[np.ndarray, np.ndarray]
@@ -81,17 +81,12 @@ def gaps(train: Split, solvers: tuple[str, ...]) -> dict[str, float]:
     return {name: (objective(path) / least - 1).max() for name, path in paths.items()}
 
 
-def seconds(fit: Callable[[Split, Split], None], layer: tuple[Split, Split]) -> float:
-    started = time.perf_counter()
-    fit(*layer)
-    return time.perf_counter() - started
-
-
 def compare(title: str, layers: list[tuple[Split, Split]], solvers: tuple[str, ...]) -> None:
     fits = {"probestack": with_probestack, **{s: partial(with_sklearn, s) for s in solvers}}
     # In turns, so that a busy moment of the machine falls on no side alone.
     times = [
-        [[seconds(fit, layer) for fit in fits.values()] for layer in layers] for _ in range(REPEATS)
+        [[seconds_of(partial(fit, *layer)) for fit in fits.values()] for layer in layers]
+        for _ in range(REPEATS)
     ]
     n_sites = sum(len(train[0]) for train, _ in layers)
     per_site = dict(zip(fits, np.min(times, 0).sum(0) / n_sites, strict=True))
@@ -109,7 +104,7 @@ def compare(title: str, layers: list[tuple[Split, Split]], solvers: tuple[str, .
 def load(store: probestack.Store, component: str) -> list[tuple[Split, Split]]:
     """Eight layers from the first to the last, at the four positions in turn."""
     n_layers = store.to_xarray(component, "last").sizes["layer"]
-    positions = ("last", "prompt_last", "least_likely", "max") * 2
+    positions = POSITIONS * 2
 
     def split(name: str, position: str, layer: int) -> Split:
         where = f"split = '{name}' and hallucinated is not null"
@@ -125,6 +120,20 @@ def load(store: probestack.Store, component: str) -> list[tuple[Split, Split]]:
     ]
 
 
+def load_wide(store: probestack.Store, width: int = 4096) -> list[tuple[Split, Split]]:
+    """As wide as a 7B model's layer: five layers' MLP outputs side by side, at each position."""
+    n_layers = store.to_xarray("mlp", "last").sizes["layer"]
+    layers = np.linspace(n_layers // 4, n_layers - 1, 5, dtype=int).tolist()
+
+    def split(name: str, position: str) -> Split:
+        where = f"split = '{name}' and hallucinated is not null"
+        values = store.activations("mlp", position, layers, where=where)
+        joined = values.reshape(1, len(values), -1)[..., :width]
+        return np.ascontiguousarray(joined), store.samples(where)["hallucinated"].to_numpy()
+
+    return [(split("train", position), split("validation", position)) for position in POSITIONS]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("store")
@@ -134,6 +143,7 @@ def main() -> None:
         compare("Heads", load(store, "attention"), SOLVERS)
         # Newton-Cholesky takes about ten times L-BFGS's time at this width.
         compare("Layers", load(store, "residual"), ("lbfgs", "newton-cg"))
+        compare("Wide layers", load_wide(store), ("lbfgs", "newton-cg"))
 
 
 if __name__ == "__main__":
