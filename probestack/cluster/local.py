@@ -30,6 +30,8 @@ from probestack.config.cluster import WorkerConfig
 from probestack.errors import ConfigError
 
 LOOPBACK = "127.0.0.1"
+# Of NVIDIA's driver, of AMD's, and of either under WSL.
+_GPU_DEVICES = "/dev/nvidiactl", "/dev/kfd", "/dev/dxg"
 
 
 def available_memory() -> int:
@@ -38,6 +40,8 @@ def available_memory() -> int:
 
 def visible_gpus() -> list[str]:
     """Each GPU as CUDA_VISIBLE_DEVICES would name it."""
+    if not any(map(os.path.exists, _GPU_DEVICES)):
+        return []  # Without the seconds that importing torch takes.
     import torch
 
     count = torch.cuda.device_count()

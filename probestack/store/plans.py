@@ -74,13 +74,9 @@ def _try_to_claim(
     planned, commits = planned_shards(files), read_commits(files)
     if planned != planned_shards(files):
         return None
-    rest, claimed, unwanted = lacking(commits), {}, []
-    for number in sorted(planned.keys() - commits.keys()):
-        rows = rest[: planned[number].rows]
-        if rows_digest(rows) == planned[number].digest:
-            claimed[number], rest = rows, rest[len(rows) :]
-        else:
-            unwanted.append(number)
+    unfilled = {number: planned[number] for number in sorted(planned.keys() - commits.keys())}
+    claimed, rest = _fill(unfilled, lacking(commits))
+    unwanted = [number for number in unfilled if number not in claimed]
 
     first = max([*planned, *commits], default=-1) + 1
     guarded = bool(unwanted and len(rest))
@@ -95,6 +91,17 @@ def _try_to_claim(
     if (n_dropped := sum(planned[n].rows for n in unwanted if planned[n].digest) - len(rest)) > 0:
         note(f"Withdrew {n_dropped:,} rows that an earlier run planned and this one leaves out.")
     return claimed | fresh
+
+
+def _fill(
+    shards: dict[int, PlannedShard], rows: pl.DataFrame
+) -> tuple[dict[int, pl.DataFrame], pl.DataFrame]:
+    """The shards that the next of these rows still match, and the rows that are left."""
+    filled = {}
+    for number, shard in shards.items():
+        if rows_digest(rows[: shard.rows]) == shard.digest:
+            filled[number], rows = rows[: shard.rows], rows[shard.rows :]
+    return filled, rows
 
 
 def hold_open(files: Files, manifest: Manifest, number: int, n_rows: int) -> bool:

@@ -73,8 +73,8 @@ def _train_layers(
     features = torch.from_numpy(block_features(opened.read, block)).to(device)
     labels = torch.tensor(run.rows["hallucinated"].to_numpy(), dtype=torch.float32, device=device)
     train, validation = (
-        Examples(features[:, rows].contiguous(), labels[rows])
-        for rows in map(run.places_in, ("train", "validation"))
+        Examples(features.index_select(1, rows), labels[rows])
+        for rows in (torch.tensor(run.places_in(s), device=device) for s in ("train", "validation"))
     )
     fitted = kind_of(block.kind).fit(train, validation, _options(run, block, estimator, device))
 

@@ -42,7 +42,9 @@ def fit(train: Examples, validation: Examples, options: Options) -> Fitted:
 def _out_of_fold(sites: Sites, labels: Tensor, c: Tensor, folds: Tensor) -> Tensor:
     """From zero, and not from the whole fit, which has seen the labels that are held out."""
     solution = solve(sites, labels, c[:, None].expand(-1, len(folds)), left_out=folds)
-    return ((solution.weights @ sites.features + solution.biases[..., None]) * folds).sum(1)
+    return (
+        (sites.features.over_features(solution.weights) + solution.biases[..., None]) * folds
+    ).sum(1)
 
 
 def logits(weights: dict[str, Tensor], raw: Tensor) -> Tensor:

@@ -6,11 +6,13 @@ site's Gram matrix, which all values of C share. An iteration reads the features
 """
 
 from dataclasses import dataclass, fields
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
+
+from probestack.train.products import Products, products_of
 
 # How far the objective may stay above its least value, as a share of it.
 _TOLERANCE = 5e-5
@@ -21,8 +23,6 @@ _MOST_EIGENVECTORS = 64
 _ITERATIONS_TO_FULL_CAUTION = 200
 # Dropping solved sites copies the others, so it waits until this share or less is still open.
 _OPEN_SHARE_TO_DROP_AT = 0.7
-
-_Tensors = TypeVar("_Tensors", "Sites", "_State")
 
 
 @dataclass(frozen=True)
@@ -55,17 +55,13 @@ def solve(
             # What is solved leaves the batch: whole sites, and the small values of C.
             open_sites = ~done.all(1)
             if open_sites.float().mean() <= _OPEN_SHARE_TO_DROP_AT:
-                sites, curvature = _select(sites, open_sites), curvature[open_sites]
-                state = _select(state, open_sites)
+                sites, curvature = sites.only(open_sites), curvature[open_sites]
+                state = state.only(open_sites)
             if n_solved := int(done.all(0).cumprod(0).sum()):
                 larger = slice(None), slice(n_solved, None)
-                state, curvature = _select(state, larger), curvature[larger]
+                state, curvature = state.only(larger), curvature[larger]
         _advance(state, sites, curvature, min(1, iteration / _ITERATIONS_TO_FULL_CAUTION))
     return Solution(parameters[..., :-1], parameters[..., -1], converged)
-
-
-def _select(tensors: _Tensors, index: Any) -> _Tensors:
-    return type(tensors)(*(getattr(tensors, f.name)[index].contiguous() for f in fields(tensors)))
 
 
 @dataclass(frozen=True)
@@ -73,8 +69,7 @@ class Sites:
     """The features, and the leading part of each site's Gram matrix X'X."""
 
     numbers: Tensor
-    features: Tensor
-    """(site, feature, row): the layout in which both products of an iteration are fastest."""
+    features: Products
     eigenvectors: Tensor
     """(site, feature, rank)"""
     eigenvalues: Tensor
@@ -84,17 +79,22 @@ class Sites:
     def of(cls, features: Tensor) -> "Sites":
         """`features` are (site, row, feature), and centred."""
         n_sites, n_rows, width = features.shape
+        products = products_of(features)
         if width <= 2 * _MOST_EIGENVECTORS:
             values, vectors = _eigen_of_gram(features)
         else:
             # Evenly spaced rows already lean towards the leading directions, with no random draw.
             rank = min(_MOST_EIGENVECTORS, n_rows)
             sample = features[:, :: n_rows // rank][:, :rank]
-            basis = torch.linalg.qr(((sample @ features.mT) @ features).mT).Q
-            values, rotation = _eigen_of_gram(features @ basis)
+            basis = torch.linalg.qr(products.over_rows(products.over_features(sample)).mT).Q
+            values, rotation = _eigen_of_gram(products.over_features(basis.mT).mT)
             vectors = basis @ rotation
         numbers = torch.arange(n_sites, device=features.device)
-        return cls(numbers, features.mT.contiguous(), vectors, values.clamp(min=0)[:, None])
+        return cls(numbers, products, vectors, values.clamp(min=0)[:, None])
+
+    def only(self, kept: Tensor) -> "Sites":
+        features = self.features.of_sites(kept)
+        return Sites(self.numbers[kept], features, self.eigenvectors[kept], self.eigenvalues[kept])
 
     def precondition(self, gradient: Tensor, curvature: Tensor, penalty: Tensor) -> Tensor:
         """Multiply by the inverse of `curvature * X'X + penalty * I`."""
@@ -128,9 +128,9 @@ class _State:
     def start(
         cls, sites: Sites, labels: Tensor, c_values: Tensor, left_out: Tensor | None
     ) -> "_State":
-        n_sites, width, n_rows = sites.features.shape
+        (n_sites, width, _), n_rows = sites.eigenvectors.shape, len(labels)
         shape = n_sites, c_values.shape[-1], width + 1
-        parameters, gradient, direction = sites.features.new_zeros(3, *shape)
+        parameters, gradient, direction = sites.eigenvectors.new_zeros(3, *shape)
         kept = labels if left_out is None else torch.where(left_out, torch.nan, labels)
         parameters[..., -1] = kept.nanmean(-1).logit(eps=1e-6)
         penalty = (1 / c_values)[..., None].expand(n_sites, -1, -1)
@@ -139,6 +139,9 @@ class _State:
             # A row that is infinitely sure of its own label adds no loss, slope or curvature.
             logits = torch.where(left_out, (2 * labels - 1) * torch.inf, logits)
         return cls(penalty, parameters, logits, gradient, direction, torch.ones_like(penalty))
+
+    def only(self, index: Any) -> "_State":
+        return _State(*(getattr(self, field.name)[index].contiguous() for field in fields(self)))
 
     def is_near_optimum(self, labels: Tensor) -> Tensor:
         # The penalty makes the objective strongly convex in the weights, so the gradient bounds
@@ -158,7 +161,9 @@ def _turn(state: _State, sites: Sites, labels: Tensor) -> Tensor:
     probability = state.logits.sigmoid()
     curvature = torch.addcmul(probability, probability, probability, value=-1)
     residual = probability.sub_(labels)
-    by_weights = (residual @ sites.features.mT).addcmul_(state.penalty, state.parameters[..., :-1])
+    by_weights = sites.features.over_rows(residual).addcmul_(
+        state.penalty, state.parameters[..., :-1]
+    )
     by_bias = residual.sum(-1, keepdim=True)
     total = curvature.sum(-1, keepdim=True).clamp_(min=1e-12)
     scaled_weights = sites.precondition(by_weights, total / len(labels), state.penalty)
@@ -176,7 +181,7 @@ def _turn(state: _State, sites: Sites, labels: Tensor) -> Tensor:
 def _advance(state: _State, sites: Sites, curvature: Tensor, caution: float) -> None:
     """Take a damped Newton step along the direction."""
     weights, bias = state.direction[..., :-1], state.direction[..., -1:]
-    change = (weights.contiguous() @ sites.features).add_(bias)
+    change = sites.features.over_features(weights).add_(bias)
     bend = curvature.mul_(change).mul_(change).sum(-1, keepdim=True)
     bend += state.penalty * _dot(weights, weights)
     step = (-_dot(state.gradient, state.direction) / bend).nan_to_num_(0, 0, 0)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
@@ -60,6 +61,8 @@ def standardise(features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     centred = features - first
     shift = centred.mean(1, keepdim=True)
     centred -= shift
-    variance = (centred * centred).mean(1, keepdim=True)
+    # In parts, whose squares need no large array.
+    squares = [part.square().sum(1, keepdim=True) for part in centred.chunk(16, 1)]
+    variance = torch.stack(squares).sum(0) / centred.shape[1]
     gain = variance.rsqrt().masked_fill_(variance == 0, 0)
     return centred.mul_(gain), first + shift, gain

@@ -45,6 +45,7 @@ def test_cpu_workers_share_the_cores_and_fit_in_memory(workers, n_tasks, worker_
 def test_the_visible_gpus_are_dealt_out(monkeypatch, settings, stage, expected):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5, GPU-ab,1,0,7")
     monkeypatch.setattr("torch.cuda.device_count", lambda: 5)
+    monkeypatch.setattr(local, "_GPU_DEVICES", ["/dev/null"])
     config, demand = ClusterConfig(**settings), Demand(stage, 50, 500 if stage == "extract" else 10)
     found = local.worker_environments(config, demand, local.visible_gpus(), memory=100)
     assert [environment["CUDA_VISIBLE_DEVICES"] for environment in found] == expected
