@@ -5,18 +5,20 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
-from pydantic import TypeAdapter
 
 from probestack.cli.flags import ReadFlags, Switch
-from probestack.config.base import many
+from probestack.config.base import Settings
 from probestack.config.data import DataConfig, ReadOptions
+from probestack.config.extract import Layers
 from probestack.errors import StoreError
 
-_NUMBERS = TypeAdapter[list[int]](Annotated[list[int], many])
-_Numbers = Annotated[
-    list[int] | None,
-    Parameter(converter=lambda _, tokens: _NUMBERS.validate_python([t.value for t in tokens])),
-]
+
+class _Axes(Settings):
+    layer: Layers = None
+    """Layers to save, such as 3,10-12. By default all."""
+
+    head: Layers = None
+    """Attention heads to save. By default all."""
 
 
 def questions(
@@ -80,8 +82,7 @@ def slice(
     /,
     *,
     out: Path,
-    layer: _Numbers = None,
-    head: _Numbers = None,
+    chosen: Annotated[_Axes, Parameter(name="*")] = _Axes(),  # noqa: B008
     where: str | None = None,
     labels: str | None = None,
 ) -> None:
@@ -92,8 +93,6 @@ def slice(
         component: One of residual, mlp and attention.
         position: A position that the store has, such as last.
         out: A new file ending in .parquet or .npy.
-        layer: Layers to save. By default all.
-        head: Attention heads to save. By default all.
         where: SQL condition on the samples.
         labels: The label set that gives the column hallucinated.
     """
@@ -102,7 +101,7 @@ def slice(
 
     axes = {
         name: numbers[0] if numbers and len(numbers) == 1 else numbers
-        for name, numbers in {"layer": layer, "head": head}.items()
+        for name, numbers in chosen.model_dump().items()
     }
     shape = save_slice(open_store(store), out, component, position, where, labels, **axes)
     print(f"Saved activations of shape {shape} to {out}.", file=sys.stderr)

@@ -62,6 +62,20 @@ many = BeforeValidator(_as_many)
 """For a list setting: one value, or values with commas between them, will do as well."""
 
 
+def _as_numbers(value: Any) -> Any:
+    def spelt_out(part: Any) -> Any:
+        span = isinstance(part, str) and re.fullmatch(r"(\d{1,4})-(\d{1,4})", part)
+        if span and int(span[1]) > int(span[2]):
+            raise ValueError(f"expected a range that rises, not {part!r}")
+        return range(int(span[1]), int(span[2]) + 1) if span else [part]
+
+    return None if value is None else [n for part in _as_many(value) for n in spelt_out(part)]
+
+
+numbers = BeforeValidator(_as_numbers)
+"""Like `many`, and a range such as 10-12 stands for 10, 11 and 12."""
+
+
 def explain(error: ValidationError) -> str:
     """Put pydantic's findings in one line."""
     return "; ".join(_explain_one(finding) for finding in error.errors())

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from probestack.config.base import Address, Settings, many
+from probestack.config.base import Address, Settings, numbers
 
 MOST_SAMPLES = 255
 MOST_BEAMS = 16
@@ -44,7 +44,7 @@ class DecodingConfig(Settings):
     heads: PositiveInt | None = None
     """For iti: how many heads are shifted. By default 48."""
 
-    early_layers: Annotated[tuple[NonNegativeInt, ...] | None, many] = None
+    early_layers: Annotated[tuple[NonNegativeInt, ...] | None, numbers] = None
     """For dola: exits after so many blocks, 0 being the embeddings; one makes it static. By
     default the even ones of the lower half."""
 

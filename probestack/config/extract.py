@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from probestack.config.base import Settings, many
+from probestack.config.base import Settings, many, numbers
 from probestack.config.data import Split
 from probestack.config.decoding import DecodingConfig
 from probestack.errors import ConfigError
@@ -25,7 +25,7 @@ CONTRAST_PAIR = ("contrast_yes", "contrast_no")
 """The two positions that `contrast` is stored as."""
 
 Count = Annotated[int | None, Field(gt=0)]
-Layers = Annotated[tuple[int, ...] | None, many]
+Layers = Annotated[tuple[int, ...] | None, numbers]
 Positions = Annotated[tuple[Position, ...] | None, many]
 Components = Annotated[tuple[Component, ...] | None, many]
 _Stop = Annotated[str, Field(min_length=1)]

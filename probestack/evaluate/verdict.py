@@ -37,7 +37,7 @@ def verdict(
     )
     sentences += _cautions(main, rows["length"], trial)
     if (n_rarer := min(chosen_on.sum(), (~chosen_on).sum())) < _FEW_TO_CHOOSE_ON:
-        sentences.append(f"Caution: the rarer class has only {n_rarer} validation answers.")
+        sentences.append(f"Caution: the rarer class has only {n_rarer} of the validation answers.")
     return sentences
 
 

@@ -1,6 +1,7 @@
 import pytest
 
 from probestack.config.experiment import Experiment
+from probestack.config.train import TrainConfig
 from probestack.errors import ConfigError
 
 FILE = """
@@ -62,3 +63,7 @@ def test_settings_are_overridden_by_the_model_and_then_the_data_set(tmp_path):
 def test_mistakes_name_the_file_and_the_key(tmp_path, old, new, message):
     with pytest.raises(ConfigError, match=f"study.toml.*{message}"):
         read(tmp_path, FILE.replace(old, new))
+
+
+def test_layers_may_be_ranges():
+    assert TrainConfig(layers=["0,10-12", -1]).layers == (0, 10, 11, 12, -1)
