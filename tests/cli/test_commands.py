@@ -160,7 +160,7 @@ def test_verify_lists_faults_and_repairs_them(cli, store_copy):
         ("extract --model m --data d --out o --limit 0", "'limit' should be greater than 0"),
         ("extract --model m --data d --out o --template Q", "expected {question}"),
         ("extract --model m", "--data"),
-        ("slice nowhere mlp last --out x.npy --layer 12-10", "'layer'"),
+        ("slice nowhere mlp last --out x.npy --layer 12-10", "layer: expected a range that rises"),
         ("frobnicate", "frobnicate"),
     ],
 )
