@@ -21,7 +21,7 @@ from threadpoolctl import threadpool_limits
 import probestack
 from probestack.train import linear
 from probestack.train.logistic import Sites, solve
-from probestack.train.probe import Examples, Options, standardise
+from probestack.train.probe import Examples, standardise
 
 SOLVERS = ("lbfgs", "newton-cholesky", "newton-cg", "liblinear")
 POSITIONS = ("last", "prompt_last", "least_likely", "max")
@@ -58,10 +58,12 @@ def with_sklearn(solver: str, train: Split, validation: Split) -> None:
 
 
 def with_probestack(train: Split, validation: Split) -> None:
-    splits = (
-        Examples(torch.from_numpy(x), torch.tensor(y).float()) for x, y in (train, validation)
-    )
-    linear.fit(*splits, Options())
+    """As `linear.fit`, but on to the path's end."""
+    features, mean, gain = standardise(torch.from_numpy(train[0]))
+    labels, held_out_labels = (torch.tensor(split[1]).float() for split in (train, validation))
+    path = torch.tensor(linear.default_c_values(features.shape[2]))
+    held_out = Examples((torch.from_numpy(validation[0]) - mean).mul_(gain), held_out_labels)
+    linear.best_c(held_out, solve(Sites.of(features), labels, path))
 
 
 def gaps(train: Split, solvers: tuple[str, ...]) -> dict[str, float]:

@@ -73,7 +73,7 @@ def _train_layers(
     features = torch.from_numpy(block_features(opened.read, block)).to(device)
     labels = torch.tensor(run.rows["hallucinated"].to_numpy(), dtype=torch.float32, device=device)
     train, validation = (
-        Examples(features.index_select(1, rows), labels[rows])
+        Examples(_at_rows(features, rows), labels[rows])
         for rows in (torch.tensor(run.places_in(s), device=device) for s in ("train", "validation"))
     )
     fitted = kind_of(block.kind).fit(train, validation, _options(run, block, estimator, device))
@@ -91,6 +91,11 @@ def _train_layers(
     scores = fitted.logits(features).sigmoid().float().cpu().numpy()
     weights = {name: tensor.cpu().numpy() for name, tensor in fitted.weights.items()}
     return _table(run, scores, columns), weights
+
+
+def _at_rows(features: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    # In memory a row's sites are side by side, as they were read, so each row is one copy.
+    return features.transpose(0, 1).index_select(0, rows).transpose(0, 1)
 
 
 def _options(run: ProbeRun, block: Block, estimator: Any, device: torch.device) -> Options:

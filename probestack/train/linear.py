@@ -1,9 +1,11 @@
 """The linear probe: standardised L2 logistic regression, with C chosen on validation rows."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from probestack.train.logistic import Sites, solve
+from probestack.train.logistic import Sites, Solution, solve
 from probestack.train.probe import Examples, Fitted, Options, log_loss, standardise
 
 
@@ -16,14 +18,12 @@ def fit(train: Examples, validation: Examples, options: Options) -> Fitted:
     features, mean, gain = standardise(train.features)
     path = sorted(options.c_values or default_c_values(features.shape[2]))
     sites, c_values = Sites.of(features), features.new_tensor(path)
-    solution = solve(sites, train.labels, c_values)
+    held_out = Examples((validation.features - mean).mul_(gain), validation.labels)
+    solution = solve(sites, train.labels, c_values, suffices=partial(_is_past_best, held_out))
 
-    directions = solution.weights * gain  # (site, c, feature), for unscaled features
-    held_out = directions @ (validation.features - mean).mT + solution.biases[..., None]
-    # Log loss is steadier than a ranking metric, and leaves the probabilities calibrated.
-    best = log_loss(held_out, validation.labels).argmin(1)
+    best = best_c(held_out, solution)
     chosen = torch.arange(len(best), device=best.device), best
-    direction, bias = directions[chosen], solution.biases[chosen]
+    direction, bias = solution.weights[chosen] * gain[:, 0], solution.biases[chosen]
 
     def predict(raw: Tensor) -> Tensor:
         return (direction[:, None] @ (raw - mean).mT)[:, 0] + bias[:, None]
@@ -37,6 +37,19 @@ def fit(train: Examples, validation: Examples, options: Options) -> Fitted:
         if options.folds is None
         else _out_of_fold(sites, train.labels, c_values[best], options.folds),
     )
+
+
+def best_c(held_out: Examples, solution: Solution) -> Tensor:
+    """Its place in each site's path. `held_out` is standardised as the training rows are."""
+    # Log loss is steadier than a ranking metric, and leaves the probabilities calibrated.
+    logits = solution.weights @ held_out.features.mT + solution.biases[..., None]
+    return log_loss(logits, held_out.labels).argmin(1)
+
+
+def _is_past_best(held_out: Examples, solution: Solution) -> Tensor:
+    """Whether all is solved up to the value of C after the best. Larger ones take the longest."""
+    places = torch.arange(solution.converged.shape[1], device=held_out.labels.device)
+    return (solution.converged | (places > best_c(held_out, solution)[:, None] + 1)).all(1)
 
 
 def _out_of_fold(sites: Sites, labels: Tensor, c: Tensor, folds: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ The method is nonlinear conjugate gradients, preconditioned by the leading eigen
 site's Gram matrix, which all values of C share. An iteration reads the features twice.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -36,24 +37,29 @@ class Solution:
 
 
 def solve(
-    sites: "Sites", labels: Tensor, c_values: Tensor, left_out: Tensor | None = None
+    sites: "Sites",
+    labels: Tensor,
+    c_values: Tensor,
+    left_out: Tensor | None = None,
+    suffices: Callable[[Solution], Tensor] = lambda solution: solution.converged.all(1),
 ) -> Solution:
     """`labels` are 0 or 1. `c_values` are (c,) or (site, c), and ascend. `left_out` is (c, row):
-    the rows that each of a site's problems does without."""
+    the rows that each of a site's problems does without. `suffices` says which sites need no more
+    work, given the solution so far."""
     state = _State.start(sites, labels, c_values, left_out)
     parameters = state.parameters.clone()
     converged = torch.zeros_like(parameters[..., 0], dtype=torch.bool)
+    solution = Solution(parameters[..., :-1], parameters[..., -1], converged)
     for iteration in range(1, _MOST_ITERATIONS + 1):
         curvature = _turn(state, sites, labels)
         if iteration % _ITERATIONS_BETWEEN_CHECKS == 0:
             done = state.is_near_optimum(labels)
             places = sites.numbers, slice(-done.shape[1], None)
             parameters[places], converged[places] = state.parameters, done
-            done = done.cpu()
-            if done.all():
+            open_sites, done = ~suffices(solution)[sites.numbers].cpu(), done.cpu()
+            if not open_sites.any():
                 break
             # What is solved leaves the batch: whole sites, and the small values of C.
-            open_sites = ~done.all(1)
             if open_sites.float().mean() <= _OPEN_SHARE_TO_DROP_AT:
                 sites, curvature = sites.only(open_sites), curvature[open_sites]
                 state = state.only(open_sites)
@@ -61,7 +67,7 @@ def solve(
                 larger = slice(None), slice(n_solved, None)
                 state, curvature = state.only(larger), curvature[larger]
         _advance(state, sites, curvature, min(1, iteration / _ITERATIONS_TO_FULL_CAUTION))
-    return Solution(parameters[..., :-1], parameters[..., -1], converged)
+    return solution
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,34 @@ def test_the_probe_is_a_scaled_regression_with_c_from_validation(kind):
         np.testing.assert_allclose(logits.cpu(), plain[best].decision_function(scaled), atol=0.03)
 
 
+@pytest.mark.parametrize("width", [20, 200])
+def test_stopping_past_the_best_c_chooses_as_the_whole_path_does(width):
+    random = np.random.default_rng(width)
+    labels = random.random(900) < 0.5
+    # From no signal to a strong one, so that the best C is at both ends of the path and between.
+    strengths = np.geomspace(0.1, 5, 12)[:, None, None] * random.normal(size=width) / width**0.5
+    sites = random.normal(size=(12, 900, width)) + strengths * labels[:, None]
+    x, y = (torch.tensor(a, dtype=torch.float32, device=DEVICE) for a in (sites, labels))
+    train, validation = Examples(x[:, :600], y[:600]), Examples(x[:, 600:], y[600:])
+    path = linear.default_c_values(width)
+    alone = [linear.fit(train, validation, Options(c_values=(c,))).logits(x[:, 600:]) for c in path]
+    losses = np.array([[log_loss(labels[600:], p) for p in z.sigmoid().cpu()] for z in alone])
+
+    fitted = linear.fit(train, validation, Options())
+    chosen = [path.index(c) for c in fitted.c.tolist()]
+    assert fitted.converged.all()
+    assert len(set(chosen)) >= 4
+    np.testing.assert_allclose(losses[chosen, range(12)], losses.min(0), atol=1e-3)
+
+
+def test_a_site_that_suffices_is_left_with_its_large_c_unsolved():
+    features, labels = (torch.tensor(a).float() for a in make_data("separable", 200, 20))
+    sites, path = Sites.of(standardise(features[None])[0]), torch.tensor([1e-6, 100.0])
+    early = solve(sites, labels, path, suffices=lambda solution: solution.converged[:, 0])
+    assert early.converged.tolist() == [[True, False]]
+    assert solve(sites, labels, path).converged.all()
+
+
 def test_sites_that_are_constant_but_for_a_few_rows():
     """As a head's `max` is where the shared prefix supplies nearly all of it."""
     random = np.random.default_rng(0)
