@@ -12,6 +12,8 @@ from torch import Tensor
 
 # Only a hint for the layout, which serves any number of rows.
 _USUAL_ROWS = 8
+# oneDNN reads features in strips of about this width, so a head's rows serve as they are.
+_STRIP_WIDTH = 128
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,9 @@ Products = Plain | LaidOut
 def products_of(features: Tensor) -> Products:
     """`features` are (site, row, feature)."""
     if features.is_cpu and features.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        return LaidOut(_lay_out(features), _lay_out(features.mT))
+        features = features.contiguous()
+        narrow = features.shape[2] <= _STRIP_WIDTH
+        return LaidOut(_lay_out(features), list(features.mT) if narrow else _lay_out(features.mT))
     return Plain(features.mT.contiguous())
 
 
