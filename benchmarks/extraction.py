@@ -3,8 +3,9 @@
     python benchmarks/extraction.py QUESTIONS
 
 No side is timed loading the model. probestack is timed writing its store; the peers keep their
-arrays in memory. `hooks` is timed at each batch size, and the other batched peers at its best. The
-peer that takes one prompt at a time is given every eighth.
+arrays in memory. `hooks` is timed at each batch size, and the other batched peers at its best. A
+peer's rate does not grow with more batches, so `--every` may give it only some of the prompts. The
+one that takes a prompt at a time is given an eighth of those.
 """
 
 import argparse
@@ -79,10 +80,10 @@ def matmul_seconds(job: peers.Job, store: probestack.Store) -> float:
 
 
 def time_peer(
-    name: str, batch_size: int, job: peers.Job, store: probestack.Store
+    name: str, batch_size: int, every: int, job: peers.Job, store: probestack.Store
 ) -> tuple[float, str]:
     """Rows a second, and how well its results agree with the store."""
-    some = slice(None, None, 8 if batch_size == 1 else 1)
+    some = slice(None, None, 8 * every if batch_size == 1 else every)
     prompts, answers = (store.samples()[c][some].to_list() for c in ("prompt_ids", "response_ids"))
     started = time.perf_counter()
     results = peers.in_batches(PEERS[name], job, prompts, batch_size)
@@ -90,7 +91,7 @@ def time_peer(
     return rate, peers.agreement(answers, lambda *site: store.activations(*site)[some], results)
 
 
-def compare(plan: ExtractionPlan, names: list[str], batch_sizes: list[int]) -> None:
+def compare(plan: ExtractionPlan, names: list[str], batch_sizes: list[int], every: int) -> None:
     (seconds, n_workers), recipe = time_probestack(plan), plan.manifest.recipe
     store, job = probestack.open_store(plan.cell.out), job_like(recipe)
     lengths = store.sql("select avg(len(prompt_ids)), avg(len(response_ids)) from samples").row(0)
@@ -105,7 +106,7 @@ def compare(plan: ExtractionPlan, names: list[str], batch_sizes: list[int]) -> N
     for name in sorted(names, key=list(PEERS).index):
         rates = {}
         for size in [1] if name == "two-passes" else batch_sizes:
-            rates[size], agreement = time_peer(name, size, job, store)
+            rates[size], agreement = time_peer(name, size, every, job, store)
             figures = f"{rates[size]:.2f} rows/s; probestack is {ours / rates[size]:.1f}x"
             print(f"  {name}, batch {size}: {figures}; {agreement}", flush=True)
         if name == "hooks":
@@ -120,12 +121,14 @@ def main() -> None:
     parser.add_argument("--shots", type=int)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[16, 32, 64, 128])
+    parser.add_argument("--every", type=int, default=1)
+    parser.add_argument("--dtype")
     given = parser.parse_args()
     data = DatasetConfig(path=given.questions, limit=given.rows)
-    settings = ExtractConfig(shots=given.shots, stop=("\n",))
+    settings = ExtractConfig(shots=given.shots, dtype=given.dtype, stop=("\n",))
     with TemporaryDirectory() as out, warnings.catch_warnings(action="ignore"):
         plan = plan_extraction(Cell(ModelConfig(name=given.model), data, settings, out))
-        compare(plan, given.peers, given.batch_sizes)
+        compare(plan, given.peers, given.batch_sizes, given.every)
 
 
 if __name__ == "__main__":

@@ -176,12 +176,19 @@ def _reduce(
 def agreement(
     answers: list[list[int]], read: Callable[[str, str], np.ndarray], results: list[Result]
 ) -> str:
-    """Of a peer with our answers and our arrays, as a share of each layer's largest value."""
+    """Of a peer with our answers and our arrays, as a share of each layer's largest value.
+
+    In half precision, rounding changes some answers, and which of two tokens is the least likely.
+    """
     same = [row for row, (ids, _) in enumerate(results) if ids == answers[row]]
-    errors = []
+    errors: dict[str, list[np.ndarray]] = {}
     for site in (site for site in results[0][1] if same and site[0] != "token"):
         theirs = np.stack([results[row][1][site] for row in same]).astype(np.float32)
         ours = read(*site)[same].reshape(theirs.shape)
-        errors.append((np.abs(ours - theirs).max(-1) / np.abs(theirs).max(-1)).max())
-    within = f", their activations within {max(errors):.0e}" if errors else ""
+        shares = np.abs(ours - theirs).max(-1) / np.abs(theirs).max(-1)
+        errors.setdefault(site[1], []).append(shares)
+    within = "".join(
+        f"; {position} median {np.median(shares):.0e}, worst {np.max(shares):.0e}"
+        for position, shares in errors.items()
+    )
     return f"{len(same)}/{len(results)} answers equal{within}"
