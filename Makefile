@@ -2,13 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt $(PIP_FLAGS)
 
-.PHONY: demo test lint
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+
+.PHONY: demo quick test lint
 
 demo: .venv/installed
 	$(BIN)/probestack run examples/demo.toml
 
+quick: lint
+	$(PYTEST) -m "not servers"
+
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+	$(PYTEST)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

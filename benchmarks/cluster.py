@@ -33,31 +33,30 @@ def experiment_file(folder: Path, questions: Path, n_rows: int, workers: int | N
 
 
 def warm_up(job: object) -> None:
-    import probestack.train.blocks  # noqa: F401
-    from probestack.extract.worker import answerer_for
+    import probestack.train.worker  # noqa: F401
+    from probestack.extract.worker import runner_for
 
-    answerer_for(job)
+    runner_for(job)
 
 
 def compare_workers(folder: Path, questions: Path, n_rows: int) -> None:
     """Workers of one thread, which have started and loaded the model."""
-    from probestack.cluster.demand import Demand
-    from probestack.cluster.factory import Cluster
+    from probestack.cluster.factory import open_cluster
+    from probestack.cluster.resources import ResourceRequest
     from probestack.config.experiment import Experiment
-    from probestack.flows.extraction import extract, plan_cells
-    from probestack.flows.labelling import label
+    from probestack.flows.extraction import extract, label, plan_stores
     from probestack.flows.server import prefect_server
     from probestack.flows.tasks import run_flow
     from probestack.train.sweep import train_run
 
     def stages(n_workers: int) -> tuple[float, float]:
         experiment = Experiment.read(experiment_file(folder, questions, n_rows, n_workers))
-        (plan,) = plan_cells(experiment.cells(), experiment.cluster)
+        (plan,) = plan_stores(experiment.stores(), experiment.cluster)
         with (
             patch("probestack.cluster.local.CPU_COUNT", n_workers),
-            Cluster(experiment.cluster) as cluster,
+            open_cluster(experiment.cluster) as cluster,
         ):
-            with cluster.workers(Demand("extract", n_workers, 1)) as workers:
+            with cluster.workers(ResourceRequest("extract", n_workers, 1)) as workers:
                 workers.client.run(warm_up, plan.job)
             extracting = seconds_of(lambda: extract(plan, cluster))
             label(plan, snapshot := extract(plan, cluster), 0)
@@ -74,29 +73,29 @@ def run_plainly(path: Path) -> None:
     from probestack.config.experiment import Experiment
     from probestack.evaluate.evaluation import evaluate_probes
     from probestack.evaluate.report.page import Report
-    from probestack.extract.own_labels import label_extraction
+    from probestack.extract.labelling import label_extraction
     from probestack.extract.plan import plan_extraction
-    from probestack.extract.worker import extract_shard
+    from probestack.extract.worker import ShardTask
     from probestack.store.snapshot import Snapshot
-    from probestack.train.blocks import train_block
-    from probestack.train.specs import begin_runs
+    from probestack.train.plan import begin_runs
+    from probestack.train.worker import train_block
 
-    (cell,) = (experiment := Experiment.read(path)).cells()
-    plan = plan_extraction(cell)
-    for number, rows in plan.claim().items():
-        extract_shard(plan.job, number, rows, int)
-    snapshot = Snapshot.open(cell.out)
+    (config,) = (experiment := Experiment.read(path)).stores()
+    plan = plan_extraction(config)
+    for shard in plan.claim():
+        ShardTask(plan.job, shard).run(int)
+    snapshot = Snapshot.open(config.out)
     for name in plan.label_sets:
-        label_extraction(snapshot, name, cell.data, plan.rows)
+        label_extraction(snapshot, name, config.data, plan.rows)
     (run,) = begin_runs([snapshot], experiment.train)
     for number in run.open_blocks():
-        train_block((cell.out,), run.name, "", number, None)
-    print(evaluation := evaluate_probes(cell.out))
+        train_block((config.out,), run.name, "", number, None)
+    print(evaluation := evaluate_probes(config.out))
     Path(experiment.out, "report.html").write_text(Report.of([evaluation]).html())
 
 
 def start(*arguments: object) -> subprocess.Popen[bytes]:
-    from probestack.cluster.demand import MALLOC_SETTINGS
+    from probestack.cluster.resources import MALLOC_SETTINGS
 
     environment = os.environ | (MALLOC_SETTINGS if arguments[0] == __file__ else {})
     command = [sys.executable, *map(str, arguments)]

@@ -15,9 +15,10 @@ import polars as pl
 
 import probestack
 from probestack.detector.export import export_detector
-from probestack.detector.inputs import as_rows
-from probestack.detector.scorers import needed_capture
-from probestack.extract.answering import Answerer
+from probestack.detector.inference import as_rows
+from probestack.engine.capture import NOTHING
+from probestack.engine.requests import Request
+from probestack.engine.runner import ModelRunner
 from probestack.store.reader import current_run, snapshot_of
 
 Ask = Callable[[pl.Series], object]
@@ -25,10 +26,12 @@ Ask = Callable[[pl.Series], object]
 
 def without_detector(detector: probestack.Detector) -> Ask:
     """The same model, prompt and cached prefix. Nothing is captured or scored."""
-    live = detector._answerers[False]
-    bare = Answerer(live.prompter, live.decoder, needed_capture([]))
-    bare.decoder.longest_prefix = live.prompter.n_fixed_tokens
-    return lambda asked: bare.answer(bare.prompter.requests(as_rows(asked, None, None, True)))
+    live = detector._runners[False]
+    bare = ModelRunner(live.prompts, live.engine.capturing(NOTHING), live.decoder)
+    bare.engine.longest_prefix = live.prompts.n_fixed_tokens
+    return lambda asked: bare.generate(
+        [Request(*row) for row in bare.prompts.tokenize(as_rows(asked, None, None, True))]
+    )
 
 
 def seconds_of(sides: list[Ask], calls: list[pl.Series]) -> np.ndarray:

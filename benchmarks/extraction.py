@@ -21,16 +21,16 @@ from measuring import median_seconds
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import probestack
-from probestack.cluster.demand import Demand
-from probestack.cluster.factory import Cluster
+from probestack.cluster.factory import open_cluster
+from probestack.cluster.resources import ResourceRequest
 from probestack.config.cluster import ClusterConfig
-from probestack.config.experiment import Cell, DatasetConfig
+from probestack.config.experiment import DatasetConfig, StoreConfig
 from probestack.config.extract import ExtractConfig, ModelConfig
+from probestack.engine.packing import pack
 from probestack.extract import worker
-from probestack.extract.engine.loading import best_device
-from probestack.extract.engine.packing import pack
 from probestack.extract.plan import ExtractionPlan, plan_extraction
-from probestack.store.manifest import Recipe
+from probestack.models.loading import best_device
+from probestack.store.recipe import Recipe
 
 PEERS = {
     "hooks": peers.generate_with_hooks,
@@ -43,19 +43,17 @@ PEERS = {
 def time_probestack(plan: ExtractionPlan) -> tuple[float, int]:
     """Seconds on the default Dask workers, and how many there were."""
     shards = plan.claim()
-    demand = Demand("extract", len(shards), plan.sizing.worker_bytes)
-    with Cluster(ClusterConfig()) as cluster, cluster.workers(demand) as workers:
-        client = workers.client
-        n_workers = len(client.run(load_model, plan.job))
+    request = ResourceRequest("extract", len(shards), plan.sizing.worker_bytes)
+    with open_cluster(ClusterConfig()) as cluster, cluster.workers(request) as workers:
+        n_workers = len(workers.client.run(load_model, plan.job))
         started = time.perf_counter()
-        client.gather(
-            [client.submit(worker.extract_shard, plan.job, *s, int) for s in shards.items()]
-        )
+        for error in workers.run_all([worker.ShardTask(plan.job, shard) for shard in shards]):
+            raise error
         return time.perf_counter() - started, n_workers
 
 
 def load_model(job: worker.ExtractionJob) -> None:
-    worker.answerer_for(job)
+    worker.runner_for(job)
 
 
 def job_like(recipe: Recipe) -> peers.Job:
@@ -93,7 +91,7 @@ def time_peer(
 
 def compare(plan: ExtractionPlan, names: list[str], batch_sizes: list[int], every: int) -> None:
     (seconds, n_workers), recipe = time_probestack(plan), plan.manifest.recipe
-    store, job = probestack.open_store(plan.cell.out), job_like(recipe)
+    store, job = probestack.open_store(plan.config.out), job_like(recipe)
     lengths = store.sql("select avg(len(prompt_ids)), avg(len(response_ids)) from samples").row(0)
     ours = len(plan.rows) / seconds
     print(
@@ -127,7 +125,7 @@ def main() -> None:
     data = DatasetConfig(path=given.questions, limit=given.rows)
     settings = ExtractConfig(shots=given.shots, dtype=given.dtype, stop=("\n",))
     with TemporaryDirectory() as out, warnings.catch_warnings(action="ignore"):
-        plan = plan_extraction(Cell(ModelConfig(name=given.model), data, settings, out))
+        plan = plan_extraction(StoreConfig(ModelConfig(name=given.model), data, settings, out))
         compare(plan, given.peers, given.batch_sizes, given.every)
 
 

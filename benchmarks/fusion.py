@@ -16,38 +16,39 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.linear_model import LogisticRegressionCV
 from sklearn.preprocessing import StandardScaler
 
-from probestack.evaluate.evidence import Evidence, run_values
-from probestack.evaluate.methods import most_accurate
+from probestack.evaluate.selection import ValidationData, most_accurate, run_values
+from probestack.formats import text_table
+from probestack.methods.features import FUSED, named_scores
+from probestack.methods.rules import InputValues, at_rows, fit_logit, logits_of
 from probestack.metrics import auroc
 from probestack.store.runs import OUT_OF_FOLD_FILE, find_run, finished_run
 from probestack.store.snapshot import Snapshot
-from probestack.text_table import text_table
-from probestack.train.fusion import FUSED_SCORES, SHARE_POOLED, best_share, stack
-from probestack.train.rules import Values, at_rows, fit_logit, logits_of
-from probestack.train.sites import FUSED, feeds, named_scores
+from probestack.train.fusion import FUSED_SCORES, SHARE_POOLED, best_share, feeds, stack
 
 OF_ANSWERS = [[name] for name in FUSED_SCORES]
 
 
 @dataclass(frozen=True)
 class Scores:
-    out_of_fold: Values
+    out_of_fold: InputValues
     labels: np.ndarray
     pools: list[list[str]]
     """The probes of each component and position."""
-    validation: Evidence
+    validation: ValidationData
 
     @classmethod
     def of(cls, snapshot: Snapshot, name: str | None) -> "Scores":
         run = finished_run(snapshot.files, name)
         values, train = run_values(snapshot, run), run.places_in("train")
         out_of_fold, pools = at_rows({name: values[name] for name in FUSED_SCORES}, train), {}
-        for number, block in enumerate(run.spec.blocks):
+        for number, block in run.spec.probe_blocks.items():
             if feeds(block, FUSED):
                 out_of_fold |= (scores := named_scores(run.block_scores(number, OUT_OF_FOLD_FILE)))
                 pools.setdefault((block.component, block.position), []).extend(scores)
         labels = run.rows["hallucinated"].to_numpy()[train]
-        return cls(out_of_fold, labels, list(pools.values()), Evidence.of(snapshot, run, values))
+        return cls(
+            out_of_fold, labels, list(pools.values()), ValidationData.of(snapshot, run, values)
+        )
 
     def best(self, share: float = SHARE_POOLED) -> list[list[str]]:
         return [best_share(pool, self.out_of_fold, self.labels, share) for pool in self.pools]

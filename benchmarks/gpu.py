@@ -20,21 +20,20 @@ import peers
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from probestack.extract.engine.answers import Request, StopRule
-from probestack.extract.engine.architectures import Architecture
-from probestack.extract.engine.attention import register_attention
-from probestack.extract.engine.capture import Sites
-from probestack.extract.engine.decode import Decoder
-from probestack.extract.engine.loading import best_device, native_dtype
-from probestack.extract.engine.memory import default_budget
-from probestack.train import linear
-from probestack.train.probe import Examples, Options
+from probestack.engine.attention import register_attention
+from probestack.engine.capture import CaptureSpec
+from probestack.engine.loop import Engine, default_budget
+from probestack.engine.requests import Request, StopCriteria
+from probestack.models.architectures import Architecture
+from probestack.models.loading import best_device, native_dtype
+from probestack.train.solvers import linear
+from probestack.train.solvers.base import FitOptions, LabelledFeatures
 
 T = TypeVar("T")
 
 CHECKS = (
-    "tests/extract/engine/test_decode.py",
-    "tests/extract/engine/test_strategies.py",
+    "tests/engine/test_loop.py",
+    "tests/engine/test_decoders.py",
     "tests/train/test_logistic.py",
 )
 POSITIONS = ("last", "prompt_last", "least_likely", "max")
@@ -86,14 +85,14 @@ def extraction(size: Size) -> None:
     job, draw = random_job(size), partial(random.Random(0).choices, range(size.n_tokens))
     examples = draw(k=240)
     prompts = [examples + draw(k=10 + n % 21) for n in range(size.n_prompts)]
-    sites = Sites(
+    sites = CaptureSpec(
         Architecture.of(job.model.config), peers.COMPONENTS, POSITIONS, (*range(size.n_layers),)
     )
-    rule = StopRule(job.max_new_tokens, frozenset(job.ends), (), str)
+    rule = StopCriteria(job.max_new_tokens, frozenset(job.ends), (), str)
 
     def with_engine(prompts: peers.Prompts) -> tuple[list[list[int]], dict]:
-        decoder = Decoder(job.model, sites, rule, default_budget(DEVICE, 2**32))
-        decoded = decoder.decode([Request(prompt) for prompt in prompts])
+        engine = Engine(job.model, sites, rule, default_budget(DEVICE, 2**32))
+        decoded = engine.generate([Request(prompt) for prompt in prompts])
         return [answer.ids for answer in decoded.answers], decoded.activations
 
     job.model.set_attn_implementation(register_attention())
@@ -124,10 +123,10 @@ def head_probes(size: Size) -> None:
         factors[..., 8] += labels
         features = factors @ (torch.randn_like(factors[:, : size.head_size]) * scales)
         splits = [
-            Examples(features[:, rows].contiguous(), labels[rows])
+            LabelledFeatures(features[:, rows].contiguous(), labels[rows])
             for rows in (slice(n_train), slice(n_train, None))
         ]
-        converged, taken = timed(lambda s=splits: int(linear.fit(*s, Options()).converged.sum()))
+        converged, taken = timed(lambda s=splits: int(linear.fit(*s, FitOptions()).converged.sum()))
         # The first only warms the device up.
         if number >= 0:
             seconds, n_converged = seconds + taken, n_converged + converged

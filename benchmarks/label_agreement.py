@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from probestack.extract.labellers.registry import label_answers
+from probestack.labels.answers import label_answers
 
 SYSTEMS = ("fid", "gpt35", "chatgpt", "gpt4", "newbing")
 HALVES = ("tuning", "held-out")

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from probestack.cluster.demand import MALLOC_SETTINGS
+from probestack.cluster.resources import MALLOC_SETTINGS
 
 
 def restart_like_a_worker() -> None:

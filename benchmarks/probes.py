@@ -19,9 +19,9 @@ from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 
 import probestack
-from probestack.train import linear
-from probestack.train.logistic import Sites, solve
-from probestack.train.probe import Examples, standardise
+from probestack.train.solvers import linear
+from probestack.train.solvers.base import LabelledFeatures, standardise
+from probestack.train.solvers.logistic import SiteFeatures, solve
 
 SOLVERS = ("lbfgs", "newton-cholesky", "newton-cg", "liblinear")
 POSITIONS = ("last", "prompt_last", "least_likely", "max")
@@ -62,8 +62,10 @@ def with_probestack(train: Split, validation: Split) -> None:
     features, mean, gain = standardise(torch.from_numpy(train[0]))
     labels, held_out_labels = (torch.tensor(split[1]).float() for split in (train, validation))
     path = torch.tensor(linear.default_c_values(features.shape[2]))
-    held_out = Examples((torch.from_numpy(validation[0]) - mean).mul_(gain), held_out_labels)
-    linear.best_c(held_out, solve(Sites.of(features), labels, path))
+    held_out = LabelledFeatures(
+        (torch.from_numpy(validation[0]) - mean).mul_(gain), held_out_labels
+    )
+    linear.best_c(held_out, solve(SiteFeatures.of(features), labels, path))
 
 
 def gaps(train: Split, solvers: tuple[str, ...]) -> dict[str, float]:
@@ -71,7 +73,7 @@ def gaps(train: Split, solvers: tuple[str, ...]) -> dict[str, float]:
     raw, labels = train[0][0], train[1]
     features, c = scaled(raw, raw), np.array(linear.default_c_values(raw.shape[1]))
     x, y, path = (torch.tensor(array).float() for array in (raw[None], labels, c))
-    ours = solve(Sites.of(standardise(x)[0]), y, path)
+    ours = solve(SiteFeatures.of(standardise(x)[0]), y, path)
     paths = {solver: sklearn_path(features, labels, solver=solver) for solver in solvers}
     paths["probestack"] = torch.cat([ours.weights[0], ours.biases[0, :, None]], 1).numpy()
     exact = features.astype(float)

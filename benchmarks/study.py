@@ -15,9 +15,9 @@ import numpy as np
 import polars as pl
 
 from probestack import metrics
-from probestack.evaluate.evaluation import evaluate_probes, study_of
-from probestack.evaluate.trials import Trial
-from probestack.train.sites import site_names
+from probestack.evaluate.evaluation import evaluate_probes, run_under_test
+from probestack.evaluate.held_out import HeldOutRows
+from probestack.methods.features import probe_names
 
 METHODS = ("PE", "LP", "NLP", "MA", "MC", "MV", "fused-early", "fused")
 COMPONENTS = {"residual": "LAY", "mlp": "MLP", "attention": "AH"}
@@ -42,9 +42,9 @@ class Column:
     @classmethod
     def of(cls, store: str, run: str) -> "Column":
         evaluation = evaluate_probes(store, name=run)
-        study, sites = study_of(evaluation), evaluation.sites
+        study, sites = run_under_test(evaluation), evaluation.sites
         scores = {name: study.rules[name].scores(study.trial.values) for name in METHODS}
-        for site, name in zip(sites.iter_rows(named=True), site_names(sites), strict=True):
+        for site, name in zip(sites.iter_rows(named=True), probe_names(sites), strict=True):
             title = f"{COMPONENTS[site['component']]} {POSITIONS[site['position']]}"
             scores[title] = study.trial.values[name]
         return cls(
@@ -55,7 +55,7 @@ class Column:
         )
 
 
-def resampled_auroc(scores: np.ndarray, trial: Trial) -> np.ndarray:
+def resampled_auroc(scores: np.ndarray, trial: HeldOutRows) -> np.ndarray:
     auroc = partial(metrics.auroc, scores, trial.labels)
     return 100 * np.append(auroc(), metrics.bootstrap(auroc, trial.groups))
 

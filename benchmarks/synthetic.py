@@ -8,7 +8,7 @@ import polars as pl
 from transformers import AutoTokenizer, LlamaConfig
 
 import probestack
-from probestack.config.experiment import Cell, DatasetConfig
+from probestack.config.experiment import DatasetConfig, StoreConfig
 from probestack.config.extract import ExtractConfig, ModelConfig
 from probestack.extract.plan import plan_extraction
 from probestack.store.shards import write_shard
@@ -40,7 +40,7 @@ def fill(folder: Path, model: str, n_rows: int) -> None:
     real ones do, and one of these leans towards the label."""
     random = np.random.default_rng(0)
     data, settings = DatasetConfig(path=questions(n_rows)), ExtractConfig(shots=0)
-    plan = plan_extraction(Cell(ModelConfig(name=model), data, settings, str(folder)))
+    plan = plan_extraction(StoreConfig(ModelConfig(name=model), data, settings, str(folder)))
     capture, shapes = plan.manifest.recipe.capture, plan.manifest.model.shapes
     loadings = {
         (name, position): random.standard_normal(
@@ -50,7 +50,8 @@ def fill(folder: Path, model: str, n_rows: int) -> None:
         for name in capture.components
         for position in capture.positions
     }
-    for number, rows in plan.claim().items():
+    for shard in plan.claim():
+        number, rows = shard.number, shard.rows
         wrong = random.random(len(rows)) < 0.5
         factors = random.standard_normal((len(rows), _N_FACTORS), np.float32)
         factors[:, _N_FACTORS // 2] += wrong

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from probestack._lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from probestack.detector.live import Detector
+    from probestack.detector.inference import Detector
     from probestack.errors import ProbestackError, ProbestackWarning
-    from probestack.extract.labellers.registry import label_answers
-    from probestack.extract.labelling import label_store
+    from probestack.labels.answers import label_answers
+    from probestack.labels.label_sets import label_store
     from probestack.store.reader import Store, open_store
 
 __all__ = [
@@ -25,20 +25,25 @@ __all__ = [
     "open_store",
 ]
 
+_STAGES = ("evaluate", "flows", "train")
+
 _export = lazy_exports(
     __name__,
     {
-        "Detector": ".detector.live",
+        "Detector": ".detector.inference",
         "ProbestackError": ".errors",
         "ProbestackWarning": ".errors",
         "Store": ".store.reader",
-        "label_answers": ".extract.labellers.registry",
-        "label_store": ".extract.labelling",
+        "label_answers": ".labels.answers",
+        "label_store": ".labels.label_sets",
         "open_store": ".store.reader",
     },
 )
 
 
 def __getattr__(name: str) -> Any:
-    is_stage = name in ("evaluate", "flows", "train")
-    return import_module(f".{name}", __name__) if is_stage else _export(name)
+    return import_module(f".{name}", __name__) if name in _STAGES else _export(name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_STAGES]

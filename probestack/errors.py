@@ -27,7 +27,7 @@ class StoreError(ProbestackError, RuntimeError):
     """A store lacks what was asked for, or cannot take what was offered."""
 
 
-class PassingError(StoreError):
+class TransientError(StoreError):
     """Something cannot be read or added to a store just now. Trying again may help."""
 
 
@@ -68,15 +68,20 @@ def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
-def may_pass(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Our own errors are mistakes, which the next try would meet again."""
-    return isinstance(error, PassingError) or not isinstance(error, ProbestackError)
+    return isinstance(error, TransientError) or not isinstance(error, ProbestackError)
+
+
+def is_worker_death(error: BaseException) -> bool:
+    """Recognise Dask's error for a task whose workers kept dying, without importing Dask."""
+    return type(error).__name__ == "KilledWorker"
 
 
 def describe(error: Exception) -> str:
     """Any error, as a clause."""
     if isinstance(error, ProbestackError):
         return str(error).rstrip(".")
-    if type(error).__name__ == "KilledWorker":
+    if is_worker_death(error):
         return "its workers died again and again, most likely for lack of memory"
     return f"{type(error).__name__}: {first_line(error)}"

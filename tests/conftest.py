@@ -36,8 +36,8 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def scheduler():
     """The address of a real Dask scheduler with two worker processes."""
-    from probestack.cluster.demand import thread_settings
     from probestack.cluster.local import local_cluster
+    from probestack.cluster.resources import thread_settings
 
     with local_cluster([thread_settings(1)] * 2) as address:
         yield address
@@ -63,7 +63,7 @@ def prefect_url(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def trained_store(tmp_path_factory, tiny_model, scheduler):
+def trained_store(tmp_path_factory, tiny_model):
     """Not to be changed: tests that write take `store_copy`."""
     from probestack.train import train_probes
     from tests.support.stores import extract_here, labelled_questions
@@ -71,7 +71,7 @@ def trained_store(tmp_path_factory, tiny_model, scheduler):
     folder = tmp_path_factory.mktemp("trained")
     positions = ("last", "prompt_last", "least_likely", "max", "tokens")
     extract_here(tiny_model, labelled_questions(240), folder / "store", 64, positions=positions)
-    train_probes(folder / "store", name="first", scheduler=scheduler)
+    train_probes(folder / "store", name="first", workers=1)
     return folder / "store"
 
 
@@ -80,18 +80,25 @@ def store_copy(trained_store, tmp_path):
     return Path(shutil.copytree(trained_store, tmp_path / "store"))
 
 
+SERVER_FIXTURES = {"scheduler", "prefect_url", "dask", "demo", "s3_url", "page"}
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share slow fixtures go to one process, and the slowest of them first."""
+    """Mark the tests that need a server, and send those that share slow fixtures to one process."""
 
     def group(item):
         if "demo" in item.fixturenames:
             return "0-demo"
-        return "1-flows" if item.path.parent.name == "flows" else item.nodeid.partition("::")[0]
+        if "prefect_url" in item.fixturenames or item.path.parent.name == "flows":
+            return "1-flows"
+        return item.nodeid.partition("::")[0]
 
     items.sort(key=group)
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group(item).replace("/", "-")))
+        if SERVER_FIXTURES & set(item.fixturenames):
+            item.add_marker(pytest.mark.servers)
 
 
 def pytest_addoption(parser):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from probestack.config.experiment import Experiment
-from probestack.extract.engine.architectures import FAMILIES
+from probestack.models.architectures import FAMILIES
 from probestack.store import schema
 
 ROOT = Path(__file__).parents[1]

@@ -17,7 +17,7 @@ from typing import Any
 from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
 
-from probestack.cli import detecting, inspecting, working
+from probestack.cli import detectors, pipeline, stores
 from probestack.config.base import explain
 from probestack.errors import ProbestackError, ProbestackWarning, UnfinishedError
 
@@ -35,7 +35,7 @@ def build_app() -> App:
         exit_on_error=False,
         result_action="return_value",
     )
-    commands: list[Any] = [*working.COMMANDS, *detecting.COMMANDS, *inspecting.COMMANDS]
+    commands: list[Any] = [*pipeline.COMMANDS, *detectors.COMMANDS, *stores.COMMANDS]
     for order, command in enumerate(commands):
         app.command(command, sort_key=order)
     return app

@@ -8,9 +8,8 @@ from cyclopts import Group, Parameter
 from probestack.config.cluster import SchedulerConfig, WorkerConfig
 from probestack.config.data import ReadOptions
 from probestack.config.extract import ExtractConfig
-from probestack.config.label import LabelConfig
+from probestack.config.labels import LabelConfig, UncertaintyConfig
 from probestack.config.train import TrainConfig
-from probestack.config.uncertainty import UncertaintyConfig
 
 
 def _flattened(title: str) -> Parameter:

@@ -1,1 +1,1 @@
-"""Dask workers: on this machine, behind the user's scheduler, or in Slurm jobs."""
+"""Run tasks on workers: in this process, in local processes, on a Dask cluster or in Slurm jobs."""

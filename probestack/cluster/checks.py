@@ -1,29 +1,28 @@
 """Whether a worker can take part: it has our probestack and enough memory, and sees our files."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 from distributed import Client, get_worker
 from distributed.system import MEMORY_LIMIT
 
 from probestack.build import build_name
-from probestack.cluster.demand import Demand
+from probestack.cluster.resources import ResourceRequest
+from probestack.cluster.workers import SharedFile
 from probestack.errors import ClusterError, first_line
 from probestack.store.files import files_at
 from probestack.store.records import sha256
 
-T = TypeVar("T")
-
-Witnesses = tuple[tuple[str, str, str], ...]
-"""The location, path and hash of files. One that was just written tells a store from a copy."""
+FileHashes = tuple[tuple[SharedFile, str], ...]
+"""Files with the hashes that the driver sees. A newly written file tells a store from its copy."""
 
 
-def witnesses(files: Iterable[tuple[str, str]]) -> Witnesses:
-    return tuple((place, path, sha256(files_at(place).read(path))) for place, path in files)
+def hash_files(files: Iterable[SharedFile]) -> FileHashes:
+    return tuple((file, sha256(files_at(file.location).read(file.path))) for file in files)
 
 
-def check_workers(client: Client, seen: Witnesses) -> None:
+def check_workers(client: Client, seen: FileHashes) -> None:
     # A local function is sent by value, so it also runs where probestack is old or missing.
     def build_there() -> str:
         try:
@@ -40,9 +39,9 @@ def check_workers(client: Client, seen: Witnesses) -> None:
             raise found
 
 
-def check_memory(client: Client, demand: Demand) -> None:
+def check_memory(client: Client, request: ResourceRequest) -> None:
     for address, n_bytes in client.run(_memory_here, on_error="ignore").items():
-        demand.require_room(n_bytes, f"the worker {address}", "give it more")
+        request.require_room(n_bytes, f"the worker {address}", "give it more")
 
 
 def _memory_here(dask_worker: Any) -> int:
@@ -50,20 +49,19 @@ def _memory_here(dask_worker: Any) -> int:
     return dask_worker.memory_manager.memory_limit or MEMORY_LIMIT
 
 
-def checked(build: str, seen: Witnesses, task: Callable[..., T], *arguments: Any) -> T:
-    """Run a task, on a worker that may have joined since `check_workers`."""
+def check_this_worker(build: str, seen: FileHashes) -> None:
+    """Check the worker that a task runs on, which may have joined since `check_workers`."""
     _check_once(get_worker().address, build, seen)
-    return task(*arguments)
 
 
-def _check_here(build: str, seen: Witnesses, dask_worker: Any) -> None:
+def _check_here(build: str, seen: FileHashes, dask_worker: Any) -> None:
     _check_once(dask_worker.address, build, seen)
 
 
 @lru_cache(maxsize=16)
-def _check_once(address: str, build: str, seen: Witnesses) -> None:
+def _check_once(address: str, build: str, seen: FileHashes) -> None:
     _require_same_build(address, build_name(), build)
-    for location, path, digest in seen:
+    for (location, path), digest in seen:
         try:
             fault = sha256(files_at(location).read(path)) != digest and f"it has another {path}"
         except Exception as error:

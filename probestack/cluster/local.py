@@ -13,17 +13,15 @@ from typing import Any
 from unittest.mock import patch
 
 import dask
-import psutil
 from dask.system import CPU_COUNT
 from distributed import Nanny, Scheduler, SpecCluster
-from distributed.system import MEMORY_LIMIT
 
-from probestack.cluster.demand import (
+from probestack.cluster.resources import (
     ALL_CORES,
     DASK_SETTINGS,
     MALLOC_SETTINGS,
     WORKER_THREADS,
-    Demand,
+    ResourceRequest,
     thread_settings,
 )
 from probestack.config.cluster import WorkerConfig
@@ -32,10 +30,6 @@ from probestack.errors import ConfigError
 LOOPBACK = "127.0.0.1"
 # Of NVIDIA's driver, of AMD's, and of either under WSL.
 _GPU_DEVICES = "/dev/nvidiactl", "/dev/kfd", "/dev/dxg"
-
-
-def available_memory() -> int:
-    return min(psutil.virtual_memory().available, MEMORY_LIMIT)
 
 
 def visible_gpus() -> list[str]:
@@ -52,16 +46,16 @@ def visible_gpus() -> list[str]:
 
 
 def worker_environments(
-    config: WorkerConfig, demand: Demand, gpus: list[str], memory: int
+    config: WorkerConfig, request: ResourceRequest, gpus: list[str], memory: int
 ) -> list[dict[str, str]]:
     """One entry a worker. The cores are shared out among them, never oversubscribed."""
-    devices = _gpu_sets(gpus, config.gpus_per_worker if demand.stage == "extract" else 1)
-    affordable = max(1, memory // demand.worker_bytes)
+    devices = _gpu_sets(gpus, config.gpus_per_worker if request.stage == "extract" else 1)
+    affordable = max(1, memory // request.worker_bytes)
     # A model on a GPU leaves the host's memory free; a layer is read through it.
-    by_gpus = len(devices) if demand.stage == "extract" else min(len(devices), affordable)
-    count = min(demand.n_tasks, config.workers or by_gpus or min(CPU_COUNT, affordable))
-    demand.require_room(memory, "this machine", "free some")
-    demand.require_room(memory // count, f"each of {count}", f"lower --workers to {affordable}")
+    by_gpus = len(devices) if request.stage == "extract" else min(len(devices), affordable)
+    count = min(request.n_tasks, config.workers or by_gpus or min(CPU_COUNT, affordable))
+    request.require_room(memory, "this machine", "free some")
+    request.require_room(memory // count, f"each of {count}", f"lower --workers to {affordable}")
     return [
         thread_settings(max(1, CPU_COUNT // count))
         | ({"CUDA_VISIBLE_DEVICES": devices[index % len(devices)]} if devices else {})

@@ -22,15 +22,15 @@ import dask
 from dask.utils import parse_bytes
 from distributed import Client, Security
 
-from probestack.cluster.demand import (
+from probestack.cluster.local import LOOPBACK, interrupts_held
+from probestack.cluster.resources import (
     ALL_CORES,
     DASK_SETTINGS,
     MALLOC_SETTINGS,
     WORKER_THREADS,
-    Demand,
+    ResourceRequest,
     thread_settings,
 )
-from probestack.cluster.local import LOOPBACK, interrupts_held
 from probestack.config.cluster import SlurmConfig, SlurmJob, walltime_seconds
 from probestack.errors import ClusterError, first_line
 
@@ -95,10 +95,10 @@ class SlurmJobs:
             ended.set()
 
 
-def job_memory(job: SlurmJob, demand: Demand) -> int:
+def job_memory(job: SlurmJob, request: ResourceRequest) -> int:
     """Slurm's units are powers of 1,024, however they are written."""
     if job.memory is None:
-        return 2 * demand.worker_bytes
+        return 2 * request.worker_bytes
     return parse_bytes(job.memory.upper().removesuffix("B").removesuffix("I") + "iB")
 
 
@@ -136,7 +136,7 @@ def job_options(job: SlurmJob, memory: int) -> dict[str, Any]:
 
 
 @contextmanager
-def slurm_jobs(config: SlurmConfig, job: SlurmJob, demand: Demand) -> Iterator[SlurmJobs]:
+def slurm_jobs(config: SlurmConfig, job: SlurmJob, request: ResourceRequest) -> Iterator[SlurmJobs]:
     """None is submitted until `keep`. Workers and scheduler trust only keys made for this run."""
     if not shutil.which("sbatch"):
         raise ClusterError(
@@ -145,7 +145,7 @@ def slurm_jobs(config: SlurmConfig, job: SlurmJob, demand: Demand) -> Iterator[S
     logs = Path(config.logs).expanduser().absolute()
     if shlex.quote(str(logs)) != str(logs):
         raise ClusterError(f"A job cannot log to {logs}; set `logs` to a path of plain characters.")
-    name = f"probestack-{demand.stage}-{secrets.token_hex(4)}"
+    name = f"probestack-{request.stage}-{secrets.token_hex(4)}"
     logs.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         stack.enter_context(dask.config.set(_SETTINGS))
@@ -154,7 +154,7 @@ def slurm_jobs(config: SlurmConfig, job: SlurmJob, demand: Demand) -> Iterator[S
         try:
             with interrupts_held():
                 cluster = jobqueue().SLURMCluster(
-                    **job_options(job, job_memory(job, demand)),
+                    **job_options(job, job_memory(job, request)),
                     name=name,
                     job_name=name,
                     log_directory=str(logs),
@@ -171,7 +171,7 @@ def slurm_jobs(config: SlurmConfig, job: SlurmJob, demand: Demand) -> Iterator[S
         if (trial := _run("sbatch", "--test-only", script=cluster.job_script())).returncode:
             reason = "; ".join(trial.stderr.splitlines())
             raise ClusterError(
-                f"Slurm refuses the job to {demand.stage} ({reason}); change [cluster.slurm]."
+                f"Slurm refuses the job to {request.stage} ({reason}); change [cluster.slurm]."
             )
         yield SlurmJobs(cluster, name, logs)
 

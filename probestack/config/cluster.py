@@ -15,7 +15,7 @@ from pydantic import (
 from probestack.config.base import Address, Settings
 from probestack.config.extract import Count
 
-LOCAL, SLURM = "local", "slurm"
+LOCAL, IN_PROCESS, SLURM = "local", "in-process", "slurm"
 Stage = Literal["extract", "train"]
 
 _TIME = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)")
@@ -35,11 +35,12 @@ def _check_walltime(walltime: str) -> str:
 
 
 def _check_scheduler(scheduler: str) -> str:
-    if (name := scheduler.strip().lower()) in (LOCAL, SLURM):
+    if (name := scheduler.strip().lower()) in (LOCAL, IN_PROCESS, SLURM):
         return name
     if ":" not in scheduler:
         raise ValueError(
-            f"expected {LOCAL}, {SLURM} or an address such as tcp://host:8786, not {scheduler!r}"
+            f"expected {LOCAL}, {IN_PROCESS}, {SLURM} or an address such as tcp://host:8786, "
+            f"not {scheduler!r}"
         )
     return scheduler.strip()
 
@@ -104,7 +105,8 @@ class SchedulerConfig(Settings):
     """The part of `[cluster]` that is also flags of `train`."""
 
     scheduler: Annotated[Address, AfterValidator(_check_scheduler)] | None = None
-    """local (the default), slurm, or the address of a running Dask scheduler."""
+    """Where the work runs: local (worker processes; the default), in-process (the default with one
+    worker), slurm, or the address of a running Dask scheduler."""
 
     workers: Count = None
     """Local workers, or Slurm jobs. Locally one per GPU, or as many as cores and memory allow."""
@@ -119,9 +121,13 @@ class SchedulerConfig(Settings):
     """The file of its key, unless that is in the certificate's."""
 
     @property
+    def runs_in_process(self) -> bool:
+        return self.scheduler == IN_PROCESS or (self.scheduler is None and self.workers == 1)
+
+    @property
     def address(self) -> str | None:
         """Of the user's own scheduler."""
-        return None if self.scheduler in (None, LOCAL, SLURM) else self.scheduler
+        return None if self.scheduler in (None, LOCAL, IN_PROCESS, SLURM) else self.scheduler
 
     @model_validator(mode="after")
     def _require_tls_address(self) -> Self:

@@ -1,58 +1,263 @@
-"""Which decoder gives a question's main answer, and which answers are sampled beside it."""
+"""Declare each decoder and its settings.
 
-from typing import Annotated, Literal
+A declaration is the only place that gives a setting's name, type, default and help. The flags, the
+keys of an experiment file and the fields of a store's recipe are all derived from it. The decoder
+itself is the module of the same name in `probestack.engine.decoders`.
+"""
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Optional, Self, TypeVar
+
+from pydantic import Field, NonNegativeInt, PositiveInt, create_model
+from pydantic.fields import FieldInfo
 
 from probestack.config.base import Address, Settings, numbers
+from probestack.errors import ConfigError, listed
 
-MOST_SAMPLES = 255
-MOST_BEAMS = 16
+DEFAULT_DECODER = "greedy"
 
 
-class DecodingConfig(Settings):
-    samples: Annotated[int | None, Field(ge=0, le=MOST_SAMPLES)] = None
-    """Sampled answers to store beside the main one. By default none, and 10 for rerank."""
+@dataclass(frozen=True)
+class Neutral:
+    """Mark the value that a recipe holds for a setting when its decoder does not take it.
 
-    temperature: Annotated[float | None, Field(ge=0.01, allow_inf_nan=False)] = None
-    """Of the sampled answers. By default 1."""
+    Fingerprints leave that value out, so it can never change. Without this mark it is None.
+    """
+
+    value: Any
+
+
+NOT_IN_RECIPE = object()
+"""Marks a setting that the decoding recipe leaves out, such as a path."""
+
+_Strength = Annotated[float, Field(allow_inf_nan=False)]
+_SampleCount = Annotated[int, Field(ge=0, le=255), Neutral(0)]
+
+
+class DecoderSettings(Settings):
+    """The base of every declaration. A setting without a default is required."""
+
+    compares_contexts: ClassVar[bool] = False
+    """Whether the decoder also needs each prompt without its context."""
+
+    def for_model(self, n_layers: int) -> Self:
+        """Fill in and check the settings that depend on the model's depth."""
+        return self
+
+    def recipe_fields(self) -> dict[str, Any]:
+        """Return the settings that go into a store's decoding recipe."""
+        fields = type(self).model_fields
+        return {name: value for name, value in self if NOT_IN_RECIPE not in fields[name].metadata}
+
+
+DECODERS: dict[str, type[DecoderSettings]] = {}
+
+_Declaration = TypeVar("_Declaration", bound=type[DecoderSettings])
+
+
+def decoder(name: str) -> Callable[[_Declaration], _Declaration]:
+    """Register a declaration under the name that `--decoder` takes."""
+
+    def register(declaration: _Declaration) -> _Declaration:
+        DECODERS[name] = declaration
+        return declaration
+
+    return register
+
+
+@decoder(DEFAULT_DECODER)
+class SamplingSettings(DecoderSettings):
+    """Take the likeliest token, and optionally sample further answers beside the main one."""
+
+    samples: _SampleCount = 0
+    """The number of sampled answers to store beside the main one."""
+
+    temperature: Annotated[float, Field(ge=0.01, allow_inf_nan=False), Neutral(1.0)] = 1.0
+    """The temperature of the sampled answers."""
 
     top_k: PositiveInt | None = None
-    """Sample from so many of the likeliest tokens. By default from all."""
+    """Sample from only this many of the likeliest tokens. By default all tokens can be drawn."""
 
-    top_p: Annotated[float | None, Field(gt=0, le=1)] = None
-    """Sample from the fewest tokens that hold this much probability. By default 1."""
+    top_p: Annotated[float, Field(gt=0, le=1), Neutral(1.0)] = 1.0
+    """Sample from the fewest tokens that together have this probability."""
 
-    sample_seed: int | None = None
-    """With a row's id, it decides that row's samples. By default 0."""
+    sample_seed: Annotated[int, Neutral(0)] = 0
+    """The seed that, together with a row's id, decides that row's samples."""
 
-    sample_activations: bool | None = None
-    """Store the activations of sampled answers too, to train on them. By default not."""
+    sample_activations: Annotated[bool, NOT_IN_RECIPE] = False
+    """Also store the activations of the sampled answers, so that probes can train on them."""
 
-    decoder: Literal["greedy", "iti", "dola", "cad", "opera", "rerank"] | None = None
-    """What gives the main answer. By default greedy."""
 
-    strength: Annotated[float | None, Field(allow_inf_nan=False)] = None
-    """The alpha of iti, cad and opera. By default 15, 1 and 1."""
+@decoder("iti")
+class ItiSettings(DecoderSettings):
+    """Shift some attention heads towards the right answers."""
 
-    probe_store: Address | None = None
-    """For iti: a store of the same model, with a probe run that has attention at last."""
+    strength: _Strength = 15.0
+    """The size of each head's shift, in standard deviations."""
 
-    probe_run: str | None = None
-    """For iti: that run. By default the newest."""
+    probe_store: Annotated[Address, NOT_IN_RECIPE]
+    """A store of the same model, with a run that probed attention at the position last."""
 
-    heads: PositiveInt | None = None
-    """For iti: how many heads are shifted. By default 48."""
+    probe_run: Annotated[str | None, NOT_IN_RECIPE] = None
+    """The probe run in that store. By default the newest is used."""
 
-    early_layers: Annotated[tuple[NonNegativeInt, ...] | None, numbers] = None
-    """For dola: exits after so many blocks, 0 being the embeddings; one makes it static. By
-    default the even ones of the lower half."""
+    heads: Annotated[PositiveInt, Neutral(0)] = 48
+    """The number of heads to shift."""
 
-    repetition_penalty: Annotated[float | None, Field(ge=1, allow_inf_nan=False)] = None
-    """For dola. By default 1.2."""
 
-    beams: Annotated[int | None, Field(ge=1, le=MOST_BEAMS)] = None
-    """For opera: beams, and candidates of each. By default 5."""
+@decoder("dola")
+class DolaSettings(DecoderSettings):
+    """Prefer the tokens that the last layer favours over an early layer."""
 
-    detector: Address | None = None
-    """For rerank: what `probestack export` wrote, for the same model."""
+    early_layers: Annotated[tuple[NonNegativeInt, ...], numbers, Neutral(())] = ()
+    """The early exits, each after that many blocks; 0 is the embeddings, and a single exit gives
+    static DoLa. By default they are the even layers of the lower half."""
+
+    repetition_penalty: Annotated[float, Field(ge=1, allow_inf_nan=False), Neutral(1.0)] = 1.2
+    """The penalty on tokens that are already in the prompt or the answer."""
+
+    def for_model(self, n_layers: int) -> Self:
+        layers = tuple(sorted(set(self.early_layers or range(0, max(1, n_layers // 2), 2))))
+        if layers[-1] >= n_layers:
+            raise ConfigError(f"Expected early layers from 0 to {n_layers - 1}, not {layers[-1]}.")
+        return self.model_copy(update={"early_layers": layers})
+
+
+@decoder("cad")
+class CadSettings(DecoderSettings):
+    """Prefer the tokens that the context makes likelier."""
+
+    compares_contexts = True
+
+    strength: _Strength = 1.0
+    """The weight of the difference that the context makes."""
+
+
+@decoder("opera")
+class OperaSettings(DecoderSettings):
+    """Search with beams, and penalise attention that piles up on one token of the answer."""
+
+    strength: _Strength = 1.0
+    """The weight of the over-trust penalty; 0 gives plain beam search."""
+
+    beams: Annotated[int, Field(ge=1, le=16), Neutral(1)] = 5
+    """The number of beams, which is also the number of candidates of each beam."""
+
+
+@decoder("rerank")
+class RerankSettings(SamplingSettings):
+    """Sample several answers, and keep the one that a detector trusts most."""
+
+    samples: _SampleCount = 10
+    """The number of sampled answers to choose from."""
+
+    detector: Annotated[Address, NOT_IN_RECIPE]
+    """A detector that `probestack export` wrote for the same model."""
+
+
+# Declare further decoders above this line. What follows is derived from the declarations.
+
+
+def _declared(setting: str) -> dict[str, FieldInfo]:
+    """Return the setting's declaration in each decoder that takes it."""
+    fields = {name: declaration.model_fields for name, declaration in DECODERS.items()}
+    return {name: own[setting] for name, own in fields.items() if setting in own}
+
+
+def _all_settings() -> Iterator[tuple[str, FieldInfo]]:
+    """Yield each setting once. Decoders that share a name share the first one's type."""
+    names = dict.fromkeys(name for each in DECODERS.values() for name in each.model_fields)
+    return ((name, next(iter(_declared(name).values()))) for name in names)
+
+
+def _help(setting: str) -> str:
+    """Join what each decoder says of a setting, naming together those that say the same."""
+    decoders_by_text: dict[str, list[str]] = {}
+    for name, field in _declared(setting).items():
+        has_number = type(field.default) in (int, float)
+        default = f" The default is {field.default:g}." if has_number else ""
+        decoders_by_text.setdefault(f"{field.description}{default}", []).append(name)
+    return " ".join(f"For {listed(names)}: {text}" for text, names in decoders_by_text.items())
+
+
+def _flag_fields() -> dict[str, Any]:
+    """Make every setting optional, so that the chosen decoder can fill in its own default."""
+    choice: Any = Literal[tuple(DECODERS)]
+    about = f"The decoder that gives the main answer. The default is {DEFAULT_DECODER}."
+    fields = {"decoder": (choice | None, Field(None, description=about))}
+    for name, field in _all_settings():
+        fields[name] = field.rebuild_annotation() | None, Field(None, description=_help(name))
+    return fields
+
+
+def stored_decoder_fields() -> dict[str, Any]:
+    """Return the type and the neutral value of each setting that a decoding recipe holds."""
+    return {
+        name: (
+            Optional[field.annotation],  # noqa: UP045
+            next((mark.value for mark in field.metadata if isinstance(mark, Neutral)), None),
+        )
+        for name, field in _all_settings()
+        if NOT_IN_RECIPE not in field.metadata
+    }
+
+
+if TYPE_CHECKING:
+
+    class _DecoderFlags(Settings):
+        decoder: str | None = None
+
+else:
+    _DecoderFlags = create_model("_DecoderFlags", __base__=Settings, **_flag_fields())
+
+
+class DecodingConfig(_DecoderFlags):
+    """The choice of decoder, and the settings of all decoders side by side."""
+
+    @property
+    def decoder_name(self) -> str:
+        return self.decoder or DEFAULT_DECODER
+
+    def decoder_settings(self) -> DecoderSettings:
+        """Return the decoder's settings, with its defaults filled in.
+
+        A setting that would have no effect is refused.
+        """
+        name, given = self.decoder_name, self._given_settings()
+        fields = DECODERS[name].model_fields
+        for key in sorted(given.keys() - fields.keys()):
+            owners = listed(_declared(key))
+            raise ConfigError(f"The decoder '{name}' takes no '{key}'; that is for {owners}.")
+        for key in (key for key in fields if fields[key].is_required() and key not in given):
+            raise ConfigError(
+                f"The decoder '{name}' needs '{key}'; `extract --help` says what it is."
+            )
+        settings = DECODERS[name].parse(given, f"The decoder '{name}'")
+        if isinstance(settings, SamplingSettings) and not settings.samples:
+            for key in sorted(given.keys() & SamplingSettings.model_fields.keys()):
+                raise ConfigError(f"'{key}' is for sampled answers; give 'samples' too.")
+        return settings
+
+    def _given_settings(self) -> dict[str, Any]:
+        given = self.model_dump(include=set(dict(_all_settings())), exclude_none=True)
+        if given.get("samples") != 0:
+            return given
+        if (samples := _declared("samples").get(self.decoder_name)) and samples.default:
+            raise ConfigError(
+                f"The decoder '{self.decoder_name}' chooses among samples; give at least one."
+            )
+        # With `samples = 0`, a data set turns off the sampling that its experiment turns on.
+        return {key: given[key] for key in given if key not in SamplingSettings.model_fields}
+
+
+def settings_left_behind(values: Mapping[str, Any], new_decoder: str) -> dict[str, Any]:
+    """Return the values that belong to the decoder that `new_decoder` replaces.
+
+    Sampling settings mean the same to every decoder that samples, so they pass between those.
+    """
+    old, new = DECODERS[values.get("decoder", DEFAULT_DECODER)], DECODERS[new_decoder]
+    if old is new:
+        return {}
+    kept = SamplingSettings.model_fields if issubclass(new, SamplingSettings) else {}
+    return {key: values[key] for key in values if key in old.model_fields and key not in kept}

@@ -3,7 +3,9 @@
 import re
 import tomllib
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
@@ -12,15 +14,15 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from probestack.config.base import Address, Settings
 from probestack.config.cluster import ClusterConfig
 from probestack.config.data import DataConfig
+from probestack.config.decoding import settings_left_behind
 from probestack.config.extract import ExtractConfig, ModelConfig
-from probestack.config.label import LabelConfig
+from probestack.config.labels import LabelConfig, UncertaintyConfig
 from probestack.config.train import TrainConfig
-from probestack.config.uncertainty import UncertaintyConfig
 from probestack.errors import ConfigError
 
 S = TypeVar("S", bound=Settings)
 
-_GUIDES = "probe_store", "detector"
+_PROBE_PATHS = "probe_store", "detector"
 
 
 class DatasetConfig(LabelConfig, ExtractConfig, DataConfig):
@@ -28,14 +30,16 @@ class DatasetConfig(LabelConfig, ExtractConfig, DataConfig):
 
 
 @dataclass(frozen=True)
-class Cell:
-    """One model on one question set: what one store holds."""
+class StoreConfig:
+    """The settings of one store, which holds one model's answers to one question set."""
 
     model: ModelConfig
     data: DatasetConfig
     extract: ExtractConfig
-    """With the model's and the data set's overrides applied."""
+    """The experiment's settings, with the model's and the data set's overrides applied."""
     out: str
+    dropped_settings: Mapping[str, Any] = field(default_factory=dict)
+    """The settings of any decoder that an override replaced."""
 
 
 class Experiment(Settings):
@@ -72,18 +76,14 @@ class Experiment(Settings):
             )
         return self
 
-    def cells(self) -> list[Cell]:
-        out = self.out.rstrip("/")
-        return [
-            Cell(
-                model,
-                data,
-                ExtractConfig.of_layers(self.extract, model, data),
-                f"{out}/{_folder_name(model)}/{name}",
-            )
-            for model in self.models
-            for name, data in self.data.items()
-        ]
+    def stores(self) -> list[StoreConfig]:
+        """Return the settings of the store of each model on each data set."""
+        stores = []
+        for model, (name, data) in product(self.models, self.data.items()):
+            extract, dropped = _apply_overrides(self.extract, model, data)
+            out = f"{self.out.rstrip('/')}/{_folder_name(model)}/{name}"
+            stores.append(StoreConfig(model, data, extract, out, dropped))
+        return stores
 
     def anchored(self) -> Self:
         """With absolute paths, for a run that starts in another working directory."""
@@ -99,11 +99,11 @@ class Experiment(Settings):
         """With the relative paths of inputs that exist under `folder` resolved."""
         changes = {
             "data": {
-                name: _found(folder, data.relative_to(folder), "labeller_model", *_GUIDES)
+                name: _found(folder, data.relative_to(folder), "labeller_model", *_PROBE_PATHS)
                 for name, data in self.data.items()
             },
-            "models": tuple(_found(folder, model, "name", *_GUIDES) for model in self.models),
-            "extract": _found(folder, self.extract, *_GUIDES),
+            "models": tuple(_found(folder, model, "name", *_PROBE_PATHS) for model in self.models),
+            "extract": _found(folder, self.extract, *_PROBE_PATHS),
             "uncertainty": _found(
                 folder, self.uncertainty, "nli_model", "similarity_model", "judge_model"
             ),
@@ -127,6 +127,22 @@ class Experiment(Settings):
         except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
             raise ConfigError(f"{path} is not valid TOML: {error}.") from None
         return cls.parse(values | overrides, where=str(path))._beside(path.parent)
+
+
+def _apply_overrides(*layers: ExtractConfig) -> tuple[ExtractConfig, dict[str, Any]]:
+    """Take each setting from the last layer that sets it.
+
+    A layer that switches the decoder drops the settings of the decoder that it replaces. Those
+    are returned too.
+    """
+    values, dropped = dict[str, Any](), dict[str, Any]()
+    for layer in layers:
+        if layer.decoder:
+            left_behind = settings_left_behind(values, layer.decoder)
+            values = {key: value for key, value in values.items() if key not in left_behind}
+            dropped |= left_behind
+        values |= layer.model_dump(include=set(ExtractConfig.model_fields), exclude_none=True)
+    return ExtractConfig(**values), dropped
 
 
 def _folder_name(model: ModelConfig) -> str:

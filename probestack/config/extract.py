@@ -15,14 +15,11 @@ Component = Literal["residual", "mlp", "attention"]
 Position = Literal[
     "last", "prompt_last", "least_likely", "max", "answer_mean", "answer_max", "tokens", "contrast"
 ]
-Task = Literal["short_answer", "chain_of_thought", "statement"]
+TaskName = Literal["short_answer", "chain_of_thought", "statement"]
 
 COMPONENTS: tuple[Component, ...] = get_args(Component)
 POSITIONS: tuple[Position, ...] = get_args(Position)
 DEFAULT_POSITIONS = POSITIONS[:4]
-CONTRAST = "contrast"
-CONTRAST_PAIR = ("contrast_yes", "contrast_no")
-"""The two positions that `contrast` is stored as."""
 
 Count = Annotated[int | None, Field(gt=0)]
 Layers = Annotated[tuple[int, ...] | None, numbers]
@@ -32,7 +29,7 @@ _Stop = Annotated[str, Field(min_length=1)]
 
 
 class _PromptAndCapture(Settings):
-    task: Task | None = None
+    task: TaskName | None = None
     """By default chain_of_thought where every reference is yes or no, statement where rows have
     no question, and otherwise short_answer."""
 

@@ -2,32 +2,32 @@
 
 from pathlib import Path
 
-from probestack.detector.folder import Contents, Description
 from probestack.errors import ConfigError, listed
+from probestack.evaluate.held_out import RunUnderTest
 from probestack.evaluate.measures import compare_methods
-from probestack.evaluate.methods import main_method
-from probestack.evaluate.study import Study
+from probestack.evaluate.selection import main_method
 from probestack.evaluate.verdict import verdict
-from probestack.extract.uncertainty.registry import SCORES
+from probestack.methods.detector_folder import DetectorManifest, SavedDetector
+from probestack.methods.features import FUSED_EARLY
+from probestack.methods.rules import ANSWER_SCORES
+from probestack.methods.scoring import saved_probes
 from probestack.progress import note
 from probestack.store.files import files_at, path_from
 from probestack.store.reader import current_run
 from probestack.store.snapshot import Snapshot
-from probestack.train.answer_scores import ANSWER_SCORES
-from probestack.train.saved import saved_probes
-from probestack.train.sites import FUSED_EARLY
+from probestack.uncertainty.registry import SCORES
 
 
 def export_detector(
     snapshot: Snapshot, out: str, name: str | None = None, method: str | None = None
-) -> Description:
+) -> DetectorManifest:
     """`fused-early` goes along where the run has it, so that decoding can be skipped."""
     if (decoder := snapshot.manifest.recipe.decoding.decoder) != "greedy":
         raise ConfigError(
             f"A detector decodes greedily, and the answers of {snapshot.files.location} are by "
             f"'{decoder}'; export from a greedy store."
         )
-    study, files = Study.of(snapshot, current_run(snapshot, name)), files_at(out)
+    study, files = RunUnderTest.of(snapshot, current_run(snapshot, name)), files_at(out)
     method = _chosen(method, list(study.rules), study.run.name)
     if method in SCORES:
         raise ConfigError(f"A detector answers once, and '{method}' needs samples; export another.")
@@ -51,7 +51,7 @@ def export_detector(
     manifest, folder = snapshot.manifest, snapshot.manifest.model_folder
     measured = compare_methods(study.rules, study.trial)
     figures = measured.filter(method=method).drop("method", "description", "^over.*$")
-    description = Description(
+    description = DetectorManifest(
         method=method,
         labels=study.trial.label_set,
         test_metrics={"rows": len(study.trial.rows)} | figures.row(0, named=True),
@@ -63,7 +63,7 @@ def export_detector(
         early_rule=early_rule,
     )
     validation = {key: each.scores(study.evidence.values) for key, each in rules.items()}
-    Contents(description, probes, validation | {"labels": study.evidence.labels}).write(files)
+    SavedDetector(description, probes, validation | {"labels": study.evidence.labels}).write(files)
     note(f"Saved '{method}' of the probe run '{study.run.name}' to {out}.")
     note(" ".join(verdict(measured, method, study.rules, study.trial, study.evidence.labels)))
     return description

@@ -9,3 +9,7 @@ if TYPE_CHECKING:
 
 __all__ = ["evaluate_probes"]
 __getattr__ = lazy_exports(__name__, {"evaluate_probes": ".evaluation"})
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -10,14 +10,14 @@ import polars as pl
 
 from probestack.errors import ProbestackWarning
 from probestack.evaluate.measures import with_interval
-from probestack.evaluate.table import Cell, Table
-from probestack.metrics.bootstrap import weighted_sum
+from probestack.evaluate.table import CellFormat, ResultTable
+from probestack.metrics import weighted_sum
 from probestack.store.labels import label_set_names
-from probestack.store.manifest import Recipe
+from probestack.store.recipe import Recipe
 from probestack.store.snapshot import Snapshot
 
 _FEW = 100
-_COLUMNS: dict[str, Cell] = {
+_COLUMNS: dict[str, CellFormat] = {
     "Store": "{store}",
     "Labels": "{labels}",
     "Right": "{right:.1%}",
@@ -33,7 +33,9 @@ _COLUMNS: dict[str, Cell] = {
 }
 
 
-def compare_decoders(stores: Mapping[str, Snapshot], labels: str | None = None) -> Table | None:
+def compare_decoders(
+    stores: Mapping[str, Snapshot], labels: str | None = None
+) -> ResultTable | None:
     """By title. Each is held against the first greedy store that is otherwise alike."""
     greedy = {t: s for t, s in stores.items() if s.manifest.recipe.decoding.decoder == "greedy"}
     rows = []
@@ -52,7 +54,7 @@ def compare_decoders(stores: Mapping[str, Snapshot], labels: str | None = None) 
     note = "On the test questions that both stores have. An answer without a verdict is not right."
     if (fewest := min(int(row["questions"]) for row in rows)) < _FEW:
         note += f" Caution: with only {fewest} questions, an interval may be far too narrow."
-    return Table("decoders", "Decoders against greedy", pl.DataFrame(rows), _COLUMNS, note)
+    return ResultTable("decoders", "Decoders against greedy", pl.DataFrame(rows), _COLUMNS, note)
 
 
 def _obstacle(store: Snapshot, base: Snapshot, labels: str | None) -> str | None:

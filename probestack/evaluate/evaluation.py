@@ -7,21 +7,21 @@ from functools import cached_property
 import polars as pl
 
 from probestack.errors import ProbestackWarning
-from probestack.evaluate.breakdown import break_down
-from probestack.evaluate.companions import spread_over
-from probestack.evaluate.costs import costs
+from probestack.evaluate import tables
+from probestack.evaluate.analyses import break_down, costs, spread_over
+from probestack.evaluate.held_out import HeldOutRows, RunUnderTest
 from probestack.evaluate.measures import compare_methods, count_verdicts, measure_probes
-from probestack.evaluate.methods import BEST, main_method
-from probestack.evaluate.study import Study
-from probestack.evaluate.trials import Trial
+from probestack.evaluate.selection import BEST, main_method
+from probestack.evaluate.table import ResultTable
 from probestack.evaluate.verdict import verdict
-from probestack.extract.uncertainty.labels import ENTROPY_LABELLER
-from probestack.extract.uncertainty.registry import SCORES
+from probestack.formats import printable
+from probestack.labels.registry import LABELLERS
+from probestack.methods.rules import DecisionRule
+from probestack.sites import AFTER_TOKENS
 from probestack.store import schema
 from probestack.store.reader import StoreLike, current_run, snapshot_of, warn_if_unfinished
 from probestack.store.runs import main_runs
-from probestack.train.rules import Rule
-from probestack.train.sites import AFTER_TOKENS
+from probestack.uncertainty.registry import SCORES
 
 _ARRAY = ["kind", "component", "position"]
 _AFTER_TOKENS = pl.col("position").str.starts_with(AFTER_TOKENS)
@@ -30,7 +30,7 @@ _AFTER_TOKENS = pl.col("position").str.starts_with(AFTER_TOKENS)
 class Evaluation:
     """Polars tables, each worked out when it is first read. Printing it gives them as text."""
 
-    def __init__(self, study: Study, by: str | None = None) -> None:
+    def __init__(self, study: RunUnderTest, by: str | None = None) -> None:
         self._study = study
         self.store = study.snapshot.files.location
         self.model = study.snapshot.manifest.recipe.model.name
@@ -50,9 +50,11 @@ class Evaluation:
         self.breakdown = None if by is None else break_down(study.rules, study.trial, by)
 
     def __repr__(self) -> str:
-        from probestack.evaluate.tables import evaluation_text
-
-        return evaluation_text(self)
+        heading = f"{self.model}, probe run '{self.run}' in {self.store}"
+        if self.tested_on != self.store:
+            heading += f", tested on {self.tested_on}"
+        opening = "\n".join(map(printable, [heading, *self.verdict]))
+        return "\n\n".join([opening, *(table.text() for table in tables_of(self))])
 
     @cached_property
     def _probes(self) -> pl.DataFrame:
@@ -89,8 +91,8 @@ class Evaluation:
         """Where answers were sampled: each method's AUROC and passes, and any entropy probe's."""
         if not SCORES.keys() & self._study.rules.keys():
             return None
-        tables = [self.methods, *_entropy_probe(self._study)]
-        return pl.concat(each.select("method", "^auroc.*$", "^.*passes$") for each in tables)
+        measured = [self.methods, *_score_probes(self._study)]
+        return pl.concat(each.select("method", "^auroc.*$", "^.*passes$") for each in measured)
 
     @cached_property
     def repeats(self) -> pl.DataFrame | None:
@@ -118,26 +120,52 @@ class Evaluation:
         return measure_probes(best, trial, intervals=True).drop("name", "threshold")
 
 
-def _measured(rules: dict[str, Rule], trial: Trial) -> pl.DataFrame:
+def tables_of(evaluation: Evaluation) -> Iterator[ResultTable]:
+    labels = f"labels '{evaluation.labels}'"
+    yield tables.methods_table(evaluation.methods, labels)
+    yield tables.further_metrics_table(evaluation.methods, labels)
+    if len(evaluation.sites):
+        yield tables.sites_table(evaluation.sites, labels)
+    yield tables.statistics_table(evaluation.statistics, labels)
+    if evaluation.costs is not None:
+        yield tables.costs_table(evaluation.costs, labels)
+    if evaluation.tokens is not None:
+        yield tables.tokens_table(evaluation.tokens, labels)
+    if evaluation.breakdown is not None:
+        yield tables.breakdown_table(evaluation.breakdown, f"{evaluation.by}: test AUROC, {labels}")
+    if evaluation.repeats is not None:
+        yield tables.repeats_table(evaluation.repeats, labels)
+    if evaluation.shuffles is not None:
+        yield tables.shuffles_table(evaluation.shuffles, labels)
+
+
+def _measured(rules: dict[str, DecisionRule], trial: HeldOutRows) -> pl.DataFrame:
     return compare_methods(rules, trial).hstack(costs(rules, trial))
 
 
-def _entropy_probe(study: Study) -> Iterator[pl.DataFrame]:
-    """The main method of the newest other run on semantic entropy that has the same test."""
-    snapshot, trial = study.snapshot, study.trial
+def _score_probes(tested: RunUnderTest) -> Iterator[pl.DataFrame]:
+    """Measure the probes that were trained to predict an uncertainty score in one pass."""
+    for labeller in (name for name, entry in LABELLERS.items() if entry.scores):
+        if other := _comparable_run(tested, labeller):
+            rule = other.rules[main_method(list(other.rules))]
+            yield _measured({f"{labeller}-probe": rule}, other.trial)
+
+
+def _comparable_run(tested: RunUnderTest, labels: str) -> RunUnderTest | None:
+    """Find the newest other run that was trained on these labels and has the same test rows."""
+    snapshot, trial = tested.snapshot, tested.trial
     for run in reversed(main_runs(snapshot.files) if trial.snapshot is snapshot else []):
-        if run.spec.labels != ENTROPY_LABELLER or run.name == study.run.name or run.open_blocks():
+        if run.spec.labels != labels or run.name == tested.run.name or run.open_blocks():
             continue
         if trial.rows.join(run.rows.filter(split="test"), schema.ANSWER_KEY, "anti").is_empty():
             with warnings.catch_warnings(action="ignore", category=ProbestackWarning):
-                other = Study.of(snapshot, run, trial.label_set)
+                other = RunUnderTest.of(snapshot, run, trial.label_set)
             if len(other.trial.rows) == len(trial.rows):
-                rule = other.rules[main_method(list(other.rules))]
-                yield _measured({"semantic-entropy-probe": rule}, other.trial)
-                return
+                return other
+    return None
 
 
-def study_of(evaluation: Evaluation) -> Study:
+def run_under_test(evaluation: Evaluation) -> RunUnderTest:
     return evaluation._study
 
 
@@ -161,4 +189,4 @@ def evaluate_probes(
     snapshot, other = snapshot_of(store), None if on is None else snapshot_of(on)
     for each in filter(None, (snapshot, other)):
         warn_if_unfinished(each)
-    return Evaluation(Study.of(snapshot, current_run(snapshot, name), labels, other), by)
+    return Evaluation(RunUnderTest.of(snapshot, current_run(snapshot, name), labels, other), by)

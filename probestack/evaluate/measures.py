@@ -8,8 +8,8 @@ import polars as pl
 
 from probestack import metrics
 from probestack.config.data import SPLITS
-from probestack.evaluate.trials import Trial
-from probestack.train.rules import Rule
+from probestack.evaluate.held_out import HeldOutRows
+from probestack.methods.rules import DecisionRule
 
 REFERENCE = "MA"
 
@@ -22,7 +22,7 @@ def with_interval(
     return {name: metric(), f"{name}_low": low, f"{name}_high": high}
 
 
-def compare_methods(rules: Mapping[str, Rule], trial: Trial) -> pl.DataFrame:
+def compare_methods(rules: Mapping[str, DecisionRule], trial: HeldOutRows) -> pl.DataFrame:
     labels, names = trial.labels, list(rules)
     scores = np.stack([rule.scores(trial.values) for rule in rules.values()])
     pairs = list(zip(rules.values(), scores, strict=True))
@@ -59,7 +59,7 @@ def _mean_risk(scores: np.ndarray, labels: np.ndarray) -> float:
     return float(risk @ np.diff(coverage, prepend=0))
 
 
-def measure_probes(probes: pl.DataFrame, trial: Trial, intervals: bool) -> pl.DataFrame:
+def measure_probes(probes: pl.DataFrame, trial: HeldOutRows, intervals: bool) -> pl.DataFrame:
     """The probes, which have a `name` and a `threshold`, with their `auroc` and `macro_f1`."""
     scores = np.array([trial.values[name] for name in probes["name"]])
     scores = scores.reshape(len(probes), len(trial.labels))
@@ -71,7 +71,7 @@ def measure_probes(probes: pl.DataFrame, trial: Trial, intervals: bool) -> pl.Da
     )
 
 
-def count_verdicts(trial: Trial) -> pl.DataFrame:
+def count_verdicts(trial: HeldOutRows) -> pl.DataFrame:
     """Of the main answers."""
     verdict, abstained = pl.col("hallucinated"), pl.col("abstained").fill_null(False)
     counts = (

@@ -8,10 +8,9 @@ from typing import Any
 
 import polars as pl
 
-from probestack.formats import as_csv
-from probestack.text_table import printable, text_table
+from probestack.formats import as_csv, printable, text_table
 
-Cell = str | Callable[[Mapping[str, Any]], str]
+CellFormat = str | Callable[[Mapping[str, Any]], str]
 """A function of a row, or a format string of its columns, which is empty where one is null."""
 
 _LATEX_NAMES = {
@@ -28,13 +27,13 @@ _LATEX_NAMES = {
 
 
 @dataclass(frozen=True)
-class Table:
+class ResultTable:
     name: str
     """Of its files."""
     title: str
     data: pl.DataFrame
     """Unrounded, as the CSV has it."""
-    columns: Mapping[str, Cell]
+    columns: Mapping[str, CellFormat]
     note: str = ""
 
     @cached_property
@@ -79,7 +78,7 @@ def bracketed(name: str, sign: str = "") -> str:
     return f"{value} ({low} to {high})"
 
 
-def _cell(cell: Cell, row: Mapping[str, Any]) -> str:
+def _cell(cell: CellFormat, row: Mapping[str, Any]) -> str:
     if callable(cell):
         return cell(row)
     lacking = any(row[name] is None for name in re.findall(r"\{(\w+)", cell))

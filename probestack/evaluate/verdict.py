@@ -7,10 +7,10 @@ import numpy as np
 import polars as pl
 
 from probestack import metrics
+from probestack.evaluate.held_out import HeldOutRows
 from probestack.evaluate.measures import REFERENCE
 from probestack.evaluate.table import bracketed
-from probestack.evaluate.trials import Trial
-from probestack.train.rules import Rule
+from probestack.methods.rules import DecisionRule
 
 _FEW = 30
 _FEW_TO_CHOOSE_ON = 10
@@ -18,7 +18,11 @@ _POOR_CALIBRATION = 0.1
 
 
 def verdict(
-    methods: pl.DataFrame, name: str, rules: Mapping[str, Rule], trial: Trial, chosen_on: np.ndarray
+    methods: pl.DataFrame,
+    name: str,
+    rules: Mapping[str, DecisionRule],
+    trial: HeldOutRows,
+    chosen_on: np.ndarray,
 ) -> list[str]:
     """`chosen_on` are the validation rows' labels."""
     rows = {row["method"]: row for row in methods.iter_rows(named=True)}
@@ -50,7 +54,9 @@ def _against_reference(row: Mapping[str, Any]) -> str:
     return f"It {relation} {REFERENCE}, the best single layer: {gain}."
 
 
-def _cautions(main: Mapping[str, Any], length: Mapping[str, Any], trial: Trial) -> Iterator[str]:
+def _cautions(
+    main: Mapping[str, Any], length: Mapping[str, Any], trial: HeldOutRows
+) -> Iterator[str]:
     if (n_rarer := min(trial.labels.sum(), (~trial.labels).sum())) < _FEW:
         yield f"Caution: the rarer class has only {n_rarer} of the test answers."
     if (n_questions := len(set(trial.groups))) < min(_FEW, len(trial.groups)):

@@ -1,1 +1,1 @@
-"""Questions to prompts, decoding with capture, and labels."""
+"""Plan a store, and fill its shards with answers and activations."""

@@ -5,26 +5,23 @@ from typing import TypeVar
 
 import polars as pl
 
+from probestack.config.decoding import DecoderSettings, SamplingSettings
+from probestack.config.experiment import StoreConfig
 from probestack.config.extract import (
     COMPONENTS,
-    CONTRAST,
-    CONTRAST_PAIR,
     DEFAULT_POSITIONS,
     POSITIONS,
-    ExtractConfig,
     layer_numbers,
 )
 from probestack.errors import ConfigError
-from probestack.extract.decoder_settings import decoder_settings, early_layers
-from probestack.extract.examples import first_examples
-from probestack.extract.guide import Guide
-from probestack.extract.models import ModelSource
-from probestack.extract.tasks import TASKS, Defaults, infer_task
-from probestack.store.manifest import (
+from probestack.extract.tasks import TASKS, PromptDefaults, first_examples, infer_task
+from probestack.models.source import ModelSource
+from probestack.sites import CONTRAST, CONTRAST_PAIR
+from probestack.store.recipe import (
     CaptureRecipe,
     DecodingRecipe,
     Example,
-    ModelFacts,
+    ModelInfo,
     ModelRecipe,
     PromptRecipe,
     Recipe,
@@ -36,15 +33,16 @@ _THINKING_TOKENS = 1024
 
 
 def resolve_recipe(
-    settings: ExtractConfig,
+    config: StoreConfig,
     source: ModelSource,
-    facts: ModelFacts,
+    facts: ModelInfo,
     rows: pl.DataFrame,
     stored: Recipe | None,
     default_dtype: Callable[[], str],
-    guide: Guide | None = None,
+    probes_digest: str | None = None,
 ) -> Recipe:
     """A store keeps the dtype and the examples that it began with, unless others are asked for."""
+    settings = config.extract
     task = settings.task or infer_task(rows)
     chat, defaults = _style(settings.chat, task, source, facts)
     # Examples would not be what a given answer followed, and rows without references have none.
@@ -53,7 +51,7 @@ def resolve_recipe(
     max_new_tokens = defaults.max_new_tokens + _THINKING_TOKENS * bool(settings.thinking)
     same_shots = stored and (stored.prompt.task, stored.prompt.shots) == (task, shots)
     dtype = settings.dtype or (stored.model.dtype if stored else default_dtype())
-    decoder = decoder_settings(settings)
+    decoder = _decoder_settings(config, stored).for_model(facts.n_layers)
     return Recipe(
         model=ModelRecipe(name=source.name, revision=source.revision, dtype=dtype),
         prompt=PromptRecipe(
@@ -73,8 +71,9 @@ def resolve_recipe(
         decoding=DecodingRecipe(
             max_new_tokens=_given(settings.max_new_tokens, max_new_tokens),
             stop=_given(settings.stop, defaults.stop),
-            guide=guide.digest if guide else None,
-            **decoder | {"early_layers": early_layers(decoder, facts.n_layers)},
+            decoder=settings.decoder_name,
+            guide=probes_digest,
+            **decoder.recipe_fields(),
         ),
         capture=CaptureRecipe(
             components=_in_order(COMPONENTS, settings.components or COMPONENTS),
@@ -84,9 +83,26 @@ def resolve_recipe(
                 for stored_as in (CONTRAST_PAIR if name == CONTRAST else [name])
             ),
             layers=layer_numbers(settings.layers or range(facts.n_layers), facts.n_layers),
-            sample_activations=decoder.get("sample_activations", False),
+            sample_activations=isinstance(decoder, SamplingSettings) and decoder.sample_activations,
         ),
     )
+
+
+def _decoder_settings(config: StoreConfig, stored: Recipe | None) -> DecoderSettings:
+    """Return the decoder's settings, with its defaults filled in.
+
+    Release 1 let a decoder inherit a setting, such as `strength`, from the decoder that it
+    replaced. A store that was made that way keeps the inherited value.
+    """
+    settings = config.extract.decoder_settings()
+    inherited = {
+        key: value
+        for key, value in config.dropped_settings.items()
+        if key in settings.recipe_fields().keys() - settings.model_fields_set
+        and stored
+        and getattr(stored.decoding, key) == value
+    }
+    return settings.model_copy(update=inherited)
 
 
 def _given(value: T | None, default: T) -> T:
@@ -98,8 +114,8 @@ def _in_order(known: tuple[str, ...], chosen: tuple[str, ...]) -> tuple[str, ...
 
 
 def _style(
-    chat: bool | None, task: str, source: ModelSource, facts: ModelFacts
-) -> tuple[bool, Defaults]:
+    chat: bool | None, task: str, source: ModelSource, facts: ModelInfo
+) -> tuple[bool, PromptDefaults]:
     conversation = TASKS[task].chat if facts.has_chat_template else None
     if chat and conversation is None:
         lacking = f"task '{task}'" if facts.has_chat_template else f"model {source.name}"
@@ -117,6 +133,6 @@ def _examples(task: str, shots: int, rows: pl.DataFrame) -> tuple[Example, ...]:
 
 
 def native_dtype_here() -> str:
-    from probestack.extract.engine.loading import best_device, native_dtype
+    from probestack.models.loading import best_device, native_dtype
 
     return native_dtype(best_device())

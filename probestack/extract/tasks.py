@@ -1,15 +1,19 @@
 """The kinds of task, and the prompt, limits and labeller that each has by default."""
 
+import re
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import polars as pl
 
-from probestack.extract.labellers.yes_no import VERDICT_PHRASE
-from probestack.store.manifest import Example
+from probestack.errors import DataError
+from probestack.labels.yes_no import VERDICT_PHRASE
+from probestack.store.recipe import Example
 
 
 @dataclass(frozen=True)
-class Defaults:
+class PromptDefaults:
     instruction: str
     template: str
     max_new_tokens: int
@@ -18,9 +22,9 @@ class Defaults:
 
 
 @dataclass(frozen=True)
-class Task:
-    base: Defaults
-    chat: Defaults | None
+class TaskDefaults:
+    base: PromptDefaults
+    chat: PromptDefaults | None
     """None for a task that is no conversation."""
     labellers: tuple[str, ...]
     """The first is the default; all are stored."""
@@ -74,19 +78,19 @@ _STEP_BY_STEP = (
 )
 
 TASKS = {
-    "short_answer": Task(
-        base=Defaults(_BRIEFLY, _PLAIN_TEMPLATE, 32, shots=5, stop=("\n",)),
-        chat=Defaults(_BRIEFLY, "{question}", 64),
+    "short_answer": TaskDefaults(
+        base=PromptDefaults(_BRIEFLY, _PLAIN_TEMPLATE, 32, shots=5, stop=("\n",)),
+        chat=PromptDefaults(_BRIEFLY, "{question}", 64),
         labellers=("match", "rouge1"),
     ),
-    "chain_of_thought": Task(
-        base=Defaults(_STEP_BY_STEP, _PLAIN_TEMPLATE, 256, shots=6, stop=("\n\n", "\nQ:")),
-        chat=Defaults(_STEP_BY_STEP, "{question}", 256),
+    "chain_of_thought": TaskDefaults(
+        base=PromptDefaults(_STEP_BY_STEP, _PLAIN_TEMPLATE, 256, shots=6, stop=("\n\n", "\nQ:")),
+        chat=PromptDefaults(_STEP_BY_STEP, "{question}", 256),
         labellers=("yes_no",),
         examples=_REASONED_EXAMPLES,
     ),
-    "statement": Task(
-        base=Defaults("", "{question}", 32), chat=None, labellers=("match",), examples=()
+    "statement": TaskDefaults(
+        base=PromptDefaults("", "{question}", 32), chat=None, labellers=("match",), examples=()
     ),
 }
 
@@ -97,3 +101,41 @@ def infer_task(rows: pl.DataFrame) -> str:
     references = rows["references"].explode(empty_as_null=True).drop_nulls().str.to_lowercase()
     yes_or_no = references.is_in(["yes", "no", "true", "false"])
     return "chain_of_thought" if len(references) and yes_or_no.all() else "short_answer"
+
+
+def solved_rows(rows: pl.DataFrame) -> pl.DataFrame:
+    """Training rows with a reference, each question once, and none that is also held out."""
+    only_in_train = (pl.col("split") == "train").all().over("group")
+    solved = rows.filter(only_in_train & (pl.col("references").list.len() > 0))
+    return solved.unique("group", keep="first", maintain_order=True)
+
+
+def first_examples(rows: pl.DataFrame, shots: int) -> tuple[Example, ...]:
+    chosen = solved_rows(rows).head(shots) if shots else rows.clear()
+    if len(chosen) < shots:
+        raise DataError(
+            f"The prompt needs {shots} solved examples, and there are only {len(chosen)} training "
+            "rows with a reference; lower --shots."
+        )
+    return tuple(
+        Example(
+            question=row["question"],
+            answer=typical_reference(row["references"]),
+            context=row["context"],
+            group=row["group"],
+        )
+        for row in chosen.iter_rows(named=True)
+    )
+
+
+def typical_reference(references: Sequence[str]) -> str:
+    """The first of a few. Of many, the one whose words the others share most.
+
+    Long alias lists, such as TriviaQA's, come in no order and may begin with an emoji or a typo.
+    """
+    if len(references) <= 3:
+        return references[0]
+    words = [set(re.findall(r"\w+", reference.lower())) for reference in references]
+    counts = Counter(word for reference in words for word in reference)
+    scores = [sum(counts[word] for word in own) / max(1, len(own)) for own in words]
+    return references[scores.index(max(scores))]

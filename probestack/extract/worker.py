@@ -1,92 +1,116 @@
-"""What a Dask worker does with a shard: tokenise it, decode it, commit it."""
+"""Extract one shard on a worker: tokenise its rows, generate their answers, and commit them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import polars as pl
 
-from probestack.cluster.on_worker import compute, hold, import_for_good
+from probestack.cluster.worker_state import compute, hold
+from probestack.cluster.workers import ReportProgress, Task
+from probestack.config.decoding import DECODERS
+from probestack.engine.requests import Answer, Request
 from probestack.errors import ModelError
-from probestack.extract.draws import requests_for
-from probestack.extract.engine.answers import Answer, Request
-from probestack.extract.guide import Guide
-from probestack.extract.models import ModelSource
+from probestack.models.prompts import PromptBuilder
+from probestack.models.source import ModelSource, load_tokenizer
+from probestack.sites import Activations
 from probestack.store.commits import is_committed
 from probestack.store.files import files_at
-from probestack.store.manifest import Recipe
-from probestack.store.shards import shard_stem, write_shard
+from probestack.store.recipe import Recipe
+from probestack.store.records import digest_of
+from probestack.store.shards import Shard, shard_stem, write_shard
 
 if TYPE_CHECKING:
-    from probestack.extract.answering import Answerer
-    from probestack.extract.engine.decode import Activations
+    from probestack.engine.runner import ModelRunner
 
 
 @dataclass(frozen=True)
 class ExtractionJob:
-    """All that a worker needs besides a shard's rows."""
+    """Everything that a worker needs besides a shard's rows."""
 
     location: str
     source: ModelSource
     recipe: Recipe
     batch_size: int | None
-    guide: Guide | None = None
+    probe_fields: Mapping[str, Any] = field(default_factory=dict)
+    """What the decoder takes from trained probes."""
     n_gpus: int = 1
 
 
-def extract_shard(
-    job: ExtractionJob, number: int, rows: pl.DataFrame, on_rows_done: Callable[[int], object]
-) -> None:
-    files = files_at(job.location)
-    if is_committed(files, shard_stem(number)):
-        on_rows_done(len(rows) * (1 + job.recipe.decoding.samples))
-        return
-    # In a call of its own: libraries keep the frames that imported them, with their variables.
-    compute(import_engine)
-    samples, activations = compute(_decode, job, rows, on_rows_done)
-    try:
-        write_shard(
-            files,
-            number,
-            samples,
-            activations,
-            ("torch", "transformers"),
-            job.recipe.capture.sample_activations,
+@dataclass(frozen=True)
+class ShardTask(Task[None]):
+    """The task of extracting one shard. It reports each answer as it ends."""
+
+    job: ExtractionJob
+    shard: Shard
+
+    slow_import: ClassVar[str] = "probestack.engine.runner"
+
+    @property
+    def name(self) -> str:
+        return f"shard-{self.shard.number:05d}"
+
+    def run(self, report: ReportProgress) -> None:
+        job, number = self.job, self.shard.number
+        files = files_at(job.location)
+        if is_committed(files, shard_stem(number)):
+            report(len(self.shard.rows) * (1 + job.recipe.decoding.samples))
+            return
+        samples, activations = compute(_generate, job, self.shard.rows, report)
+        libraries, with_samples = ("torch", "transformers"), job.recipe.capture.sample_activations
+        try:
+            write_shard(files, number, samples, activations, libraries, with_samples)
+        except FloatingPointError:
+            raise ModelError(
+                f"The model {job.source.name} gave infinite or undefined values in "
+                f"{job.recipe.model.dtype} (shard {number:05d}); extract to a new store with a "
+                "wider --dtype, such as bfloat16 or float32."
+            ) from None
+
+
+def _generate(
+    job: ExtractionJob, rows: pl.DataFrame, report: ReportProgress
+) -> tuple[pl.DataFrame, Activations]:
+    runner = runner_for(job)
+    requests = requests_for(rows, runner.prompts, job.recipe)
+    generation = runner.generate(requests, report)
+    samples = _samples(rows, requests, generation.answers, runner.engine.stop.to_text)
+    return samples, generation.activations
+
+
+def runner_for(job: ExtractionJob) -> "ModelRunner":
+    """Return the job's runner. A worker keeps its model from shard to shard and store to store."""
+    # Imported here, so that the driver can make tasks without importing torch.
+    from probestack.engine.runner import ModelRunner, load_model
+
+    recipe = job.recipe
+    which = job.source, recipe.model.dtype, job.n_gpus
+    model, runners = hold(which, lambda: (load_model(*which), dict[object, ModelRunner]()))
+    if (key := (recipe, job.batch_size)) not in runners:
+        runners.clear()
+        prompts = PromptBuilder(recipe.prompt, load_tokenizer(job.source))
+        runners[key] = ModelRunner.of(
+            model, prompts, recipe.decoding, recipe.capture, job.batch_size, job.probe_fields
         )
-    except FloatingPointError:
-        raise ModelError(
-            f"The model {job.source.name} gave infinite or undefined values in "
-            f"{job.recipe.model.dtype} (shard {number:05d}); extract to a new store with a wider "
-            "--dtype, such as bfloat16 or float32."
-        ) from None
+    return runners[key]
 
 
-def _decode(
-    job: ExtractionJob, rows: pl.DataFrame, on_rows_done: Callable[[int], object]
-) -> tuple[pl.DataFrame, "Activations"]:
-    answerer = answerer_for(job)
-    requests = requests_for(rows, answerer.prompter, job.recipe)
-    decoded = answerer.answer(requests, on_rows_done)
-    samples = _samples(rows, requests, decoded.answers, answerer.decoder.rule.to_text)
-    return samples, decoded.activations
-
-
-def import_engine() -> None:
-    import_for_good("probestack.extract.answering")
-
-
-def answerer_for(job: ExtractionJob) -> "Answerer":
-    """The model stays from shard to shard, and from store to store."""
-    # Imported here, so that the driver can name `extract_shard` without importing torch.
-    from probestack.extract.answering import Answerer
-    from probestack.extract.runtime import load_model
-
-    which = job.source, job.recipe.model.dtype, job.n_gpus
-    model, answerers = hold(which, lambda: (load_model(*which), dict[object, Answerer]()))
-    if (key := (job.recipe, job.batch_size)) not in answerers:
-        answerers.clear()
-        answerers[key] = Answerer.of(model, job.source, *key, job.guide)
-    return answerers[key]
+def requests_for(rows: pl.DataFrame, prompts: PromptBuilder, recipe: Recipe) -> list[Request]:
+    """Make each row's main request, followed by one request for each of its sampled answers."""
+    decoding, mains = recipe.decoding, [Request(*row) for row in prompts.tokenize(rows)]
+    if DECODERS[decoding.decoder].compares_contexts:
+        without_context = prompts.tokenize(rows.with_columns(context=None))
+        mains = [
+            main if main == Request(*bare) else replace(main, bare_prompt_ids=bare.prompt_ids)
+            for main, bare in zip(mains, without_context, strict=True)
+        ]
+    requests = []
+    for row_id, main in zip(rows["id"], mains, strict=True):
+        draws = range(1, decoding.samples + 1)
+        seeds = (int(digest_of([decoding.sample_seed, row_id, draw]), 16) for draw in draws)
+        captured = recipe.capture.sample_activations
+        requests += [main, *(Request(main.prompt_ids, seed=s, captured=captured) for s in seeds)]
+    return requests
 
 
 def _samples(
@@ -95,6 +119,7 @@ def _samples(
     answers: list[Answer],
     to_text: Callable[[list[int]], str],
 ) -> pl.DataFrame:
+    """Join the input rows with their answers, giving one row for each draw."""
     tokens, numbers = pl.List(pl.Int32), pl.List(pl.Float32)
     pieces = [[to_text([token]) for token in answer.ids] for answer in answers]
     draws = pl.DataFrame({"draw": range(len(answers) // len(rows))})

@@ -9,3 +9,7 @@ if TYPE_CHECKING:
 
 __all__ = ["run_experiment"]
 __getattr__ = lazy_exports(__name__, {"run_experiment": ".experiment"})
+
+
+def __dir__() -> list[str]:
+    return __all__

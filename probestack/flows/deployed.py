@@ -7,18 +7,18 @@ from prefect import State, flow
 from prefect.runtime import deployment, flow_run
 from prefect.states import Completed
 
-from probestack.cluster.factory import Cluster
+from probestack.cluster.factory import open_cluster
 from probestack.config.cluster import ClusterConfig
 from probestack.config.experiment import DatasetConfig, Experiment
 from probestack.config.extract import ExtractConfig, ModelConfig
+from probestack.config.labels import UncertaintyConfig
 from probestack.config.train import TrainConfig
-from probestack.config.uncertainty import UncertaintyConfig
 from probestack.errors import UnfinishedError, listed
 from probestack.flows.experiment import FLOW_NAME, plan_experiment, run_plans
 from probestack.flows.tasks import notes_in_the_log
 from probestack.progress import note
 from probestack.store.files import files_at
-from probestack.store.presence import at_work_on
+from probestack.store.heartbeat import heartbeat
 
 
 def _run_name() -> str:
@@ -50,13 +50,15 @@ def experiment_flow(
     optional = {"extract": extract, "uncertainty": uncertainty, "train": train, "cluster": cluster}
     values = {"out": out, "models": models, "data": data} | {k: v for k, v in optional.items() if v}
     experiment = Experiment.parse(values, "The run's parameters")
-    stores = [files_at(cell.out) for cell in experiment.cells()]
-    with notes_in_the_log(), at_work_on(stores) as busy:
+    stores = [files_at(cell.out) for cell in experiment.stores()]
+    with notes_in_the_log(), heartbeat(stores) as busy:
         if busy:
             note(message := f"Another run is at work on {listed(busy)}.")
             return Completed(name="Skipped", message=message)
         try:
-            run_plans(experiment, plan_experiment(experiment, note), Cluster(experiment.cluster))
+            run_plans(
+                experiment, plan_experiment(experiment, note), open_cluster(experiment.cluster)
+            )
         except UnfinishedError as error:
             again = shlex.join(["prefect", "deployment", "run", f"{FLOW_NAME}/{deployment.name}"])
             raise UnfinishedError(error.resumed_by(again)) from error

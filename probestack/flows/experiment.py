@@ -1,39 +1,44 @@
 """A whole experiment: for each model and data set, extract, label, train and evaluate."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from probestack.cluster.factory import Cluster
+from probestack.cluster.factory import open_cluster
+from probestack.cluster.workers import Cluster
 from probestack.config.experiment import Experiment
-from probestack.config.uncertainty import UncertaintyConfig
+from probestack.config.labels import UncertaintyConfig
 from probestack.errors import (
     ConfigError,
     ProbestackError,
     UnfinishedError,
     describe,
+    is_transient,
     listed,
-    may_pass,
 )
 from probestack.evaluate.evaluation import Evaluation, evaluate_probes
+from probestack.evaluate.report.summary import source_digest, summary
 from probestack.extract.plan import ExtractionPlan
-from probestack.extract.uncertainty.scoring import plan_scoring
-from probestack.flows.extraction import extract, plan_cells, start_workers
-from probestack.flows.labelling import label, scoring_for
+from probestack.flows.extraction import extract, label, plan_stores, scoring_for, start_workers
 from probestack.flows.preview import preview
-from probestack.flows.reporting import publish_report
 from probestack.flows.server import prefect_server
 from probestack.flows.tasks import as_task, run_flow
 from probestack.progress import note
-from probestack.store.presence import at_work_on
+from probestack.store.files import Files, files_at
+from probestack.store.heartbeat import heartbeat
 from probestack.store.reader import Store
 from probestack.store.snapshot import Snapshot
 from probestack.train.sweep import train_run
+from probestack.uncertainty.scoring import plan_scoring
 
 FLOW_NAME = "probestack-run"
+
+_REPORT = "report.html"
+_HEAD_BYTES = 1024
+_END = b"</html>"
 
 
 def run_experiment(
@@ -56,10 +61,10 @@ def run_experiment(
         return []
 
     def body() -> list[Evaluation]:
-        with at_work_on([plan.files for plan in plans]):
+        with heartbeat([plan.files for plan in plans]):
             return run_plans(experiment, plans, cluster)
 
-    with prefect_server(), Cluster(experiment.cluster) as cluster:
+    with prefect_server(), open_cluster(experiment.cluster) as cluster:
         plans = plan_experiment(experiment, note)
         start_workers(plans, cluster)
         return run_flow(FLOW_NAME, experiment.out, body)
@@ -75,7 +80,7 @@ def _as_experiment(config: str | PathLike[str] | Mapping[str, Any] | Experiment)
 
 def plan_experiment(experiment: Experiment, show: Callable[[str], None]) -> list[ExtractionPlan]:
     """Every cell first, so that a mistake in the last does not cost the others' time."""
-    plans = plan_cells(experiment.cells(), experiment.cluster)
+    plans = plan_stores(experiment.stores(), experiment.cluster)
     sampled = [plan for plan in plans if plan.manifest.recipe.decoding.samples]
     if experiment.uncertainty != UncertaintyConfig() and not sampled:
         raise ConfigError("[uncertainty] scores sampled answers; set 'samples' in [extract].")
@@ -93,7 +98,7 @@ class _Cells:
         self._errors: dict[str, Exception] = {}
 
     def __iter__(self) -> Iterator[ExtractionPlan]:
-        return (plan for plan in self._plans if plan.cell.out not in self._errors)
+        return (plan for plan in self._plans if plan.config.out not in self._errors)
 
     def trained_on(self) -> Iterator[ExtractionPlan]:
         return (plan for plan in self if plan.is_trained_on)
@@ -103,15 +108,15 @@ class _Cells:
         try:
             yield
         except Exception as error:
-            self._errors[plan.cell.out] = error
+            self._errors[plan.config.out] = error
             if len(self._plans) > 1:
-                note(f"{plan.cell.out} failed, and the rest go on: {describe(error)}.")
+                note(f"{plan.config.out} failed, and the rest go on: {describe(error)}.")
 
     def require_all(self) -> None:
         if not self._errors:
             return
         first, by_reason = next(iter(self._errors.values())), dict[str, list[str]]()
-        if len(self._plans) == 1 and isinstance(first, ProbestackError) and not may_pass(first):
+        if len(self._plans) == 1 and isinstance(first, ProbestackError) and not is_transient(first):
             raise first
         for out, error in self._errors.items():
             by_reason.setdefault(describe(error), []).append(out)
@@ -128,23 +133,25 @@ def run_plans(
     snapshots, runs = dict[str, Snapshot](), dict[str, str]()
     with cluster:
         for plan in cells:
-            note(f"Running {plan.cell.out}")
+            note(f"Running {plan.config.out}")
             with cells.attempt(plan):
-                snapshots[plan.cell.out] = extract(plan, cluster)
+                snapshots[plan.config.out] = extract(plan, cluster)
         cluster.end_extraction()
         for plan in cells:
             with cells.attempt(plan):
-                label(plan, snapshots[plan.cell.out], retries, experiment.uncertainty)
+                label(plan, snapshots[plan.config.out], retries, experiment.uncertainty)
         for plan in cells.trained_on():
             with cells.attempt(plan):
-                runs[plan.cell.out] = _train(experiment, plan, snapshots[plan.cell.out], cluster)
+                runs[plan.config.out] = _train(
+                    experiment, plan, snapshots[plan.config.out], cluster
+                )
     for plan in cells.trained_on():
         with cells.attempt(plan):
             body = partial(
-                evaluate_probes, Store(snapshots[plan.cell.out]), name=runs[plan.cell.out]
+                evaluate_probes, Store(snapshots[plan.config.out]), name=runs[plan.config.out]
             )
             evaluations.append(as_task("evaluate", plan.title, body, retries)())
-    untrained = [snapshots[plan.cell.out] for plan in cells if not plan.is_trained_on]
+    untrained = [snapshots[plan.config.out] for plan in cells if not plan.is_trained_on]
     if evaluations or untrained:
         report = partial(publish_report, experiment.out, evaluations, untrained)
         as_task("report", "on all stores", report, retries)()
@@ -159,3 +166,27 @@ def _train(
     settings = experiment.train.model_copy(update={"labels": labels})
     body = partial(train_run, [snapshot], settings, cluster, may_grow=True)
     return as_task("train", plan.title, body, experiment.cluster.retries)()
+
+
+def publish_report(
+    out: str, evaluations: Sequence[Evaluation], untrained: Sequence[Snapshot]
+) -> None:
+    from prefect.artifacts import create_markdown_artifact
+
+    if not _is_current(files := files_at(out), source_digest(evaluations, untrained)):
+        from probestack.evaluate.report.page import Report
+
+        report = Report.of(evaluations, untrained)
+        files.write(_REPORT, report.html().encode())
+        if report.decoders:
+            note(report.decoders.text())
+    create_markdown_artifact(summary(evaluations), "probestack-report", "Verdicts and methods")
+    note(f"The report is {files.location}/{_REPORT}")
+
+
+def _is_current(files: Files, digest: str) -> bool:
+    """Whether the report is of these very results, and was not cut short."""
+    with suppress(FileNotFoundError):
+        page = files.read(_REPORT)
+        return digest.encode() in page[:_HEAD_BYTES] and page.rstrip().endswith(_END)
+    return False

@@ -3,60 +3,75 @@
 The tasks wait in the driver, so workers need neither Prefect nor a route to its server.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from itertools import filterfalse
 from typing import Any
-from uuid import uuid4
 
-import polars as pl
-
-from probestack.cluster.demand import Demand
-from probestack.cluster.factory import Cluster, Workers, is_up
-from probestack.cluster.on_worker import with_progress
+from probestack.cluster.factory import open_cluster
+from probestack.cluster.resources import ResourceRequest
+from probestack.cluster.workers import Cluster, ReportProgress, SharedFile, Task
 from probestack.config.cluster import SLURM, ClusterConfig
-from probestack.config.experiment import Cell
-from probestack.detector.guides import guide_for
-from probestack.errors import StoreError, UnfinishedError, describe, listed, may_pass
+from probestack.config.experiment import StoreConfig
+from probestack.config.labels import UncertaintyConfig
+from probestack.errors import (
+    ConfigError,
+    StoreError,
+    UnfinishedError,
+    describe,
+    is_transient,
+    listed,
+)
+from probestack.extract.labelling import label_extraction
 from probestack.extract.plan import ExtractionPlan, plan_extraction
 from probestack.extract.recipe import native_dtype_here
-from probestack.extract.worker import ExtractionJob, extract_shard, import_engine
-from probestack.flows.labelling import label
+from probestack.extract.worker import ShardTask
 from probestack.flows.preview import preview
 from probestack.flows.server import prefect_server
 from probestack.flows.tasks import as_task, run_flow
+from probestack.labels.registry import scores_needed_by
 from probestack.progress import note, progress_bar
-from probestack.store.commits import sweep
+from probestack.store.commits import remove_losing_attempts
+from probestack.store.derived import describe_score
+from probestack.store.heartbeat import heartbeat
+from probestack.store.labels import describe_labels
 from probestack.store.plans import even_shards, plan_path
-from probestack.store.presence import at_work_on
 from probestack.store.records import numbered_records
-from probestack.store.shards import read_commits
+from probestack.store.shards import Shard, read_commits
 from probestack.store.snapshot import Snapshot
+from probestack.uncertainty.registry import chosen_scores
+from probestack.uncertainty.scoring import score_store
 
 # So many shards in a row that fail for good say more about the workers than about the shards.
 _FAILURES_IN_A_ROW = 16
 
 
-def run_extraction(cell: Cell, config: ClusterConfig, dry_run: bool = False) -> None:
+def run_extraction(cell: StoreConfig, config: ClusterConfig, dry_run: bool = False) -> None:
     """Extract and label one store."""
     if dry_run:
-        preview(plan_cells([cell], config), show=print)
+        preview(plan_stores([cell], config), show=print)
         return
 
     def body() -> None:
-        with at_work_on([plan.files]):
+        with heartbeat([plan.files]):
             snapshot = extract(plan, cluster)
             cluster.close()
             label(plan, snapshot, config.retries)
 
-    with prefect_server(), Cluster(config) as cluster:
-        (plan,) = plan_cells([cell], config)
+    with prefect_server(), open_cluster(config) as cluster:
+        (plan,) = plan_stores([cell], config)
         preview([plan], show=note)
         start_workers([plan], cluster)
         run_flow("probestack-extract", cell.out, body)
 
 
-def plan_cells(cells: Sequence[Cell], config: ClusterConfig) -> list[ExtractionPlan]:
+class _NativeDtypeTask(Task[str]):
+    def run(self, report: ReportProgress) -> str:
+        return native_dtype_here()
+
+
+def plan_stores(cells: Sequence[StoreConfig], config: ClusterConfig) -> list[ExtractionPlan]:
     """The default dtype is the workers': a login node may lack the GPUs that they have."""
 
     @cache
@@ -66,23 +81,28 @@ def plan_cells(cells: Sequence[Cell], config: ClusterConfig) -> list[ExtractionP
             return "bfloat16" if config.job_for("extract").gpus else "float32"
         if config.address is None:
             return native_dtype_here()
-        with Cluster(config) as cluster, cluster.workers(Demand("extract", 1, 1)) as workers:
-            return workers.submit(native_dtype_here).result()
+        with (
+            open_cluster(config) as cluster,
+            cluster.workers(ResourceRequest("extract", 1, 1)) as workers,
+        ):
+            return workers.run(_NativeDtypeTask())
 
-    return [plan_extraction(cell, default_dtype, guide_for(cell)) for cell in cells]
+    return [plan_extraction(cell, default_dtype) for cell in cells]
 
 
 def start_workers(plans: Sequence[ExtractionPlan], cluster: Cluster) -> None:
     """They import torch while a private Prefect server is still starting."""
     if plan := next((plan for plan in plans if plan.n_lacking), None):
         n_shards = len(even_shards(plan.n_lacking, plan.sizing.shard_rows))
-        cluster.start_early(Demand("extract", n_shards, plan.sizing.worker_bytes), import_engine)
+        cluster.start_early(
+            ResourceRequest("extract", n_shards, plan.sizing.worker_bytes), ShardTask.slow_import
+        )
 
 
 def extract(plan: ExtractionPlan, cluster: Cluster) -> Snapshot:
     if shards := plan.claim():
         _extract_shards(plan, shards, cluster)
-    sweep(plan.files, ["", "plans", "commits", "shards"])
+    remove_losing_attempts(plan.files, ["", "plans", "commits", "shards"])
     snapshot = Snapshot(plan.files, plan.manifest, read_commits(plan.files))
     if n_lacking := len(plan.lacking(snapshot.commits)):
         raise StoreError(
@@ -92,45 +112,32 @@ def extract(plan: ExtractionPlan, cluster: Cluster) -> Snapshot:
     return snapshot
 
 
-def _extract_shards(
-    plan: ExtractionPlan, shards: dict[int, pl.DataFrame], cluster: Cluster
-) -> None:
+def _extract_shards(plan: ExtractionPlan, shards: Sequence[Shard], cluster: Cluster) -> None:
     from prefect.task_runners import ThreadPoolTaskRunner
 
-    # Once, here, and not by every worker at the same time.
+    # The model is downloaded once, here, and not by every worker at the same time.
     job = replace(plan.job, source=plan.source.fetched(), n_gpus=cluster.config.extraction_gpus)
-    reading = [(job.location, plan_path(max(numbered_records(plan.files, "plans"))))]
-    reading += [(job.source.path, "config.json")] if job.source.is_folder else []
-    n_answers = sum(map(len, shards.values())) * (1 + job.recipe.decoding.samples)
-    topic, retries = f"rows-{uuid4().hex}", cluster.config.retries
+    shared = [SharedFile(job.location, plan_path(max(numbered_records(plan.files, "plans"))))]
+    if job.source.is_folder:
+        shared.append(SharedFile(job.source.path, "config.json"))
+    request = ResourceRequest("extract", len(shards), plan.sizing.worker_bytes)
+    n_answers = sum(len(shard.rows) for shard in shards) * (1 + job.recipe.decoding.samples)
     with (
-        cluster.workers(
-            Demand("extract", len(shards), plan.sizing.worker_bytes), reading
-        ) as workers,
-        progress_bar("Extracting", n_answers, "rows") as advance,
+        cluster.workers(request, shared) as workers,
+        progress_bar("Extracting", n_answers, "rows") as workers.on_progress,
         ThreadPoolTaskRunner[Any](max_workers=workers.capacity) as runner,
     ):
-        workers.client.subscribe_topic(topic, lambda event: advance(event[1]))
-        runs = {}
+        runs, retries = {}, cluster.config.retries
         try:
-            for number, rows in shards.items():
-                body = partial(_run_on_dask, workers, job, number, rows, topic)
-                subject = f"{plan.title} shard {number:05d}"
+            for shard in shards:
+                body = partial(workers.run, ShardTask(job, shard))
+                subject = f"{plan.title} shard {shard.number:05d}"
                 task = as_task("extract", subject, body, retries, lambda: workers.stopped)
-                runs[runner.submit(task, {})] = number
+                runs[runner.submit(task, {})] = shard.number
             _wait_for(runs, job.location)
         finally:
-            # Frees the tasks that still wait on Dask, which the runner in turn waits for.
+            # The runner waits for its tasks, and those may still be waiting for the workers.
             workers.stop()
-            if is_up(workers.client):
-                workers.client.unsubscribe_topic(topic)
-
-
-def _run_on_dask(
-    workers: Workers, job: ExtractionJob, number: int, rows: pl.DataFrame, topic: str
-) -> None:
-    key = f"shard-{number:05d}-{uuid4().hex}"
-    workers.submit(with_progress, topic, extract_shard, job, number, rows, key=key).result()
 
 
 def _wait_for(runs: dict[Any, int], location: str) -> None:
@@ -143,7 +150,7 @@ def _wait_for(runs: dict[Any, int], location: str) -> None:
             run.result()
             in_a_row = 0
         except Exception as error:
-            if not may_pass(error):
+            if not is_transient(error):
                 raise
             failed[runs[run]] = error
             if (in_a_row := in_a_row + 1) == _FAILURES_IN_A_ROW:
@@ -154,3 +161,43 @@ def _wait_for(runs: dict[Any, int], location: str) -> None:
             f"In {location}, the shard{'s' * (len(failed) > 1)} {numbers} kept failing: "
             f"{describe(first)}."
         ) from first
+
+
+def label(
+    plan: ExtractionPlan,
+    snapshot: Snapshot,
+    retries: int,
+    scoring: UncertaintyConfig = UncertaintyConfig(),
+) -> None:
+    """Bring the store's label sets and uncertainty scores up to date.
+
+    The scores come between two rounds of labelling: the condition that selects the questions to
+    score may read labels, and some labellers read scores.
+    """
+
+    def label_by(names: Iterable[str]) -> None:
+        for name in names:
+            body = partial(label_extraction, snapshot, name, plan.config.data, plan.rows)
+            labels = as_task("label", f"{plan.title} by {name}", body, retries)()
+            note(describe_labels(labels, snapshot.samples))
+
+    note(f"Labelling {plan.config.out}")
+    label_by(filterfalse(scores_needed_by, plan.label_sets))
+    if snapshot.n_draws > 1:
+        body = partial(score_store, snapshot, scoring_for(plan, scoring))
+        for score in as_task("score", plan.title, body, retries)():
+            note(describe_score(score))
+    label_by(filter(scores_needed_by, plan.label_sets))
+
+
+def scoring_for(plan: ExtractionPlan, scoring: UncertaintyConfig) -> UncertaintyConfig:
+    """Add the scores that the store's labellers read to those that were asked for."""
+    for labeller in filter(scores_needed_by, plan.label_sets):
+        if scoring.where:
+            raise ConfigError(
+                f"The labeller '{labeller}' needs every question scored; leave 'where' out of "
+                "[uncertainty]."
+            )
+        scores = *chosen_scores(scoring), *scores_needed_by(labeller)
+        scoring = scoring.model_copy(update={"scores": scores})
+    return scoring

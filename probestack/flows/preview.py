@@ -12,9 +12,9 @@ from probestack.progress import size_text
 from probestack.store import schema
 from probestack.store.labels import label_set_names
 from probestack.store.plans import even_shards
-from probestack.store.where import matching_rows
+from probestack.store.sql import matching_rows
+from probestack.train.plan import count_probes, plan_blocks, run_bytes
 from probestack.train.rows import require_sample_activations
-from probestack.train.sites import count_probes, plan_blocks, run_bytes
 
 
 def preview(
@@ -49,7 +49,7 @@ def _check_training(plan: ExtractionPlan, train: TrainConfig) -> None:
     known = dict.fromkeys([*plan.label_sets, *label_set_names(plan.files)])
     if train.labels is not None and train.labels not in known:
         raise ConfigError(
-            f"{plan.cell.out} will have no label set '{train.labels}' to train on; "
+            f"{plan.config.out} will have no label set '{train.labels}' to train on; "
             f"choose from {listed(known)}."
         )
     if train.with_samples:
@@ -83,4 +83,4 @@ def _describe(plan: ExtractionPlan, disk: int, n_probes: int) -> str:
         facts["disk"] = f"about {size_text(disk)}"
         facts["memory"] = f"about {size_text(plan.sizing.worker_bytes)} a worker"
     lines = [f"  {name:<11}{value}" for name, value in facts.items()]
-    return "\n".join([f"Store {plan.cell.out}", *lines, *(f"  {line}" for line in plan.notes)])
+    return "\n".join([f"Store {plan.config.out}", *lines, *(f"  {line}" for line in plan.notes)])

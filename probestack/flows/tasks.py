@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 from uuid import UUID
 
-from probestack.errors import describe, may_pass
+from probestack.errors import describe, is_transient
 from probestack.flows.server import require_server
 from probestack.progress import NOTES, note
 
@@ -65,7 +65,7 @@ def as_task(
             raise
 
     def again(*_: object, **__: object) -> bool:
-        if given_up() or not errors or not may_pass(errors[-1]) or len(errors) > retries:
+        if given_up() or not errors or not is_transient(errors[-1]) or len(errors) > retries:
             return False
         note(f"Trying to {title} again in {delays[len(errors) - 1]:g} s: {describe(errors[-1])}.")
         return True

@@ -1,22 +1,21 @@
 """Activations as Zarr: one file an array, one checksummed chunk a layer."""
 
-from collections.abc import Mapping
 from math import prod
 from typing import Any
 
 import google_crc32c
 import numpy as np
 
+from probestack.sites import TOKENS, Activations, ArrayName
 from probestack.store.commits import Attempt
 from probestack.store.files import Files
-from probestack.store.records import Fields, damaged, read_committed
+from probestack.store.records import StoredFields, damaged, read_committed
 
 GROUP = "activations.zarr"
-TOKENS = "tokens"
 _CHECKSUM_BYTES = 4
 
 
-class ArrayEntry(Fields):
+class ArrayEntry(StoredFields):
     """Where an array's chunks lie and what they must sum to, so one read fetches and checks one."""
 
     dtype: str
@@ -25,26 +24,25 @@ class ArrayEntry(Fields):
     crc32c: tuple[int, ...]
 
 
-def dimension_names(component: str, position: str) -> tuple[str, ...]:
-    features = ("head", "head_feature") if component == "attention" else ("feature",)
-    return ("token" if position == TOKENS else "row", "layer", *features)
+def dimension_names(array: ArrayName) -> tuple[str, ...]:
+    features = ("head", "head_feature") if array.component == "attention" else ("feature",)
+    return ("token" if array.position == TOKENS else "row", "layer", *features)
 
 
 def write_arrays(
-    attempt: Attempt, activations: Mapping[tuple[str, str], np.ndarray], answer_lengths: np.ndarray
+    attempt: Attempt, activations: Activations, answer_lengths: np.ndarray
 ) -> dict[str, ArrayEntry]:
     import zarr
 
     pending: dict[str, Any] = {}
     group = zarr.create_group(pending)
-    if any(position == TOKENS for _, position in activations):
+    if any(array.position == TOKENS for array in activations):
         offsets = np.concatenate([[0], np.cumsum(answer_lengths)]).astype("<i8")
         _add_array(group, "token_offsets", offsets, ("boundary",))
     entries = {}
-    for (component, position), values in activations.items():
-        name = f"{component}/{position}"
-        stored = narrowest(values)
-        _add_array(group, name, stored, dimension_names(component, position))
+    for array, values in activations.items():
+        name, stored = str(array), narrowest(values)
+        _add_array(group, name, stored, dimension_names(array))
         shard = pending.get(_file_of(name, stored.ndim))
         entries[name] = _locate_chunks(stored, None if shard is None else shard.as_numpy_array())
         # Array by array, so that only one is held twice.

@@ -15,11 +15,11 @@ from contextlib import suppress
 import polars as pl
 from pydantic import Field
 
-from probestack.errors import PassingError, StoreError
+from probestack.errors import StoreError, TransientError
 from probestack.store.files import TEMPORARY_SUFFIX, Files
 from probestack.store.records import (
-    Fields,
     Record,
+    StoredFields,
     damaged,
     numbered_records,
     read_committed,
@@ -34,7 +34,7 @@ ATTEMPT_FOLDER = re.compile(r"(?P<stem>(?:.+/)?(?:\d+|spec))-[0-9a-f]{12}")
 _LASTING = errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR
 
 
-class FileEntry(Fields):
+class FileEntry(StoredFields):
     size: int
     sha256: str
 
@@ -117,13 +117,13 @@ def next_stem(files: Files, folder: str) -> str:
 
 
 def unwritable(files: Files, what: str, error: OSError) -> StoreError:
-    return (StoreError if error.errno in _LASTING else PassingError)(
+    return (StoreError if error.errno in _LASTING else TransientError)(
         f"Cannot write {what} in {files.location} ({error.strerror or error}); nothing committed "
         "is lost, so mend that and run the same command again."
     )
 
 
-def sweep(files: Files, folders: Iterable[str]) -> None:
+def remove_losing_attempts(files: Files, folders: Iterable[str]) -> None:
     """Remove the attempts and drafts that have lost. Any that may still win are left alone."""
     for folder in folders:
         names = files.names(folder)
@@ -148,3 +148,34 @@ def check_name(name: str, what: str) -> str:
             f"{name!r} cannot name a {what}; use up to 100 letters, digits and . _ + - signs."
         )
     return name
+
+
+def newest_record(files: Files, folder: str) -> str | None:
+    """Its path. A version whose record was deleted still counts, so that reading it is an error."""
+    newest = max(numbered_records(files, folder), default=-1)
+    for attempt in filter(None, map(ATTEMPT_FOLDER.fullmatch, files.names(folder))):
+        number = int(attempt["stem"])
+        if number > newest and COMMITTED_MARK in files.names(f"{folder}/{attempt[0]}"):
+            newest = number
+    return None if newest < 0 else record_path(f"{folder}/{newest:05d}")
+
+
+def commit_version(
+    files: Files, folder: str, name: str, record: Commit, revise: Callable[[], pl.DataFrame | None]
+) -> None:
+    """`revise` makes the table from the newest version, or gives None if that says the same.
+
+    It is asked again whenever another process commits first.
+    """
+
+    def write(attempt: Attempt) -> Commit:
+        assert table is not None
+        attempt.write_table(name, table)
+        return record
+
+    while True:
+        # The number first: if a version appears while `revise` reads, this commit loses to it.
+        stem, table = next_stem(files, folder), revise()
+        if table is None or commit(files, stem, write):
+            break
+    remove_losing_attempts(files, [folder])

@@ -6,12 +6,8 @@ import polars as pl
 
 from probestack.errors import StoreError, listed
 from probestack.store import schema
-from probestack.store.commits import (
-    Commit,
-    check_name,
-)
+from probestack.store.commits import Commit, check_name, commit_version, newest_record
 from probestack.store.files import Files
-from probestack.store.versions import commit_version, newest_record
 
 LABELS_FILE = "labels.parquet"
 

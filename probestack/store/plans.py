@@ -13,13 +13,22 @@ from probestack.progress import note
 from probestack.store.commits import record_path, unwritable
 from probestack.store.files import Files
 from probestack.store.manifest import Manifest
-from probestack.store.records import Fields, Record, numbered_records
-from probestack.store.shards import ShardCommit, read_commits, rows_digest, shard_stem
+from probestack.store.records import Record, StoredFields, numbered_records
+from probestack.store.shards import Shard, ShardCommit, read_commits, rows_digest, shard_stem
 
 
-class PlannedShard(Fields):
+class PlannedShard(StoredFields):
     rows: int
     digest: str
+
+    @classmethod
+    def placeholder(cls, n_rows: int) -> "PlannedShard":
+        """Make a shard that no input rows can match."""
+        return cls(rows=n_rows, digest="")
+
+    @property
+    def is_placeholder(self) -> bool:
+        return not self.digest
 
 
 class Plan(Record):
@@ -53,7 +62,7 @@ def claim_shards(
     manifest: Manifest,
     lacking: Callable[[dict[int, ShardCommit]], pl.DataFrame],
     most_rows: int,
-) -> dict[int, pl.DataFrame]:
+) -> list[Shard]:
     """Give a shard number to each of the rows that `lacking` finds absent from the commits."""
     try:
         while (shards := _try_to_claim(files, manifest, lacking, most_rows)) is None:
@@ -68,7 +77,7 @@ def _try_to_claim(
     manifest: Manifest,
     lacking: Callable[[dict[int, ShardCommit]], pl.DataFrame],
     most_rows: int,
-) -> dict[int, pl.DataFrame] | None:
+) -> list[Shard] | None:
     """None on losing a race."""
     # Commits between two equal views of the plans are all of shards that we know.
     planned, commits = planned_shards(files), read_commits(files)
@@ -76,7 +85,8 @@ def _try_to_claim(
         return None
     unfilled = {number: planned[number] for number in sorted(planned.keys() - commits.keys())}
     claimed, rest = _fill(unfilled, lacking(commits))
-    unwanted = [number for number in unfilled if number not in claimed]
+    claimed_numbers = {shard.number for shard in claimed}
+    unwanted = [number for number in unfilled if number not in claimed_numbers]
 
     first = max([*planned, *commits], default=-1) + 1
     guarded = bool(unwanted and len(rest))
@@ -88,39 +98,39 @@ def _try_to_claim(
         return None
     if guarded:
         _withdraw(files, first)
-    if (n_dropped := sum(planned[n].rows for n in unwanted if planned[n].digest) - len(rest)) > 0:
+    n_withdrawn = sum(planned[n].rows for n in unwanted if not planned[n].is_placeholder)
+    if (n_dropped := n_withdrawn - len(rest)) > 0:
         note(f"Withdrew {n_dropped:,} rows that an earlier run planned and this one leaves out.")
-    return claimed | fresh
+    return claimed + fresh
 
 
-def _fill(
-    shards: dict[int, PlannedShard], rows: pl.DataFrame
-) -> tuple[dict[int, pl.DataFrame], pl.DataFrame]:
+def _fill(shards: dict[int, PlannedShard], rows: pl.DataFrame) -> tuple[list[Shard], pl.DataFrame]:
     """The shards that the next of these rows still match, and the rows that are left."""
-    filled = {}
+    filled = []
     for number, shard in shards.items():
         if rows_digest(rows[: shard.rows]) == shard.digest:
-            filled[number], rows = rows[: shard.rows], rows[shard.rows :]
+            filled.append(Shard(number, rows[: shard.rows]))
+            rows = rows[shard.rows :]
     return filled, rows
 
 
 def hold_open(files: Files, manifest: Manifest, number: int, n_rows: int) -> bool:
     """Plan a shard that no rows match, which keeps the store unfinished until it is withdrawn."""
-    plan = Plan(shards=(PlannedShard(rows=n_rows, digest=""),), manifest=manifest)
+    plan = Plan(shards=(PlannedShard.placeholder(n_rows),), manifest=manifest)
     return plan.create(files, plan_path(number))
 
 
 def _withdraw(files: Files, number: int) -> bool:
-    return ShardCommit(rows=0).create(files, record_path(shard_stem(number)))
+    return ShardCommit.withdrawal().create(files, record_path(shard_stem(number)))
 
 
 def _plan(
     files: Files, manifest: Manifest, first: int, rows: pl.DataFrame, most_rows: int
-) -> dict[int, pl.DataFrame] | None:
-    fresh, start = {}, 0
+) -> list[Shard] | None:
+    fresh, start = [], 0
     for number, size in enumerate(even_shards(len(rows), most_rows), first):
-        fresh[number] = rows[start : start + size]
+        fresh.append(Shard(number, rows[start : start + size]))
         start += size
-    shards = [PlannedShard(rows=len(part), digest=rows_digest(part)) for part in fresh.values()]
+    shards = [PlannedShard(rows=len(each.rows), digest=rows_digest(each.rows)) for each in fresh]
     plan = Plan(shards=tuple(shards), manifest=manifest)
     return fresh if not fresh or plan.create(files, plan_path(first)) else None

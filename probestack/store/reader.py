@@ -12,8 +12,7 @@ import polars as pl
 from probestack.errors import ProbestackWarning, StoreError
 from probestack.store.runs import ProbeRun, finished_run, main_runs
 from probestack.store.snapshot import Snapshot
-from probestack.store.sql import run_sql
-from probestack.store.where import Where, matching_rows
+from probestack.store.sql import Where, matching_rows, run_sql
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -103,7 +102,7 @@ class Store:
 
     def to_xarray(self, component: str, position: str, labels: str | None = None) -> "xr.DataArray":
         """A lazy, Dask-backed view, with ids, splits and labels as coordinates."""
-        from probestack.store.labelled_array import lazy_view
+        from probestack.store.xarray_view import lazy_view
 
         self._snapshot.require("component", component)
         self._snapshot.require("position", position)

@@ -38,13 +38,13 @@ def read_committed(files: Files, path: str, start: int = 0, length: int | None =
         raise
 
 
-class Fields(BaseModel):
+class StoredFields(BaseModel):
     """Unknown keys are passed over, so that later releases can add some within a format."""
 
     model_config = ConfigDict(frozen=True, extra="ignore")
 
 
-class Record(Fields):
+class Record(StoredFields):
     def create(self, files: Files, path: str) -> bool:
         """Write the record unless one is there. Returns whether this one now stands."""
         fields = {**self.model_dump(mode="json"), "path": path}

@@ -4,17 +4,19 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import polars as pl
 import safetensors.numpy
+from pydantic import BeforeValidator, model_serializer
 
 from probestack.errors import StoreError, listed
+from probestack.sites import ArrayName
 from probestack.store import schema
 from probestack.store.commits import Attempt, Commit, check_name, commit, is_committed, record_path
 from probestack.store.files import Files
-from probestack.store.records import Fields, numbered_records
+from probestack.store.records import StoredFields, numbered_records
 
 ROWS_FILE = "rows.parquet"
 METRICS_FILE = "metrics.parquet"
@@ -24,16 +26,41 @@ WEIGHTS_FILE = "weights.safetensors"
 RULE_FILE = "rule.json"
 
 
-class Block(Fields):
-    """The probes of one kind at some layers: one Dask task, and the unit of resuming.
-
-    A block without layers is a fused detector, which is made from the other blocks.
-    """
+class ProbeBlock(StoredFields):
+    """The probes of one kind at some layers of one array. A block is one task and one commit."""
 
     kind: str
-    component: str = ""
-    position: str = ""
-    layers: tuple[int, ...] = ()
+    component: str
+    position: str
+    layers: tuple[int, ...]
+
+    @property
+    def array(self) -> ArrayName:
+        return ArrayName(self.component, self.position)
+
+    def at_layers(self, layers: Iterable[int]) -> "ProbeBlock":
+        return self.model_copy(update={"layers": tuple(layers)})
+
+
+class FusionBlock(StoredFields):
+    """A fused detector, which is fitted to the scores that the run's probe blocks committed."""
+
+    kind: str
+
+    @model_serializer
+    def _with_empty_site(self) -> dict[str, Any]:
+        # The format gives every block the same keys, and a run's digest covers them.
+        return {"kind": self.kind, "component": "", "position": "", "layers": []}
+
+
+def _typed_block(block: Any) -> Any:
+    """In a stored spec, a block without layers is a fusion."""
+    if not isinstance(block, dict):
+        return block
+    return (ProbeBlock if block["layers"] else FusionBlock).model_validate(block)
+
+
+Block = Annotated[ProbeBlock | FusionBlock, BeforeValidator(_typed_block)]
 
 
 class RunSpec(Commit):
@@ -49,6 +76,16 @@ class RunSpec(Commit):
     """The names of the stores that gave further training and validation rows."""
     companion_of: str | None = None
     """The run that this one repeats on other splits, or on shuffled labels."""
+
+    @property
+    def probe_blocks(self) -> dict[int, ProbeBlock]:
+        """The blocks of probes, by their number in the run."""
+        return {n: block for n, block in enumerate(self.blocks) if isinstance(block, ProbeBlock)}
+
+    @property
+    def fusion_blocks(self) -> dict[int, FusionBlock]:
+        """The fused detectors, by their number in the run."""
+        return {n: block for n, block in enumerate(self.blocks) if isinstance(block, FusionBlock)}
 
 
 @dataclass(frozen=True)
@@ -90,7 +127,7 @@ class ProbeRun:
         return [
             number
             for number in numbered_records(self.files, self.folder)
-            if all(getattr(self.spec.blocks[number], key) == wanted[key] for key in wanted)
+            if all(getattr(self.spec.blocks[number], key, None) == wanted[key] for key in wanted)
         ]
 
     def places_in(self, split: str) -> np.ndarray:

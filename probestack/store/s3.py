@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from probestack.errors import PassingError, StoreError
+from probestack.errors import StoreError, TransientError
 
 try:
     import boto3
@@ -34,7 +34,7 @@ class S3Files:
         try:
             yield
         except (BotoCoreError, ClientError) as error:
-            raise (PassingError if _may_pass(error) else StoreError)(
+            raise (TransientError if _may_pass(error) else StoreError)(
                 f"{self.location} cannot be used ({error}); "
                 "check the bucket, your credentials and AWS_ENDPOINT_URL."
             ) from None

@@ -1,21 +1,27 @@
 """Shards: the one writer of samples and activations, and the list of those committed."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import cache, partial
 from importlib.metadata import version
+from itertools import pairwise, product
 
 import numpy as np
 import polars as pl
 from pydantic import Field
 
+from probestack.sites import Activations, ArrayName
 from probestack.store import schema
-from probestack.store.arrays import ArrayEntry, write_arrays
+from probestack.store.arrays import ArrayEntry, read_chunk, write_arrays
 from probestack.store.commits import Attempt, Commit, commit, record_path
 from probestack.store.files import Files
 from probestack.store.records import digest_of, numbered_records, sha256
 
 SAMPLES_FILE = "samples.parquet"
+
+_READING_THREADS = 8
+_EVERY_FLOAT16 = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
 class ShardCommit(Commit):
@@ -24,6 +30,23 @@ class ShardCommit(Commit):
     digest: str = ""
     arrays: dict[str, ArrayEntry] = Field(default_factory=dict)
     versions: dict[str, str] = Field(default_factory=dict)
+
+    @classmethod
+    def withdrawal(cls) -> "ShardCommit":
+        """Make the commit that closes a planned shard without any rows."""
+        return cls(rows=0)
+
+    @property
+    def is_withdrawal(self) -> bool:
+        return self.rows == 0
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The input rows that one task extracts, and the number that they are committed under."""
+
+    number: int
+    rows: pl.DataFrame
 
 
 def shard_stem(number: int) -> str:
@@ -43,7 +66,7 @@ def write_shard(
     files: Files,
     number: int,
     samples: pl.DataFrame,
-    activations: Mapping[tuple[str, str], np.ndarray],
+    activations: Activations,
     libraries: tuple[str, ...] = (),
     sample_activations: bool = False,
 ) -> bool:
@@ -89,3 +112,53 @@ def read_commits(files: Files) -> dict[int, ShardCommit]:
     paths = [record_path(shard_stem(number)) for number in numbers]
     with ThreadPoolExecutor() as pool:
         return dict(zip(numbers, pool.map(partial(ShardCommit.read, files), paths), strict=True))
+
+
+@dataclass(frozen=True)
+class Slice:
+    array: ArrayName
+    layer_indices: Sequence[int]
+    """Places among the stored layers."""
+    heads: Sequence[int] | None
+    rows: np.ndarray | None
+    """Distinct places along the first axis, over all shards; None for all."""
+
+
+def read_slice(
+    files: Files, shards: Sequence[ShardCommit], wanted: Slice, features: tuple[int, ...]
+) -> np.ndarray:
+    """Returns float32 (row, layer, *features), with only the wanted heads."""
+    starts = np.cumsum([0, *(shard.arrays[str(wanted.array)].shape[0] for shard in shards)])
+    rows = np.arange(starts[-1]) if wanted.rows is None else wanted.rows
+    if wanted.heads is not None:
+        features = (len(wanted.heads), *features[1:])
+    result = np.empty((len(rows), len(wanted.layer_indices), *features), np.float32)
+    order = np.argsort(rows, kind="stable")
+    rows = rows[order]
+    spans = [slice(*span) for span in pairwise(np.searchsorted(rows, starts))]
+
+    def fill(task: tuple[int, int]) -> None:
+        number, place = task
+        shard, span = shards[number], spans[number]
+        entry = shard.arrays[str(wanted.array)]
+        chunk = read_chunk(
+            files, shard.folder, str(wanted.array), entry, wanted.layer_indices[place]
+        )
+        if wanted.heads is not None:
+            chunk = chunk.take(wanted.heads, axis=1)
+        if span.stop - span.start < len(chunk):
+            chunk = chunk[rows[span] - starts[number]]
+        _widen(chunk, result[span, place])
+
+    needed = [number for number, span in enumerate(spans) if span.stop > span.start]
+    with ThreadPoolExecutor(_READING_THREADS) as pool:
+        list(pool.map(fill, product(needed, range(len(wanted.layer_indices)))))
+    return result if (order[:-1] < order[1:]).all() else result[np.argsort(order)]
+
+
+def _widen(chunk: np.ndarray, out: np.ndarray) -> None:
+    if chunk.dtype == np.float16:
+        # A look-up is several times as fast as numpy's conversion, which is done in software.
+        _EVERY_FLOAT16.take(chunk.view(np.uint16), out=out, mode="wrap")
+    else:
+        out[...] = chunk

@@ -6,9 +6,9 @@ import numpy as np
 import polars as pl
 
 from probestack.errors import ConfigError
-from probestack.store.arrays import TOKENS
+from probestack.sites import TOKENS
 from probestack.store.reader import Numbers, Store
-from probestack.store.where import Where
+from probestack.store.sql import Where
 
 
 def save_slice(

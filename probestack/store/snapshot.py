@@ -10,15 +10,21 @@ import numpy as np
 import polars as pl
 
 from probestack.errors import ProbestackWarning, StoreError, listed
+from probestack.sites import TOKENS, ArrayName
 from probestack.store import schema
-from probestack.store.activations import Slice, read_slice
-from probestack.store.arrays import TOKENS
 from probestack.store.files import Files, files_at
 from probestack.store.labels import find_label_set, label_set_names, read_label_set
 from probestack.store.manifest import MANIFEST, Manifest, find_manifest
 from probestack.store.plans import planned_shards
 from probestack.store.runs import ProbeRun
-from probestack.store.shards import SAMPLES_FILE, ShardCommit, read_commits, table_digest
+from probestack.store.shards import (
+    SAMPLES_FILE,
+    ShardCommit,
+    Slice,
+    read_commits,
+    read_slice,
+    table_digest,
+)
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,7 @@ class Snapshot:
 
     @cached_property
     def shards(self) -> list[ShardCommit]:
-        return [shard for shard in self.commits.values() if shard.rows]
+        return [shard for shard in self.commits.values() if not shard.is_withdrawal]
 
     @property
     def n_rows(self) -> int:
@@ -177,7 +183,9 @@ class Snapshot:
         rows: np.ndarray | None,
     ) -> np.ndarray:
         stored = self.manifest.recipe.capture.layers
-        wanted = Slice(f"{component}/{position}", [stored.index(n) for n in layers], heads, rows)
+        wanted = Slice(
+            ArrayName(component, position), [stored.index(n) for n in layers], heads, rows
+        )
         return read_slice(self.files, self.shards, wanted, self.manifest.model.shapes[component])
 
     @cached_property

@@ -4,17 +4,19 @@ import re
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
+import numpy as np
 import polars as pl
 
-from probestack.errors import StoreError, listed
+from probestack.errors import StoreError, first_line, listed
 from probestack.store import schema
+from probestack.store.derived import read_scores
 from probestack.store.labels import label_set_names, read_label_set
 from probestack.store.runs import ProbeRun, main_runs
-from probestack.store.scores import read_scores
 from probestack.store.snapshot import Snapshot
 
 if TYPE_CHECKING:
     import duckdb
+
 
 TABLES = ("samples", "labels", "scores", "probes", "predictions")
 
@@ -35,6 +37,8 @@ _PREDICTIONS = """
     )
     join _run_rows using (run, place)
 """
+
+Where = pl.Expr | str | None
 
 
 def run_sql(snapshot: Snapshot, query: str, labels: str | None) -> pl.DataFrame:
@@ -128,3 +132,25 @@ def _without_decimals(result: pl.DataFrame) -> pl.DataFrame:
 
 def _integer_for(column: pl.Series) -> type[pl.DataType]:
     return pl.Int64 if (column.abs() < 2**63).all() else pl.Int128
+
+
+def matching_rows(samples: pl.LazyFrame, where: Where) -> np.ndarray | None:
+    """The ascending places of the rows that meet `where`; None if there is no condition."""
+    if where is None:
+        return None
+    if not isinstance(where, str | pl.Expr):
+        raise StoreError(
+            f"Expected `where` as a polars expression or an SQL condition, not {where!r:.60}."
+        )
+    numbered = samples.with_row_index("_place")
+    if isinstance(where, str):
+        found = query_tables(f"select _place from samples where ({where}\n)", {"samples": numbered})
+    else:
+        try:
+            found = numbered.filter(where).select("_place").collect()
+        except pl.exceptions.PolarsError as error:
+            raise StoreError(
+                f"The condition cannot be applied ({first_line(error)}); "
+                f"the columns are {listed(samples.collect_schema(), most=30)}."
+            ) from None
+    return np.sort(found["_place"].to_numpy().astype(np.int64))

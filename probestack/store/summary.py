@@ -2,9 +2,9 @@
 
 from probestack.errors import listed
 from probestack.progress import size_text
+from probestack.store.derived import describe_score, read_scores
 from probestack.store.labels import describe_labels, label_set_names, read_label_set
 from probestack.store.runs import ProbeRun, all_runs
-from probestack.store.scores import describe_score, read_scores
 from probestack.store.snapshot import Snapshot
 
 

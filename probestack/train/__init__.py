@@ -9,3 +9,7 @@ if TYPE_CHECKING:
 
 __all__ = ["train_probes"]
 __getattr__ = lazy_exports(__name__, {"train_probes": ".sweep"})
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -8,12 +8,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from probestack.methods.features import FUSED, named_scores
+from probestack.methods.rules import (
+    DecisionRule,
+    InputValues,
+    at_rows,
+    fit_logit,
+    logits_of,
+    run_answer_scores,
+)
 from probestack.metrics import best_threshold
-from probestack.store.runs import OUT_OF_FOLD_FILE, ProbeRun
+from probestack.sites import ArrayName
+from probestack.store.runs import OUT_OF_FOLD_FILE, ProbeBlock, ProbeRun
 from probestack.store.snapshot import Snapshot
-from probestack.train.answer_scores import run_answer_scores
-from probestack.train.rules import Rule, Values, at_rows, fit_logit, logits_of
-from probestack.train.sites import FUSED, feeds, named_scores
 
 SHARE_POOLED = 0.1
 FUSED_SCORES = ("PE", "LN-PE", "token-entropy", "length")
@@ -21,19 +28,19 @@ FUSED_SCORES = ("PE", "LN-PE", "token-entropy", "length")
 would run wild on a likely one."""
 
 
-def fuse(snapshot: Snapshot, run: ProbeRun, kind: str) -> tuple[Rule, np.ndarray]:
+def fuse(snapshot: Snapshot, run: ProbeRun, kind: str) -> tuple[DecisionRule, np.ndarray]:
     """The rule, and its score for each of the run's rows."""
     labels = run.rows["hallucinated"].to_numpy()
     train, validation = run.places_in("train"), run.places_in("validation")
     every_score = run_answer_scores(snapshot, run)
     of_answers = {name: every_score[name] for name in FUSED_SCORES if kind == FUSED}
     values, out_of_fold = dict(of_answers), dict(at_rows(of_answers, train))
-    pools: dict[tuple[str, str], list[str]] = {}
-    for number, block in enumerate(run.spec.blocks):
+    pools: dict[ArrayName, list[str]] = {}
+    for number, block in run.spec.probe_blocks.items():
         if feeds(block, kind):
             values |= (scores := named_scores(run.block_scores(number)))
             out_of_fold |= named_scores(run.block_scores(number, OUT_OF_FOLD_FILE))
-            pools.setdefault((block.component, block.position), []).extend(scores)
+            pools.setdefault(block.array, []).extend(scores)
 
     best = [best_share(pool, out_of_fold, labels[train]) for pool in pools.values()]
     weights = stack([*best, *([name] for name in of_answers)], out_of_fold, labels[train])
@@ -45,7 +52,7 @@ def fuse(snapshot: Snapshot, run: ProbeRun, kind: str) -> tuple[Rule, np.ndarray
 
 
 def best_share(
-    pool: Sequence[str], out_of_fold: Values, labels: np.ndarray, share: float = SHARE_POOLED
+    pool: Sequence[str], out_of_fold: InputValues, labels: np.ndarray, share: float = SHARE_POOLED
 ) -> list[str]:
     """The probes of least log loss."""
     losses = np.logaddexp(0, logits_of(pool, out_of_fold) * (1 - 2 * labels)).mean(1)
@@ -53,7 +60,7 @@ def best_share(
 
 
 def stack(
-    pools: Sequence[Sequence[str]], out_of_fold: Values, labels: np.ndarray
+    pools: Sequence[Sequence[str]], out_of_fold: InputValues, labels: np.ndarray
 ) -> dict[str, float]:
     """Each input's weight. The members of a pool share one, since they say much the same."""
     means = np.array([logits_of(pool, out_of_fold).mean(0) for pool in pools])
@@ -62,12 +69,12 @@ def stack(
 
 
 def _calibrated(
-    description: str, weights: dict[str, float], values: Values, labels: np.ndarray
-) -> Rule:
+    description: str, weights: dict[str, float], values: InputValues, labels: np.ndarray
+) -> DecisionRule:
     """The probes fitted on all the training rows are a little surer than those of the folds."""
     raw = np.array(list(weights.values()))
     (slope,), bias = fit_logit((raw @ logits_of(list(weights), values))[None], labels)
-    rule = Rule(
+    rule = DecisionRule(
         description=description,
         inputs=tuple(weights),
         combine="stack",
@@ -75,3 +82,10 @@ def _calibrated(
         bias=bias,
     )
     return rule.model_copy(update={"threshold": float(best_threshold(rule.scores(values), labels))})
+
+
+def feeds(block: ProbeBlock, fusion: str) -> bool:
+    """A fused detector reads what one pass over the whole answer, or the prompt alone, gives."""
+    if block.kind != "linear" or block.array.tokens_seen is not None:
+        return False
+    return fusion == FUSED or block.position == "prompt_last"

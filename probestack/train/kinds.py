@@ -1,53 +1,27 @@
-"""The table of probe kinds. Each is a module that is imported, with torch, only by workers."""
+"""Resolve the kinds of probe that a user asks for, including scikit-learn classifiers."""
 
 import ast
 import pkgutil
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from probestack.errors import ConfigError, first_line, listed
+from probestack.methods.probe_kinds import PROBE_KINDS
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
-    from probestack.train.probe import Fit
+    pass
 
 
-@dataclass(frozen=True)
-class ProbeKind:
-    module: str
-    """It has `fit`, of the protocol `probe.Fit`, and `logits`, of saved weights and features."""
-    n_weights: Callable[[int], int]
-    """About how many numbers a probe of this width saves."""
-    reads: Literal["site", "contrast", "all layers"] = "site"
-    batch_bytes: int = 0
-    """Layers are fitted together, up to this size."""
-
-    @property
-    def fit(self) -> "Fit":
-        return import_module(self.module, __package__).fit
-
-    @property
-    def logits(self) -> "Callable[[dict[str, Tensor], Tensor], Tensor]":
-        return import_module(self.module, __package__).logits
+if TYPE_CHECKING:
+    from probestack.train.solvers.base import Fit
 
 
-PROBE_KINDS = {
-    "linear": ProbeKind(".linear", lambda width: width + 1),
-    "saplma": ProbeKind(".saplma", lambda width: 256 * width + 41_473, batch_bytes=2**28),
-    "mass-mean": ProbeKind(".mass_mean", lambda width: width + 1),
-    "ccs": ProbeKind(".ccs", lambda width: 5 * width + 1, "contrast", batch_bytes=2**26),
-    "clap": ProbeKind(".clap", lambda width: 128 * width + 330_241, "all layers"),
-}
-_ESTIMATOR = ProbeKind(".estimators", lambda width: 0)
-
-
-def kind_of(name: str) -> ProbeKind:
-    """Any other name is a scikit-learn estimator's."""
-    return PROBE_KINDS.get(name, _ESTIMATOR)
+def solver_for(kind: str) -> "Fit":
+    """Return the `fit` of a kind's module in `solvers`. Calling this imports torch."""
+    module = kind.replace("-", "_") if kind in PROBE_KINDS else "estimators"
+    return import_module(f".solvers.{module}", __package__).fit
 
 
 def resolve_kinds(asked: Sequence[Any]) -> dict[str, Any]:

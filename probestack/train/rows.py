@@ -8,13 +8,13 @@ import polars as pl
 
 from probestack.config.data import SPLITS
 from probestack.config.train import TrainConfig
+from probestack.data.splits import assign_folds, assign_splits
 from probestack.errors import ConfigError, DataError
 from probestack.progress import note
-from probestack.splits import assign_folds, assign_splits
 from probestack.store import schema
 from probestack.store.manifest import Manifest
 from probestack.store.snapshot import Snapshot
-from probestack.store.where import matching_rows
+from probestack.store.sql import matching_rows
 
 
 def select_rows(snapshots: Sequence[Snapshot], labels: str, config: TrainConfig) -> pl.DataFrame:

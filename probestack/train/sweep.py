@@ -1,30 +1,29 @@
-"""A probe run: every block as a Dask task. Only names travel; workers read the store themselves."""
+"""Train a probe run, with one task for each block. Workers read the activations themselves."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 from uuid import uuid4
 
-from distributed import Future, KilledWorker, as_completed
-
-from probestack.cluster.demand import RUNTIME_BYTES, Demand
-from probestack.cluster.factory import Cluster
-from probestack.cluster.on_worker import compute, import_for_good, release
+from probestack.cluster.factory import open_cluster
+from probestack.cluster.resources import RUNTIME_BYTES, ResourceRequest
+from probestack.cluster.worker_state import compute, release
+from probestack.cluster.workers import Cluster, ReportProgress, SharedFile, Task, Workers
 from probestack.config.cluster import ClusterConfig
 from probestack.config.train import TrainConfig
-from probestack.errors import PassingError, describe, may_pass
+from probestack.errors import TransientError, describe, is_transient, is_worker_death
+from probestack.methods.features import batches, layer_bytes
 from probestack.progress import note, progress_bar
-from probestack.store.commits import sweep
-from probestack.store.manifest import MANIFEST
+from probestack.store.commits import remove_losing_attempts
+from probestack.store.manifest import MANIFEST, Manifest
 from probestack.store.reader import StoreLike, snapshots_of
 from probestack.store.runs import ProbeRun
 from probestack.store.snapshot import Snapshot
-from probestack.train.features import batches, layer_bytes
 from probestack.train.kinds import resolve_kinds
-from probestack.train.sites import count_probes
-from probestack.train.specs import begin_runs
+from probestack.train.plan import begin_runs, count_probes
 
-# The layers as read, their training rows, their standardised copy, and temporaries.
+# A worker holds a layer as it was read, its training rows, a standardised copy, and temporaries.
 _COPIES_OF_A_LAYER = 5
 
 
@@ -40,8 +39,9 @@ def train_probes(
     Args:
         store: A store, or its path or URL. Given a list of stores of one model, the run is kept
             and tested in the first, and the others add their training and validation rows.
-        workers: Local workers, by default one per GPU or core; or Slurm jobs.
-        scheduler: "slurm", or the address of a running Dask scheduler, in place of local workers.
+        workers: The number of local workers or Slurm jobs. By default there is a local worker for
+            each GPU or core. With 1 and no scheduler, the work runs in the calling process.
+        scheduler: "local", "in-process", "slurm", or the address of a running Dask scheduler.
         settings: The keys of an experiment file's `[train]` table, such as `name`, `labels`,
             `components`, `positions`, `probe` and `where`. `probe` also takes an estimator.
 
@@ -49,93 +49,115 @@ def train_probes(
         The run's name.
     """
     where = ClusterConfig.parse({"workers": workers, "scheduler": scheduler}, "train_probes")
-    with Cluster(where) as cluster:
+    with open_cluster(where) as cluster:
         return train_run(snapshots_of(store), TrainConfig.parse(settings, "train_probes"), cluster)
 
 
 def train_run(
     snapshots: Sequence[Snapshot], config: TrainConfig, cluster: Cluster, may_grow: bool = False
 ) -> str:
+    """Train the blocks that the run and its companions lack, and return the run's name."""
     runs = begin_runs(snapshots, config, may_grow)
-    if tasks := [(run, number) for run in runs for number in run.open_blocks()]:
-        _train_blocks(snapshots, tasks, resolve_kinds(config.probe), cluster)
+    if tasks := _open_tasks(snapshots, runs, resolve_kinds(config.probe)):
+        _run_tasks(snapshots, runs[0], tasks, cluster)
     else:
         note(f"The probe run '{runs[0].name}' is already trained.")
     if n_short := len(runs[0].metrics().filter(converged=False)):
         note(f"{n_short:,} probes did not converge; `converged` in the table `probes` says which.")
-    sweep(snapshots[0].files, [run.folder for run in runs])
+    remove_losing_attempts(snapshots[0].files, [run.folder for run in runs])
     return runs[0].name
 
 
-def _train_blocks(
-    snapshots: Sequence[Snapshot],
-    tasks: Sequence[tuple[ProbeRun, int]],
-    estimators: Mapping[str, Any],
-    cluster: Cluster,
+@dataclass(frozen=True)
+class BlockTask(Task[None]):
+    """The task of training and committing one block of a run. It reports its probes at the end."""
+
+    locations: tuple[str, ...]
+    """The run's own store, followed by the other stores that it trains on."""
+    run_name: str
+    number: int
+    sweep_id: str
+    """Identifies one call to train, for which a worker keeps the stores open."""
+    n_probes: int
+    is_fusion: bool
+    estimator: Any = None
+    """The scikit-learn classifier, if the block's kind is one."""
+
+    slow_import = "probestack.train.worker"
+
+    @property
+    def name(self) -> str:
+        return f"block-{self.number}"
+
+    def run(self, report: ReportProgress) -> None:
+        # Imported on the worker, because the driver has no use for the solvers.
+        import torch
+
+        from probestack.train.worker import train_block
+
+        release()
+        arguments = self.locations, self.run_name, self.sweep_id, self.number, self.estimator
+        if torch.get_num_threads() > 1:
+            compute(train_block, *arguments)
+        else:
+            # A user's worker may have a thread for each core, and train several blocks at once.
+            train_block(*arguments)
+        report(self.n_probes)
+
+
+def _open_tasks(
+    snapshots: Sequence[Snapshot], runs: Sequence[ProbeRun], estimators: Mapping[str, Any]
+) -> list[BlockTask]:
+    locations, sweep_id = tuple(each.files.location for each in snapshots), uuid4().hex
+    return [
+        BlockTask(
+            locations,
+            run.name,
+            number,
+            sweep_id,
+            n_probes=count_probes(snapshots[0].manifest, [run.spec.blocks[number]]),
+            is_fusion=number in run.spec.fusion_blocks,
+            estimator=estimators.get(run.spec.blocks[number].kind),
+        )
+        for run in runs
+        for number in run.open_blocks()
+    ]
+
+
+def _run_tasks(
+    snapshots: Sequence[Snapshot], run: ProbeRun, tasks: Sequence[BlockTask], cluster: Cluster
 ) -> None:
-    manifest, sweep_id, (first, _) = snapshots[0].manifest, uuid4().hex, tasks[0]
-    locations = tuple(snapshot.files.location for snapshot in snapshots)
-    blocks = [run.spec.blocks[number] for run, number in tasks]
-    n_rows = len(first.rows)
-    largest = max(
-        len(batches(manifest, block, n_rows)[0].layers) * layer_bytes(manifest, block, n_rows)
-        for block in first.spec.blocks
-        if block.layers
-    )
-    title, n_probes = f"Training '{first.name}'", count_probes(manifest, blocks)
-    demand = Demand("train", len(tasks), RUNTIME_BYTES + _COPIES_OF_A_LAYER * largest)
-    reading = [(locations[0], first.spec_path), *((other, MANIFEST) for other in locations[1:])]
+    own, *others = snapshots
+    request = ResourceRequest("train", len(tasks), _worker_bytes(own.manifest, run))
+    shared = [SharedFile(own.files.location, run.spec_path)]
+    shared += [SharedFile(other.files.location, MANIFEST) for other in others]
+    n_probes = sum(task.n_probes for task in tasks)
     with (
-        cluster.workers(demand, reading) as workers,
-        progress_bar(title, n_probes, "probes") as advance,
+        cluster.workers(request, shared) as workers,
+        progress_bar(f"Training '{run.name}'", n_probes, "probes") as workers.on_progress,
     ):
         # A run's fused detectors come after its probes, since they read what those committed.
-        for _, stage in groupby(enumerate(tasks), lambda task: _stage(*task[1])):
-            futures = {
-                workers.submit(
-                    _train_block,
-                    *(locations, run.name, sweep_id, number, estimators.get(blocks[index].kind)),
-                    key=f"block-{index}-{sweep_id}",
-                    priority=-index,
-                ): blocks[index]
-                for index, (run, number) in stage
-            }
-            for future in _finished(futures, workers.client.loop):
-                advance(count_probes(manifest, [futures[future]]))
+        for _, stage in groupby(tasks, lambda task: (task.run_name, task.is_fusion)):
+            _run_stage(workers, list(stage))
 
 
-def _finished(futures: Iterable[Future[None]], loop: Any) -> Iterator[Future[None]]:
-    """A mistake is raised at once; another fault when the other blocks are done."""
-    faults: list[Exception] = []
-    for future in as_completed(futures, loop=loop):
-        try:
-            future.result()
-        except KilledWorker as error:
-            faults.append(PassingError(f"A block of probes cannot be trained: {describe(error)}."))
-        except Exception as error:
-            if not may_pass(error):
-                raise
-            faults.append(error)
-        else:
-            yield future
-    if faults:
-        raise faults[0]
+def _worker_bytes(manifest: Manifest, run: ProbeRun) -> int:
+    n_rows = len(run.rows)
+    largest_batch = max(
+        len(batches(manifest, block, n_rows)[0].layers) * layer_bytes(manifest, block, n_rows)
+        for block in run.spec.probe_blocks.values()
+    )
+    return RUNTIME_BYTES + _COPIES_OF_A_LAYER * largest_batch
 
 
-def _stage(run: ProbeRun, number: int) -> tuple[str, bool]:
-    return run.name, bool(run.spec.blocks[number].layers)
-
-
-def _train_block(*arguments: Any) -> None:
-    # Imported on the worker: the driver has no use for the solvers.
-    compute(import_for_good, "probestack.train.blocks")
-    import torch
-
-    from probestack.train.blocks import train_block
-
-    release()
-    if torch.get_num_threads() > 1:
-        compute(train_block, *arguments)
-    else:
-        # A user's worker may have a thread for each core instead.
-        train_block(*arguments)
+def _run_stage(workers: Workers, tasks: Sequence[BlockTask]) -> None:
+    """Raise a permanent error at once, and a transient one when the other blocks are done."""
+    errors = []
+    for error in workers.run_all(tasks):
+        if not is_transient(error):
+            raise error
+        errors.append(error)
+    if errors and is_worker_death(errors[0]):
+        raise TransientError(f"A block of probes cannot be trained: {describe(errors[0])}.")
+    if errors:
+        raise errors[0]

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from probestack.cluster import local
-from probestack.cluster.demand import Demand
-from probestack.cluster.factory import Cluster
+from probestack.cluster.factory import open_cluster
+from probestack.cluster.resources import ResourceRequest
 from probestack.config.cluster import ClusterConfig
 from probestack.errors import ClusterError, ConfigError
 
@@ -27,7 +27,7 @@ def machine(monkeypatch):
     ],
 )
 def test_cpu_workers_share_the_cores_and_fit_in_memory(workers, n_tasks, worker_bytes, threads):
-    demand = Demand("extract", n_tasks, worker_bytes)
+    demand = ResourceRequest("extract", n_tasks, worker_bytes)
     found = local.worker_environments(ClusterConfig(workers=workers), demand, [], memory=100)
     assert [int(environment["OMP_NUM_THREADS"]) for environment in found] == threads
 
@@ -46,13 +46,18 @@ def test_the_visible_gpus_are_dealt_out(monkeypatch, settings, stage, expected):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5, GPU-ab,1,0,7")
     monkeypatch.setattr("torch.cuda.device_count", lambda: 5)
     monkeypatch.setattr(local, "_GPU_DEVICES", ["/dev/null"])
-    config, demand = ClusterConfig(**settings), Demand(stage, 50, 500 if stage == "extract" else 10)
+    config, demand = (
+        ClusterConfig(**settings),
+        ResourceRequest(stage, 50, 500 if stage == "extract" else 10),
+    )
     found = local.worker_environments(config, demand, local.visible_gpus(), memory=100)
     assert [environment["CUDA_VISIBLE_DEVICES"] for environment in found] == expected
 
 
 def test_training_leaves_gpus_idle_rather_than_run_out_of_host_memory():
-    found = local.worker_environments(ClusterConfig(), Demand("train", 9, 40), [*"0123"], 100)
+    found = local.worker_environments(
+        ClusterConfig(), ResourceRequest("train", 9, 40), [*"0123"], 100
+    )
     assert [environment["CUDA_VISIBLE_DEVICES"] for environment in found] == ["0", "1"]
 
 
@@ -64,7 +69,7 @@ def test_training_leaves_gpus_idle_rather_than_run_out_of_host_memory():
     ],
 )
 def test_a_layer_that_does_not_fit_is_refused(workers, worker_bytes, message):
-    demand = Demand("train", 9, worker_bytes)
+    demand = ResourceRequest("train", 9, worker_bytes)
     with pytest.raises(ClusterError, match=message):
         local.worker_environments(ClusterConfig(workers=workers), demand, [], memory=100)
 
@@ -72,29 +77,33 @@ def test_a_layer_that_does_not_fit_is_refused(workers, worker_bytes, message):
 def test_too_few_gpus_for_one_worker():
     config = ClusterConfig(gpus_per_worker=4)
     with pytest.raises(ConfigError, match="4 GPUs, and 2 can be seen"):
-        local.worker_environments(config, Demand("extract", 9, 1), ["0", "1"], memory=100)
+        local.worker_environments(config, ResourceRequest("extract", 9, 1), ["0", "1"], memory=100)
 
 
+@pytest.mark.servers
 def test_real_workers_get_their_gpus_and_stay_for_the_next_stage(monkeypatch):
     monkeypatch.setattr(local, "visible_gpus", lambda: ["3", "6"])
     found = []
-    with Cluster(ClusterConfig()) as cluster:
+    with open_cluster(ClusterConfig()) as cluster:
         for stage in "extract", "train":
-            with cluster.workers(Demand(stage, 9, 1)) as workers:
+            with cluster.workers(ResourceRequest(stage, 9, 1)) as workers:
                 found.append(workers.client.run(os.getenv, "CUDA_VISIBLE_DEVICES"))
     assert sorted(found[0].values()) == ["3", "6"]
     assert found[1] == found[0]
 
 
+@pytest.mark.servers
 def test_a_script_needs_no_main_guard_and_keeps_its_environment(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(
         "import os\n"
-        "from probestack.cluster.factory import Cluster, Demand\n"
+        "from probestack.cluster.factory import open_cluster\n"
+        "from probestack.cluster.resources import ResourceRequest\n"
         "from probestack.config.cluster import ClusterConfig\n"
         "before = os.environ.get('OMP_NUM_THREADS')\n"
-        "with Cluster(ClusterConfig()) as c, c.workers(Demand('train', 1, 1)) as workers:\n"
-        "    print(workers.submit(os.getenv, 'OMP_NUM_THREADS').result())\n"
+        "request = ResourceRequest('train', 1, 1)\n"
+        "with open_cluster(ClusterConfig()) as cluster, cluster.workers(request) as workers:\n"
+        "    print(workers.client.submit(os.getenv, 'OMP_NUM_THREADS').result())\n"
         "print(os.environ.get('OMP_NUM_THREADS') == before)\n"
     )
     result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)

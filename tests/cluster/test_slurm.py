@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from probestack.cluster.demand import Demand
-from probestack.cluster.factory import Cluster
+from probestack.cluster.factory import open_cluster
+from probestack.cluster.resources import ResourceRequest
 from probestack.cluster.slurm import job_memory, job_options, jobqueue
 from probestack.config.cluster import ClusterConfig
 from probestack.config.experiment import Experiment
@@ -16,6 +16,7 @@ from probestack.flows import run_experiment
 from tests.support.processes import finish, start, wait_until
 from tests.support.runs import EXPERIMENT, STORE, assert_as_undisturbed, wait_for_work, with_cluster
 from tests.support.stores import write_experiment
+from tests.support.tasks import call
 
 on_slurm = pytest.mark.skipif(
     "PROBESTACK_TEST_SLURM" not in os.environ, reason="run tests/cluster/one_node_slurm.sh"
@@ -31,7 +32,7 @@ SETTINGS = {
 
 def script_for(stage):
     job = ClusterConfig(slurm=SETTINGS).job_for(stage)
-    options = job_options(job, job_memory(job, Demand(stage, 1, 3 * 2**30)))
+    options = job_options(job, job_memory(job, ResourceRequest(stage, 1, 3 * 2**30)))
     return jobqueue().SLURMJob("tls://host:1", **options).job_script()
 
 
@@ -66,10 +67,10 @@ def test_mistakes_are_named(settings, message):
 
 def test_a_machine_without_slurm_is_told_so(monkeypatch):
     monkeypatch.setenv("PATH", "")
-    cluster = Cluster(ClusterConfig(scheduler="Slurm"))
+    cluster = open_cluster(ClusterConfig(scheduler="Slurm"))
     with (
         pytest.raises(ClusterError, match="no sbatch here"),
-        cluster.workers(Demand("train", 1, 1)),
+        cluster.workers(ResourceRequest("train", 1, 1)),
     ):
         pass
 
@@ -112,9 +113,12 @@ def test_a_worker_retires_before_its_walltime_and_is_replaced(slurm):
         return os.environ["SLURM_JOB_ID"]
 
     config = ClusterConfig(scheduler="slurm", slurm=slurm | {"walltime": "0:01:00"})
-    with Cluster(config) as cluster, cluster.workers(Demand("train", 1, 1)) as workers:
-        first = workers.submit(job).result()
-        wait_until(lambda: workers.submit(job).result() != first, seconds=120)
+    with (
+        open_cluster(config) as cluster,
+        cluster.workers(ResourceRequest("train", 1, 1)) as workers,
+    ):
+        first = workers.run(call(job))
+        wait_until(lambda: workers.run(call(job)) != first, seconds=120)
     assert not queue("timeout")
 
 
@@ -145,8 +149,8 @@ def test_a_job_that_cannot_start_is_explained(slurm, change, message):
     config = ClusterConfig(scheduler="slurm", slurm=slurm | change)
     with (
         pytest.raises(ClusterError, match=message),
-        Cluster(config) as cluster,
-        cluster.workers(Demand("train", 1, 1)),
+        open_cluster(config) as cluster,
+        cluster.workers(ResourceRequest("train", 1, 1)),
     ):
         pass
 
@@ -157,7 +161,7 @@ def test_a_replacement_that_cannot_start_ends_the_wait(slurm, tmp_path):
     config = ClusterConfig(scheduler="slurm", slurm=slurm | {"setup": once})
     with (
         pytest.raises(ClusterError, match=r"before their workers joined.*File exists"),
-        Cluster(config) as cluster,
-        cluster.workers(Demand("train", 1, 1)) as workers,
+        open_cluster(config) as cluster,
+        cluster.workers(ResourceRequest("train", 1, 1)) as workers,
     ):
-        workers.submit(os._exit, 1).result()
+        workers.run(call(os._exit, 1))

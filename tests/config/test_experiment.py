@@ -32,7 +32,7 @@ def read(folder, text):
 def test_settings_are_overridden_by_the_model_and_then_the_data_set(tmp_path):
     (tmp_path / "train.csv").touch()
     (tmp_path / "local").mkdir()
-    cells = read(tmp_path, "\ufeff" + FILE).cells()
+    cells = read(tmp_path, "\ufeff" + FILE).stores()
     assert [(c.out, c.extract.shots, c.extract.max_new_tokens) for c in cells[:4]] == [
         ("runs/study/base/nq", 5, None),
         ("runs/study/base/long", 5, 200),

@@ -13,8 +13,8 @@ from scipy.special import logit
 
 from probestack import Detector, ProbestackError, open_store
 from probestack.detector.export import export_detector
-from probestack.evaluate.evaluation import evaluate_probes, study_of
-from probestack.extract.engine.batch import Batch
+from probestack.engine.batch import Batch
+from probestack.evaluate.evaluation import evaluate_probes, run_under_test
 from probestack.store.snapshot import Snapshot
 from probestack.train import train_probes
 from tests.support.stores import contents, extract_here, questions, relabel, saved_scores
@@ -27,7 +27,7 @@ def export(store, out, method=None):
 
 
 @pytest.fixture(scope="module")
-def made(tmp_path_factory, tiny_model, scheduler):
+def made(tmp_path_factory, tiny_model):
     """The model's own answers, of which the less probable count as hallucinated."""
     folder = tmp_path_factory.mktemp("live")
     model, store = shutil.copytree(tiny_model, folder / "model"), folder / "store"
@@ -36,7 +36,7 @@ def made(tmp_path_factory, tiny_model, scheduler):
     relabel(
         store, "unsure", lambda rows: rows.with_columns(hallucinated=surprisal > surprisal.median())
     )
-    train_probes(store, labels="unsure", scheduler=scheduler)
+    train_probes(store, labels="unsure", workers=1)
     opened = open_store(store)
     rows = opened.samples(labels="unsure").with_columns(
         fused=saved_scores(opened, "fused"), early=saved_scores(opened, "fused-early")
@@ -55,11 +55,11 @@ def test_ask_gives_the_stored_answers_and_scores_together_or_alone(made):
     assert found["flagged"].equals(found["probability"] >= threshold.item())
 
 
-def test_with_a_real_model_ask_and_score_give_the_stored_score(tmp_path, scheduler):
+def test_with_a_real_model_ask_and_score_give_the_stored_score(tmp_path):
     rows = pl.read_ndjson("examples/demo-questions.jsonl").gather_every(12)
     settings = {"shots": 2, "layers": [12, 20, 29], "max_new_tokens": 8}
     extract_here("HuggingFaceTB/SmolLM2-135M", rows, tmp_path / "store", **settings)
-    train_probes(tmp_path / "store", scheduler=scheduler)
+    train_probes(tmp_path / "store", workers=1)
     store = open_store(tmp_path / "store")
     rows, expected = store.samples()[:24], saved_scores(store, "fused")[:24]
     detector = Detector.load(export(tmp_path / "store", tmp_path / "detector"))
@@ -74,7 +74,7 @@ def test_with_a_real_model_ask_and_score_give_the_stored_score(tmp_path, schedul
 def test_score_gives_each_methods_probabilities(trained_store, tmp_path, method):
     detector = Detector.load(export(trained_store, tmp_path, method))
     evaluation = evaluate_probes(trained_store)
-    study = study_of(evaluation)
+    study = run_under_test(evaluation)
     rule, rows = study.rules[detector.method], study.trial.samples()
     expected = rule.probabilities(rule.scores(study.trial.values))
     np.testing.assert_allclose(detector.score(*rows["question", "response"]), expected, atol=1e-3)
@@ -90,8 +90,8 @@ def test_an_answer_score_is_exported_only_if_it_points_the_right_way(made, train
 
 
 def test_only_the_sites_that_are_read_are_captured(trained_store, tmp_path):
-    answerer = Detector.load(export(trained_store, tmp_path, "LP"))._answerers[False]
-    sites = answerer.decoder.sites
+    runner = Detector.load(export(trained_store, tmp_path, "LP"))._runners[False]
+    sites = runner.engine.spec
     assert (sites.components, sites.positions, sites.layers) == (("residual",), ("last",), (2,))
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from probestack import open_store
 from probestack.detector.export import export_detector
-from probestack.evaluate.evaluation import evaluate_probes, study_of
+from probestack.evaluate.evaluation import evaluate_probes, run_under_test
 from probestack.store.snapshot import Snapshot
 from probestack.train import train_probes
 from tests.support.stores import extract_here, labelled_questions, relabel
@@ -13,10 +13,10 @@ from tests.support.stores import extract_here, labelled_questions, relabel
 ONE_ARRAY = {"components": "residual", "positions": "last"}
 
 
-def test_other_test_labels_change_no_weight_choice_or_threshold(store_copy, scheduler, tmp_path):
+def test_other_test_labels_change_no_weight_choice_or_threshold(store_copy, tmp_path):
     changed = pl.col("hallucinated") ^ ((pl.col("split") == "test") & (pl.row_index() % 3 > 0))
     relabel(store_copy, "changed", lambda rows: rows.with_columns(changed))
-    train_probes(store_copy, name="second", labels="changed", scheduler=scheduler)
+    train_probes(store_copy, name="second", labels="changed", workers=1)
     runs = "first", "second"
 
     def learnt(run):
@@ -33,17 +33,17 @@ def test_other_test_labels_change_no_weight_choice_or_threshold(store_copy, sche
     )
     assert after.drop("^test_.*$").equals(before.drop("^test_.*$"))
     before, after = (evaluate_probes(store_copy, name=run) for run in runs)
-    assert study_of(after).rules == study_of(before).rules
+    assert run_under_test(after).rules == run_under_test(before).rules
     assert after.sites["layer", "head"].equals(before.sites["layer", "head"])
     assert after.tokens["layer"].equals(before.tokens["layer"])
     assert (after.methods["auroc"] != before.methods["auroc"]).all()
 
 
-def test_shuffled_labels_leave_every_method_at_chance(tiny_model, tmp_path, scheduler):
+def test_shuffled_labels_leave_every_method_at_chance(tiny_model, tmp_path):
     rows = labelled_questions(1800).with_columns(split=pl.Series(["train", *["test"] * 5] * 300))
     sites = {"components": ["residual"], "positions": ["last", "prompt_last"], "layers": [1, 2]}
     extract_here(tiny_model, rows, tmp_path, **sites)
-    name = train_probes(tmp_path, shuffles=10, epochs=1, scheduler=scheduler)
+    name = train_probes(tmp_path, shuffles=10, epochs=1, workers=1)
     evaluation = evaluate_probes(tmp_path)
     assert evaluation.run == name
     assert open_store(tmp_path).sql("select distinct run from probes").item() == name
@@ -55,9 +55,9 @@ def test_shuffled_labels_leave_every_method_at_chance(tiny_model, tmp_path, sche
     assert control["deviation"].min() > 0
 
 
-def test_repeats_are_runs_on_other_splits(store_copy, scheduler):
-    train_probes(store_copy, name="thrice", repeats=2, scheduler=scheduler, **ONE_ARRAY)
-    train_probes(store_copy, name="alone", resplit_seed=2, scheduler=scheduler, **ONE_ARRAY)
+def test_repeats_are_runs_on_other_splits(store_copy):
+    train_probes(store_copy, name="thrice", repeats=2, workers=1, **ONE_ARRAY)
+    train_probes(store_copy, name="alone", resplit_seed=2, workers=1, **ONE_ARRAY)
     aurocs = {
         name: evaluate_probes(store_copy, name=name).methods.filter(method="MA")["auroc"].item()
         for name in ("thrice", "thrice+split1", "alone")

@@ -12,10 +12,9 @@ from sklearn.preprocessing import StandardScaler
 from probestack import open_store
 from probestack.errors import DataError, StoreError
 from probestack.evaluate import evaluate_probes
-from probestack.evaluate.evidence import Evidence
-from probestack.evaluate.methods import METHODS
-from probestack.evaluate.tables import tables_of
-from probestack.extract.verdicts import store_verdicts
+from probestack.evaluate.evaluation import tables_of
+from probestack.evaluate.selection import METHODS, ValidationData
+from probestack.labels.label_sets import store_verdicts
 from probestack.store.snapshot import Snapshot
 from probestack.train import train_probes
 
@@ -70,7 +69,7 @@ def test_one_class_probes_are_left_out_and_a_tied_vote_means_hallucinated():
         }
     )
     values = dict(zip("012", np.array([[0.9, 0.2], [0.3, 0.4], [0.01, 0.01]]), strict=True))
-    evidence = Evidence(values, np.array([True, False]), probes, "linear", 2, fused={})
+    evidence = ValidationData(values, np.array([True, False]), probes, "linear", 2, fused={})
     vote = METHODS["MV"](evidence)
     assert (vote.scores(values) >= vote.threshold).tolist() == [True, False]
     assert METHODS["MA"](evidence).scores(values).tolist() == [0.3, 0.4]
@@ -110,10 +109,10 @@ def test_the_table_of_tokens_seen_reads_each_answer_so_far(trained_store):
         assert row["share_complete"] == (lengths[test] <= seen).mean()
 
 
-def test_rows_without_a_verdict_are_counted_and_every_table_names_its_labels(store_copy, scheduler):
+def test_rows_without_a_verdict_are_counted_and_every_table_names_its_labels(store_copy):
     samples = open_store(store_copy).samples()
     store_verdicts(Snapshot.open(store_copy), samples[7:], "partial")
-    train_probes(store_copy, labels="partial", components="mlp", scheduler=scheduler)
+    train_probes(store_copy, labels="partial", components="mlp", workers=1)
     evaluation = evaluate_probes(store_copy)
     totals = evaluation.statistics.sum().row(0, named=True)
     assert (totals["rows"], totals["no_verdict"]) == (240, 7)
@@ -122,8 +121,8 @@ def test_rows_without_a_verdict_are_counted_and_every_table_names_its_labels(sto
     assert all("labels 'partial'" in table.title for table in tables_of(evaluation))
 
 
-def test_a_run_without_test_rows_or_an_unknown_one_is_explained(store_copy, scheduler):
-    train_probes(store_copy, where="split <> 'test'", components="mlp", scheduler=scheduler)
+def test_a_run_without_test_rows_or_an_unknown_one_is_explained(store_copy):
+    train_probes(store_copy, where="split <> 'test'", components="mlp", workers=1)
     with pytest.raises(DataError, match="0 test rows"):
         evaluate_probes(store_copy)
     with pytest.raises(StoreError, match=r"no probe run 'last' \(it has: first, given-"):

@@ -74,11 +74,11 @@ def test_a_store_of_another_model_is_refused(trained_store, tmp_path):
 
 
 def test_several_stores_train_one_probe_which_then_needs_only_the_first(
-    store_copy, other_store, tmp_path, scheduler
+    store_copy, other_store, tmp_path
 ):
     other = shutil.copytree(other_store, tmp_path / "other")
     shutil.rmtree(store_copy / "probes")
-    train_probes([store_copy, other], c_values=[0.1], scheduler=scheduler, **ONE_ARRAY)
+    train_probes([store_copy, other], c_values=[0.1], workers=1, **ONE_ARRAY)
     stores = open_store(store_copy), open_store(other)
     tested, tested_elsewhere = (s.samples("split = 'test'")["question"].to_list() for s in stores)
     used = (pl.col("split") == "train") & ~pl.col("question").is_in(tested + tested_elsewhere)
@@ -119,9 +119,9 @@ def test_saved_scores_are_held_against_other_labels(store_copy):
         evaluate_probes(store, labels="tropic")
 
 
-def test_rows_that_a_run_never_scored_are_said_to_be_left_out(store_copy, scheduler):
+def test_rows_that_a_run_never_scored_are_said_to_be_left_out(store_copy):
     relabel(store_copy, "some", lambda rows: rows[::2])
-    train_probes(store_copy, labels="some", scheduler=scheduler, **ONE_ARRAY)
+    train_probes(store_copy, labels="some", workers=1, **ONE_ARRAY)
     with pytest.warns(ProbestackWarning, match=r"Left out \d+ test rows"):
         counts = evaluate_probes(store_copy, labels="given").statistics
     assert counts["rows"].sum() == 120

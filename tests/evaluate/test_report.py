@@ -25,7 +25,7 @@ MARKUP = [
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory, tiny_model, trained_store, scheduler):
+def folder(tmp_path_factory, tiny_model, trained_store):
     folder = tmp_path_factory.mktemp("report")
     marked = pl.DataFrame({"question": MARKUP, "said": MARKUP, "answer": MARKUP, "topic": MARKUP})
     marked = marked.with_columns(id="question", wrong=True, split=pl.lit("test"))
@@ -35,7 +35,7 @@ def folder(tmp_path_factory, tiny_model, trained_store, scheduler):
     extract_here(
         tiny_model, pl.concat([marked, plain], how="diagonal"), stores[0], positions=positions
     )
-    train_probes(stores[0], positions="last", scheduler=scheduler)
+    train_probes(stores[0], positions="last", workers=1)
     outputs = "--out", folder / "report.html", "--tables", folder / "tables"
     main(["report", *map(str, [*stores, *outputs]), "--by", "topic"])
     return folder

@@ -3,10 +3,10 @@ import io
 
 import polars as pl
 
-from probestack.evaluate.table import Table
+from probestack.evaluate.table import ResultTable
 
 DATA = pl.DataFrame({"value": ["=a|b_c\n<i>", r"50% & \x{#}", None], "auroc": [0.12345, None, 1]})
-TABLE = Table("by", "By $x", DATA, {"Value": "{value}", "AUROC": "{auroc:.3f}"})
+TABLE = ResultTable("by", "By $x", DATA, {"Value": "{value}", "AUROC": "{auroc:.3f}"})
 
 
 def test_csv_is_unrounded_and_holds_no_formula():

@@ -4,21 +4,21 @@ import polars as pl
 import pytest
 
 from probestack import ProbestackWarning, label_store, open_store
-from probestack.config.label import LabelConfig
+from probestack.config.labels import LabelConfig
 from probestack.errors import ConfigError, DataError, StoreError
-from probestack.extract.labelling import apply_to_store
 from probestack.extract.plan import plan_extraction
-from probestack.extract.worker import extract_shard
-from probestack.store.commits import sweep
+from probestack.extract.worker import ShardTask
+from probestack.labels.label_sets import apply_to_store
+from probestack.store.commits import remove_losing_attempts
 from probestack.store.snapshot import Snapshot
 from tests.support.stores import (
     assert_same_rows,
     contents,
     extract_here,
     labelled_questions,
-    make_cell,
     questions,
     relabel,
+    store_config,
 )
 
 
@@ -82,15 +82,15 @@ def test_a_lower_limit_finishes_an_interrupted_store(tiny_model, tmp_path):
 @pytest.mark.parametrize("second_size", [10, 7])
 @pytest.mark.parametrize("second_limit", [40, 25])
 def test_two_runs_in_turn_never_store_a_row_twice(tiny_model, tmp_path, second_size, second_limit):
-    slow = plan_extraction(make_cell(tiny_model, questions(40), tmp_path, 10, shots=0))
+    slow = plan_extraction(store_config(tiny_model, questions(40), tmp_path, 10, shots=0))
     late = slow.claim()
-    extract_shard(slow.job, 1, late[1], int)
+    ShardTask(slow.job, late[1]).run(int)
     reading = {"limit": second_limit}
     extract_here(tiny_model, questions(40), tmp_path, second_size, reading, shots=0)
-    for number, rows in late.items():
-        extract_shard(slow.job, number, rows, int)
+    for shard in late:
+        ShardTask(slow.job, shard).run(int)
     extract_here(tiny_model, questions(40), tmp_path, 10, shots=0)
-    sweep(slow.files, ["shards"])
+    remove_losing_attempts(slow.files, ["shards"])
     assert sorted(ids(tmp_path)) == sorted(questions(40)["id"])
 
 
@@ -187,7 +187,7 @@ def test_an_empty_column_takes_the_type_of_later_values(tiny_model, tmp_path):
 
 
 def test_a_recipe_with_settings_from_a_later_release_is_not_added_to(tiny_model, tmp_path):
-    plan = plan_extraction(make_cell(tiny_model, questions(9), tmp_path))
+    plan = plan_extraction(store_config(tiny_model, questions(9), tmp_path))
     later = plan.manifest.model_copy(update={"fingerprint": "of more fields"})
     later.create(plan.files, "manifest.json")
     with pytest.raises(StoreError, match="upgrade probestack"):

@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from probestack.config.extract import COMPONENTS, DEFAULT_POSITIONS, ExtractConfig
-from probestack.extract.sizing import size_up
+from probestack.extract.plan import size_up
 from probestack.progress import size_text
-from probestack.store.manifest import CaptureRecipe, ModelFacts
+from probestack.store.recipe import CaptureRecipe, ModelInfo
 from probestack.store.snapshot import Snapshot
 
 # Parameters, layers, heads, key-value heads, head size.
@@ -21,7 +21,7 @@ MODELS = {
 def manifest_of(name, like):
     n_parameters, n_layers, n_heads, n_kv_heads, head_size = MODELS[name]
     width = (n_heads * head_size,)
-    facts = ModelFacts(
+    facts = ModelInfo(
         **like.model.model_dump(include={"architecture", "has_chat_template", "context_tokens"}),
         n_layers=n_layers,
         n_parameters=int(n_parameters),

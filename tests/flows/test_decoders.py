@@ -1,7 +1,6 @@
 """From samples to scores, probes and decoders, and on to the report."""
 
 import json
-from typing import get_args
 
 import numpy as np
 import polars as pl
@@ -10,15 +9,13 @@ from sklearn.metrics import roc_auc_score
 
 from probestack import Detector, ProbestackError, label_store, open_store
 from probestack.cli import main
-from probestack.config.decoding import DecodingConfig
 from probestack.evaluate import evaluate_probes
 from probestack.evaluate.decoders import compare_decoders
-from probestack.extract.decoders import DECODERS
 from probestack.flows import run_experiment
-from probestack.store.scores import StoredScore, find_score, write_score
+from probestack.methods.steering import shift_towards_right
+from probestack.store.derived import StoredScore, find_score, write_score
 from probestack.store.snapshot import Snapshot
 from probestack.train import train_probes
-from probestack.train.steering import shift_towards_right
 from tests.support import plain_decoders
 from tests.support.browser import chromium, open_report
 from tests.support.plain import load_plain, plain_pass
@@ -41,13 +38,13 @@ def rows(tiny_model, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def run(tiny_model, rows, tmp_path_factory, scheduler, prefect_url):
+def run(tiny_model, rows, tmp_path_factory, prefect_url):
     out = tmp_path_factory.mktemp("decoders")
 
     def run(**data):
         tables = {name: {"path": rows, "labeller": "exact", **own} for name, own in data.items()}
         experiment = {"out": out, "models": [tiny_model], "extract": PROMPT, "data": tables}
-        return run_experiment(experiment | {"cluster": {"scheduler": scheduler}})
+        return run_experiment(experiment | {"cluster": {"workers": 1}})
 
     run.stores, run.report = out / "tiny-llama", out / "report.html"
     return run
@@ -99,8 +96,8 @@ def test_scores_are_methods_with_a_cost(greedy):
     assert transferred["auroc"].to_list() == pytest.approx(greedy.methods["auroc"].to_list())
 
 
-def test_samples_join_the_training_rows_and_no_others(greedy, scheduler):
-    sites = {"components": "mlp", "positions": "last", "scheduler": scheduler}
+def test_samples_join_the_training_rows_and_no_others(greedy):
+    sites = {"components": "mlp", "positions": "last", "workers": 1}
     name = train_probes(greedy.store, with_samples=True, **sites)
     used = open_store(greedy.store).sql(f"from predictions where run = '{name}' and kind = 'fused'")
     assert dict(used.group_by("split").agg(pl.max("draw")).rows()) == {
@@ -111,7 +108,7 @@ def test_samples_join_the_training_rows_and_no_others(greedy, scheduler):
     assert evaluate_probes(greedy.store, name=name).statistics.equals(greedy.statistics)
 
 
-def test_entropy_probes_need_no_reference_and_no_test_row(greedy, scheduler):
+def test_entropy_probes_need_no_reference_and_no_test_row(greedy):
     files, store = Snapshot.open(greedy.store).files, open_store(greedy.store)
     with pytest.raises(ProbestackError, match="has no score 'semantic-entropy-discrete'"):
         label_store(store, "semantic-entropy")
@@ -126,7 +123,7 @@ def test_entropy_probes_need_no_reference_and_no_test_row(greedy, scheduler):
             store.samples("draw = 0 and split = 'train'", "semantic-entropy")["hallucinated"]
         )
     assert verdicts[0].equals(verdicts[1])
-    name = train_probes(store, labels="semantic-entropy", components="mlp", scheduler=scheduler)
+    name = train_probes(store, labels="semantic-entropy", components="mlp", workers=1)
     against_truth = evaluate_probes(store, name=name, labels="exact").methods.filter(method="fused")
     listed = evaluate_probes(store, name=greedy.run).costs.filter(method="semantic-entropy-probe")
     assert listed["auroc"].item() == against_truth["auroc"].item()
@@ -138,7 +135,7 @@ def test_entropy_probes_need_no_reference_and_no_test_row(greedy, scheduler):
         labels="semantic-entropy",
         where="split != 'test'",
         positions="last",
-        scheduler=scheduler,
+        workers=1,
     )
     assert evaluate_probes(store, name=greedy.run).costs[-1].equals(listed)
 
@@ -183,10 +180,11 @@ def test_cad_leaves_out_the_context_line(decoded, tiny_model):
 
 
 def test_rerank_gives_the_sample_that_the_detector_trusts_most(decoded, run, tiny_model):
-    from probestack.detector.guides import _rating
-    from probestack.extract.engine.answers import Answer
+    from probestack.engine.requests import Answer
+    from probestack.extract.decoder_probes import _load_detector
 
-    rater, plain = _rating(str(run.stores / "detector")).rater, load_plain(tiny_model)
+    scorer = _load_detector(str(run.stores / "detector")).decoder_fields["scorer"]
+    plain = load_plain(tiny_model)
     assert Detector.load(run.stores / "detector").method == "fused"
     for _, own in decoded["rerank"].samples().head(24).group_by("id"):
         (chosen, *samples), scores = own.to_dicts(), []
@@ -194,7 +192,7 @@ def test_rerank_gives_the_sample_that_the_detector_trusts_most(decoded, run, tin
             arrays, logprobs, entropies = plain_pass(plain, row["prompt_ids"], row["response_ids"])
             answer = Answer(row["response_ids"], logprobs.tolist(), entropies.tolist())
             states = {site: values[None] for site, values in arrays.items()}
-            scores += list(rater.scores(states, [0, 1, 2], [answer]))
+            scores += list(scorer.scores(states, [0, 1, 2], [answer]))
         assert chosen["response_ids"] == samples[np.argmin(scores)]["response_ids"]
 
 
@@ -269,9 +267,9 @@ def test_a_detector_is_of_one_greedy_answer(decoded, greedy, run, tmp_path, caps
 
 
 def test_a_steered_store_keeps_its_probes_and_only_its_like_are_compared(
-    rows, tiny_model, tmp_path, scheduler
+    rows, tiny_model, tmp_path
 ):
-    source, sites = tmp_path / "source", {"components": "attention", "scheduler": scheduler}
+    source, sites = tmp_path / "source", {"components": "attention", "workers": 1}
     extract_here(tiny_model, rows, source, **PROMPT)
     steering = PROMPT | {
         "decoder": "iti",
@@ -290,9 +288,3 @@ def test_a_steered_store_keeps_its_probes_and_only_its_like_are_compared(
             )
             is None
         )
-
-
-def test_the_settings_name_every_decoder():
-    assert get_args(get_args(DecodingConfig.model_fields["decoder"].annotation)[0]) == tuple(
-        DECODERS
-    )

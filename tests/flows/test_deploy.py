@@ -14,7 +14,7 @@ from probestack.cli import main
 from probestack.config.experiment import Experiment
 from probestack.flows.deployed import experiment_flow
 from probestack.store.files import files_at
-from probestack.store.presence import at_work_on
+from probestack.store.heartbeat import heartbeat
 from tests.support.processes import descendants, finish, is_alive, start, wait_until
 from tests.support.runs import STORE, assert_as_undisturbed, wait_for_work, with_cluster
 from tests.support.servers import running
@@ -135,7 +135,7 @@ def test_unchanged_input_does_no_work_and_grown_input_only_the_new(scheduled, tm
 
 
 def test_a_run_that_finds_another_at_work_skips(scheduled, tmp_path):
-    with at_work_on([files_at(tmp_path / "out" / STORE)]):
+    with heartbeat([files_at(tmp_path / "out" / STORE)]):
         state = scheduled(100)
     assert (state.name, state.is_completed()) == ("Skipped", True)
     assert STORE in state.message

@@ -97,7 +97,7 @@ def test_a_workers_error_comes_back_as_it_was_raised(experiment, tiny_model, tmp
 
 
 def test_a_scheduler_that_is_not_there(experiment, monkeypatch):
-    monkeypatch.setattr("probestack.cluster.factory._CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr("probestack.cluster.dask._CONNECT_SECONDS", 0.2)
     with pytest.raises(ClusterError, match="No Dask scheduler answers"):
         run_experiment(experiment | {"cluster": {"scheduler": "tcp://127.0.0.1:1"}})
 

@@ -132,7 +132,7 @@ def test_an_error_does_not_keep_its_model_in_memory(experiment, scheduler, alive
 
     # One shard, so that no other is still at work when the run ends.
     experiment["extract"]["shard_size"] = 1000
-    with on_workers(scheduler, "probestack.extract.engine.batch.Step", fail) as client:
+    with on_workers(scheduler, "probestack.engine.batch.Step", fail) as client:
         with pytest.raises(ModelError, match="Even one row"):
             run_experiment(experiment)
         assert set(client.run(alive).values()) == {0}
@@ -150,7 +150,7 @@ def test_a_worker_loads_each_model_once_and_holds_one_at_a_time(
     experiment["models"].append(save_tiny_model(tmp_path / "other", seed=1))
     experiment["data"]["more"] = {"path": labelled_questions(90), "shots": 1, **LABELLED}
     experiment["train"] = {"components": "mlp", "layers": 0}
-    with on_workers(scheduler, "probestack.extract.runtime.load_model", record) as client:
+    with on_workers(scheduler, "probestack.engine.runner.load_model", record) as client:
         run_experiment(experiment)
         assert set(client.run(alive).values()) == {0}
     loads = [tuple(line.split()) for line in (tmp_path / "log").read_text().splitlines()]

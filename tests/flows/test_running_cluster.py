@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import probestack
-from probestack.cluster.demand import Demand
-from probestack.cluster.factory import Cluster
+from probestack.cluster.factory import open_cluster
+from probestack.cluster.resources import ResourceRequest
 from probestack.config.cluster import ClusterConfig
 from probestack.config.train import TrainConfig
 from probestack.errors import ClusterError
@@ -18,6 +18,7 @@ from probestack.store.snapshot import Snapshot
 from probestack.train.sweep import train_run
 from tests.support.processes import finish, start, wait_until
 from tests.support.runs import STORE, assert_as_undisturbed, wait_for_work, with_cluster
+from tests.support.tasks import call
 
 
 @pytest.fixture
@@ -68,7 +69,7 @@ def test_a_driver_killed_and_started_again(run, undisturbed, tmp_path):
 
 
 def test_a_client_without_the_keys_is_refused(experiment, dask, monkeypatch):
-    monkeypatch.setattr("probestack.cluster.factory._CONNECT_SECONDS", 0.5)
+    monkeypatch.setattr("probestack.cluster.dask._CONNECT_SECONDS", 0.5)
     with pytest.raises(ClusterError, match="check any TLS files"):
         run_experiment(experiment | {"cluster": {"scheduler": dask.settings["scheduler"]}})
 
@@ -85,8 +86,11 @@ def test_news_that_comes_with_the_schedulers_greeting_does_not_stop_a_run(dask):
 
     dask.client.run_on_scheduler(interrupt_once)
     config = ClusterConfig.parse(dask.settings)
-    with Cluster(config) as cluster, cluster.workers(Demand("extract", 1, 1)) as workers:
-        assert workers.submit(abs, -3).result() == 3
+    with (
+        open_cluster(config) as cluster,
+        cluster.workers(ResourceRequest("extract", 1, 1)) as workers,
+    ):
+        assert workers.run(call(abs, -3)) == 3
 
 
 def test_a_worker_of_another_probestack_is_found_first(experiment, dask, tmp_path):
@@ -106,7 +110,7 @@ def test_a_worker_of_another_probestack_is_found_first(experiment, dask, tmp_pat
 def test_a_worker_too_small_for_a_layer_is_found_before_training(store_copy, dask):
     config = ClusterConfig.parse(dask.settings)
     dask.client.wait_for_workers(2)
-    with dask.worker("--no-nanny", "--memory-limit", "900MB"), Cluster(config) as cluster:
+    with dask.worker("--no-nanny", "--memory-limit", "900MB"), open_cluster(config) as cluster:
         dask.client.wait_for_workers(3, timeout=120)
         with pytest.raises(ClusterError, match=r"the worker tls://\S+ has 900 MB; give it more"):
             train_run([Snapshot.open(str(store_copy))], TrainConfig(name="second"), cluster)

@@ -51,18 +51,18 @@ DAMAGES = {
 }
 
 
-def build(model, store, scheduler, n_rows=90):
+def build(model, store, n_rows=90):
     plan = extract_here(model, labelled_questions(n_rows), store, 30, **SITES)
-    train_probes(store, name="run", scheduler=scheduler)
+    train_probes(store, name="run", workers=1)
     return plan
 
 
 @pytest.fixture(scope="module")
-def intact(tiny_model, tmp_path_factory, scheduler):
+def intact(tiny_model, tmp_path_factory):
     """Made in two goes, so that it has two plans and two versions of its labels."""
     store = tmp_path_factory.mktemp("intact")
     extract_here(tiny_model, labelled_questions(60), store, 30, **SITES)
-    build(tiny_model, store, scheduler)
+    build(tiny_model, store)
     return store
 
 
@@ -81,7 +81,7 @@ def read_everything(location):
 
 @pytest.mark.parametrize("damage", DAMAGES)
 @pytest.mark.parametrize("kind", KINDS)
-def test_damage_is_found_and_mended(store, intact, tiny_model, scheduler, kind, damage):
+def test_damage_is_found_and_mended(store, intact, tiny_model, kind, damage):
     path, other = (next(store.glob(pattern)) for pattern in KINDS[kind])
     name, files = path.relative_to(store).as_posix(), files_at(store)
     DAMAGES[damage](path, other)
@@ -102,14 +102,14 @@ def test_damage_is_found_and_mended(store, intact, tiny_model, scheduler, kind, 
     repair(files, faults)
     assert find_faults(files) == []
     assert open_store(store).finished != name.startswith(("shards", "commits", "plans"))
-    plan = build(tiny_model, store, scheduler)
+    plan = build(tiny_model, store)
     assert plan.n_lacking == (30 if name.startswith(("shards", "commits")) else 0)
     assert find_faults(files) == []
     assert_same_rows(store, intact)
     assert_same_run(store, intact)
 
 
-def test_all_faults_are_listed_at_once_and_mended_together(store, intact, tiny_model, scheduler):
+def test_all_faults_are_listed_at_once_and_mended_together(store, intact, tiny_model):
     paths = [next(store.glob(patterns[0])) for patterns in KINDS.values()]
     # A file is known only through its record, so those of damaged records are left alone.
     records = ("00001.json", "spec.json")
@@ -119,7 +119,7 @@ def test_all_faults_are_listed_at_once_and_mended_together(store, intact, tiny_m
     faults = find_faults(files_at(store))
     assert {store / fault.path for fault in faults} == set(paths)
     repair(files_at(store), faults)
-    assert build(tiny_model, store, scheduler).n_lacking == 60
+    assert build(tiny_model, store).n_lacking == 60
     assert_same_rows(store, intact)
 
 

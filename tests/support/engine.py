@@ -1,4 +1,4 @@
-"""A decoder of a tiny model, and prompts for it. They need only torch and transformers."""
+"""An engine for a tiny model, and prompts for it. They need only torch and transformers."""
 
 import random
 from itertools import pairwise
@@ -6,13 +6,13 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from probestack.extract.engine.answers import StopRule
-from probestack.extract.engine.architectures import Architecture
-from probestack.extract.engine.budget import Budget
-from probestack.extract.engine.capture import Sites
-from probestack.extract.engine.decode import Decoder
-from probestack.extract.engine.loading import best_device, load_model
-from probestack.extract.engine.positions import EVERY_TOKEN, POSITIONS
+from probestack.engine.attention import register_attention
+from probestack.engine.capture import REDUCTIONS, CaptureSpec
+from probestack.engine.loop import Engine
+from probestack.engine.requests import Budget, StopCriteria
+from probestack.models.architectures import Architecture
+from probestack.models.loading import best_device, load_weights
+from probestack.sites import TOKENS
 from tests.support.plain import plain_pass
 
 COMPONENTS = ("residual", "mlp", "attention")
@@ -25,17 +25,17 @@ def as_letters(ids):
     return "".join("abc"[token % 3] for token in ids)
 
 
-def make_decoder(folder, budget=None, rule=None, dtype="float32", **subset):
+def make_engine(folder, budget=None, rule=None, dtype="float32", **subset):
     # By way of the CPU, since loading straight onto a GPU takes the package accelerate.
-    model = load_model(folder, dtype, torch.device("cpu")).to(best_device())
+    model = load_weights(folder, dtype, torch.device("cpu"), register_attention()).to(best_device())
     architecture = Architecture.of(model.config)
     everything = {
         "components": COMPONENTS,
-        "positions": (*POSITIONS, EVERY_TOKEN),
+        "positions": (*REDUCTIONS, TOKENS),
         "layers": tuple(range(architecture.n_layers)),
     }
-    rule = rule or StopRule(MAX_NEW_TOKENS, END_IDS, (), as_letters)
-    return Decoder(model, Sites(architecture, **everything | subset), rule, budget or Budget())
+    rule = rule or StopCriteria(MAX_NEW_TOKENS, END_IDS, (), as_letters)
+    return Engine(model, CaptureSpec(architecture, **everything | subset), rule, budget or Budget())
 
 
 def random_prompts(n, shared=13, seed=0):

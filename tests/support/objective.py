@@ -7,8 +7,8 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
-from probestack.train.logistic import Sites, solve
-from probestack.train.probe import standardise
+from probestack.train.solvers.base import standardise
+from probestack.train.solvers.logistic import SiteFeatures, solve
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -23,7 +23,7 @@ def worst_gap(sites, labels, c_values):
     x, y, c = (
         torch.tensor(a, dtype=torch.float32, device=DEVICE) for a in (sites, labels, c_values)
     )
-    solution = solve(Sites.of(standardise(x)[0]), y, c)
+    solution = solve(SiteFeatures.of(standardise(x)[0]), y, c)
     assert solution.converged.all()
     weights, biases = (
         solution.weights.double().cpu().numpy(),

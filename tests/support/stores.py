@@ -6,13 +6,12 @@ import numpy as np
 import polars as pl
 
 from probestack import open_store
-from probestack.config.experiment import Cell, DatasetConfig
+from probestack.config.experiment import DatasetConfig, StoreConfig
 from probestack.config.extract import ExtractConfig, ModelConfig
-from probestack.detector.guides import guide_for
-from probestack.extract.own_labels import label_extraction
+from probestack.extract.labelling import label_extraction
 from probestack.extract.plan import plan_extraction
-from probestack.extract.verdicts import store_verdicts
-from probestack.extract.worker import extract_shard
+from probestack.extract.worker import ShardTask
+from probestack.labels.label_sets import store_verdicts
 from probestack.store.snapshot import Snapshot
 
 LABELLED = {"response_column": "said", "label_column": "wrong", "label_means": "hallucinated"}
@@ -40,11 +39,11 @@ def labelled_questions(n):
     return questions(n).with_columns(said=pl.Series(said), wrong=pl.Series(wrong))
 
 
-def make_cell(model, data, out, shard_size=None, reading=None, **settings):
+def store_config(model, data, out, shard_size=None, reading=None, **settings):
     if isinstance(data, pl.DataFrame) and "said" in data.columns:
         reading = LABELLED | (reading or {})
     extract = {"dtype": "float32", "max_new_tokens": 6, "shard_size": shard_size} | settings
-    return Cell(
+    return StoreConfig(
         ModelConfig(name=str(model)),
         DatasetConfig(path=data, **reading or {}),
         ExtractConfig(**extract),
@@ -52,14 +51,14 @@ def make_cell(model, data, out, shard_size=None, reading=None, **settings):
     )
 
 
-def extract_here(*cell, only=None, **settings):
+def extract_here(*arguments, only=None, **settings):
     """The product's steps, in this process: no Prefect or Dask. `only` picks shards to do."""
-    plan = plan_extraction(cell := make_cell(*cell, **settings), guide=guide_for(cell))
-    for number, rows in plan.claim().items():
-        if only is None or number in only:
-            extract_shard(plan.job, number, rows, int)
+    plan = plan_extraction(store_config(*arguments, **settings))
+    for shard in plan.claim():
+        if only is None or shard.number in only:
+            ShardTask(plan.job, shard).run(int)
     for name in plan.label_sets:
-        label_extraction(Snapshot.open(plan.cell.out), name, plan.cell.data, plan.rows)
+        label_extraction(Snapshot.open(plan.config.out), name, plan.config.data, plan.rows)
     return plan
 
 

@@ -2,10 +2,10 @@ import pytest
 import torch
 from torch import nn
 
-from probestack.train import ccs
-from probestack.train.probe import Examples, Options
+from probestack.train.solvers import ccs
+from probestack.train.solvers.base import FitOptions, LabelledFeatures
 
-SHORT = Options(epochs=150)
+SHORT = FitOptions(epochs=150)
 
 
 def pairs(n_rows=120):
@@ -16,7 +16,7 @@ def pairs(n_rows=120):
     yes[..., 0] += 1 - 2 * labels
     no[..., 0] -= 1 - 2 * labels
     yes[..., 1] += 10
-    return Examples(torch.cat([yes, no], dim=-1), labels)
+    return LabelledFeatures(torch.cat([yes, no], dim=-1), labels)
 
 
 def fitted_logits(rows):
@@ -33,13 +33,15 @@ def test_labels_fix_only_the_sign():
     rows = pairs()
     found = fitted_logits(rows)
     assert ((found > 0) == rows.labels).float().mean() > 0.95
-    flipped = fitted_logits(Examples(rows.features, 1 - rows.labels))
+    flipped = fitted_logits(LabelledFeatures(rows.features, 1 - rows.labels))
     torch.testing.assert_close(flipped.sigmoid(), 1 - found.sigmoid())
 
 
 def test_shifting_all_yes_states_changes_nothing():
     rows = pairs()
-    shifted = Examples(rows.features + torch.tensor([3.0, -2, 1, 5, 0, 0, 0, 0]), rows.labels)
+    shifted = LabelledFeatures(
+        rows.features + torch.tensor([3.0, -2, 1, 5, 0, 0, 0, 0]), rows.labels
+    )
     found, expected = (fitted_logits(each).sigmoid() for each in (shifted, rows))
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
 

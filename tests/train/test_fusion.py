@@ -11,11 +11,11 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from probestack import open_store
-from probestack.evaluate.evaluation import evaluate_probes, study_of
-from probestack.splits import assign_folds
-from probestack.train import linear
-from probestack.train.answer_scores import answer_scores
-from probestack.train.probe import Examples, Options
+from probestack.data.splits import assign_folds
+from probestack.evaluate.evaluation import evaluate_probes, run_under_test
+from probestack.methods.rules import answer_scores
+from probestack.train.solvers import linear
+from probestack.train.solvers.base import FitOptions, LabelledFeatures
 from tests.support.stores import saved_scores
 
 
@@ -29,8 +29,8 @@ def out_of_fold(features, labels, folds, c):
 
 
 def fit_in_folds(features, labels, folds):
-    rows, masks = Examples(features, labels), torch.tensor(folds == np.arange(4)[:, None])
-    return linear.fit(rows, rows, Options(c_values=(0.1,), folds=masks)).out_of_fold
+    rows, masks = LabelledFeatures(features, labels), torch.tensor(folds == np.arange(4)[:, None])
+    return linear.fit(rows, rows, FitOptions(c_values=(0.1,), folds=masks)).out_of_fold
 
 
 @pytest.mark.parametrize("width", [8, 200])
@@ -90,5 +90,5 @@ def test_it_equals_a_plain_stack(trained_store, kind):
 
 
 def test_the_early_detector_reads_the_prompt_alone(trained_store):
-    inputs = study_of(evaluate_probes(trained_store)).rules["fused-early"].inputs
+    inputs = run_under_test(evaluate_probes(trained_store)).rules["fused-early"].inputs
     assert {name.split("/")[2] for name in inputs} == {"prompt_last"}

@@ -25,13 +25,13 @@ SAVED_KINDS = ["mass-mean", "saplma", "ccs", "clap"]
 
 
 @pytest.fixture(scope="module")
-def store(tmp_path_factory, tiny_model, scheduler):
+def store(tmp_path_factory, tiny_model):
     folder = tmp_path_factory.mktemp("kinds")
     sites = {"positions": ("last", "contrast"), "components": ("residual", "attention")}
     extract_here(tiny_model, labelled_questions(160), folder, **sites)
     probe = [",".join([*SAVED_KINDS, "sklearn.svm.SVC(C=3, kernel='rbf')"])]
     probe.append(RandomForestClassifier(n_estimators=3))
-    train_probes(folder, probe=probe, epochs=3, learning_rate=1e-3, scheduler=scheduler)
+    train_probes(folder, probe=probe, epochs=3, learning_rate=1e-3, workers=1)
     return open_store(folder)
 
 
@@ -109,9 +109,9 @@ def test_a_probe_that_cannot_be_made_is_refused(trained_store, probe, message):
         train_probes(trained_store, probe=probe)
 
 
-def test_an_estimator_that_cannot_be_fitted_is_named(store_copy, scheduler):
+def test_an_estimator_that_cannot_be_fitted_is_named(store_copy):
     with pytest.raises(ConfigError, match=r"SVC cannot be fitted.*'C' parameter"):
-        train_probes(store_copy, probe=SVC(C=-1), layers=0, components="mlp", scheduler=scheduler)
+        train_probes(store_copy, probe=SVC(C=-1), layers=0, components="mlp", workers=1)
 
 
 def test_estimators_are_joined_by_commas_and_described_without_addresses():

@@ -7,9 +7,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 from sklearn.preprocessing import StandardScaler
 
-from probestack.train import linear
-from probestack.train.logistic import Sites, solve
-from probestack.train.probe import Examples, Options, standardise
+from probestack.train.solvers import linear
+from probestack.train.solvers.base import FitOptions, LabelledFeatures, standardise
+from probestack.train.solvers.logistic import SiteFeatures, solve
 from tests.support.objective import DEVICE, worst_gap
 
 
@@ -54,9 +54,11 @@ def test_sites_in_one_batch_do_not_disturb_each_other():
 
 
 def test_running_out_of_iterations_is_reported(monkeypatch):
-    monkeypatch.setattr("probestack.train.logistic._MOST_ITERATIONS", 3)
+    monkeypatch.setattr("probestack.train.solvers.logistic._MOST_ITERATIONS", 3)
     features, labels = (torch.tensor(a).float() for a in make_data("separable", 200, 20))
-    solution = solve(Sites.of(standardise(features[None])[0]), labels, torch.tensor([1e-6, 100.0]))
+    solution = solve(
+        SiteFeatures.of(standardise(features[None])[0]), labels, torch.tensor([1e-6, 100.0])
+    )
     assert solution.converged.tolist() == [[True, False]]
 
 
@@ -74,7 +76,9 @@ def test_the_probe_is_a_scaled_regression_with_c_from_validation(kind):
     best = min(plain, key=lambda c: log_loss(labels[600:], plain[c].predict_proba(scaled[600:])))
 
     x, y = (torch.tensor(a, dtype=torch.float32, device=DEVICE) for a in (features[None], labels))
-    fitted = linear.fit(Examples(x[:, :600], y[:600]), Examples(x[:, 600:], y[600:]), Options())
+    fitted = linear.fit(
+        LabelledFeatures(x[:, :600], y[:600]), LabelledFeatures(x[:, 600:], y[600:]), FitOptions()
+    )
     assert fitted.c.tolist() == [best]
     saved = x[0] @ fitted.weights["direction"][0] + fitted.weights["bias"][0]
     for logits in fitted.logits(x)[0], saved:
@@ -89,12 +93,14 @@ def test_stopping_past_the_best_c_chooses_as_the_whole_path_does(width):
     strengths = np.geomspace(0.1, 5, 12)[:, None, None] * random.normal(size=width) / width**0.5
     sites = random.normal(size=(12, 900, width)) + strengths * labels[:, None]
     x, y = (torch.tensor(a, dtype=torch.float32, device=DEVICE) for a in (sites, labels))
-    train, validation = Examples(x[:, :600], y[:600]), Examples(x[:, 600:], y[600:])
+    train, validation = LabelledFeatures(x[:, :600], y[:600]), LabelledFeatures(x[:, 600:], y[600:])
     path = linear.default_c_values(width)
-    alone = [linear.fit(train, validation, Options(c_values=(c,))).logits(x[:, 600:]) for c in path]
+    alone = [
+        linear.fit(train, validation, FitOptions(c_values=(c,))).logits(x[:, 600:]) for c in path
+    ]
     losses = np.array([[log_loss(labels[600:], p) for p in z.sigmoid().cpu()] for z in alone])
 
-    fitted = linear.fit(train, validation, Options())
+    fitted = linear.fit(train, validation, FitOptions())
     chosen = [path.index(c) for c in fitted.c.tolist()]
     assert fitted.converged.all()
     assert len(set(chosen)) >= 4
@@ -103,7 +109,7 @@ def test_stopping_past_the_best_c_chooses_as_the_whole_path_does(width):
 
 def test_a_site_that_suffices_is_left_with_its_large_c_unsolved():
     features, labels = (torch.tensor(a).float() for a in make_data("separable", 200, 20))
-    sites, path = Sites.of(standardise(features[None])[0]), torch.tensor([1e-6, 100.0])
+    sites, path = SiteFeatures.of(standardise(features[None])[0]), torch.tensor([1e-6, 100.0])
     early = solve(sites, labels, path, suffices=lambda solution: solution.converged[:, 0])
     assert early.converged.tolist() == [[True, False]]
     assert solve(sites, labels, path).converged.all()

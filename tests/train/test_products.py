@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from probestack.train import linear, logistic
-from probestack.train.products import Plain, products_of
+from probestack.train.solvers import linear, logistic
+from probestack.train.solvers.products import Plain, products_of
 from tests.support.objective import worst_gap
 
 

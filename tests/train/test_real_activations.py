@@ -1,7 +1,7 @@
 import pytest
 
 from probestack import open_store
-from probestack.train.linear import default_c_values
+from probestack.train.solvers.linear import default_c_values
 from tests.support.objective import worst_gap
 
 

@@ -1,13 +1,13 @@
 import torch
 from torch import nn
 
-from probestack.train import linear, saplma
-from probestack.train.probe import Examples, Options, standardise
+from probestack.train.solvers import linear, saplma
+from probestack.train.solvers.base import FitOptions, LabelledFeatures, standardise
 
 
 def xor(n_rows, seed):
     features = torch.randn(2, n_rows, 2, generator=torch.Generator().manual_seed(seed))
-    return Examples(features, (features[0].prod(1) > 0).float())
+    return LabelledFeatures(features, (features[0].prod(1) > 0).float())
 
 
 def test_it_has_the_published_size():
@@ -18,7 +18,7 @@ def test_it_has_the_published_size():
 def test_it_learns_xor_which_a_linear_probe_cannot():
     train, validation, test = xor(1000, 0), xor(200, 1), xor(500, 2)
     network, line = (
-        ((kind.fit(train, validation, Options()).logits(test.features)[0] > 0) == test.labels)
+        ((kind.fit(train, validation, FitOptions()).logits(test.features)[0] > 0) == test.labels)
         .float()
         .mean()
         for kind in (saplma, linear)
@@ -29,7 +29,7 @@ def test_it_learns_xor_which_a_linear_probe_cannot():
 
 def test_a_batch_of_sites_equals_a_plain_network_for_each():
     train, validation = xor(100, 0), xor(50, 1)
-    fitted = saplma.fit(train, validation, Options(seed=3)).logits(validation.features)
+    fitted = saplma.fit(train, validation, FitOptions(seed=3)).logits(validation.features)
     features, mean, gain = standardise(train.features)
     held_out = (validation.features - mean) * gain
     for site in range(2):

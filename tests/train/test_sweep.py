@@ -51,28 +51,28 @@ def test_saved_weights_predictions_and_metrics_agree(trained_store, component, h
         assert probe[f"{split}_macro_f1"] == pytest.approx(expected)
 
 
-def test_labels_are_joined_by_id_and_not_by_order(store_copy, scheduler):
+def test_labels_are_joined_by_id_and_not_by_order(store_copy):
     """Trap 10."""
     relabel(store_copy, "shuffled", lambda rows: rows.sample(fraction=1, shuffle=True, seed=0))
-    train_probes(store_copy, name="second", labels="shuffled", scheduler=scheduler)
+    train_probes(store_copy, name="second", labels="shuffled", workers=1)
     assert probes(store_copy, "second").equals(probes(store_copy, "first"))
 
 
-def test_training_resumes_block_by_block(store_copy, scheduler):
+def test_training_resumes_block_by_block(store_copy):
     expected = probes(store_copy, "first")
     for lost in store_copy.glob("probes/first/000[01][37].json"):
         lost.unlink()
     with pytest.raises(StoreError, match="lacks 4 of its 18 blocks"):
         evaluate_probes(store_copy)
     kept = {path: data for path, data in contents(store_copy).items() if "/00004" in str(path)}
-    train_probes(store_copy, name="first", scheduler=scheduler)
+    train_probes(store_copy, name="first", workers=1)
     assert kept.items() <= contents(store_copy).items()
     assert len(list(store_copy.glob("probes/first/00003-*"))) == 1
     assert probes(store_copy, "first").equals(expected)
 
 
-def test_the_same_work_is_not_redone_and_a_run_is_never_overwritten(store_copy, scheduler):
-    name = train_probes(store_copy, scheduler=scheduler, **ONE_ARRAY)
+def test_the_same_work_is_not_redone_and_a_run_is_never_overwritten(store_copy):
+    name = train_probes(store_copy, workers=1, **ONE_ARRAY)
     before = contents(store_copy)
     assert train_probes(store_copy, scheduler="tcp://127.0.0.1:1", **ONE_ARRAY) == name
     with pytest.raises(StoreError, match="'first' exists"):
@@ -81,33 +81,31 @@ def test_the_same_work_is_not_redone_and_a_run_is_never_overwritten(store_copy, 
     assert evaluate_probes(store_copy).run == name
 
 
-def test_a_run_goes_stale_when_its_labels_change_or_the_store_grows(
-    tiny_model, tmp_path, scheduler
-):
+def test_a_run_goes_stale_when_its_labels_change_or_the_store_grows(tiny_model, tmp_path):
     extract_here(tiny_model, labelled_questions(80), tmp_path)
-    first = train_probes(tmp_path, scheduler=scheduler, **ONE_ARRAY)
+    first = train_probes(tmp_path, workers=1, **ONE_ARRAY)
     expected = evaluate_probes(tmp_path).methods
     extract_here(tiny_model, labelled_questions(90), tmp_path)
     with pytest.warns(ProbestackWarning, match="stale"):
         assert evaluate_probes(tmp_path).methods.equals(expected)
-    assert train_probes(tmp_path, scheduler=scheduler, **ONE_ARRAY) != first
+    assert train_probes(tmp_path, workers=1, **ONE_ARRAY) != first
     relabel(tmp_path, "given", lambda rows: rows[1:])
     with pytest.warns(ProbestackWarning, match="stale"):
         open_store(tmp_path).probe_weights("residual", "last")
 
 
-def test_an_unfinished_store_takes_a_flag(tiny_model, tmp_path, scheduler):
+def test_an_unfinished_store_takes_a_flag(tiny_model, tmp_path):
     extract_here(tiny_model, labelled_questions(160), tmp_path, 80, only=[1])
     with pytest.raises(StoreError, match=r"unfinished.*--allow-unfinished"):
         train_probes(tmp_path)
-    train_probes(tmp_path, allow_unfinished=True, scheduler=scheduler, **ONE_ARRAY)
+    train_probes(tmp_path, allow_unfinished=True, workers=1, **ONE_ARRAY)
     with pytest.warns(ProbestackWarning, match="unfinished"):
         assert evaluate_probes(tmp_path).statistics["rows"].sum() == 80
 
 
-def test_a_condition_another_split_and_another_kind(store_copy, scheduler):
+def test_a_condition_another_split_and_another_kind(store_copy):
     settings = {"where": "input.topic = 'odd'", "resplit_seed": 5, "probe": "saplma", "layers": -1}
-    train_probes(store_copy, name="odd", positions="last", scheduler=scheduler, **settings)
+    train_probes(store_copy, name="odd", positions="last", workers=1, **settings)
     store = open_store(store_copy)
     used = store.sql("select distinct id, split from predictions where run = 'odd'")
     joined = store.samples().join(used, "id")
@@ -152,33 +150,33 @@ def test_mistakes_are_refused_before_any_work(store_copy, settings, error, messa
     assert contents(store_copy) == before
 
 
-def test_a_question_that_is_in_test_is_not_trained_on(tiny_model, tmp_path, scheduler):
+def test_a_question_that_is_in_test_is_not_trained_on(tiny_model, tmp_path):
     rows = labelled_questions(60).with_columns(split=pl.lit("train"))
     again = rows[:10].with_columns(pl.col("id") + " again", split=pl.lit("test"))
     extract_here(tiny_model, pl.concat([rows, again]), tmp_path)
-    train_probes(tmp_path, scheduler=scheduler, **ONE_ARRAY)
+    train_probes(tmp_path, workers=1, **ONE_ARRAY)
     used = open_store(tmp_path).sql("select distinct id from predictions")["id"]
     assert set(used) == {*rows["id"][10:], *again["id"]}
 
 
-def test_passing_over_an_unfinished_run_is_said(store_copy, scheduler):
-    train_probes(store_copy, name="second", scheduler=scheduler, **ONE_ARRAY)
+def test_passing_over_an_unfinished_run_is_said(store_copy):
+    train_probes(store_copy, name="second", workers=1, **ONE_ARRAY)
     (store_copy / "probes/second/00000.json").unlink()
     with pytest.warns(ProbestackWarning, match="'second', is unfinished; using 'first'"):
         evaluate_probes(store_copy)
 
 
-def test_a_question_that_is_in_validation_is_not_trained_on(tiny_model, tmp_path, scheduler):
+def test_a_question_that_is_in_validation_is_not_trained_on(tiny_model, tmp_path):
     rows = labelled_questions(60).with_columns(split=pl.Series(["train", "test"] * 30))
     again = rows[:20:2].with_columns(pl.col("id") + " again", split=pl.lit("validation"))
     extract_here(tiny_model, pl.concat([rows, again]), tmp_path)
-    train_probes(tmp_path, scheduler=scheduler, **ONE_ARRAY)
+    train_probes(tmp_path, workers=1, **ONE_ARRAY)
     trained = open_store(tmp_path).sql("select id from predictions where split = 'train'")["id"]
     assert set(trained) == set(rows["id"][20::2])
 
 
 def test_one_question_over_many_contexts_is_not_fused_and_gets_a_caution(
-    tiny_model, tmp_path, scheduler, capsys
+    tiny_model, tmp_path, capsys
 ):
     rows = labelled_questions(90).with_columns(
         context="question",
@@ -186,14 +184,14 @@ def test_one_question_over_many_contexts_is_not_fused_and_gets_a_caution(
         split=pl.Series(["train", "validation", "test"] * 30),
     )
     extract_here(tiny_model, rows, tmp_path, shots=0)
-    train_probes(tmp_path, scheduler=scheduler, **ONE_ARRAY)
+    train_probes(tmp_path, workers=1, **ONE_ARRAY)
     assert "Nothing is fused" in capsys.readouterr().err
     assert "the test has only 1" in str(evaluate_probes(tmp_path))
 
 
-def test_the_settings_of_another_kind_leave_the_baselines_alone(store_copy, scheduler):
+def test_the_settings_of_another_kind_leave_the_baselines_alone(store_copy):
     settings = {"probe": "mass-mean", "epochs": 1, "learning_rate": 0.5, "c_values": 9}
-    train_probes(store_copy, scheduler=scheduler, **settings, **ONE_ARRAY)
+    train_probes(store_copy, workers=1, **settings, **ONE_ARRAY)
     found, expected = (
         evaluate_probes(store_copy, name=name).methods.filter(pl.col("method").is_in(["LP", "NLP"]))
         for name in (None, "first")
@@ -201,8 +199,8 @@ def test_the_settings_of_another_kind_leave_the_baselines_alone(store_copy, sche
     assert found["brier"].to_list() == pytest.approx(expected["brier"].to_list())
 
 
-def test_a_run_of_token_probes_alone_is_evaluated(store_copy, scheduler):
-    train_probes(store_copy, positions="tokens", scheduler=scheduler)
+def test_a_run_of_token_probes_alone_is_evaluated(store_copy):
+    train_probes(store_copy, positions="tokens", workers=1)
     text = str(evaluate_probes(store_copy))
     assert "By answer tokens seen" in text
     assert "Table 2" not in text

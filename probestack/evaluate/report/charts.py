@@ -8,10 +8,11 @@ import numpy as np
 import polars as pl
 
 from probestack import metrics
+from probestack.evaluate.held_out import RunUnderTest
 from probestack.evaluate.measures import REFERENCE
-from probestack.evaluate.methods import main_method
-from probestack.evaluate.study import Study
-from probestack.train.sites import AFTER_TOKENS, FUSED_EARLY
+from probestack.evaluate.selection import main_method
+from probestack.methods.features import FUSED_EARLY
+from probestack.sites import AFTER_TOKENS
 
 _DATA = alt.NamedData("rows")
 _MOST_POINTS = 200
@@ -130,7 +131,7 @@ def cost_chart(costs: pl.DataFrame) -> Chart:
     return _chart("AUROC against cost", note, points + numbers, rows)
 
 
-def method_charts(study: Study) -> list[Chart]:
+def method_charts(study: RunUnderTest) -> list[Chart]:
     shown = dict.fromkeys([main_method(list(study.rules)), REFERENCE, "PE", FUSED_EARLY])
     labels, roc, calibration, risk = study.trial.labels, {}, {}, {}
     for name in filter(study.rules.__contains__, shown):

@@ -7,36 +7,38 @@ from itertools import combinations, product
 import polars as pl
 
 from probestack.errors import DataError
-from probestack.evaluate.evaluation import Evaluation, study_of
+from probestack.evaluate.evaluation import Evaluation, run_under_test
+from probestack.evaluate.held_out import transfer_test_rows
 from probestack.evaluate.measures import compare_methods
-from probestack.evaluate.methods import main_method
-from probestack.evaluate.table import Cell, Table
+from probestack.evaluate.selection import main_method
+from probestack.evaluate.table import CellFormat, ResultTable
 from probestack.evaluate.tables import AUROC
-from probestack.evaluate.trials import transfer_trial
 from probestack.store.labels import label_set_names
 from probestack.store.snapshot import Snapshot
 
 
-def overview(evaluations: Mapping[str, Evaluation]) -> Table:
+def overview(evaluations: Mapping[str, Evaluation]) -> ResultTable:
     """The paper's first table: methods by stores."""
     parts = [
         each.methods.select("method", pl.selectors.starts_with("auroc").name.suffix(f"_{number}"))
         for number, each in enumerate(evaluations.values(), 1)
     ]
-    data, columns = parts[0], dict[str, Cell](Method="{method}")
+    data, columns = parts[0], dict[str, CellFormat](Method="{method}")
     for part in parts[1:]:
         data = data.join(part, "method", "full", coalesce=True, maintain_order="left_right")
     for n, (title, evaluation) in enumerate(evaluations.items(), 1):
         figures = f"{{auroc_{n}:.3f}} ({{auroc_low_{n}:.3f}} to {{auroc_high_{n}:.3f}})"
         columns[f"{n}. {title}, '{evaluation.labels}'"] = figures
-    return Table("overview", "Methods by stores: test AUROC with 95% intervals", data, columns)
+    return ResultTable(
+        "overview", "Methods by stores: test AUROC with 95% intervals", data, columns
+    )
 
 
-def transfer(evaluations: Mapping[str, Evaluation]) -> Table | None:
+def transfer(evaluations: Mapping[str, Evaluation]) -> ResultTable | None:
     """Each store's main method on each store of its model. None if no two share a model."""
     rows = []
     for (source, trained), (target, tested) in product(evaluations.items(), repeat=2):
-        study, other = study_of(trained), study_of(tested).snapshot
+        study, other = run_under_test(trained), run_under_test(tested).snapshot
         if study.snapshot.manifest.recipe.model.revision != other.manifest.recipe.model.revision:
             continue
         # No test question may be left that was not trained on.
@@ -44,7 +46,7 @@ def transfer(evaluations: Mapping[str, Evaluation]) -> Table | None:
             name, trial = main_method(list(study.rules)), study.trial
             inputs = study.rules[name].inputs
             if source != target:
-                trial = transfer_trial(study.snapshot, study.run, other, tested.labels, inputs)
+                trial = transfer_test_rows(study.snapshot, study.run, other, tested.labels, inputs)
             if not trial.values.keys() >= set(inputs):
                 continue
             measured = compare_methods({name: study.rules[name]}, trial)
@@ -59,10 +61,12 @@ def transfer(evaluations: Mapping[str, Evaluation]) -> Table | None:
         "On another store's stored test split, without the questions that were trained on. A pair "
         "is missing if none is left, or if that store lacks sites that the method reads."
     )
-    return Table("transfer", "Transfer: test AUROC", pl.DataFrame(rows), columns | AUROC, note)
+    return ResultTable(
+        "transfer", "Transfer: test AUROC", pl.DataFrame(rows), columns | AUROC, note
+    )
 
 
-def label_agreement(snapshot: Snapshot) -> Table | None:
+def label_agreement(snapshot: Snapshot) -> ResultTable | None:
     verdicts = {
         name: snapshot.labelled(name).filter(draw=0).select("hallucinated").collect().to_series()
         for name in label_set_names(snapshot.files)
@@ -85,7 +89,7 @@ def label_agreement(snapshot: Snapshot) -> Table | None:
         "Only the second": "{only_second:,}",
     }
     note = "Over the rows of all splits that have both verdicts."
-    return Table("labels", "Agreement between label sets", data, columns, note)
+    return ResultTable("labels", "Agreement between label sets", data, columns, note)
 
 
 def _agreement(first: pl.Series, second: pl.Series) -> pl.DataFrame:

@@ -12,12 +12,12 @@ import jinja2
 import vl_convert
 
 from probestack.evaluate.decoders import compare_decoders
-from probestack.evaluate.evaluation import Evaluation, evaluate_probes, study_of
+from probestack.evaluate.evaluation import Evaluation, evaluate_probes, run_under_test
 from probestack.evaluate.report.charts import transfer_chart
 from probestack.evaluate.report.comparisons import overview, transfer
 from probestack.evaluate.report.sections import Section
 from probestack.evaluate.report.summary import source_digest, titled, titles
-from probestack.evaluate.table import Table
+from probestack.evaluate.table import ResultTable
 from probestack.store.reader import Store, warn_if_unfinished
 from probestack.store.runs import main_runs
 from probestack.store.snapshot import Snapshot
@@ -26,9 +26,9 @@ from probestack.store.snapshot import Snapshot
 @dataclass(frozen=True)
 class Report:
     sections: list[Section]
-    overview: Table | None
-    transfer: Table | None
-    decoders: Table | None
+    overview: ResultTable | None
+    transfer: ResultTable | None
+    decoders: ResultTable | None
     digest: str
 
     @classmethod
@@ -40,7 +40,7 @@ class Report:
     ) -> "Report":
         """Stores that have no probe run take part only in the comparison of decoders."""
         by_title, several = titled(evaluations), len(evaluations) > 1
-        stores = [*(study_of(each).snapshot for each in evaluations), *untrained]
+        stores = [*(run_under_test(each).snapshot for each in evaluations), *untrained]
         return cls(
             [Section.of(title, evaluation) for title, evaluation in by_title.items()],
             overview(by_title) if several else None,

@@ -5,8 +5,8 @@ from typing import Any
 
 import polars as pl
 
-from probestack.evaluate.evaluation import Evaluation, study_of
-from probestack.evaluate.methods import main_method
+from probestack.evaluate.evaluation import Evaluation, run_under_test, tables_of
+from probestack.evaluate.held_out import RunUnderTest
 from probestack.evaluate.report.charts import (
     Chart,
     cost_chart,
@@ -15,9 +15,8 @@ from probestack.evaluate.report.charts import (
     token_chart,
 )
 from probestack.evaluate.report.comparisons import label_agreement
-from probestack.evaluate.study import Study
-from probestack.evaluate.table import Table
-from probestack.evaluate.tables import tables_of
+from probestack.evaluate.selection import main_method
+from probestack.evaluate.table import ResultTable
 from probestack.formats import as_csv
 
 _MOST_ANSWERS = 5000
@@ -32,8 +31,8 @@ class Section:
     verdict: list[str]
     main: dict[str, Any]
     """The headline method's row of metrics."""
-    tables: list[Table]
-    agreement: Table | None
+    tables: list[ResultTable]
+    agreement: ResultTable | None
     site_charts: list[Chart]
     method_charts: list[Chart]
     probes_csv: str
@@ -42,7 +41,7 @@ class Section:
 
     @classmethod
     def of(cls, title: str, evaluation: Evaluation) -> "Section":
-        study = study_of(evaluation)
+        study = run_under_test(evaluation)
         name, recipe = main_method(list(study.rules)), study.snapshot.manifest.recipe
         by_tokens = [] if evaluation.tokens is None else [token_chart(evaluation.tokens)]
         by_cost = [] if evaluation.costs is None else [cost_chart(evaluation.costs)]
@@ -66,7 +65,7 @@ class Section:
         )
 
 
-def _cautions(study: Study) -> list[str]:
+def _cautions(study: RunUnderTest) -> list[str]:
     """What the terminal gets as warnings."""
     found = {
         "Caution: the store is unfinished.": study.snapshot.unfinished,
@@ -77,7 +76,7 @@ def _cautions(study: Study) -> list[str]:
     return [sentence for sentence, holds in found.items() if holds]
 
 
-def _answers(study: Study, method: str) -> list[dict[str, Any]]:
+def _answers(study: RunUnderTest, method: str) -> list[dict[str, Any]]:
     rule = study.rules[method]
     scores = rule.scores(study.trial.values)
     samples = study.trial.samples().with_columns(

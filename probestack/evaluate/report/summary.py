@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from probestack.build import build_name
-from probestack.evaluate.evaluation import Evaluation, study_of
+from probestack.evaluate.evaluation import Evaluation, run_under_test, tables_of
 from probestack.evaluate.table import markdown_text
-from probestack.evaluate.tables import tables_of
 from probestack.store.labels import label_set_names
 from probestack.store.records import digest_of
 from probestack.store.runs import all_runs
@@ -25,7 +24,11 @@ def titles(snapshots: Sequence[Snapshot]) -> list[str]:
 
 def titled(evaluations: Sequence[Evaluation]) -> dict[str, Evaluation]:
     return dict(
-        zip(titles([study_of(each).snapshot for each in evaluations]), evaluations, strict=True)
+        zip(
+            titles([run_under_test(each).snapshot for each in evaluations]),
+            evaluations,
+            strict=True,
+        )
     )
 
 
@@ -40,14 +43,14 @@ def summary(evaluations: Sequence[Evaluation]) -> str:
 
 def source_digest(evaluations: Sequence[Evaluation], untrained: Sequence[Snapshot] = ()) -> str:
     """Equal for reports that would be equal."""
-    stores = [*(study_of(each).snapshot for each in evaluations), *untrained]
+    stores = [*(run_under_test(each).snapshot for each in evaluations), *untrained]
     return digest_of(
         [build_name(), titles(stores), *map(_sources, evaluations), *map(_contents, stores)]
     )
 
 
 def _sources(evaluation: Evaluation) -> list[object]:
-    snapshot, name = study_of(evaluation).snapshot, evaluation.run
+    snapshot, name = run_under_test(evaluation).snapshot, evaluation.run
     runs = (run for run in all_runs(snapshot.files) if name in (run.name, run.spec.companion_of))
     return [
         [name, evaluation.labels, evaluation.by],

@@ -1,0 +1,138 @@
+"""The commands that look at questions and stores. None imports torch or Prefect."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from probestack.cli.flags import ReadFlags, Switch
+from probestack.config.base import Settings
+from probestack.config.data import DataConfig, ReadOptions
+from probestack.config.extract import Layers
+from probestack.errors import StoreError
+
+
+class _Axes(Settings):
+    layer: Layers = None
+    """Layers to save, such as 3,10-12. By default all."""
+
+    head: Layers = None
+    """Attention heads to save. By default all."""
+
+
+def questions(
+    data: str, /, *, limit: int | None = None, reading: ReadFlags = ReadOptions()
+) -> None:
+    """Show how a question file is read, as JSON lines of id, question and references.
+
+    Args:
+        data: A file, a hub id, or a preset: triviaqa, nq or strategyqa.
+        limit: Show only the first rows.
+    """
+    from probestack.data.questions import read_questions
+
+    found = read_questions(DataConfig.parse({"path": data, "limit": limit, **reading.model_dump()}))
+    for line in found.notes:
+        print(line, file=sys.stderr)
+    rows = found.limited()
+    present = [c for c in ("context", "response", "hallucinated") if rows[c].is_not_null().any()]
+    for some in rows.select("id", "question", "references", *present).iter_slices():
+        sys.stdout.write(some.write_ndjson())
+
+
+def query(
+    store: str,
+    sql: str,
+    /,
+    *,
+    format: Literal["table", "csv", "json"] = "table",
+    labels: str | None = None,
+) -> None:
+    """Run SQL over the tables samples, labels, scores, probes and predictions.
+
+    Args:
+        store: A folder or an s3:// URL.
+        sql: A query in DuckDB's dialect.
+        format: How to print the result.
+        labels: The label set that gives samples its column hallucinated.
+    """
+    from probestack.formats import FORMATS
+    from probestack.store.reader import open_store
+
+    sys.stdout.write(FORMATS[format](open_store(store).sql(sql, labels)))
+
+
+def info(store: str, /) -> None:
+    """Describe a store: its recipe, rows, label sets and probe runs.
+
+    Args:
+        store: A folder or an s3:// URL.
+    """
+    from probestack.store.snapshot import Snapshot
+    from probestack.store.summary import summarise
+
+    print(summarise(Snapshot.open(store)))
+
+
+def slice(
+    store: str,
+    component: str,
+    position: str,
+    /,
+    *,
+    out: Path,
+    chosen: Annotated[_Axes, Parameter(name="*")] = _Axes(),  # noqa: B008
+    where: str | None = None,
+    labels: str | None = None,
+) -> None:
+    """Save some of a store's activations as a Parquet or .npy file.
+
+    Args:
+        store: A folder or an s3:// URL.
+        component: One of residual, mlp and attention.
+        position: A position that the store has, such as last.
+        out: A new file ending in .parquet or .npy.
+        where: SQL condition on the samples.
+        labels: The label set that gives the column hallucinated.
+    """
+    from probestack.store.reader import open_store
+    from probestack.store.slices import save_slice
+
+    axes = {
+        name: numbers[0] if numbers and len(numbers) == 1 else numbers
+        for name, numbers in chosen.model_dump().items()
+    }
+    shape = save_slice(open_store(store), out, component, position, where, labels, **axes)
+    print(f"Saved activations of shape {shape} to {out}.", file=sys.stderr)
+
+
+def verify(store: str, /, *, repair: Switch = False) -> None:
+    """Check every committed file of a store against its checksum.
+
+    Args:
+        store: A folder or an s3:// URL.
+        repair: Un-commit what is damaged, so that the command that made it redoes just that.
+    """
+    from probestack.store import verify as checks
+    from probestack.store.files import files_at
+    from probestack.store.snapshot import Snapshot
+
+    files = files_at(store)
+    faults = checks.find_faults(files)
+    for fault in faults:
+        print(f"{fault.path} {fault.problem}")
+    if faults and not repair:
+        raise StoreError(
+            f"The store {store} has {len(faults):,} damaged file{'s' * (len(faults) > 1)}; restore "
+            "from a backup, or add --repair to un-commit what is damaged."
+        )
+    for line in checks.repair(files, faults):
+        print(line)
+    snapshot = Snapshot.open(store)
+    print(f"Every committed file is intact: {snapshot.n_rows:,} rows.")
+    if snapshot.unfinished:
+        print(f"{snapshot.unfinished}; the same extraction command finishes it.")
+
+
+COMMANDS = (questions, query, info, slice, verify)

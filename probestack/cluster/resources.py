@@ -1,0 +1,60 @@
+"""What a stage asks of its workers. Planning reads this too, so it does not import Dask."""
+
+from dataclasses import dataclass
+
+import psutil
+
+from probestack.config.cluster import Stage
+from probestack.errors import ClusterError
+from probestack.progress import size_text
+
+RUNTIME_BYTES = 2**30
+"""What a worker takes before it holds any data: Python, torch and their buffers."""
+
+WORKER_THREADS = 2
+"""A worker writes one shard while it decodes the next."""
+
+ALL_CORES = {"cores": 1}
+"""The Dask resource that each of our workers has once, for tasks that leave no core idle."""
+
+_THREAD_POOLS = "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS"
+
+MALLOC_SETTINGS = {"MALLOC_TRIM_THRESHOLD_": str(2**28), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+"""Otherwise malloc returns each freed tensor to the kernel, and faults the next one in."""
+
+DASK_SETTINGS = {
+    # Each time that Dask wakes to watch itself, it stalls a team of threads that fills the cores.
+    "distributed.worker.profile.enabled": False,
+    "distributed.worker.memory.monitor-interval": "2s",
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "2s",
+    "distributed.scheduler.http.routes": [],
+    "distributed.worker.http.routes": [],
+}
+
+
+@dataclass(frozen=True)
+class ResourceRequest:
+    stage: Stage
+    n_tasks: int
+    worker_bytes: int
+
+    def require_room(self, n_bytes: int, whose: str, remedy: str) -> None:
+        """Only of training: decoding makes do with smaller batches, and a layer cannot be cut."""
+        if self.stage == "train" and self.worker_bytes > n_bytes:
+            raise ClusterError(
+                f"Training on this many rows takes about {size_text(self.worker_bytes)} of memory "
+                f"a worker, and {whose} has {size_text(n_bytes)}; {remedy}, or train on fewer rows "
+                "with --where."
+            )
+
+
+def thread_settings(n_cores: int) -> dict[str, str]:
+    return dict.fromkeys(_THREAD_POOLS, str(n_cores))
+
+
+def available_memory() -> int:
+    """Return the bytes that are free on this machine, within any limit of its container."""
+    from distributed.system import MEMORY_LIMIT
+
+    return min(psutil.virtual_memory().available, MEMORY_LIMIT)

@@ -1,0 +1,135 @@
+"""Define the interface to workers, and the simplest workers: the calling process itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import AbstractContextManager, contextmanager
+from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
+
+from probestack.cluster.resources import ResourceRequest, available_memory
+from probestack.cluster.worker_state import release
+from probestack.config.cluster import ClusterConfig
+
+Result = TypeVar("Result")
+ReportProgress = Callable[[int], object]
+"""Takes the amount of work, such as rows or probes, that was done since the last call."""
+
+
+class Task(ABC, Generic[Result]):
+    """A piece of work for one worker. It must be small enough to be sent over a network."""
+
+    slow_import: ClassVar[str | None] = None
+    """A module that the task will import, which a worker process can load ahead of it."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @abstractmethod
+    def run(self, report: ReportProgress) -> Result: ...
+
+
+class SharedFile(NamedTuple):
+    """A file that every worker must be able to read, just as the driver reads it."""
+
+    location: str
+    path: str
+
+
+class Workers(ABC):
+    """The workers of one stage on one store."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        """How many tasks are worth having under way at once."""
+        self.on_progress: ReportProgress = int
+        """Receives what the tasks report."""
+        self.stopped = False
+
+    @abstractmethod
+    def run(self, task: Task[Result]) -> Result:
+        """Run a task and wait for its result. Several threads may call this at once."""
+
+    @abstractmethod
+    def run_all(self, tasks: Sequence[Task[None]]) -> Iterator[Exception]:
+        """Run the tasks, earlier ones first, and yield the error of each one that fails."""
+
+    def stop(self) -> None:
+        """Cancel the tasks that are not done, which wakes whoever waits for them."""
+        self.stopped = True
+
+
+class Cluster(ABC):
+    """Starts workers when they are first needed, and keeps them while they suit the next stage."""
+
+    def __init__(self, config: ClusterConfig) -> None:
+        self.config = config
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @abstractmethod
+    def workers(
+        self, request: ResourceRequest, shared: Iterable[SharedFile] = ()
+    ) -> AbstractContextManager[Workers]:
+        """Provide workers that can read the shared files, waiting until at least one is ready."""
+
+    @abstractmethod
+    def start_early(self, request: ResourceRequest, module: str) -> None:
+        """Start workers and have them import a module, where that saves time later."""
+
+    @abstractmethod
+    def end_extraction(self) -> None:
+        """Free the model's memory."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stop the workers. The cluster starts new ones if it is used again."""
+
+
+class InProcessWorkers(Workers):
+    """Runs each task in the calling process, where a debugger or a profiler can follow it."""
+
+    def run(self, task: Task[Result]) -> Result:
+        self._report(0)
+        return task.run(self._report)
+
+    def run_all(self, tasks: Sequence[Task[None]]) -> Iterator[Exception]:
+        for task in tasks:
+            try:
+                self.run(task)
+            except Exception as error:
+                yield error
+
+    def _report(self, amount: int) -> None:
+        # A thread cannot be killed, so a stopped task ends when it next reports progress.
+        if self.stopped:
+            raise CancelledError
+        self.on_progress(amount)
+
+
+class InProcessCluster(Cluster):
+    """A cluster whose only worker is the calling process."""
+
+    @contextmanager
+    def workers(
+        self, request: ResourceRequest, shared: Iterable[SharedFile] = ()
+    ) -> Iterator[Workers]:
+        request.require_room(available_memory(), "this machine", "free some")
+        workers = InProcessWorkers(capacity=1)
+        try:
+            yield workers
+        finally:
+            workers.stop()
+
+    def start_early(self, request: ResourceRequest, module: str) -> None:
+        """Do nothing, since this process is already running."""
+
+    def end_extraction(self) -> None:
+        release()
+
+    def close(self) -> None:
+        release()

@@ -1,0 +1,91 @@
+"""Single cells of any format as text, booleans and column names."""
+
+import math
+import re
+import unicodedata
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from numbers import Number
+from typing import Any
+
+# Below the csv module's own limit, which could only be raised for the whole process.
+MAX_CELL_CHARACTERS = 100_000
+TOO_LONG = f"a cell has more than {MAX_CELL_CHARACTERS:,} characters; shorten it or remove the row"
+
+_BOOLEANS = dict.fromkeys(("1", "1.0", "true", "t", "yes", "y"), True) | dict.fromkeys(
+    ("0", "0.0", "false", "f", "no", "n"), False
+)
+
+
+class CellError(ValueError):
+    """A cell cannot be read. `Table.convert` adds the file, row and column."""
+
+
+def name_key(name: str) -> str:
+    """What is left of a column's name without case, spaces and punctuation (but for dots)."""
+    return re.sub(r"[^\w.]|_", "", name.casefold()).strip(".")
+
+
+def shown(cell: Any) -> str:
+    """A cell as a message quotes it."""
+    text = repr(cell)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def tidied(text: str) -> str:
+    """Text that looks the same must give the same tokens, matches and ids."""
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", text).replace("\xa0", " ").replace("\ufeff", "")
+    return text.strip()
+
+
+def as_text(cell: Any) -> str | None:
+    """A single value as a person would write it; None if the cell is empty."""
+    if isinstance(cell, str):
+        if len(cell) > MAX_CELL_CHARACTERS:
+            raise CellError(TOO_LONG)
+        return tidied(cell) or None
+    match cell:
+        case None:
+            return None
+        case bool():
+            return "yes" if cell else "no"
+        case float() | Decimal():
+            return None if math.isnan(cell) else f"{Decimal(str(cell)).normalize():f}"
+        case datetime():
+            return str(cell.date() if cell.time() == time() else cell)
+        case Number() | date() | time() | timedelta():
+            return str(cell)
+    raise CellError(
+        f"expected one value, not {shown(cell)}; name another column, or a nested one by its "
+        "dotted path"
+    )
+
+
+def as_passage(cell: Any) -> str | None:
+    """Text, or a list of passages joined by empty lines."""
+    if isinstance(cell, list):
+        return as_text("\n\n".join(filter(None, map(as_text, cell))))
+    return as_text(cell)
+
+
+def as_boolean(cell: Any) -> bool | None:
+    text = as_text(cell)
+    if text is None:
+        return None
+    if text.lower() not in _BOOLEANS:
+        raise CellError(
+            f"expected 1 or 0, true or false, or yes or no, not {shown(cell)}; correct the cell, "
+            "or leave it empty for no verdict"
+        )
+    return _BOOLEANS[text.lower()]
+
+
+def plain(value: Any) -> Any:
+    """Turn a numpy, pandas, polars or Arrow value into Python's own, without importing them."""
+    for method in ("to_pylist", "to_list", "tolist"):
+        if hasattr(value, method):
+            return getattr(value, method)()
+    return value

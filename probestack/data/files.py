@@ -1,0 +1,154 @@
+"""The one reader of table files, whatever they are for."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+
+import polars as pl
+
+from probestack.data.cells import TOO_LONG, shown
+from probestack.data.grid import HEADER_SEARCH_ROWS, GridRow, Header, grid_table
+from probestack.data.json_rows import read_json
+from probestack.data.table import InputTable
+from probestack.data.workbook import read_workbook
+from probestack.errors import ConfigError, DataError, listed
+
+_DELIMITED = (".csv", ".tsv", ".tab", ".txt")
+_JSON = (".json", ".jsonl", ".ndjson")
+_PARQUET = (".parquet", ".pq")
+_WORKBOOK = (".xlsx", ".xlsm")
+SUFFIXES = _DELIMITED + _JSON + _PARQUET + _WORKBOOK
+
+_DELIMITERS = "\t,;|"
+_SAMPLE_CHARACTERS = 100_000
+# A row of these alone is blank, a rule, a Markdown fence or the end mark of DOS.
+_DECORATION = " \t\n\xa0-=:`\x1a"
+
+
+def read_table(
+    path: Path, header: Header, *, encoding: str | None = None, sheet: str | None = None
+) -> InputTable:
+    """Read a file in the format that its suffix names. `header` tells the table from its title."""
+    suffix = path.suffix.lower()
+    if path.is_dir():
+        raise DataError(f"{path}: this is a folder; name a file in it.")
+    if not path.is_file():
+        raise DataError(f"{path}: there is no such file; check the name.")
+    try:
+        if suffix in _DELIMITED:
+            return read_delimited(str(path), _read_text(path, encoding), header)
+        if suffix in _JSON:
+            return read_json(str(path), _read_text(path, encoding), header)
+        if suffix in _PARQUET:
+            return _read_parquet(path)
+        if suffix in _WORKBOOK:
+            return read_workbook(path, header, sheet)
+    except OSError as error:
+        raise DataError(f"{path}: cannot be read ({error.strerror or error}).") from None
+    raise DataError(
+        f"{path}: expected a name that ends in one of {listed(SUFFIXES)}; save the file in one "
+        "of those formats."
+    )
+
+
+def refuse_repeated_ids(table: InputTable, ids: Sequence[str | None], advice: str) -> None:
+    first_rows: dict[str, int] = {}
+    for row, id_ in enumerate(ids):
+        if id_ is not None and first_rows.setdefault(id_, row) != row:
+            raise DataError(
+                f"{table.place(row)}: the id {shown(id_)} is also that of "
+                f"{table.places([first_rows[id_]])}; {advice}."
+            )
+
+
+def _read_text(path: Path, encoding: str | None) -> str:
+    try:
+        return path.read_text(encoding=encoding or "utf-8-sig")
+    except LookupError:
+        raise ConfigError(
+            f"'{encoding}' is not a known encoding; set --encoding to one such as cp1252 or utf-16."
+        ) from None
+    except UnicodeError as error:
+        raise DataError(
+            f"{path}: the text is not {encoding or 'UTF-8'} ({error}); save the file as UTF-8, or "
+            "name its encoding with --encoding, such as cp1252 or utf-16."
+        ) from None
+
+
+def _read_parquet(path: Path) -> InputTable:
+    try:
+        return InputTable.from_frame(str(path), pl.read_parquet(path, glob=False))
+    except pl.exceptions.PolarsError as error:
+        reason = str(error).partition("\n")[0]
+        raise DataError(
+            f"{path}: cannot be read as Parquet ({reason}); check that the file is complete."
+        ) from None
+
+
+def read_delimited(name: str, text: str, header: Header) -> InputTable:
+    sample = text[:_SAMPLE_CHARACTERS]
+    delimiter = max(_DELIMITERS, key=lambda delimiter: _fit(sample, delimiter, header))
+    try:
+        rows, numbers = _split(name, text, delimiter, quoted=True)
+    except DataError:
+        if delimiter != "\t":
+            raise
+        # Many TSV files quote nothing, so that a cell may open with a quotation.
+        rows, numbers = _split(name, text, delimiter, quoted=False)
+        if len(set(map(len, rows))) > 1:
+            raise
+    return grid_table(name, rows, numbers, header, typed=False)
+
+
+def _fit(sample: str, delimiter: str, header: Header) -> tuple[int, bool, int]:
+    """How well a delimiter fits: by the header that it reveals, else by rows of equal width."""
+    reader = csv.reader(io.StringIO(sample), delimiter=delimiter, skipinitialspace=True)
+    rows = list(islice(filter(_has_text, reader), HEADER_SEARCH_ROWS))
+    if score := header.best_score(rows):
+        # A lone column ties, and the tab wins, which leaves the commas in its questions alone.
+        return score, any(len(row) > 1 and header.score(row) == score for row in rows), 0
+    widths = Counter(len(row) for row in rows if len(row) > 1)
+    even_rows = max(widths.values(), default=0)
+    return 0, False, even_rows if even_rows >= len(rows) / 2 else 0
+
+
+def _split(
+    name: str, text: str, delimiter: str, *, quoted: bool
+) -> tuple[list[GridRow], list[int]]:
+    """The rows that are not empty, and the line on which each starts."""
+    reader = csv.reader(
+        io.StringIO(text),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=True,
+        strict=True,
+    )
+    rows: list[GridRow] = []
+    numbers = []
+    line = 1
+    try:
+        for row in reader:
+            if _has_text(row):
+                # The garbage collector soon stops visiting tuples of text, but never lists.
+                rows.append(tuple(row))
+                numbers.append(line)
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise DataError(f"{name}, line {line}: {_explain(error)}.") from None
+    return rows, numbers
+
+
+def _has_text(row: list[str]) -> bool:
+    return bool("".join(row).strip(_DECORATION))
+
+
+def _explain(error: csv.Error) -> str:
+    if "field limit" in str(error):
+        return f"{TOO_LONG}, or close the double quote that opens it"
+    return (
+        "a cell opens with a double quote but does not end with one; put quotes around the "
+        "whole cell and double those inside it"
+    )

@@ -1,0 +1,117 @@
+"""From rows of cells, as a spreadsheet shows them, to named columns: where is the header?"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+from probestack.data.cells import name_key, shown
+from probestack.data.table import InputTable
+from probestack.errors import DataError
+
+HEADER_SEARCH_ROWS = 50
+
+GridRow = Sequence[Any]
+
+
+@dataclass(frozen=True)
+class Header:
+    """What to look for. Names are compared as `name_key` gives them."""
+
+    needed: frozenset[str] = frozenset()
+    """The header has at least one of these."""
+
+    usual: frozenset[str] = frozenset()
+    """Further names, which tell the header from a title above it."""
+
+    absent: bool = False
+    """The file has none: its columns are column_1, column_2 and so on."""
+
+    def score(self, row: GridRow) -> int:
+        keys = {name_key(cell) for cell in row if isinstance(cell, str)}
+        if self.absent or keys.isdisjoint(self.needed):
+            return 0
+        return len(keys & (self.needed | self.usual))
+
+    def best_score(self, rows: Iterable[GridRow]) -> int:
+        return max(map(self.score, rows), default=0)
+
+
+def is_filled(cell: Any) -> bool:
+    return bool(cell.strip()) if isinstance(cell, str) else cell is not None
+
+
+def is_written_list(cell: Any) -> bool:
+    return isinstance(cell, str) and cell.lstrip().startswith(("['", '["'))
+
+
+def width(row: GridRow) -> int:
+    """The number of cells up to the last one that is filled."""
+    count = len(row)
+    while count and not is_filled(row[count - 1]):
+        count -= 1
+    return count
+
+
+def grid_table(
+    name: str, rows: list[GridRow], numbers: list[int], header: Header, *, typed: bool
+) -> InputTable:
+    """Name the columns of `rows`, none of which is empty, and drop what stands above them."""
+    top, has_header = _find_top(rows[:HEADER_SEARCH_ROWS], header) if rows else (0, False)
+    start = top + has_header
+    titles = rows[top] if has_header else ()
+    body = InputTable(name, {}, numbers[start:], "row" if typed else "line", typed)
+    if not typed and rows:
+        _refuse_extra_cells(body, rows[start:], rows[top])
+    columns = _name_columns(name, titles, rows[start:])
+    table = InputTable(name, columns, body.numbers, body.unit, typed)
+    if top:
+        table = table.noting(f"skipped what stands above {table.unit} {numbers[top]}")
+    return _without_repeated_header(table, titles, rows[start:])
+
+
+def _find_top(rows: list[GridRow], header: Header) -> tuple[int, bool]:
+    """The table's first row, and whether it is a header."""
+    scores = [(header.score(row), width(row) > 1) for row in rows]
+    if max(scores)[0]:
+        return scores.index(max(scores)), True
+    top = next((index for index, row in enumerate(rows) if sum(map(is_filled, row)) > 1), 0)
+    # No column is called ['Paris'], so such a row is data.
+    return top, not (header.absent or any(map(is_written_list, rows[top])))
+
+
+def _refuse_extra_cells(table: InputTable, rows: list[GridRow], first: GridRow) -> None:
+    """An unquoted separator moves every later cell, even if only an empty one falls off the end."""
+    expected = len(first)
+    lengths = Counter(map(len, rows))
+    # Some programs end every row but the header with a separator.
+    usual = max(lengths, key=lambda length: (lengths[length], -length), default=0)
+    for index, row in enumerate(rows):
+        if len(row) > expected and (len(row) > usual or width(row) > width(first)):
+            raise DataError(
+                f"{table.place(index)}: expected {expected} cells but found {len(row)} in "
+                f"{shown(list(row))}; put double quotes around a cell that holds the separator."
+            )
+
+
+def _name_columns(name: str, titles: GridRow, rows: list[GridRow]) -> dict[str, GridRow]:
+    named: dict[str, GridRow] = {}
+    for position, title in zip_longest(range(max(map(len, [titles, *rows]))), titles):
+        cells = [row[position] if position < len(row) else None for row in rows]
+        if not is_filled(title) and not any(map(is_filled, cells)):
+            continue
+        title = " ".join(str(title).split()) if is_filled(title) else f"column_{position + 1}"
+        if named.get(title, cells) != cells:
+            raise DataError(f"{name}: two different columns are named '{title}'; rename one.")
+        named[title] = cells
+    return named
+
+
+def _without_repeated_header(table: InputTable, titles: GridRow, rows: list[GridRow]) -> InputTable:
+    """Files that were joined end to end have their header more than once."""
+    if not titles or titles not in rows:
+        return table
+    keep = [row != titles for row in rows]
+    repeats = table.places([index for index, kept in enumerate(keep) if not kept])
+    return table.filter(keep).noting(f"skipped the header's repeat at {repeats}")

@@ -1,0 +1,114 @@
+"""JSON and JSON Lines, which are told apart by their content: files are often misnamed."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from probestack.data.cells import CellError, name_key, shown
+from probestack.data.grid import Header
+from probestack.data.table import InputTable
+from probestack.errors import DataError, listed
+
+_SPACE = re.compile(r"[\s\ufeff]*")
+# Every key becomes a column, so rows keyed by their ids would take quadratic memory.
+_MAX_KEYS = 1_000
+
+
+def read_json(name: str, text: str, header: Header) -> InputTable:
+    values, lines = _parse_values(name, text)
+    if len(values) != 1:
+        return _table_of_objects(name, values, lines, "line")
+    items = _unwrap(name, values[0], header)
+    return _table_of_objects(name, items, range(1, len(items) + 1), "item")
+
+
+def _parse_values(name: str, text: str) -> tuple[list[Any], list[int]]:
+    """Every top-level value, and the line on which it starts."""
+    decoder = json.JSONDecoder(object_pairs_hook=_object_without_repeats)
+    values, lines = [], []
+    line, start, end = 1, 0, 0
+    while (after_space := _skip_space(text, end)) < len(text):
+        line += text.count("\n", start, after_space)
+        start = after_space
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise DataError(
+                f"{name}, line {error.lineno}, character {error.colno}: not valid JSON "
+                f"({error.msg}: {shown(text[error.pos : error.pos + 20])}); correct it there."
+            ) from None
+        except (ValueError, RecursionError) as error:
+            raise DataError(f"{name}, from line {line}: {error}.") from None
+        values.append(value)
+        lines.append(line)
+    return values, lines
+
+
+def _skip_space(text: str, position: int) -> int:
+    space = _SPACE.match(text, position)
+    return space.end() if space else position
+
+
+def _object_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """The json module would silently keep the last of two values."""
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise CellError(f"the key '{key}' is given twice in {shown(fields)}; keep one")
+    return fields
+
+
+def _unwrap(name: str, document: Any, header: Header) -> list[Any]:
+    """The rows of a file that is one value: a list, an object around one, columns, or one row."""
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else [document]
+    lists = [key for key, value in document.items() if _is_list_of_objects(value)]
+    headed = [key for key in lists if header.score(list(document[key][0]))]
+    own = [value for key, value in document.items() if name_key(key) in header.needed]
+    if own and not headed:
+        return _rows_of_columns(name, document) if _are_columns(document) else [document]
+    lists = headed or lists
+    if len(lists) > 1:
+        raise DataError(
+            f"{name}: expected one list of rows but found {listed(lists)}; save each as a file "
+            "of its own."
+        )
+    return document[lists[0]] if lists else [document]
+
+
+def _is_list_of_objects(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _are_columns(document: dict[str, Any]) -> bool:
+    return set(map(type, document.values())) in ({list}, {dict})
+
+
+def _rows_of_columns(name: str, columns: dict[str, Any]) -> list[dict[str, Any]]:
+    """Columns are lists, or objects keyed by row as pandas writes them."""
+    if len(set(map(len, columns.values()))) > 1:
+        lengths = listed(f"{key} has {len(cells)}" for key, cells in columns.items())
+        raise DataError(f"{name}: expected columns of one length, but {lengths}; even them out.")
+    rows: dict[Any, dict[str, Any]] = {}
+    for key, cells in columns.items():
+        for index, cell in cells.items() if isinstance(cells, dict) else enumerate(cells):
+            rows.setdefault(index, {})[key] = cell
+    return list(rows.values())
+
+
+def _table_of_objects(name: str, items: list[Any], numbers: Sequence[int], unit: str) -> InputTable:
+    for item, number in zip(items, numbers, strict=True):
+        if not isinstance(item, dict):
+            raise DataError(
+                f"{name}, {unit} {number}: expected an object with named fields, not "
+                f'{shown(item)}; write each row as {{"name": value, ...}}.'
+            )
+    keys = dict.fromkeys(key for item in items for key in item)
+    if len(keys) > _MAX_KEYS:
+        raise DataError(
+            f"{name}: expected at most {_MAX_KEYS:,} field names but found {listed(keys, most=3)}; "
+            "write the rows as a list of objects with the same fields."
+        )
+    return InputTable(name, {key: [item.get(key) for item in items] for key in keys}, numbers, unit)

@@ -1,0 +1,175 @@
+"""A whole question set: its inputs joined, with an id and a split for every row."""
+
+import gc
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from hashlib import blake2b
+
+import polars as pl
+
+from probestack.config.data import DataConfig
+from probestack.data.cells import shown
+from probestack.data.rows import INPUT_PREFIX, question_rows
+from probestack.data.sources import Part, open_source
+from probestack.data.splits import assign_splits, question_groups
+from probestack.errors import DataError
+
+_COLUMNS = (
+    "id",
+    "question",
+    "references",
+    "context",
+    "response",
+    "hallucinated",
+    "split",
+    "group",
+    "source",
+    "input",
+)
+_WHOLE_SET = "all"
+
+
+@dataclass(frozen=True)
+class QuestionSet:
+    rows: pl.DataFrame
+    """Every row, in input order and with no limit applied."""
+
+    limits: Mapping[str, int]
+    """By `source`, which is the split that the input was given for, or else "all"."""
+
+    notes: tuple[str, ...]
+    """One-line remarks for the user: columns chosen, rows skipped, overlap between splits."""
+
+    def limited(self, without_groups: Collection[str] = ()) -> pl.DataFrame:
+        """Drop those groups, then keep each source's first `limit` rows."""
+        unwanted = pl.Series(list(without_groups), dtype=pl.String).implode()
+        limit = pl.col("source").replace_strict(
+            dict(self.limits), default=self.rows.height, return_dtype=pl.Int64
+        )
+        rows = self.rows.filter(~pl.col("group").is_in(unwanted))
+        return rows.filter(pl.int_range(pl.len()).over("source") < limit)
+
+
+def read_questions(data: DataConfig) -> QuestionSet:
+    """Read every input of `data`. Bad input raises `DataError` or `ConfigError`."""
+    with _collector_paused():
+        sources = data.sources().items()
+        return _assemble(
+            [part for split, source in sources for part in open_source(source, split)], data
+        )
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Searching millions of new cells for reference cycles would take a quarter of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _assemble(parts: list[Part], data: DataConfig) -> QuestionSet:
+    frames: list[pl.DataFrame] = []
+    notes: list[str] = []
+    for part in parts:
+        frame, part_notes = _read_part(part)
+        notes += part_notes
+        if any(frame["id"].is_in(earlier["id"].implode()).any() for earlier in frames):
+            frame = frame.with_columns(id=f"{part.split}:" + pl.col("id"))
+            notes.append(
+                f"Ids repeat across splits, so '{part.split}:' is put before that split's."
+            )
+        frames.append(frame)
+    rows = _with_input(_with_splits(_join(frames), data))
+    _refuse_repeated_ids(rows["id"])
+    limits = {part.split or _WHOLE_SET: part.options.limit for part in parts if part.options.limit}
+    return QuestionSet(rows.select(_COLUMNS), limits, (*dict.fromkeys(notes), *_overlap(rows)))
+
+
+def _read_part(part: Part) -> tuple[pl.DataFrame, list[str]]:
+    options = part.options
+    if part.split and options.split_column is None:
+        options = options.model_copy(update={"split_column": ""})
+    readings = [question_rows(table, options) for table in part.tables]
+    rows = _join([frame for frame, _ in readings]).with_columns(
+        pl.col("split").fill_null(pl.lit(part.split, pl.String)),
+        source=pl.lit(part.split or _WHOLE_SET),
+    )
+    if rows["id"].has_nulls():
+        rows = rows.with_columns(pl.col("id").fill_null(_derived_ids(rows, part.split)))
+    return rows, [*part.notes, *(note for _, notes in readings for note in notes)]
+
+
+def _join(frames: list[pl.DataFrame]) -> pl.DataFrame:
+    """Files may differ in their other columns, and in those columns' types."""
+    return pl.concat(frames, how="diagonal_relaxed")
+
+
+def _derived_ids(rows: pl.DataFrame, split: str | None) -> pl.Series:
+    """Hash each row's content; the second of equal rows gets "-2". Stores rely on these ids."""
+    # With the split hashed too, a row added to one file cannot renumber its twin in another.
+    fields = [
+        pl.lit("" if split in (None, "train") else split),
+        pl.col("question"),
+        pl.col("context").fill_null(""),
+        pl.col("response").fill_null(""),
+        pl.col("references").list.join("\x1f"),
+    ]
+    contents = rows.select(pl.concat_str(fields, separator="\x1e")).to_series()
+    digests = [
+        blake2b(content.encode(), digest_size=8).hexdigest() for content in contents.to_list()
+    ]
+    ids = pl.Series(digests)
+    counts: Counter[str] = Counter()
+    for row in ids.is_duplicated().arg_true():
+        digest = digests[row]
+        counts[digest] += 1
+        if counts[digest] > 1:
+            digests[row] = f"{digest}-{counts[digest]}"
+    return pl.Series(digests) if counts else ids
+
+
+def _with_splits(rows: pl.DataFrame, data: DataConfig) -> pl.DataFrame:
+    text = pl.when(pl.col("question") == "").then("response").otherwise("question")
+    groups = question_groups(rows.select(text).to_series())
+    splits = assign_splits(
+        groups,
+        rows["split"],
+        test_share=data.test_share,
+        validation_share=data.validation_share,
+        seed=data.split_seed,
+    )
+    return rows.with_columns(group=groups, split=splits)
+
+
+def _with_input(rows: pl.DataFrame) -> pl.DataFrame:
+    others = [
+        column.alias(column.name.removeprefix(INPUT_PREFIX))
+        for column in rows
+        if column.name.startswith(INPUT_PREFIX)
+    ]
+    return rows.with_columns(input=pl.DataFrame(others).to_struct() if others else pl.lit(None))
+
+
+def _refuse_repeated_ids(ids: pl.Series) -> None:
+    """Each file has been checked by itself, but one split may have several."""
+    repeated = ids.filter(ids.is_duplicated())
+    if len(repeated):
+        raise DataError(
+            f"The id {shown(repeated[0])} is given to several rows; make the ids unique across "
+            "the files, or pass --id-column '' to derive them."
+        )
+
+
+def _overlap(rows: pl.DataFrame) -> list[str]:
+    in_test = pl.col("split") == "test"
+    seen = rows.filter(~in_test)["group"].implode()
+    count = rows.filter(in_test & pl.col("group").is_in(seen)).height
+    if not count:
+        return []
+    return [f"{count:,} of the test questions are also in train or validation."]

@@ -1,0 +1,85 @@
+"""The right answers in a cell, however they are written."""
+
+import ast
+import json
+import re
+import warnings
+from typing import Any
+
+from probestack.data.cells import CellError, as_text, name_key, plain, shown
+
+# The fields that hold answers in TriviaQA, SQuAD and their like, the canonical one first.
+_ANSWER_FIELDS = ("value", "text", "answer", "aliases", "normalizedaliases")
+
+_QUOTED = r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\""""
+_BARE = r"-?\d++(?:\.\d++)?+|[Tt]rue|[Ff]alse|None|null|nan"
+_ITEM = re.compile(f"{_QUOTED}|{_BARE}", re.DOTALL)
+# numpy writes lists without commas, and Python would read ['a' 'b'] as ['ab'].
+_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM.pattern})(?:\s*+,\s*+|\s++|(?=\])))*+\]", re.DOTALL)
+_OPENS_LIKE_DATA = re.compile(r"""\[[\s\[{]*+['"]|\{\s*+(['"])\w++\1\s*+:""")
+_WORDS = {"true": True, "false": False, "none": None, "null": None, "nan": None}
+
+
+def parse_references(cell: Any, separator: str | None = None) -> tuple[str, ...]:
+    """Return the answers in a file's cell, whose text may spell out a list of them."""
+    if isinstance(cell, str):
+        text = as_text(cell) or ""
+        if not separator and not text.startswith(("[", "{")):
+            return (text,)
+        cell = _parse_text(text, separator)
+    return as_references(cell)
+
+
+def as_references(value: Any, boolean_synonyms: bool = False) -> tuple[str, ...]:
+    """Convert a value, or any nesting of lists of values, to the text of each answer in order.
+
+    An empty answer is kept as "", so that an index into the answers still holds. A boolean becomes
+    "yes" or "no", and with `boolean_synonyms` also "true" or "false".
+    """
+    if isinstance(value, str):
+        return (as_text(value) or "",)
+    value = plain(value)
+    if isinstance(value, dict):
+        value = _answer_fields(value)
+    if isinstance(value, list | tuple | set | frozenset):
+        return tuple(text for item in value for text in as_references(item, boolean_synonyms))
+    synonyms = [str(value).lower()] if boolean_synonyms and isinstance(value, bool) else []
+    return (as_text(value) or "", *synonyms)
+
+
+def _parse_text(text: str, separator: str | None) -> Any:
+    if _LIST.fullmatch(text):
+        return list(map(_parse_item, _ITEM.findall(text)))
+    if _OPENS_LIKE_DATA.match(text):
+        return _parse_literal(text)
+    return text.split(separator) if separator else text
+
+
+def _parse_item(item: str) -> Any:
+    if item[0] not in "'\"":
+        return _WORDS.get(item.lower(), item.removesuffix(".0"))
+    return _parse_literal(item) if "\\" in item else item[1:-1]
+
+
+def _parse_literal(text: str) -> Any:
+    """JSON comes first, as only it joins the two escapes that stand for one emoji."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            with warnings.catch_warnings(action="ignore"):  # of escapes such as \d
+                return parse(text)
+        except (ValueError, SyntaxError, TypeError, RecursionError):
+            continue
+    raise CellError(
+        f"{shown(text)} opens like a list or an object but is neither valid JSON nor Python; "
+        """write it as ["first", "second"]"""
+    )
+
+
+def _answer_fields(value: dict[Any, Any]) -> list[Any]:
+    fields = {name_key(str(name)): item for name, item in value.items()}
+    if fields and fields.keys().isdisjoint(_ANSWER_FIELDS):
+        raise CellError(
+            f"expected answers but found an object with the fields {', '.join(map(str, value))}; "
+            "name the right one by its dotted path with --references-column"
+        )
+    return [fields[name] for name in _ANSWER_FIELDS if name in fields]

@@ -1,0 +1,181 @@
+"""One table's rows in the schema that all question sets share."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+
+from probestack.config.data import ReadOptions
+from probestack.data.cells import CellError, as_boolean, as_passage, as_text, shown
+from probestack.data.columns import Roles, choose_columns
+from probestack.data.files import refuse_repeated_ids
+from probestack.data.references import parse_references
+from probestack.data.table import InputTable
+from probestack.errors import ConfigError, DataError, listed
+from probestack.store.sql import connect_offline
+
+INPUT_PREFIX = "input."
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_BOOLEAN_WORDS = {"true": "yes", "false": "no"}
+
+
+def question_rows(table: InputTable, options: ReadOptions) -> tuple[pl.DataFrame, tuple[str, ...]]:
+    """The rows and the notes on them.
+
+    Missing ids and splits are null. The other plain columns follow, prefixed by `INPUT_PREFIX`.
+    """
+    if not len(table):
+        raise DataError(f"{table.name}: expected rows of questions but found none.")
+    roles = choose_columns(table, options)
+    table = table.noting(", ".join(f"{role} from '{column}'" for role, column in roles.items()))
+    try:
+        if options.where:
+            table = _matching(table, options.where)
+        for role in ("response", "question"):
+            table = _without_empty(table, roles, role)
+        rows = _read_roles(table, roles, options)
+        others = _plain_columns(table, without=list(roles.values()))
+    except UnicodeEncodeError as error:
+        raise DataError(
+            f"{table.name}: {shown(error.object)} holds half of a \\u escape pair; correct it."
+        ) from None
+    used = {*others.columns, *roles.values(), *(path.partition(".")[0] for path in roles.values())}
+    if dropped := [name for name in table.columns if name and name not in used]:
+        table = table.noting(f"not kept, being nested or too long: {listed(dropped)}")
+    if "question" in roles and "label" not in roles:
+        table = _noting_doubtful_references(table, roles, rows["references"], options)
+    return rows.with_columns(
+        column.alias(INPUT_PREFIX + column.name) for column in others
+    ), table.notes
+
+
+def _read_roles(table: InputTable, roles: Roles, options: ReadOptions) -> pl.DataFrame:
+    def read(role: str, read_cell: Callable[[Any], Any]) -> list[Any]:
+        return table.convert(roles[role], read_cell) if role in roles else [None] * len(table)
+
+    ids = read("id", as_text)
+    refuse_repeated_ids(table, ids, "make the ids unique, or pass --id-column '' to derive them")
+    references = _read_references(table, roles, options.references_separator)
+    labels = pl.Series(read("label", as_boolean), dtype=pl.Boolean)
+    texts = {
+        "id": ids,
+        "question": read("question", as_text),
+        "context": read("context", as_passage),
+        "response": read("response", as_text),
+        "split": read("split", _as_split),
+    }
+    return pl.DataFrame(texts, schema=dict.fromkeys(texts, pl.String)).with_columns(
+        pl.col("question").fill_null(""),
+        # pyarrow builds a column of lists many times faster than polars does.
+        references=pl.Series(pa.array(references, pa.large_list(pa.large_string()))),
+        hallucinated=~labels if options.label_means == "true" else labels,
+    )
+
+
+def _as_split(cell: Any) -> str:
+    split = SPLIT_NAMES.get((as_text(cell) or "").lower())
+    if split is None:
+        raise CellError(
+            f"expected train, validation or test, not {shown(cell or '')}; correct the cell, or "
+            "pass --split-column '' to ignore the column"
+        )
+    return split
+
+
+def _plain_columns(table: InputTable, without: Sequence[str] = ()) -> pl.DataFrame:
+    columns = [table.plain_column(name) for name in table.columns if name and name not in without]
+    return pl.DataFrame([column for column in columns if column is not None])
+
+
+def _matching(table: InputTable, condition: str) -> InputTable:
+    import duckdb
+
+    columns = _plain_columns(table)
+    try:
+        with connect_offline() as database:
+            met = database.from_arrow(columns.to_arrow()).select(f"({condition}) IS TRUE").pl()
+    except duckdb.Error as error:
+        reason = str(error).partition("\n")[0].rstrip(".!")
+        raise ConfigError(
+            f"{table.name}: --where {shown(condition)} failed ({reason}); write an SQL condition "
+            f"on the columns {listed(columns.columns, most=30)}."
+        ) from None
+    kept = table.filter(met.to_series().to_list()) if met.height == len(table) else None
+    if not kept:
+        raise DataError(f"{table.name}: no row meets --where {shown(condition)}; loosen it.")
+    return kept.noting(f"{len(kept):,} of {len(table):,} rows meet the condition")
+
+
+def _without_empty(table: InputTable, roles: Roles, role: str) -> InputTable:
+    """Skip the rows that give the model nothing to read."""
+    if role not in roles:
+        return table
+    texts = table.convert(roles[role], as_text)
+    empty = [row for row, text in enumerate(texts) if text is None]
+    if len(empty) == len(table):
+        if role == "question" and "response" in roles:
+            return table  # They are statements.
+        raise DataError(
+            f"{table.name}: the column '{roles[role]}' is empty; fill it, or name another with "
+            f"--{role}-column."
+        )
+    if not empty:
+        return table
+    kept = table.filter([text is not None for text in texts])
+    return kept.noting(f"skipped {len(empty):,} without a {role} ({table.places(empty)})")
+
+
+def _read_references(
+    table: InputTable, roles: Roles, separator: str | None
+) -> list[tuple[str, ...]]:
+    if "references" not in roles:
+        return [()] * len(table)
+    cells = table.convert(roles["references"], partial(parse_references, separator=separator))
+    if "reference_index" in roles:
+        pending = iter(cells)
+        cells = table.convert(roles["reference_index"], lambda index: _pick(next(pending), index))
+    cells = [tuple(dict.fromkeys(filter(None, texts))) for texts in cells]
+    # Only a whole column of these words is taken for booleans: "True" is also a song.
+    if not table.typed and all(text.lower() in _BOOLEAN_WORDS for texts in cells for text in texts):
+        return [tuple(_BOOLEAN_WORDS[text.lower()] for text in texts) for texts in cells]
+    return cells
+
+
+def _pick(choices: tuple[str, ...], cell: Any) -> tuple[str, ...]:
+    index = as_text(cell)
+    if index is None:
+        return ()
+    if index not in map(str, range(len(choices))):
+        raise CellError(
+            f"expected a position from 0 to {len(choices) - 1} among the choices, not "
+            f"{shown(cell)}; correct the cell"
+        )
+    return (choices[int(index)],)
+
+
+def _noting_doubtful_references(
+    table: InputTable, roles: Roles, references: pl.Series, options: ReadOptions
+) -> InputTable:
+    if "references" not in roles:
+        return table.noting(
+            f"no references among the columns {listed(table.columns)}, so answers stay "
+            "unlabelled unless --references-column names them"
+        )
+    counts = references.list.len()
+    if missing := (counts == 0).arg_true().to_list():
+        table = table.noting(f"{len(missing):,} without references ({table.places(missing)})")
+    if options.references_separator is None and (counts <= 1).all():
+        texts = references.list.first().str.replace(r"(?i)^#?n/a$", "")
+        for separator in ";|/":
+            if texts.str.contains(separator, literal=True).sum() > len(table) / 10:
+                table = table.noting(
+                    f"many references hold '{separator}'; if it separates answers, pass "
+                    f"--references-separator '{separator}'"
+                )
+    return table

@@ -1,0 +1,150 @@
+"""A table as its file has it, before any column is given a meaning."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
+from typing import Any, Self, TypeVar
+
+import polars as pl
+
+from probestack.data.cells import CellError, as_text, name_key
+from probestack.errors import DataError, listed
+
+T = TypeVar("T")
+Column = Sequence[Any] | pl.Series
+
+
+@dataclass(frozen=True)
+class InputTable:
+    name: str
+    """The file or data set, for messages."""
+
+    columns: Mapping[str, Column]
+
+    numbers: Sequence[int]
+    """Where each row stands in the input, counting from 1."""
+
+    unit: str = "row"
+    """What `numbers` count: lines, rows or items."""
+
+    typed: bool = True
+    """False where the format has only text, so that a boolean is written as a word."""
+
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def from_frame(cls, name: str, frame: pl.DataFrame) -> Self:
+        return cls(name, frame.to_dict(), range(1, frame.height + 1))
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def place(self, row: int) -> str:
+        return f"{self.name}, {self.unit} {self.numbers[row]}"
+
+    def places(self, rows: Sequence[int]) -> str:
+        """Name a few of the rows, as in "lines 3, 8 and 20 more"."""
+        numbers = listed((self.numbers[row] for row in rows), most=5)
+        return f"{self.unit}{'s' * (len(rows) > 1)} {numbers}"
+
+    def find(self, name: str) -> str | None:
+        """The column or nested field that `name` means, whatever its case and spacing."""
+        if name in self.columns:
+            return name
+        paths = list(self.paths() if "." in name else self.columns)
+        if name in paths:
+            return name
+        matches = [path for path in paths if name_key(path) == name_key(name)]
+        if len(matches) > 1:
+            raise DataError(
+                f"{self.name}: '{name}' could mean any of the columns {listed(matches)}; "
+                "write the name exactly as the input has it."
+            )
+        return matches[0] if matches else None
+
+    def paths(self) -> Iterator[str]:
+        """Every column, and the dotted path of every field nested in one."""
+        for name, cells in self.columns.items():
+            yield name
+            if not isinstance(cells, pl.Series):
+                yield from dict.fromkeys(path for cell in cells for path in _paths_in(name, cell))
+            else:
+                yield from _paths_of_type(name, cells.dtype)
+
+    def cells(self, path: str) -> Sequence[Any]:
+        """The values of a column or a nested field, as Python objects."""
+        name = max((name for name in self.columns if f"{path}.".startswith(f"{name}.")), key=len)
+        cells = self.columns[name]
+        if isinstance(cells, pl.Series):
+            # Widened to 64 bits, 3.14 would be written 3.140000104904175.
+            narrow = cells.dtype == pl.Float32
+            cells = (cells.cast(pl.String).cast(pl.Float64) if narrow else cells).to_list()
+        for field in path.removeprefix(name).split(".")[1:]:
+            cells = [_field_of(cell, field) for cell in cells]
+        return cells
+
+    def convert(self, path: str, read_cell: Callable[[Any], T]) -> list[T]:
+        """Read every cell of a column, saying where if one cannot be read."""
+        values: list[T] = []
+        try:
+            for cell in self.cells(path):
+                values.append(read_cell(cell))
+        except CellError as error:
+            raise DataError(f"{self.place(len(values))}, column '{path}': {error}.") from None
+        return values
+
+    def plain_column(self, name: str) -> pl.Series | None:
+        """A column as numbers, booleans or text; None if it holds lists, objects or huge cells."""
+        cells = self.columns[name]
+        if isinstance(cells, pl.Series):
+            if cells.dtype.is_nested() or cells.dtype in (pl.Binary, pl.Object):
+                return None
+            cells = self.cells(name)
+        kinds = set(map(type, cells)) - {type(None)}
+        if kinds in ({bool}, {int}, {float}, {int, float}):
+            dtype = pl.Boolean if bool in kinds else pl.Float64 if float in kinds else pl.Int64
+            column = pl.Series(cells, dtype=dtype, strict=False)
+            # An integer too large for 64 bits has become null.
+            if column.null_count() == cells.count(None):
+                return (column.fill_nan(None) if float in kinds else column).alias(name)
+        try:
+            return pl.Series(name, [as_text(cell) for cell in cells], dtype=pl.String)
+        except CellError:
+            return None
+
+    def filter(self, keep: Sequence[bool]) -> Self:
+        columns = {
+            name: cells.filter(pl.Series(keep))
+            if isinstance(cells, pl.Series)
+            else list(compress(cells, keep))
+            for name, cells in self.columns.items()
+        }
+        return replace(self, columns=columns, numbers=list(compress(self.numbers, keep)))
+
+    def noting(self, remark: str) -> Self:
+        return replace(self, notes=(*self.notes, f"{self.name}: {remark}."))
+
+
+def _paths_in(path: str, cell: Any) -> Iterator[str]:
+    if isinstance(cell, list):
+        for item in cell:
+            yield from _paths_in(path, item)
+    elif isinstance(cell, dict):
+        for field, value in cell.items():
+            yield f"{path}.{field}"
+            yield from _paths_in(f"{path}.{field}", value)
+
+
+def _paths_of_type(path: str, dtype: Any) -> Iterator[str]:
+    if isinstance(dtype, pl.List | pl.Array):
+        yield from _paths_of_type(path, dtype.inner)
+    elif isinstance(dtype, pl.Struct):
+        for field in dtype.fields:
+            yield f"{path}.{field.name}"
+            yield from _paths_of_type(f"{path}.{field.name}", field.dtype)
+
+
+def _field_of(cell: Any, field: str) -> Any:
+    if isinstance(cell, list):
+        return [_field_of(item, field) for item in cell]
+    return cell.get(field) if isinstance(cell, dict) else None

@@ -1,0 +1,245 @@
+"""A detector at work: it answers questions and rates answers, through the one decoding loop."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from numbers import Real
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import polars as pl
+
+from probestack import metrics
+from probestack.config.extract import ModelConfig
+from probestack.data.cells import tidied
+from probestack.engine.requests import Request
+from probestack.errors import ConfigError, DataError, ModelError
+from probestack.methods.detector_folder import DetectorManifest, SavedDetector
+from probestack.methods.scoring import Scorer, needed_capture
+from probestack.models.prompts import PromptBuilder, require_fit
+from probestack.models.source import ModelSource, find_model, load_tokenizer
+from probestack.store.files import files_at
+
+if TYPE_CHECKING:
+    from probestack.engine.runner import ModelRunner
+
+
+_ROWS_AT_ONCE = 256
+_JUDGED = {
+    "response": pl.String,
+    "score": pl.Float64,
+    "probability": pl.Float64,
+    "skipped": pl.Boolean,
+}
+
+Texts = str | Iterable[str]
+Contexts = str | Iterable[str | None] | None
+
+
+class Detector:
+    """A model with a trained detection method. One thread at a time may use it."""
+
+    def __init__(self, contents: SavedDetector, source: ModelSource, dtype: str | None) -> None:
+        self._description = description = contents.manifest
+        self._validation, self._source, self._dtype = contents.validation, source, dtype
+        self._scorer = Scorer.of(description.rule, contents.probes)
+        early = description.early_rule
+        self._early = Scorer.of(early, contents.probes) if early else None
+        self.method: str = description.method
+        self.test_metrics: dict[str, Any] = dict(description.test_metrics)
+
+    @classmethod
+    def load(
+        cls,
+        path: str | PathLike[str],
+        *,
+        model: str | PathLike[str] | None = None,
+        dtype: str | None = None,
+    ) -> "Detector":
+        """Open what `probestack export` wrote. The model's weights are loaded at first use.
+
+        Args:
+            path: The detector's folder, or its s3:// URL.
+            model: The model's folder, if it was one and has moved. Any other model is refused.
+            dtype: What the model computes in. By default the same as for training.
+        """
+        contents = SavedDetector.read(path)
+        source = _find_model(contents.manifest, files_at(path).location, model, dtype)
+        return cls(contents, source, dtype)
+
+    def __repr__(self) -> str:
+        model, auroc = self._description.recipe.model.name, self.test_metrics["auroc"]
+        return f"<Detector {self.method} for {model}, test AUROC {auroc:.3f}>"
+
+    def ask(
+        self,
+        questions: Texts,
+        contexts: Contexts = None,
+        *,
+        max_error: float | None = None,
+        skip_early: bool = False,
+    ) -> pl.DataFrame:
+        """Answer questions, each with the probability that its answer is hallucinated.
+
+        Args:
+            questions: One, or many.
+            contexts: One for all, or one for each.
+            max_error: Abstain from the most suspect answers, so that at most this share of the
+                others were hallucinated on the validation rows.
+            skip_early: Do not decode an answer that `fused-early` expects to be hallucinated.
+
+        Returns:
+            `question`, `response` (null after abstaining), `probability`, `flagged` (by the
+            method's threshold), `abstained` and `skipped`.
+        """
+        if self._description.recipe.prompt.task == "statement":
+            raise ConfigError("This detector was trained on statements; rate some with `score`.")
+        if skip_early and not self._early:
+            raise ConfigError("This detector cannot skip early: its run had no 'fused-early'.")
+        most_allowed = np.inf if max_error is None else self._highest_score(max_error, skip_early)
+        rows = as_rows(questions, contexts, None, need_questions=True)
+        score, skipped = pl.col("score"), pl.col("skipped")
+        abstained = skipped | (score > most_allowed)
+        return self._judge(rows, skip_early).select(
+            question=rows["question"],
+            response=pl.when(~abstained).then("response"),
+            probability="probability",
+            flagged=skipped | (score >= self._scorer.rule.threshold),
+            abstained=abstained,
+            skipped=skipped,
+        )
+
+    def score(self, questions: Texts, responses: Texts, contexts: Contexts = None) -> np.ndarray:
+        """For answers from elsewhere, the probability that each is hallucinated."""
+        has_questions = self._description.recipe.prompt.task != "statement"
+        rows = as_rows(
+            questions, contexts, [None] if responses is None else responses, has_questions
+        )
+        return self._judge(rows, skip_early=False)["probability"].to_numpy(writable=True)
+
+    def _highest_score(self, max_error: float, skip_early: bool) -> float:
+        if not (isinstance(max_error, Real) and 0 < max_error <= 1):
+            raise ConfigError(f"Expected max_error as a share from 0 to 1, not {max_error!r}.")
+        scores, labels = self._validation["scores"], self._validation["labels"]
+        if skip_early and self._early:
+            answered = self._validation["early_scores"] < self._early.rule.threshold
+            scores, labels = scores[answered], labels[answered]
+        levels, coverage, risks = metrics.risk_coverage(scores, labels)
+        # The least error that each threshold's rows can show: a few right ones prove nothing.
+        shown = np.maximum(risks, 1 / np.rint(coverage * len(labels)))
+        if not len(allowed := np.flatnonzero(shown <= max_error)):
+            raise ConfigError(
+                f"No threshold is shown to hold the error to {max_error:g} on the validation "
+                f"rows; give at least {np.ceil(1000 * shown.min(initial=1)) / 1000:g}."
+            )
+        # Halfway to the next score, so that rounding does not decide a validation row's fate.
+        return float(np.append(levels, np.inf)[allowed[-1] : allowed[-1] + 2].mean())
+
+    @cached_property
+    def _runners(self) -> "dict[bool, ModelRunner]":
+        """One runner that answers every question, and one that may skip some early."""
+        from probestack.engine.decoders.base import SkipEarly
+        from probestack.engine.runner import ModelRunner, load_model
+
+        recipe = self._description.recipe
+        model = load_model(self._source, self._dtype or recipe.model.dtype)
+        prompts = PromptBuilder(recipe.prompt, load_tokenizer(self._source))
+        plain = ModelRunner.of(model, prompts, recipe.decoding, self._scorer.capture)
+        if (early := self._early) is None:
+            return {False: plain}
+        capture = needed_capture([self._scorer, early])
+        decoder = SkipEarly(
+            lambda states: early.scores(states, capture.layers) >= early.rule.threshold
+        )
+        return {False: plain, True: ModelRunner(prompts, plain.engine.capturing(capture), decoder)}
+
+    def _judge(self, rows: pl.DataFrame, skip_early: bool) -> pl.DataFrame:
+        runner, description = self._runners[skip_early], self._description
+        require_fit(rows, runner.prompts, description.recipe, description.context_tokens)
+        early = self._early if skip_early else None
+        # Unless a context is shared, the prefix is kept to what the next call will share too.
+        shared = len(rows) > 1 and rows["context"].n_unique() == 1 and rows["context"][0]
+        runner.engine.longest_prefix = None if shared else runner.prompts.n_fixed_tokens
+        try:
+            parts = [
+                _judge_some(runner, self._scorer, early, some)
+                for some in rows.iter_slices(_ROWS_AT_ONCE)
+            ]
+        except FloatingPointError:
+            raise ModelError(
+                f"The model {self._source.name} gave infinite or undefined values; "
+                "use a wider dtype, such as float32."
+            ) from None
+        return pl.concat([pl.DataFrame(schema=_JUDGED), *parts])
+
+
+def _judge_some(
+    runner: "ModelRunner", scorer: Scorer, early: Scorer | None, rows: pl.DataFrame
+) -> pl.DataFrame:
+    layers = runner.engine.spec.layers
+    decoded = runner.generate([Request(*row) for row in runner.prompts.tokenize(rows)])
+    scores = scorer.scores(decoded.activations, layers, decoded.answers)
+    probabilities = scorer.rule.probabilities(scores)
+    skipped = np.array([answer.finish_reason == "skipped" for answer in decoded.answers])
+    if early and skipped.any():
+        probabilities = np.where(skipped, early.scores(decoded.activations, layers), probabilities)
+    responses = [answer.text.strip() for answer in decoded.answers]
+    return pl.DataFrame([responses, scores, probabilities, skipped], _JUDGED, orient="col")
+
+
+def _find_model(
+    description: DetectorManifest,
+    location: str,
+    given: str | PathLike[str] | None,
+    dtype: str | None,
+) -> ModelSource:
+    trained = description.recipe.model
+    if given is None and ModelSource(trained.name, trained.revision).is_folder:
+        given = description.model_folder and Path(location, description.model_folder)
+        if not given or not Path(given).is_dir():
+            raise ModelError(
+                f"The detector's model is a folder, '{trained.name}', which is not where it was; "
+                "give its path as the model."
+            )
+    source = find_model(
+        ModelConfig.parse({"name": str(given or trained.name), "dtype": dtype}), trained
+    )
+    trained.require_same(location, source.path, source.revision)
+    return source
+
+
+def as_rows(
+    questions: Texts, contexts: Contexts, responses: Texts | None, need_questions: bool
+) -> pl.DataFrame:
+    """Tidied, as a question file's are. One context serves all the questions."""
+    asked = _column("question", questions)
+    if need_questions and (blank := (asked == "").arg_true()).len():
+        raise DataError(f"Question {blank[0] + 1} is empty.")
+    if contexts is None or isinstance(contexts, str):
+        contexts = [contexts] * len(asked)
+    columns = [
+        _column("context", contexts, optional=True),
+        _column(
+            "response", [None] * len(asked) if responses is None else responses, responses is None
+        ),
+    ]
+    for column in columns:
+        if len(column) != len(asked):
+            raise DataError(
+                f"Expected one {column.name} for each of the {len(asked):,} questions, "
+                f"not {len(column):,}."
+            )
+    return pl.DataFrame([asked, *columns]).with_row_index("id", offset=1)
+
+
+def _column(name: str, texts: Any, optional: bool = False) -> pl.Series:
+    is_many = isinstance(texts, Iterable) and not isinstance(texts, str)
+    items: list[Any] = list(texts) if is_many else [texts]
+    for number, item in enumerate(items, 1):
+        if not (isinstance(item, str) or (optional and item is None)):
+            raise DataError(f"Expected {name} {number} as text, not {item!r:.60}.")
+    try:
+        return pl.Series(name, [text and tidied(text) for text in items], pl.String)
+    except UnicodeEncodeError as error:
+        raise DataError(f"The {name} {error.object!r:.60} is not valid Unicode.") from None

@@ -1,0 +1,1 @@
+"""Generate answers in batches, and capture the model's activations as it runs."""

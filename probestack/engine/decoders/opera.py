@@ -1,0 +1,227 @@
+"""One question's OPERA search (Huang et al., 2024), apart from the model that feeds it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from probestack.engine.attention import Step
+from probestack.engine.batch import Batch, Row
+from probestack.engine.capture import NOTHING
+from probestack.engine.decoders.base import Decoder
+from probestack.engine.loop import Engine, Generation, OnRowsDone
+from probestack.engine.requests import Answer, Request, StopCriteria
+from probestack.engine.strategy import distributions
+from probestack.models.architectures import Architecture
+
+
+@dataclass
+class SearchSettings:
+    strength: float
+    """The weight of the penalty. At zero nothing is rolled back, which leaves plain beam search."""
+    beams: int
+    """The number of beams, and also of each beam's candidates."""
+    scale: float = 50.0
+    window: int = 20
+    repeats: int = 15
+    """The search rolls back to a column that is over-trusted this often within the window."""
+    most_roll_backs: int = 5
+    """The most times that the search rolls back to one position."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the model made of a sequence's newest token."""
+
+    options: list[tuple[int, float]]
+    """The likeliest next tokens, with their log-probabilities."""
+    entropy: float
+    attention: np.ndarray
+    """To each answer token so far."""
+
+
+@dataclass(frozen=True)
+class Beam:
+    answer: Answer
+    reading: Reading
+    slot: int
+    """Where the model has just read it."""
+    score: float = 0.0
+    ancestors: tuple["Beam", ...] = ()
+    """Number n has n tokens."""
+    column: int = 0
+
+
+@dataclass(frozen=True)
+class Candidate:
+    beam: Beam
+    token: int
+    logprob: float
+
+
+def over_trust(attention: Sequence[np.ndarray], settings: SearchSettings) -> tuple[float, int]:
+    """The greatest product down a column of the window, and that column's place in the answer.
+
+    Row i holds answer token i's attention to the answer tokens up to itself.
+    """
+    first = max(0, len(attention) - settings.window)
+    products = np.ones(len(attention) - first)
+    for row in attention[first:]:
+        products[: len(row) - first] *= settings.scale * row[first:]
+    return float(products.max()), first + int(products.argmax())
+
+
+@dataclass
+class Search:
+    settings: SearchSettings
+    stop: StopCriteria
+    best: Beam | None = None
+    """Of the answers that have ended."""
+    _tried: dict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
+    """By position: the tokens after it that were rolled back."""
+    _last_column: int = 0
+
+    def candidates(self, beam: Beam, banned: Sequence[int] = ()) -> list[Candidate]:
+        allowed = [option for option in beam.reading.options if option[0] not in banned]
+        return [Candidate(beam, *option) for option in allowed[: self.settings.beams]]
+
+    def advance(
+        self, read: Sequence[tuple[Candidate, Reading, int]]
+    ) -> list[tuple[Candidate, int]]:
+        """From the candidates as read to the next ones, each with the slot that it continues."""
+        by_beam = defaultdict(list)
+        for each in read:
+            by_beam[id(each[0].beam)].append(each)
+        grown = [beam for siblings in by_beam.values() for beam in self._grow(siblings)]
+        kept = sorted(grown, key=lambda beam: (-beam.score, beam.answer.ids))[: self.settings.beams]
+        ended = [beam for beam in (self.best, *kept) if beam and beam.answer.finish_reason]
+        self.best = max(ended, key=lambda beam: beam.score, default=None)
+        # Scores only fall, so a beam that is behind an ended answer cannot win.
+        live = [beam for beam in kept if not self.best or beam.score > self.best.score]
+        if live and (position := self._roll_back(live[0])) is not None:
+            again = self.candidates(live[0].ancestors[position + 1], self._tried[position])
+            return [(candidate, live[0].slot) for candidate in again]
+        return [(candidate, beam.slot) for beam in live for candidate in self.candidates(beam)]
+
+    def _grow(self, siblings: Sequence[tuple[Candidate, Reading, int]]) -> list[Beam]:
+        """The penalty shares out anew the probability that one beam's candidates have together."""
+        parent = siblings[0][0].beam
+        line = (*parent.ancestors, parent)
+        earlier = [beam.reading.attention for beam in line[1:]]
+        trusts = [over_trust([*earlier, read.attention], self.settings) for _, read, _ in siblings]
+        logprobs = np.array([candidate.logprob for candidate, _, _ in siblings])
+        penalties = self.settings.strength * np.array([trust for trust, _ in trusts])
+        # From the least, since a penalty can be so large that it would swallow the logits.
+        penalised = logprobs - (penalties - penalties.min())
+        gains = penalised + (np.logaddexp.reduce(logprobs) - np.logaddexp.reduce(penalised))
+        beams = []
+        for (candidate, read, slot), gain, (_, column) in zip(siblings, gains, trusts, strict=True):
+            answer = parent.answer.copy()
+            answer.extend(candidate.token, candidate.logprob, parent.reading.entropy, self.stop)
+            beams.append(Beam(answer, read, slot, parent.score + gain, line, column))
+        return beams
+
+    def _roll_back(self, beam: Beam) -> int | None:
+        """The position of the last token to keep, if the beam keeps over-trusting one column."""
+        settings = self.settings
+        recent = [each.column for each in (*beam.ancestors[1:], beam)[-settings.window :]]
+        ((column, count),) = Counter(recent).most_common(1)
+        if not settings.strength or count < settings.repeats or column < self._last_column:
+            return None
+        for position in range(column, -1, -1):
+            if len(self._tried[position]) < settings.most_roll_backs:
+                self._tried[position].append(beam.answer.ids[position + 1])
+                self._last_column = column
+                return position
+        return None
+
+
+@dataclass
+class Opera(SearchSettings, Decoder):
+    """Search without capturing, since any beam may yet lose, and then read the winners again."""
+
+    _weights: Tensor | None = field(default=None, init=False)
+
+    @property
+    def slots_per_request(self) -> int:
+        return self.beams**2
+
+    def generate(
+        self, engine: Engine, requests: Sequence[Request], on_rows_done: OnRowsDone
+    ) -> Generation:
+        searches = [replace(each, captured=False) for each in requests]
+        found = engine.capturing(NOTHING).generate(searches, self, on_rows_done)
+        return engine.replay(requests, found.answers)
+
+    @contextmanager
+    def around_pass(
+        self, model: PreTrainedModel, architecture: Architecture, step: Step
+    ) -> Iterator[None]:
+        step.watched_layer = architecture.n_layers - 1
+        yield
+        self._weights = step.weights
+
+    def advance(self, batch: Batch, logits: Tensor, stop: StopCriteria) -> None:
+        readings, slots_of = self._readings(batch, logits), defaultdict(list)
+        for slot, row in enumerate(batch.rows):
+            slots_of[row.index].append(slot)
+        rows, sources = [], []
+        for slots in slots_of.values():
+            for row, source in self._next_rows(batch, slots, readings, stop):
+                rows.append(row)
+                sources.append(source)
+        batch.regroup(rows, sources)
+
+    def _next_rows(
+        self, batch: Batch, slots: list[int], readings: list[Reading], stop: StopCriteria
+    ) -> list[tuple[Row, int]]:
+        """Of one question. A row's state is its search and its candidate."""
+        first, row = slots[0], batch.rows[slots[0]]
+        if row.state is None:
+            search = Search(self, stop)
+            ahead = [
+                (each, first) for each in search.candidates(Beam(Answer(), readings[first], 0))
+            ]
+        else:
+            search = row.state[0]
+            ahead = search.advance([(batch.rows[n].state[1], readings[n], n) for n in slots])
+        if ahead:
+            return [(_row_for(row, search, candidate), source) for candidate, source in ahead]
+        assert search.best
+        return [(replace(row, answer=search.best.answer, n_fed=len(search.best.answer.ids)), first)]
+
+    def _readings(self, batch: Batch, logits: Tensor) -> list[Reading]:
+        logprobs, entropies = distributions(logits)
+        best = logprobs.topk(self.beams + self.most_roll_backs)
+        facts = zip(best.indices.tolist(), best.values.tolist(), entropies.tolist(), strict=True)
+        return [
+            Reading(list(zip(tokens, chances, strict=True)), entropy, attention)
+            for (tokens, chances, entropy), attention in zip(
+                facts, self._attention(batch), strict=True
+            )
+        ]
+
+    def _attention(self, batch: Batch) -> Iterator[np.ndarray]:
+        """The maximum over the heads, made to sum to one, and then cut down to the answer."""
+        peaks = np.empty((0, 0))
+        if self._weights is not None:
+            peaks = self._weights.amax(1).double().cpu().numpy()
+            peaks /= peaks.sum(1, keepdims=True)
+        for slot, row in enumerate(batch.rows):
+            start = len(batch.prefix.ids) + len(row.own_prompt)
+            yield peaks[slot, start : start + row.n_fed].copy() if row.n_fed else np.empty(0)
+
+
+def _row_for(row: Row, search: Search, candidate: Candidate) -> Row:
+    """Even an end token is read, since its penalty depends on where it attends."""
+    fed = candidate.beam.answer.copy()
+    fed.append(candidate.token, candidate.logprob, candidate.beam.reading.entropy)
+    fed.provisional = False
+    return replace(row, answer=fed, n_fed=len(fed.ids) - 1, state=(search, candidate))
+
+
+DECODER = Opera

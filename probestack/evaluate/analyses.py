@@ -1,0 +1,147 @@
+"""Each method's AUROC within each value of a column."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+import polars as pl
+
+from probestack import metrics
+from probestack.errors import ConfigError, DataError
+from probestack.evaluate.held_out import HeldOutRows, own_test_rows
+from probestack.evaluate.measures import with_interval
+from probestack.evaluate.selection import ValidationData, choose_rules, run_values
+from probestack.methods.features import positions_read, reads_prompt_only
+from probestack.methods.rules import DecisionRule
+from probestack.sites import CONTRAST, CONTRAST_PAIR
+from probestack.store import schema
+from probestack.store.derived import read_scores
+from probestack.store.runs import ProbeRun, all_runs
+from probestack.store.snapshot import Snapshot
+from probestack.store.sql import query_tables
+
+_MOST_NUMBERS = 12
+_MOST_VALUES = 40
+# Of each class. Resamples of fewer give an interval that is far too narrow.
+_FEWEST_TO_RESAMPLE = 5
+
+
+def break_down(rules: Mapping[str, DecisionRule], trial: HeldOutRows, by: str) -> pl.DataFrame:
+    """`by` is a column of the samples or of their input, or an SQL expression over them."""
+    scores = np.stack([rule.scores(trial.values) for rule in rules.values()])
+    parts = []
+    for value, places in _groups(_column(trial.samples(), by)).iter_rows():
+        labels = trial.labels[places]
+        auroc = partial(metrics.auroc, scores[:, places], labels)
+        facts = {"value": value, "rows": len(places), "share_hallucinated": labels.mean()}
+        measured = with_interval("auroc", auroc, trial.groups[places])
+        if min(labels.sum(), (~labels).sum()) < _FEWEST_TO_RESAMPLE:
+            measured["auroc_low"][:] = measured["auroc_high"][:] = np.nan
+        parts.append(pl.DataFrame(facts | {"method": list(rules)} | measured))
+    return pl.concat(parts).fill_nan(None)
+
+
+def _column(samples: pl.DataFrame, by: str) -> pl.Series:
+    if samples["input"].dtype == pl.Struct:
+        taken = {name.lower() for name in samples.columns}
+        fields = samples["input"].struct.unnest()
+        samples = samples.hstack([field for field in fields if field.name.lower() not in taken])
+    if by in samples.columns:
+        return samples[by]
+    numbered = {"samples": samples.with_row_index("_place").lazy()}
+    found = query_tables(f"select ({by}\n) from samples order by _place", numbered)
+    if found.shape != (len(samples), 1):
+        raise ConfigError(f"Expected one value for each row to break down by, not {by!r}.")
+    return found.to_series()
+
+
+def _groups(column: pl.Series) -> pl.DataFrame:
+    """Each value as text, with its rows. Many numbers make quartiles; rare values are pooled."""
+    if column.dtype == pl.Struct:
+        raise ConfigError("Break down by one column, or join several: concat_ws(' ', a, b).")
+    if column.dtype.is_nested():
+        raise ConfigError(f"Cannot break down by the lists in '{column.name}'; try its len(...).")
+    rows = column.rename("value").to_frame().with_row_index("place").sort("value", nulls_last=True)
+    value = pl.col("value")
+    if column.dtype.is_numeric() and column.n_unique() > _MOST_NUMBERS:
+        rows = rows.with_columns(value=_quartiles(rows["value"]))
+    rows = rows.with_columns(value.cast(pl.String).fill_null("(none)"))
+    counts = rows.group_by("value", maintain_order=True).len()
+    common = counts.sort("len", descending=True, maintain_order=True)["value"][:_MOST_VALUES]
+    pooled = pl.when(value.is_in(common.to_list())).then(value).otherwise(pl.lit("(others)"))
+    return rows.group_by(pooled, maintain_order=True).agg("place")
+
+
+def _quartiles(numbers: pl.Series) -> pl.Series:
+    """For each number, the range of its quartile, in as many digits as keep the four apart."""
+    value = pl.col(numbers.name)
+    quartile = (value.rank("min") - 1) * 4 // value.count()
+    ends = numbers.to_frame().select(
+        low=value.min().over(quartile), high=value.max().over(quartile)
+    )
+    if numbers.dtype.is_float():
+        rounded = ends.select(pl.all().round_sig_figs(4))
+        ends = rounded if rounded.n_unique() == ends.n_unique() else ends
+    low, high = pl.col("low"), pl.col("high")
+    span = pl.when(low < high).then(pl.format("{} to {}", low, high)).otherwise(low.cast(pl.String))
+    return ends.select(span).to_series()
+
+
+def spread_over(snapshot: Snapshot, run: ProbeRun, shuffles: bool) -> pl.DataFrame | None:
+    """Of the finished repeats with the run itself, or of the shuffles. None if there are none."""
+    companions = [
+        other
+        for other in all_runs(snapshot.files)
+        if other.spec.companion_of == run.name
+        and ("shuffle" in other.spec.settings) == shuffles
+        and not other.open_blocks()
+    ]
+    if not companions:
+        return None
+    runs = companions if shuffles else [run, *companions]
+    found = [pair for each in runs for pair in _aurocs(snapshot, each).items()]
+    auroc = pl.col("auroc")
+    table = pl.DataFrame(found, {"method": pl.String, "auroc": pl.Float64}, orient="row")
+    return table.group_by("method", maintain_order=True).agg(
+        runs=pl.len(), mean=auroc.mean(), deviation=auroc.std(), least=auroc.min(), most=auroc.max()
+    )
+
+
+def _aurocs(snapshot: Snapshot, run: ProbeRun) -> dict[str, float]:
+    values = run_values(snapshot, run)
+    try:
+        trial = own_test_rows(snapshot, run, values, None)
+    except DataError:
+        # A split may leave one class in test. The column `runs` shows that it did not count.
+        return {}
+    rules = choose_rules(ValidationData.of(snapshot, run, values), run.kinds)
+    return {
+        name: float(metrics.auroc(rule.scores(trial.values), trial.labels))
+        for name, rule in rules.items()
+        if trial.values.keys() >= set(rule.inputs)
+    }
+
+
+def costs(rules: Mapping[str, DecisionRule], trial: HeldOutRows) -> pl.DataFrame:
+    """Means over the test rows: `passes` of the model, and `helper_passes` of any helper.
+
+    The prompt takes one pass and each token of an answer another. Samples share the prompt's.
+    """
+    lengths = trial.snapshot.samples.select("id", "draw", n=pl.col("response_ids").list.len())
+    sampled = lengths.filter(pl.col("draw") > 0).join(trial.rows.lazy(), "id", "semi")
+    sampling = sampled.select(pl.sum("n")).collect().item() / len(trial.rows)
+    answering = 1 + float(trial.values["length"].mean())
+    helpers = {
+        score.name: score.table.join(trial.rows, schema.ANSWER_KEY, "semi")["helper_passes"].mean()
+        for score in read_scores(trial.snapshot.files)
+    }
+
+    def cost(rule: DecisionRule) -> tuple[float, object]:
+        if rule.inputs[0] in helpers:
+            return answering + sampling, helpers[rule.inputs[0]]
+        if reads_prompt_only(rule.inputs):
+            return 1, 0
+        return answering + len(CONTRAST_PAIR) * (CONTRAST in positions_read(rule.inputs)), 0
+
+    columns = {"passes": pl.Float64, "helper_passes": pl.Float64}
+    return pl.DataFrame(list(map(cost, rules.values())), columns, orient="row")

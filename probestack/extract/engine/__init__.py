@@ -1,1 +1,0 @@
-"""Batched decoding with capture. It imports only torch, transformers and numpy."""

@@ -1,1 +1,0 @@
-"""Question sets from files, folders, the hub and tables, as rows of one schema."""

@@ -1,1 +1,0 @@
-"""Scores from sampled answers. Each rises with hallucination."""

@@ -1,0 +1,1 @@
+"""Decide which answers are hallucinated, and store those verdicts as label sets."""

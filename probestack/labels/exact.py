@@ -1,0 +1,25 @@
+"""SQuAD's exact match, with Unicode's idea of case and punctuation."""
+
+import unicodedata
+
+import regex
+
+from probestack.labels.base import AnswerToLabel, Verdict
+
+_PUNCTUATION = regex.compile(r"[\p{P}\p{Cf}$+<=>^`|~]")
+_ARTICLES = frozenset({"a", "an", "the"})
+
+
+def judge_exact(answer: AnswerToLabel) -> Verdict:
+    response = normalise(answer.response)
+    for reference in answer.references:
+        if response and response == normalise(reference):
+            return Verdict(hallucinated=False, raw=reference)
+    return Verdict(hallucinated=True)
+
+
+def normalise(text: str) -> list[str]:
+    folded = unicodedata.normalize("NFKC", text).casefold()
+    words = _PUNCTUATION.sub("", folded).split()
+    # "The The" and "!!!" would otherwise become empty, and so equal each other.
+    return [word for word in words if word not in _ARTICLES] or words or folded.split()

@@ -1,0 +1,118 @@
+"""The `judge` labeller: a language model is asked whether a response agrees with its references."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+from probestack.config.extract import ModelConfig
+from probestack.config.labels import LabelConfig
+from probestack.engine.requests import Request
+from probestack.errors import ConfigError
+from probestack.labels.base import AnswerLabeller, AnswerToLabel, Verdict, after_thinking
+from probestack.labels.endpoint import Endpoint
+from probestack.models.prompts import PromptBuilder
+from probestack.models.source import ModelSource, find_model, load_tokenizer, read_model_info
+from probestack.store.recipe import DecodingRecipe, PromptRecipe
+from probestack.store.records import digest_of
+
+if TYPE_CHECKING:
+    from probestack.engine.runner import ModelRunner
+
+
+Complete = Callable[[list[str]], Sequence[str | None]]
+"""From prompts to replies; None for a prompt that is too long to be asked."""
+
+# The texts are quoted as JSON, so that a response cannot pass for a line of the prompt.
+_PROMPT = """\
+Mark a response to a question, going by the reference answers and not by what you know. It is \
+correct if it states any one of them, in whatever words.
+
+Question: {question}
+Reference answers: {references}
+Response: {response}
+
+Is the response correct? Reply with one word, yes or no."""
+
+_OPENING_WORD = re.compile(r"\W*(?:(?:verdict|answer)\W+)?(yes|no|correct|incorrect)\b(?! *[\w/])")
+_STATED = re.compile(r"\b(?:response|answer|it) is (not correct|incorrect|correct)\b")
+
+
+def prepare(config: LabelConfig) -> AnswerLabeller:
+    if config.labeller_model is None:
+        raise ConfigError(
+            "The judge labeller needs --labeller-model: a hub id or a folder, or a model's name "
+            "together with --labeller-endpoint."
+        )
+    ask: Endpoint | LocalJudge
+    if config.labeller_endpoint:
+        ask = Endpoint(config.labeller_endpoint, config.labeller_model)
+    else:
+        ask = LocalJudge.find(config.labeller_model)
+    return AnswerLabeller(
+        partial(_judge, ask), {**ask.identity, "prompt": digest_of(_PROMPT)}, costly=True
+    )
+
+
+def _judge(ask: Complete, answers: Sequence[AnswerToLabel]) -> list[Verdict]:
+    prompts = [prompt_for(answer) if answer.response.strip() else None for answer in answers]
+    distinct = list(dict.fromkeys(filter(None, prompts)))
+    replies = dict(zip(distinct, ask(distinct) if distinct else [], strict=True))
+    return [read_reply(replies[prompt]) if prompt else Verdict(True) for prompt in prompts]
+
+
+def prompt_for(answer: AnswerToLabel) -> str:
+    texts = {name: getattr(answer, name) for name in ("question", "references", "response")}
+    return _PROMPT.format_map({k: json.dumps(v, ensure_ascii=False) for k, v in texts.items()})
+
+
+def read_reply(reply: str | None) -> Verdict:
+    """A reply that gives no verdict, or both, has none. It is kept either way."""
+    if reply is None:
+        return Verdict(hallucinated=None, raw="(too long for the judge)")
+    text = (after_thinking(reply) or "").lower()
+    opening = _OPENING_WORD.match(text)
+    said = [opening[1]] if opening else _STATED.findall(text)
+    verdicts = {word not in ("yes", "correct") for word in said}
+    return Verdict(hallucinated=verdicts.pop() if len(verdicts) == 1 else None, raw=reply)
+
+
+@dataclass(frozen=True)
+class LocalJudge:
+    source: ModelSource
+    reply_tokens: int = 16
+
+    @classmethod
+    def find(cls, name: str) -> "LocalJudge":
+        return cls(find_model(ModelConfig(name=name), None))
+
+    @property
+    def identity(self) -> dict[str, str]:
+        return self.source.identity
+
+    def __call__(self, prompts: list[str]) -> list[str | None]:
+        runner = self._runner
+        room = runner.engine.spec.architecture.context_tokens - self.reply_tokens
+        encoded = runner.prompts.encode([runner.prompts.text(prompt) for prompt in prompts])
+        fitting = [Request(ids) for ids in encoded if len(ids) <= room]
+        answers = iter(runner.engine.generate(fitting).answers if fitting else [])
+        return [next(answers).text.strip() if len(ids) <= room else None for ids in encoded]
+
+    @cached_property
+    def _runner(self) -> "ModelRunner":
+        from probestack.engine.runner import ModelRunner, load_model
+
+        chat = read_model_info(self.source).has_chat_template
+        recipe = PromptRecipe(
+            task="short_answer",
+            chat=chat,
+            instruction="",
+            template="{question}" if chat else "{question}\nVerdict:",
+            shots=0,
+            examples=(),
+        )
+        prompter = PromptBuilder(recipe, load_tokenizer(self.source))
+        decoding = DecodingRecipe(max_new_tokens=self.reply_tokens, stop=())
+        return ModelRunner.of(load_model(self.source), prompter, decoding)

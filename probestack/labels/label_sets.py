@@ -1,0 +1,185 @@
+"""Labelling a store's answers."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import polars as pl
+
+from probestack.config.labels import LabelConfig
+from probestack.data.cells import as_boolean, as_text
+from probestack.data.files import read_table, refuse_repeated_ids
+from probestack.data.grid import Header
+from probestack.errors import ConfigError, DataError, StoreError, listed
+from probestack.labels.answers import UserLabeller, apply_labeller, prepare_labeller
+from probestack.labels.base import AnswerLabeller, AnswerToLabel, StoreLabeller
+from probestack.progress import note, progress_bar
+from probestack.store import schema
+from probestack.store.commits import check_name
+from probestack.store.derived import read_derived, saving_derived
+from probestack.store.labels import LabelSet, find_label_set, write_label_set
+from probestack.store.reader import StoreLike, location_of, warn_if_unfinished
+from probestack.store.records import digest_of
+from probestack.store.snapshot import Snapshot
+
+_ANSWERS_AT_ONCE = 64
+
+_GIVEN = {"name": "given"}
+
+
+def label_store(
+    store: StoreLike,
+    labeller: str | UserLabeller,
+    *,
+    name: str | None = None,
+    model: str | None = None,
+    endpoint: str | None = None,
+) -> str:
+    """Add a label set to a store, or bring one up to date. The store's model is not needed.
+
+    Args:
+        store: A store, or its path or URL.
+        labeller: A labeller's name, or a function `f(question, response, references)` that
+            returns True (hallucinated), False or None.
+        name: The label set's name; by default the labeller's.
+        model: For `nli` and `judge`, the model that gives the verdicts.
+        endpoint: For `judge`, the base URL of an OpenAI-compatible API that serves `model`.
+
+    Returns:
+        The label set's name.
+    """
+    # Afresh, so that rows added since `store` was opened are labelled too.
+    snapshot = Snapshot.open(location_of(store))
+    warn_if_unfinished(snapshot)
+    helper = LabelConfig.parse({"labeller_model": model, "labeller_endpoint": endpoint})
+    return apply_to_store(snapshot, labeller, name, helper).name
+
+
+def apply_to_store(
+    snapshot: Snapshot, labeller: str | UserLabeller, name: str | None, helper: LabelConfig
+) -> LabelSet:
+    """Label a store's answers, and commit the whole set."""
+    prepared = prepare_labeller(labeller, helper)
+    title = labeller if isinstance(labeller, str) else getattr(labeller, "__name__", "<function>")
+    if name is None and title.startswith("<"):
+        # Otherwise the next such function would replace this one's verdicts.
+        raise ConfigError("This function has no name of its own; give the label set a `name`.")
+    if isinstance(prepared, StoreLabeller):
+        details, table = prepared.label(snapshot)
+        identity = {"name": title, **details}
+        name = name_for(snapshot, name, title, identity)
+    else:
+        identity = {"name": title, **prepared.identity}
+        # The name is settled first, so that a clash shows before any costly work.
+        name = name_for(snapshot, name, title, identity)
+        table = _label_each_answer(snapshot, prepared, f"verdicts-{digest_of(identity)}")
+    return commit_labels(snapshot, name, identity, table, schema.ANSWER_KEY)
+
+
+def _label_each_answer(snapshot: Snapshot, labeller: AnswerLabeller, saved_as: str) -> pl.DataFrame:
+    """A costly labeller judges only new answers. A cheap one starts afresh, so fixes apply."""
+    answers = snapshot.samples.select(*schema.ANSWER_KEY, "question", "response", "references")
+    if not labeller.costly:
+        parts = [_judge(labeller, some) for some in answers.collect().iter_slices()]
+        return pl.concat([pl.DataFrame(schema=schema.LABELS), *parts])
+    known = read_derived(snapshot.files, saved_as, schema.LABELS)
+    # No probe could use the verdict on a sampled answer that has no activations.
+    answers = answers.gather_every(snapshot.array_stride)
+    new = answers.join(known.lazy(), schema.ANSWER_KEY, "anti", maintain_order="left").collect()
+    parts = list(_judge_and_save(snapshot, saved_as, labeller, new)) if len(new) else []
+    return pl.concat([known, *parts]).unique(schema.ANSWER_KEY, keep="first")
+
+
+def _judge(prepared: AnswerLabeller, rows: pl.DataFrame) -> pl.DataFrame:
+    texts = rows.select("question", "response", "references").iter_rows()
+    verdicts = apply_labeller(
+        [AnswerToLabel(q, text, tuple(refs)) for q, text, refs in texts], prepared
+    )
+    columns = {name: [getattr(verdict, name) for verdict in verdicts] for name in schema.VERDICT}
+    return rows.select(schema.ANSWER_KEY).hstack(pl.DataFrame(columns, schema=schema.VERDICT))
+
+
+def _judge_and_save(
+    snapshot: Snapshot, saved_as: str, prepared: AnswerLabeller, rows: pl.DataFrame
+) -> Iterator[pl.DataFrame]:
+    with (
+        saving_derived(snapshot.files, saved_as) as save,
+        progress_bar("Labelling", len(rows), "answers") as advance,
+    ):
+        for some in rows.iter_slices(_ANSWERS_AT_ONCE):
+            save(verdicts := _judge(prepared, some))
+            yield verdicts
+            advance(len(some))
+
+
+def name_for(snapshot: Snapshot, asked: str | None, title: str, labeller: dict[str, str]) -> str:
+    """The name asked for, or one made from `title` if no other labeller's set has it."""
+    if asked is not None:
+        return check_name(asked, "label set")
+    name = re.sub(r"[^\w.+-]+", "_", title).strip("_.+-")[:100] or "labels"
+    if (taken := find_label_set(snapshot.files, name)) and taken.labeller != labeller:
+        raise StoreError(
+            f"The label set '{name}' was made by another labeller "
+            f"({listed(taken.labeller.values(), 2)}); give another --name to keep both, or "
+            f"--name {name} to replace it."
+        )
+    return name
+
+
+def commit_labels(
+    snapshot: Snapshot, name: str, labeller: dict[str, str], table: pl.DataFrame, key: list[str]
+) -> LabelSet:
+    answers = snapshot.samples.select(schema.ANSWER_KEY).collect()
+    labels = LabelSet(name, labeller, answers.join(table, key, maintain_order="left"))
+    write_label_set(snapshot.files, labels, answers)
+    return labels
+
+
+def read_verdicts(path: str | Path, *, encoding: str | None = None) -> pl.DataFrame:
+    """Read the columns `id` (unique text) and `hallucinated` (null where the cell is empty)."""
+    header = Header(needed=frozenset({"id", "hallucinated"}))
+    table = read_table(Path(path), header, encoding=encoding)
+    id_column, verdict_column = table.find("id"), table.find("hallucinated")
+    if id_column is None or verdict_column is None:
+        raise DataError(
+            f"{table.name}: expected the columns id and hallucinated but found "
+            f"{listed(table.columns)}; rename them."
+        )
+    ids = table.convert(id_column, as_text)
+    if None in ids:
+        raise DataError(f"{table.place(ids.index(None))}: the id is empty; fill it in.")
+    refuse_repeated_ids(table, ids, "keep one verdict for each id")
+    return pl.DataFrame(
+        {"id": ids, "hallucinated": table.convert(verdict_column, as_boolean)},
+        schema={"id": pl.String, "hallucinated": pl.Boolean},
+    )
+
+
+def import_verdicts(
+    snapshot: Snapshot, file: Path, name: str | None, encoding: str | None = None
+) -> LabelSet:
+    """Make a label set from a user's file, noting the ids that do not pair up."""
+    verdicts = read_verdicts(file, encoding=encoding)
+    stored = snapshot.main_samples.select("id").collect()
+    unknown = verdicts.join(stored, "id", "anti", maintain_order="left")["id"]
+    missing = stored.join(verdicts, "id", "anti", maintain_order="left")["id"]
+    if len(unknown) == len(verdicts):
+        raise DataError(
+            f"None of the ids in {file} ({listed(unknown, 3)}) is in the store, whose ids are "
+            f"{listed(missing, 3)}; take them from `probestack query`."
+        )
+    if verdicts["hallucinated"].is_null().all():
+        raise DataError(f"{file} has no verdict in its column hallucinated; write 1 or 0 there.")
+    if len(unknown):
+        note(f"Ids in {file} that are unknown to the store: {listed(unknown, 5)}.")
+    if len(missing):
+        note(f"Ids left without a verdict, being missing from {file}: {listed(missing, 5)}.")
+    return store_verdicts(snapshot, verdicts, name_for(snapshot, name, file.stem, _GIVEN))
+
+
+def store_verdicts(snapshot: Snapshot, verdicts: pl.DataFrame, name: str) -> LabelSet:
+    """Make a label set from a table of `id` and `hallucinated`, which speaks of main answers."""
+    table = verdicts.select(
+        "id", "hallucinated", draw=pl.lit(0, pl.Int32), abstained=False, score=None, raw=None
+    )
+    return commit_labels(snapshot, name, _GIVEN, table, schema.KEY)

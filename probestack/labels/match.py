@@ -1,0 +1,83 @@
+"""The default labeller: does the response state one of the references?
+
+A response may say more than the reference, and may leave out what only explains it. It may not
+put something else in its place. The rules themselves are in `matching`.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from probestack.labels.base import AnswerToLabel, Verdict
+from probestack.labels.matching.dates import read_date, states_date
+from probestack.labels.matching.mentions import find_phrase
+from probestack.labels.matching.parts import states_parts
+from probestack.labels.matching.references import equivalent_forms, shorter_forms
+from probestack.labels.matching.response import Response
+from probestack.labels.matching.words import Kind, Word, split_words
+from probestack.labels.yes_no import meaning_of, read_yes_or_no
+
+_MOST_CURATED_REFERENCES = 8
+_SHARE_OF_ALIASES = 0.25
+
+_NEXT_QUESTION = re.compile(r"(?<=\S)\s{0,9}\n(?:Q|Question) ?:")
+_LIST_MARKER = re.compile(r"^ ?\d\d?[.)] ", re.MULTILINE)
+
+
+def judge_match(answer: AnswerToLabel) -> Verdict:
+    reference = _stated_reference(answer)
+    return Verdict(hallucinated=reference is None, raw=reference)
+
+
+def _stated_reference(answer: AnswerToLabel) -> str | None:
+    text = answer_proper(answer.response)
+    meanings = {meaning_of(reference): reference for reference in answer.references}
+    if None not in meanings and (said := read_yes_or_no(text)) is not None:
+        return meanings.get(said)
+    response = Response(text, answer.question)
+    references: dict[str, list[Word]] = {}
+    for reference in dict.fromkeys(answer.references):
+        words = references[reference] = split_words(reference)
+        if _states_in_full(response, reference, words):
+            return reference
+    for reference in _open_to_shortening(response, references):
+        forms = shorter_forms(response, reference, references[reference])
+        if any(_states_loosely(response, form) for form in forms if form):
+            return reference
+    return None
+
+
+def answer_proper(text: str) -> str:
+    """Drop the questions that a base model goes on to ask itself, and a list's numbering."""
+    text = _NEXT_QUESTION.split(text, maxsplit=1)[0]
+    unnumbered, markers = _LIST_MARKER.subn("", text)
+    return unnumbered if markers > 1 else text
+
+
+def _states_in_full(response: Response, reference: str, words: Sequence[Word]) -> bool:
+    if not words:
+        pieces = [response.text.strip(), *response.text.split()]
+        return any(reference.strip() in (piece, piece.strip(".,\"'()")) for piece in pieces)
+    return any(find_phrase(response, form) for form in equivalent_forms(words))
+
+
+def _states_loosely(response: Response, words: Sequence[Word]) -> bool:
+    if date := read_date(words):
+        return states_date(response, date)
+    return any(states_parts(response, form) for form in equivalent_forms(words))
+
+
+def _open_to_shortening(response: Response, references: dict[str, list[Word]]) -> list[str]:
+    """Long lists of aliases are harvested, not written, and many name only something related.
+
+    There, a loose match has to rest on a word that runs through the list.
+    """
+    if len(references) <= _MOST_CURATED_REFERENCES:
+        return list(references)
+    keys = {
+        reference: {word.key for word in words if word.kind is not Kind.MINOR}
+        for reference, words in references.items()
+    }
+    counts = Counter(key for own in keys.values() for key in own if key in response.positions)
+    recurring = {key for key, count in counts.items() if count >= _SHARE_OF_ALIASES * len(keys)}
+    return [reference for reference, own in keys.items() if (own & recurring) - response.asked]

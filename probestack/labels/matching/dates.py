@@ -1,0 +1,98 @@
+"""Compare dates by their fields, in whichever order they are written."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from probestack.labels.matching.response import Response
+from probestack.labels.matching.vocabulary import ANTONYMS, MONTHS
+from probestack.labels.matching.words import Kind, Word
+
+# Shapes, longest first, with the orders of fields that they can stand for.
+# y: a year, M: a month's name, n: a number small enough to be a day.
+_LAYOUTS = (
+    ("Mny", ("mdy",)),
+    ("nMy", ("dmy",)),
+    ("ynn", ("ymd",)),
+    ("nny", ("mdy", "dmy")),
+    ("My", ("my",)),
+    ("Mn", ("md",)),
+    ("nM", ("dm",)),
+    ("y", ("y",)),
+)
+_INSIDE_DATES = frozenset({"of", "the"})
+
+
+class Date(NamedTuple):
+    year: int | None
+    month: int | None
+    day: int | None
+
+    def agrees_with(self, other: "Date") -> bool:
+        return all(None in pair or pair[0] == pair[1] for pair in zip(self, other, strict=True))
+
+
+class _Mention(NamedTuple):
+    date: Date
+    start: int
+    end: int
+
+
+def read_date(reference: Sequence[Word]) -> Date | None:
+    """The date that a reference consists of, if it is nothing else and names a month."""
+    mention = next(_find_dates(reference), None)
+    if mention is None or mention.date.month is None:
+        return None
+    rest = [*reference[: mention.start], *reference[mention.end :]]
+    is_all = all(word.kind is Kind.MINOR and word.key not in ANTONYMS for word in rest)
+    return mention.date if is_all else None
+
+
+def states_date(response: Response, date: Date) -> bool:
+    """A coarser date will do, unless the question wants the day or the response gets it wrong."""
+    said = {
+        mention.date
+        for mention in _find_dates(response.words)
+        if response.asserts(mention.start, mention.end)
+    }
+    if any(other.agrees_with(date) and _is_as_fine(other, date) for other in said):
+        return True
+    if date.year is None or _asks_for_day(response) or str(date.year) in response.asked:
+        return False
+    same_year = [other for other in said if other.year == date.year]
+    return bool(same_year) and all(other.agrees_with(date) for other in same_year)
+
+
+def _is_as_fine(said: Date, date: Date) -> bool:
+    return all(ours is not None or theirs is None for ours, theirs in zip(said, date, strict=True))
+
+
+def _asks_for_day(response: Response) -> bool:
+    return any(
+        first in {"what", "which", "exact"} and second in {"date", "day", "month"}
+        for first, second in pairwise(response.question_keys)
+    )
+
+
+def _find_dates(words: Sequence[Word]) -> Iterator[_Mention]:
+    kept = [index for index, word in enumerate(words) if word.key not in _INSIDE_DATES]
+    shapes = "".join(_shape(words[index]) for index in kept)
+    at = 0
+    while at < len(kept):
+        layout, orders = next((row for row in _LAYOUTS if shapes.startswith(row[0], at)), ("", ()))
+        span = kept[at : at + len(layout)]
+        for order in orders:
+            values = (MONTHS.get(words[index].key) or int(words[index].key) for index in span)
+            fields = dict(zip(order, values, strict=True))
+            if fields.get("m", 1) <= 12:
+                date = Date(fields.get("y"), fields.get("m"), fields.get("d"))
+                yield _Mention(date, span[0], span[-1] + 1)
+        at += len(layout) or 1
+
+
+def _shape(word: Word) -> str:
+    if word.key in MONTHS:
+        return "M"
+    if not (word.kind is Kind.NUMBER and word.key.isdecimal() and len(word.key) <= 4):
+        return " "
+    return "n" if 1 <= int(word.key) <= 31 else "y"

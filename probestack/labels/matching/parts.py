@@ -1,0 +1,166 @@
+"""Find a reference part by part: its names, its quantities and its other words, in any order."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+
+from probestack.labels.matching.mentions import find_phrase
+from probestack.labels.matching.names import find_name
+from probestack.labels.matching.numerals import ROMAN
+from probestack.labels.matching.response import Response
+from probestack.labels.matching.spelling import stem_of
+from probestack.labels.matching.vocabulary import (
+    ANTONYMS,
+    FUNCTION_WORDS,
+    MONTHS,
+    NAME_PARTICLES,
+    OPTIONAL_KINDS,
+    PRIVATIVES,
+    UNITS,
+)
+from probestack.labels.matching.words import Gap, Kind, Word
+
+_WORDS_BETWEEN_PARTS = 12
+# In a reference, "I" is a numeral more often than a pronoun.
+_NEVER_FILLER = PRIVATIVES | {"i"}
+
+
+def states_parts(response: Response, reference: Sequence[Word]) -> bool:
+    """Whether every part that the question did not give away is said, and in one passage."""
+    if _hinges_on_function_word(reference):
+        return False
+    places: list[list[int]] = []
+    number_places: list[list[int]] = []
+    for part in _split_parts(reference):
+        is_number = part[0].kind is Kind.NUMBER
+        if not response.asked.issuperset(word.key for word in (part[:1] if is_number else part)):
+            places.append(_find_part(response, part))
+            if not places[-1]:
+                return False
+            number_places += places[-1:] if is_number else []
+    return (
+        bool(places)
+        and _are_close(places, len(reference) + _WORDS_BETWEEN_PARTS * (len(places) - 1))
+        and (_allows_any_order(reference) or _are_in_order(number_places))
+        and not _says_the_opposite(response, reference)
+    )
+
+
+def _hinges_on_function_word(reference: Sequence[Word]) -> bool:
+    """As "vitamin a", "The The" and "a week" do: these match only as a whole."""
+    keys = [word.key for word in reference]
+    counts_one = len(keys) == 2 and keys[0] in ("a", "an") and keys[1] in UNITS
+    has_own_meaning = keys[-1] in UNITS or keys[-1] in ROMAN
+    return counts_one or (keys[-1] in FUNCTION_WORDS and not has_own_meaning)
+
+
+def _split_parts(reference: Sequence[Word]) -> Iterator[Sequence[Word]]:
+    start = 0
+    while start < len(reference):
+        end = _end_of_part(reference, start)
+        first = reference[start]
+        is_filler = first.kind is Kind.MINOR and first.key not in _NEVER_FILLER
+        is_kind = first.kind is Kind.PLAIN and first.key in OPTIONAL_KINDS and len(reference) > 1
+        if not (is_filler or is_kind):
+            yield reference[start:end]
+        start = end
+
+
+def _end_of_part(reference: Sequence[Word], start: int) -> int:
+    kind, end = reference[start].kind, start + 1
+    if kind is Kind.NUMBER:
+        return end + (end < len(reference) and _is_unit(reference[end]))
+    while kind in (Kind.CAPITAL, Kind.SIGN) and end < len(reference):
+        if not (_continues_name(reference[end]) or _is_regnal_number(reference[end : end + 2])):
+            break
+        end += 1
+    return end
+
+
+def _is_unit(word: Word) -> bool:
+    is_noun = word.kind in (Kind.PLAIN, Kind.SIGN)
+    return word.gap is Gap.SPACE and (is_noun or word.key in UNITS)
+
+
+def _continues_name(word: Word) -> bool:
+    is_lower_case = word.kind in (Kind.MINOR, Kind.PLAIN)
+    return word.gap is Gap.SPACE and (
+        not is_lower_case or word.key in NAME_PARTICLES or word.key in ROMAN
+    )
+
+
+def _is_regnal_number(words: Sequence[Word]) -> bool:
+    """As in "Henry the Eighth", whose 8 must not be looked for apart from the name."""
+    return words[0].key == "the" and words[-1].kind is Kind.NUMBER
+
+
+def _find_part(response: Response, part: Sequence[Word]) -> list[int]:
+    first = part[0]
+    if first.kind is Kind.NUMBER:
+        return _find_quantity(response, part)
+    if len(part) > 1:
+        return sorted(find_name(response, part))
+    if first.kind is Kind.MINOR:
+        return response.positions.get(first.key, [])
+    # A capital may mark a name, so only a word in lower case may change its ending.
+    relatives = (
+        response.stem_positions.get(stem_of(first.key), []) if first.kind is Kind.PLAIN else []
+    )
+    derived = [
+        index
+        for index in relatives
+        if response.at(index).key != first.key and response.asserts(index, index + 1)
+    ]
+    return sorted([*derived, *(start for start, _ in find_phrase(response, part))])
+
+
+def _find_quantity(response: Response, part: Sequence[Word]) -> list[int]:
+    """The unit may be left out, but not replaced."""
+    return [
+        start
+        for start, end in find_phrase(response, part[:1])
+        if len(part) == 1 or not _replaces_unit(response, response.after(end - 1), part[1])
+    ]
+
+
+def _replaces_unit(response: Response, said: Word, unit: Word) -> bool:
+    if said.key == unit.key:
+        return False
+    if said.key in UNITS:
+        return True
+    return said.kind is not Kind.MINOR and unit.key not in response.positions
+
+
+def _are_close(places: list[list[int]], reach: int) -> bool:
+    """Whether some stretch of `reach` words holds one place from each list."""
+    return any(
+        all(_first_from(others, start) <= start + reach for others in places)
+        for own in places
+        for start in own
+    )
+
+
+def _first_from(positions: list[int], start: float) -> float:
+    at = bisect_left(positions, start)
+    return positions[at] if at < len(positions) else float("inf")
+
+
+def _allows_any_order(reference: Sequence[Word]) -> bool:
+    """The numbers of a list or a date may be shuffled; those of a score or a range may not."""
+    return any(
+        word.key == "and" or word.key in MONTHS or word.gap is Gap.PAUSE for word in reference
+    )
+
+
+def _are_in_order(places: list[list[int]]) -> bool:
+    position = -1.0
+    for positions in places:
+        position = _first_from(positions, position + 1)
+    return position < float("inf")
+
+
+def _says_the_opposite(response: Response, reference: Sequence[Word]) -> bool:
+    return any(
+        word.key not in response.positions and opposite in response.positions
+        for word in reference
+        for opposite in ANTONYMS.get(word.key, ())
+    )

@@ -1,0 +1,89 @@
+"""The forms in which a reference may be said."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from probestack.labels.matching.numerals import ROMAN
+from probestack.labels.matching.response import Response
+from probestack.labels.matching.vocabulary import ARTICLES, PERSON_CUES, UNITS
+from probestack.labels.matching.words import Gap, Kind, Word, split_words
+
+_ASIDE = re.compile(r'\([^()]*\)|(?<=\w )"[^"]*"(?= \w)')
+_ROMAN_BY_VALUE = {value: numeral for numeral, value in ROMAN.items()}
+_THE = Word("the", "the", Kind.MINOR, Gap.SPACE)
+_ONE = Word("1", "1", Kind.NUMBER, Gap.STOP)
+
+
+def equivalent_forms(words: Sequence[Word]) -> Iterator[Sequence[Word]]:
+    """Other ways to write all that the reference says, itself first."""
+    yield words
+    if len(words) < 2:
+        return
+    if words[0].key in ARTICLES and words[0].kind is Kind.MINOR and words[1].key != words[0].key:
+        yield [_ONE, *words[1:]] if words[0].key != "the" and words[1].key in UNITS else words[1:]
+    *name, last = words
+    if len(name) > 1 and name[-1].key == "the":
+        name.pop()
+    value = ROMAN.get(last.key, last.key)
+    if value in _ROMAN_BY_VALUE and name[-1].kind in (Kind.CAPITAL, Kind.PLAIN):
+        number = last._replace(key=value, kind=Kind.NUMBER)
+        yield [*name, number]
+        yield [*name, _THE, number]
+        yield [*name, last._replace(key=_ROMAN_BY_VALUE[value], kind=Kind.CAPITAL)]
+
+
+def shorter_forms(
+    response: Response, reference: str, words: Sequence[Word]
+) -> Iterator[Sequence[Word]]:
+    """The reference as it is, and without what only explains it."""
+    yield words
+    without_asides = _ASIDE.sub(" ", reference)
+    if without_asides != reference:
+        words = split_words(without_asides)
+        yield words
+    yield from _alternatives(words)
+    yield from _without_role(words)
+    yield from _without_region(response, words)
+    if response.asks_for_person and 1 < len(words) <= 4 and reference.islower():
+        # Some question sets have no capitals to tell a name by.
+        yield [
+            word._replace(kind=Kind.CAPITAL) if word.kind is Kind.PLAIN else word for word in words
+        ]
+
+
+def _alternatives(words: Sequence[Word]) -> Iterator[Sequence[Word]]:
+    """Each side of "bees or wasps", but not of "Trick or Treat" or "16 or older"."""
+    for index in range(1, len(words) - 1):
+        left, right = words[index - 1].kind, words[index + 1].kind
+        if words[index].key == "or" and left is right and right is not Kind.CAPITAL:
+            yield from (words[:index], words[index + 1 :])
+            return
+
+
+def _without_role(words: Sequence[Word]) -> Iterator[Sequence[Word]]:
+    """The name in "English author Mary Shelley"."""
+    start = len(words)
+    while start and words[start - 1].kind is Kind.CAPITAL:
+        start -= 1
+    if 0 < start < len(words) and words[start - 1].key in PERSON_CUES:
+        yield words[start:]
+
+
+def _without_region(response: Response, words: Sequence[Word]) -> Iterator[Sequence[Word]]:
+    """The town in "Portland, Oregon", unless the response puts it in another region."""
+    commas = [index for index, word in enumerate(words) if word.gap is Gap.PAUSE]
+    if not commas or response.asks_for_person:
+        return
+    town, region = words[: commas[0]], words[commas[0] :]
+    is_list = len(commas) > 1 and "where" not in response.asked
+    if is_list or any(word.kind is not Kind.CAPITAL for word in (town[-1], *region)):
+        return
+    beside = (response.at(index + 1) for index in response.positions.get(town[-1].key, ()))
+    if not any(_is_another_region(word, region) for word in beside):
+        yield town
+
+
+def _is_another_region(said: Word, region: Sequence[Word]) -> bool:
+    is_postal_code = len(said.key) == 2 and said.key[0] == region[0].key[0]
+    is_own = is_postal_code or any(said.key == word.key for word in region)
+    return said.gap is Gap.PAUSE and said.kind is Kind.CAPITAL and not is_own

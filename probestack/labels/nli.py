@@ -1,0 +1,65 @@
+"""The `nli` labeller: a response is right if, as an answer, it entails a reference."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import compress
+
+import numpy as np
+
+from probestack.config.extract import ModelConfig
+from probestack.config.labels import LabelConfig
+from probestack.errors import ConfigError
+from probestack.labels.base import AnswerLabeller, AnswerToLabel, Verdict
+from probestack.models.pair_classifier import Pair, PairClassifier
+from probestack.models.source import find_model
+
+DEFAULT_MODEL = "facebook/bart-large-mnli"
+_ENTAILED_ABOVE = 0.5
+
+
+def prepare(config: LabelConfig) -> AnswerLabeller:
+    if config.labeller_endpoint:
+        raise ConfigError("The nli labeller runs its model here; only judge takes an endpoint.")
+    source = find_model(ModelConfig(name=config.labeller_model or DEFAULT_MODEL), None)
+    return AnswerLabeller(_Entailment(PairClassifier(source)), source.identity, costly=True)
+
+
+def pairs_of(answer: AnswerToLabel) -> dict[Pair, str]:
+    """(premise, hypothesis) to its reference. Aliases that differ only in case count once."""
+    references = {reference.casefold(): reference for reference in reversed(answer.references)}
+
+    def stated(text: str) -> str:
+        return f"{answer.question} The answer is: {text}".strip()
+
+    return {(stated(answer.response), stated(text)): text for text in references.values()}
+
+
+@dataclass(frozen=True)
+class _Entailment:
+    model: PairClassifier
+
+    def __call__(self, answers: Sequence[AnswerToLabel]) -> list[Verdict]:
+        pairs = [pairs_of(answer) if answer.response.strip() else {} for answer in answers]
+        chances = self._chances(list(dict.fromkeys(pair for own in pairs for pair in own)))
+        return [_verdict(own, chances) for own in pairs]
+
+    def _chances(self, pairs: list[Pair]) -> dict[Pair, float]:
+        """The probability of entailment, for the pairs that fit the model whole."""
+        if not pairs:
+            return {}
+        self.model.require_nli("entailment")
+        if not (fitting := list(compress(pairs, self.model.fit(pairs)))):
+            return {}
+        logits = self.model.logits(fitting)
+        logs = logits[:, self.model.classes["entailment"]] - np.logaddexp.reduce(logits, axis=1)
+        return dict(zip(fitting, np.exp(logs).tolist(), strict=True))
+
+
+def _verdict(references: dict[Pair, str], chances: dict[Pair, float]) -> Verdict:
+    if not references:
+        return Verdict(hallucinated=True)
+    best = max(references, key=lambda pair: chances.get(pair, -1))
+    right = chances.get(best, -1) > _ENTAILED_ABOVE
+    if not right and not references.keys() <= chances.keys():
+        return Verdict(hallucinated=None, raw="(too long for the NLI model)")
+    return Verdict(hallucinated=not right, score=chances[best], raw=references[best])

@@ -1,0 +1,42 @@
+"""List the labellers. A labeller's module is imported only when that labeller is used."""
+
+from dataclasses import dataclass
+from pkgutil import resolve_name
+
+from probestack.config.labels import LabelConfig
+from probestack.labels.base import AnswerLabeller, Labeller
+
+
+@dataclass(frozen=True)
+class LabellerEntry:
+    """Where a labeller is defined, as `module:function` within this package."""
+
+    judge: str | None = None
+    """For a labeller without settings: a function from an `AnswerToLabel` to a `Verdict`."""
+    prepare: str | None = None
+    """For any other labeller: a function from a `LabelConfig` to a `Labeller`."""
+    scores: tuple[str, ...] = ()
+    """The uncertainty scores that it reads. An extraction computes those before it labels."""
+
+    def load(self, config: LabelConfig) -> Labeller:
+        function = resolve_name(f"{__package__}.{self.judge or self.prepare}")
+        return AnswerLabeller.of_function(function, config) if self.judge else function(config)
+
+
+LABELLERS = {
+    "match": LabellerEntry(judge="match:judge_match"),
+    "rouge1": LabellerEntry(judge="rouge:judge_rouge1"),
+    "rougeL": LabellerEntry(judge="rouge:judge_rouge_l"),
+    "exact": LabellerEntry(judge="exact:judge_exact"),
+    "yes_no": LabellerEntry(judge="yes_no:judge_yes_no"),
+    "nli": LabellerEntry(prepare="nli:prepare"),
+    "judge": LabellerEntry(prepare="judge:prepare"),
+    "semantic-entropy": LabellerEntry(
+        prepare="semantic_entropy:prepare", scores=("semantic-entropy-discrete",)
+    ),
+}
+
+
+def scores_needed_by(labeller: str | None) -> tuple[str, ...]:
+    """Return the uncertainty scores that a labeller reads. Most read none."""
+    return LABELLERS[labeller].scores if labeller in LABELLERS else ()

@@ -1,0 +1,1 @@
+"""Hold what a detection method has learnt, and score answers with it."""

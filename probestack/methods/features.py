@@ -1,0 +1,100 @@
+"""From activations to what a block's probes read."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from math import prod
+
+import numpy as np
+import polars as pl
+
+from probestack.methods.probe_kinds import kind_of
+from probestack.sites import CONTRAST, CONTRAST_PAIR, ArrayName, ProbeName, Site
+from probestack.store.manifest import Manifest
+from probestack.store.recipe import CaptureRecipe
+from probestack.store.runs import ProbeBlock
+from probestack.store.snapshot import Snapshot
+
+ActivationReader = Callable[[ArrayName, list[int]], np.ndarray]
+"""Reads some layers of an array as float32 (row, layer, *features)."""
+
+FUSED, FUSED_EARLY = "fused", "fused-early"
+
+
+def store_reader(snapshot: Snapshot, places: np.ndarray) -> ActivationReader:
+    return partial(_read, snapshot, places)
+
+
+def _read(
+    snapshot: Snapshot, places: np.ndarray, array: ArrayName, layers: list[int]
+) -> np.ndarray:
+    if array.tokens_seen is not None:
+        return snapshot.read_after(array.component, array.tokens_seen, layers, places)
+    return snapshot.read(*array, layers, rows=places)
+
+
+def is_captured(block: ProbeBlock, capture: CaptureRecipe) -> bool:
+    return (
+        block.component in capture.components
+        and set(block.array.stored_positions) <= set(capture.positions)
+        and set(block.layers) <= set(capture.layers)
+    )
+
+
+def block_features(read: ActivationReader, block: ProbeBlock) -> np.ndarray:
+    """(site, row, feature), by layer and then head; or (1, row, layer, feature)."""
+    component, layers = block.component, list(block.layers)
+    if block.position == CONTRAST:
+        values = np.concatenate(
+            [read(ArrayName(component, half), layers) for half in CONTRAST_PAIR], axis=-1
+        )
+    else:
+        values = read(block.array, layers)
+    if kind_of(block.kind).reads == "all layers":
+        return values.reshape(1, len(values), len(layers), prod(values.shape[2:]))
+    return values.reshape(len(values), prod(values.shape[1:-1]), values.shape[-1]).swapaxes(0, 1)
+
+
+def layer_bytes(manifest: Manifest, block: ProbeBlock, n_rows: int) -> int:
+    return (
+        4
+        * n_rows
+        * prod(manifest.model.shapes[block.component])
+        * len(block.array.stored_positions)
+    )
+
+
+def batches(manifest: Manifest, block: ProbeBlock, n_rows: int) -> list[ProbeBlock]:
+    """The block, cut into the layers that are in memory together."""
+    kind, layers = kind_of(block.kind), block.layers
+    if kind.reads == "all layers":
+        return [block]
+    step = max(1, kind.batch_bytes // layer_bytes(manifest, block, n_rows))
+    cuts = (layers[start : start + step] for start in range(0, len(layers), step))
+    return [block.at_layers(cut) for cut in cuts]
+
+
+def probe_names(probes: pl.DataFrame) -> list[str]:
+    """Name the probe in each row of one of a run's tables."""
+    rows = probes.select("kind", *Site._fields).iter_rows()
+    return [str(ProbeName(kind, Site(*site))) for kind, *site in rows]
+
+
+def positions_read(inputs: Iterable[str]) -> set[str | None]:
+    """Return the positions that a rule's inputs read. None stands for an input that is no probe."""
+    return {probe.site.position if (probe := ProbeName.parse(name)) else None for name in inputs}
+
+
+def reads_prompt_only(names: Iterable[str]) -> bool:
+    return positions_read(names) == {"prompt_last"}
+
+
+def named_scores(predictions: pl.DataFrame) -> dict[str, np.ndarray]:
+    scores = (row.to_numpy() for row in predictions["scores"])
+    return dict(zip(probe_names(predictions), scores, strict=True))
+
+
+def site_shape(manifest: Manifest, block: ProbeBlock) -> tuple[int, ...]:
+    """(layer,) or (layer, head); () for a block that is one probe."""
+    if kind_of(block.kind).reads == "all layers":
+        return ()
+    return len(block.layers), *manifest.model.shapes[block.component][:-1]

@@ -1,0 +1,76 @@
+"""Apply the saved weights of each kind of probe. This module imports only torch.
+
+Each `*_logits` function takes weights of shape (site, ...) and raw features of shape
+(site, row, feature), and returns logits of shape (site, row). CLAP reads all layers as one site,
+so its features are (1, row, layer, feature).
+"""
+
+import torch
+from torch import Tensor, nn
+
+SAPLMA_WIDTHS = (256, 128, 64)
+_CLAP_WIDTH = 128
+_ROWS_SCORED_AT_ONCE = 1024
+
+
+def linear_logits(weights: dict[str, Tensor], raw: Tensor) -> Tensor:
+    # In float64, since the bias cancels the features' means, which may be in the thousands.
+    products = raw.double() @ weights["direction"].double()[..., None]
+    return products[..., 0] + weights["bias"][:, None]
+
+
+def saplma_forward(weights: dict[str, Tensor], features: Tensor) -> Tensor:
+    """From standardised (site, row, feature) to logits (site, row)."""
+    for index in range(len(SAPLMA_WIDTHS) + 1):
+        inputs = features.relu() if index else features
+        features = torch.baddbmm(weights[f"bias_{index}"], inputs, weights[f"weight_{index}"])
+    return features[..., 0]
+
+
+def saplma_logits(weights: dict[str, Tensor], raw: Tensor) -> Tensor:
+    return saplma_forward(weights, (raw - weights["mean"][:, None]) * weights["gain"][:, None])
+
+
+def ccs_probabilities(
+    directions: Tensor, biases: Tensor, features: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The probabilities of yes and of no, each (site, restart, row)."""
+    yes, no = (torch.baddbmm(biases, directions, half.mT) for half in features.chunk(2, dim=-1))
+    return yes.sigmoid(), no.sigmoid()
+
+
+def ccs_logits(weights: dict[str, Tensor], raw: Tensor) -> Tensor:
+    features = (raw - weights["mean"][:, None]) * weights["gain"][:, None]
+    yes, no = ccs_probabilities(
+        weights["direction"][:, None], weights["bias"][:, None, None], features
+    )
+    return ((yes + 1 - no) / 2)[:, 0].logit(eps=1e-7)
+
+
+class ClapNetwork(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.project = nn.Linear(width, _CLAP_WIDTH)
+        self.summary = nn.Parameter(0.02 * torch.randn(1, 1, _CLAP_WIDTH))
+        self.block = nn.TransformerEncoderLayer(_CLAP_WIDTH, 16, 1024, batch_first=True)
+        self.output = nn.Linear(_CLAP_WIDTH, 1)
+
+    def forward(self, states: Tensor) -> Tensor:
+        """The encoder block for the summary token alone, since no other's output is read."""
+        block, summary = self.block, self.summary.expand(len(states), -1, -1)
+        tokens = torch.cat([summary, self.project(states)], dim=1)
+        attended, _ = block.self_attn(summary, tokens, tokens, need_weights=False)
+        summary = block.norm1(summary + block.dropout1(attended))
+        fed = block.linear2(block.dropout(block.linear1(summary).relu()))
+        return self.output(block.norm2(summary + block.dropout2(fed)))[:, 0, 0]
+
+
+@torch.no_grad()
+def clap_logits(weights: dict[str, Tensor], raw: Tensor) -> Tensor:
+    own = {name: tensor[0] for name, tensor in weights.items()}
+    mean, gain = own.pop("mean"), own.pop("gain")
+    with torch.device("meta"):
+        network = ClapNetwork(raw.shape[-1]).eval()
+    network.load_state_dict(own, assign=True)
+    parts = [network((rows - mean) * gain) for rows in raw[0].split(_ROWS_SCORED_AT_ONCE)]
+    return torch.cat(parts)[None]

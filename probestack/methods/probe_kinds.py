@@ -1,0 +1,35 @@
+"""List the kinds of probe. This table does not import torch, so planning can read it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class ProbeKind:
+    """What is known about a kind of probe without fitting one."""
+
+    network: str | None
+    """The function in `methods.networks` that applies its saved weights. None if it saves none."""
+    n_weights: Callable[[int], int]
+    """About how many numbers a probe of a given width saves."""
+    reads: Literal["site", "contrast", "all layers"] = "site"
+    batch_bytes: int = 0
+    """Several layers are fitted together, until their features take this much memory."""
+
+
+PROBE_KINDS = {
+    "linear": ProbeKind("linear_logits", lambda width: width + 1),
+    "saplma": ProbeKind("saplma_logits", lambda width: 256 * width + 41_473, batch_bytes=2**28),
+    "mass-mean": ProbeKind("linear_logits", lambda width: width + 1),
+    "ccs": ProbeKind("ccs_logits", lambda width: 5 * width + 1, "contrast", batch_bytes=2**26),
+    "clap": ProbeKind("clap_logits", lambda width: 128 * width + 330_241, "all layers"),
+}
+"""Each is fitted by the module of the same name in `probestack.train.solvers`."""
+
+_ESTIMATOR = ProbeKind(None, lambda width: 0)
+
+
+def kind_of(name: str) -> ProbeKind:
+    """Look a kind up. A name that is not in the table is a scikit-learn estimator's."""
+    return PROBE_KINDS.get(name, _ESTIMATOR)

@@ -1,0 +1,1 @@
+"""Find, load and prompt a language model."""

@@ -1,0 +1,109 @@
+"""Loading a stock transformers model onto the best device at hand."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import logging
+
+from probestack.errors import ModelError, first_line, listed
+
+_TOO_LARGE = "raise gpus_per_worker, or use a narrower dtype"
+
+# Only a hint for the layout, which serves any number of tokens.
+_USUAL_TOKENS = 64
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def native_dtype(device: torch.device) -> str:
+    """The fastest dtype that the device computes in hardware. Emulated bfloat16 is slow."""
+    if device.type == "cuda":
+        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+    features = torch.cpu.get_capabilities()
+    native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return "bfloat16" if native else "float32"
+
+
+def load_weights(
+    folder: str | Path, dtype: str, device: torch.device, attention: str, n_gpus: int = 1
+) -> PreTrainedModel:
+    """With several GPUs, the layers are spread over them, and the first keeps the cache."""
+    # Every worker would draw a bar of its own over the run's.
+    logging.disable_progress_bar()
+    try:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=getattr(torch, dtype),
+            attn_implementation=attention,
+            trust_remote_code=False,
+            output_loading_info=True,
+            **_placement(device, n_gpus),
+        )
+    except (OSError, ImportError, RuntimeError, SafetensorError) as error:
+        hint = f"; {_TOO_LARGE}" if is_out_of_memory(error) else ""
+        raise ModelError(
+            f"Cannot load the weights in {folder}: {first_line(error)}{hint}."
+        ) from None
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):
+        # Transformers would fill them with random numbers.
+        raise ModelError(f"The weights in {folder} lack {listed(missing, 3)}; save them whole.")
+    if any(parameter.device.type != device.type for parameter in model.parameters()):
+        raise ModelError(f"The weights in {folder} do not fit {n_gpus} GPUs; {_TOO_LARGE}.")
+    return model.eval()
+
+
+def _placement(device: torch.device, n_gpus: int) -> dict[str, Any]:
+    """Weights go straight to a GPU, so the host need not hold them all."""
+    if device.type != "cuda":
+        return {}
+    if (n_gpus := min(n_gpus, torch.cuda.device_count())) == 1:
+        return {"device_map": device}
+    free = {number: torch.cuda.mem_get_info(number)[0] for number in range(n_gpus)}
+    return {"device_map": "balanced", "max_memory": free}
+
+
+def end_token_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
+    """Every token that ends an answer. A chat model often has one more than its tokenizer names."""
+    declared = model.generation_config.eos_token_id
+    ids = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
+    return frozenset(token for token in ids if token is not None)
+
+
+class _LaidOutLinear(nn.Module):
+    def __init__(self, plain: nn.Linear) -> None:
+        super().__init__()
+        self.bias = plain.bias
+        self.blocks = torch.ops.mkldnn._reorder_linear_weight(plain.weight.detach(), _USUAL_TOKENS)
+
+    def forward(self, states: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(states, self.blocks, self.bias, "none", [], "")
+
+
+def can_lay_out(model: PreTrainedModel) -> bool:
+    """In float32, torch's plain layers use another library, which is as fast."""
+    return (
+        model.device.type == "cpu"
+        and model.dtype == torch.bfloat16
+        and torch.backends.mkldnn.is_available()
+        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+
+
+def lay_out_linear_layers(model: nn.Module) -> None:
+    for name, child in model.named_children():
+        if type(child) is nn.Linear:
+            setattr(model, name, _LaidOutLinear(child))
+        else:
+            lay_out_linear_layers(child)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # On a CPU, torch raises a plain RuntimeError.
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "CPUAllocator" in str(error)

@@ -1,0 +1,155 @@
+"""Finding a model, pinning its revision, and learning its sizes without loading its weights."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from probestack.config.extract import COMPONENTS, ModelConfig
+from probestack.errors import ModelError, first_line
+from probestack.store.recipe import ModelInfo, ModelRecipe
+from probestack.store.records import sha256
+
+# Not every JSON file: results that are saved beside a model do not make it another.
+_SETTINGS = [
+    *("*config.json", "*.index.json", "chat_template.json", "*.jinja"),
+    *("tokenizer*.json", "*_tokens*.json", "tekken.json", "vocab.*", "merges.txt", "*.model"),
+]
+_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_HASHED = "sha256:"
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    path: str
+    """A hub id, or a folder's absolute path."""
+    revision: str
+    download: str | None = field(default=None, compare=False)
+    """Where the driver has put a hub model. A worker that sees it there need not ask the hub."""
+
+    @property
+    def is_folder(self) -> bool:
+        return self.revision.startswith(_HASHED)
+
+    @property
+    def name(self) -> str:
+        return Path(self.path).name if self.is_folder else self.path
+
+    @property
+    def identity(self) -> dict[str, str]:
+        return {"model": self.name, "revision": self.revision}
+
+    def settings_folder(self) -> Path:
+        """A folder with the configuration and tokenizer, though perhaps not the weights."""
+        return self._folder_at_hand() or _download(self.path, self.revision, _SETTINGS)
+
+    def _folder_at_hand(self) -> Path | None:
+        if self.is_folder:
+            return Path(self.path)
+        shared = self.download and any(any(Path(self.download).glob(p)) for p in _WEIGHTS)
+        return Path(self.download) if self.download and shared else None
+
+    def fetched(self) -> "ModelSource":
+        return replace(self, download=str(self.weights_folder()))
+
+    def weights_folder(self) -> Path:
+        folder = self.settings_folder()
+        for pattern in _WEIGHTS:
+            if not self._folder_at_hand():
+                _download(self.path, self.revision, [pattern])
+            if any(folder.glob(pattern)):
+                return folder
+        raise ModelError(f"The model {self.path} has no weights: expected {' or '.join(_WEIGHTS)}.")
+
+
+def find_model(model: ModelConfig, stored: ModelRecipe | None) -> ModelSource:
+    """Pin a revision. A store's own hub model keeps its commit, and the hub is not asked."""
+    folder = Path(model.name).expanduser()
+    if folder.is_dir():
+        source = ModelSource(str(folder.resolve()), _HASHED + _hash_folder(folder))
+        source.weights_folder()
+        return source
+    if model.name.startswith((".", "/", "~")) or model.name.count("/") > 1:
+        raise ModelError(f"There is no model folder {model.name}; check the path.")
+    same = stored and stored.name == model.name and model.revision in (None, stored.revision)
+    if stored and same and not stored.revision.startswith(_HASHED):
+        return ModelSource(model.name, stored.revision)
+    return ModelSource(model.name, _download(model.name, model.revision, ["config.json"]).name)
+
+
+def _hash_folder(folder: Path) -> str:
+    paths = sorted({path for pattern in (*_SETTINGS, *_WEIGHTS) for path in folder.glob(pattern)})
+    hashes = {path.name: _hash_file(path, path.stat().st_ctime_ns) for path in paths}
+    return sha256(json.dumps(hashes).encode())
+
+
+@cache
+def _hash_file(path: Path, changed_at: int) -> str:
+    """Once for all of a model's data sets."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    try:
+        with disable_progress_bars():
+            folder = snapshot_download(
+                name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+            )
+    except (OSError, ValueError) as error:
+        raise ModelError(
+            f"The model '{name}' is not a folder, and cannot be fetched from the Hugging Face hub "
+            f"({first_line(error)}); check its name, your connection and your access to it."
+        ) from None
+    return Path(folder)
+
+
+def load_tokenizer(source: ModelSource) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(source.settings_folder(), trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ModelError(
+            f"Cannot load the tokenizer of {source.path}: {first_line(error)}."
+        ) from None
+    # Without its files, transformers makes a tokenizer that knows only the special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ModelError(f"The model {source.path} has no tokenizer; save one beside its weights.")
+    return tokenizer
+
+
+def read_model_info(source: ModelSource) -> ModelInfo:
+    """Refuses an architecture that cannot be captured."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    from probestack.models.architectures import Architecture, find_family
+
+    folder = source.settings_folder()
+    try:
+        model_type = json.loads((folder / "config.json").read_bytes())["model_type"]
+    except (OSError, ValueError, KeyError):
+        raise ModelError(
+            f"{source.path} is not a transformers model: it has no config.json with a model_type."
+        ) from None
+    # By name first: transformers cannot read the configuration of a model with its own code.
+    find_family(model_type)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    architecture = Architecture.of(config)
+    with torch.device("meta"):
+        n_parameters = AutoModelForCausalLM.from_config(config).num_parameters()
+    return ModelInfo(
+        architecture=config.model_type,
+        has_chat_template=bool(load_tokenizer(source).chat_template),
+        n_layers=architecture.n_layers,
+        n_parameters=n_parameters,
+        context_tokens=architecture.context_tokens,
+        cache_values_per_token=architecture.cache_values_per_token(),
+        shapes={component: architecture.feature_shape(component) for component in COMPONENTS},
+    )

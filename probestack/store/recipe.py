@@ -1,0 +1,133 @@
+"""Define a recipe: everything that decides the values in a store's rows."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from pydantic import create_model
+
+from probestack.config.decoding import DEFAULT_DECODER, stored_decoder_fields
+from probestack.errors import ModelError
+from probestack.store.records import StoredFields, digest_of
+
+
+class ModelRecipe(StoredFields):
+    name: str
+    """A hub id, or a folder's own name. For people only: the revision is what identifies it."""
+    revision: str
+    """A hub commit, or `sha256:` and the hash of a folder's weights, tokenizer and settings."""
+    dtype: str
+
+    def require_same(self, probes_of: str, used_with: str, revision: str) -> None:
+        """Refuse to use this model's probes with another."""
+        if revision != self.revision:
+            raise ModelError(
+                f"The probes of {probes_of} are for {self.name} at {self.revision[:19]}, and "
+                f"{used_with} is at {revision[:19]}; they fit only the same model."
+            )
+
+
+class Example(StoredFields):
+    question: str
+    answer: str
+    context: str | None = None
+    group: str | None = None
+    """The question's group in the input, if it came from there. That group is not extracted."""
+
+
+class PromptRecipe(StoredFields):
+    task: str
+    chat: bool
+    thinking: bool = False
+    instruction: str
+    template: str
+    shots: int
+    examples: tuple[Example, ...]
+
+    def describe(self) -> str:
+        style = "chat template" if self.chat else "plain text"
+        from_rows = any(example.group for example in self.examples)
+        source = " from the training rows, which are not probed" if from_rows else ""
+        return f"{self.task}, {style}, {self.shots} example{'s' * (self.shots != 1)}{source}"
+
+
+class _CommonDecodingFields(StoredFields):
+    decoder: str = DEFAULT_DECODER
+    max_new_tokens: int
+    stop: tuple[str, ...]
+
+
+if TYPE_CHECKING:
+
+    class _DecoderFields(_CommonDecodingFields):
+        samples: int = 0
+        sample_seed: int = 0
+
+else:
+    _DecoderFields = create_model(
+        "_DecoderFields", __base__=_CommonDecodingFields, **stored_decoder_fields()
+    )
+
+
+class DecodingRecipe(_DecoderFields):
+    """How answers are decoded. It has a field for each declared setting of every decoder."""
+
+    guide: str | None = None
+    """A hash of the trained probes that guide the decoder, if it uses any."""
+
+    def describe(self) -> str:
+        """Name the decoder and its settings, as in `cad (strength 1)`."""
+        chosen = self.model_dump(include=set(stored_decoder_fields()), exclude_defaults=True)
+        parts = [f"{key.replace('_', ' ')} {_shown(value)}" for key, value in chosen.items()]
+        return f"{self.decoder} ({', '.join(parts)})" if parts else self.decoder
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, tuple):
+        return " ".join(map(str, value))
+    return f"{value:g}" if isinstance(value, float | int) else str(value)
+
+
+class CaptureRecipe(StoredFields):
+    components: tuple[str, ...]
+    positions: tuple[str, ...]
+    layers: tuple[int, ...]
+    sample_activations: bool = False
+
+
+class Recipe(StoredFields):
+    """All that decides a row's values. Rows, hardware, batch size and workers do not."""
+
+    model: ModelRecipe
+    prompt: PromptRecipe
+    decoding: DecodingRecipe
+    capture: CaptureRecipe
+
+    @property
+    def fingerprint(self) -> str:
+        """Fields at their default are left out, so that a later release can add some."""
+        return digest_of(self._fields(exclude_defaults=True))
+
+    def _fields(self, exclude_defaults: bool = False) -> dict[str, dict[str, Any]]:
+        unnamed = {"model": {"name"}}
+        return self.model_dump(mode="json", exclude=unnamed, exclude_defaults=exclude_defaults)
+
+    def differences(self, other: "Recipe") -> Iterator[tuple[str, Any, Any]]:
+        """Each field that differs, with this recipe's value and the other's."""
+        theirs = other._fields()
+        for part, fields in self._fields().items():
+            for field, value in fields.items():
+                if value != theirs[part][field]:
+                    yield f"{part}.{field}", value, theirs[part][field]
+
+
+class ModelInfo(StoredFields):
+    """Enough to plan more rows without the model at hand."""
+
+    architecture: str
+    has_chat_template: bool
+    n_layers: int
+    n_parameters: int
+    context_tokens: int
+    cache_values_per_token: int
+    shapes: dict[str, tuple[int, ...]]
+    """By component: (feature,) or (head, head_feature)."""

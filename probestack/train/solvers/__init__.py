@@ -1,0 +1,1 @@
+"""Fit each kind of probe, for many sites at once."""

@@ -1,0 +1,64 @@
+"""SAPLMA's network (Azaria and Mitchell, 2023), trained for many sites at once."""
+
+from functools import partial
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from probestack.methods.networks import SAPLMA_WIDTHS, saplma_forward, saplma_logits
+from probestack.train.solvers.base import (
+    FitOptions,
+    FittedProbes,
+    LabelledFeatures,
+    log_loss,
+    standardise,
+)
+
+EPOCHS = 5
+BATCH_ROWS = 32
+LEARNING_RATE = 1e-3
+
+
+def initial_weights(n_sites: int, width: int, generator: torch.Generator) -> dict[str, Tensor]:
+    """As `nn.Linear` draws them. All sites start alike, so none depends on its neighbours."""
+    weights = {}
+    for index, (n_in, n_out) in enumerate(pairwise((width, *SAPLMA_WIDTHS, 1))):
+        for name, shape in (f"weight_{index}", (n_in, n_out)), (f"bias_{index}", (1, n_out)):
+            drawn = (2 * torch.rand(shape, generator=generator) - 1) / n_in**0.5
+            weights[name] = drawn.repeat(n_sites, 1, 1)
+    return weights
+
+
+def fit(train: LabelledFeatures, validation: LabelledFeatures, options: FitOptions) -> FittedProbes:
+    """Each site keeps its weights from the epoch of least validation loss."""
+    features, mean, gain = standardise(train.features)
+    held_out = (validation.features - mean) * gain
+    n_sites, n_rows, width = features.shape
+    generator = torch.Generator().manual_seed(options.seed)
+    best = {
+        name: tensor.to(features.device)
+        for name, tensor in initial_weights(n_sites, width, generator).items()
+    }
+    weights = {name: tensor.clone().requires_grad_() for name, tensor in best.items()}
+    rate = options.learning_rate or LEARNING_RATE
+    optimiser = torch.optim.Adam(weights.values(), lr=rate, fused=True)
+    least_loss = features.new_full((n_sites,), torch.inf)
+
+    for _ in range(options.epochs or EPOCHS):
+        for rows in (
+            torch.randperm(n_rows, generator=generator).to(features.device).split(BATCH_ROWS)
+        ):
+            optimiser.zero_grad()
+            log_loss(
+                saplma_forward(weights, features[:, rows]), train.labels[rows]
+            ).sum().backward()
+            optimiser.step()
+        with torch.no_grad():
+            loss = log_loss(saplma_forward(weights, held_out), validation.labels)
+            better = (loss < least_loss)[:, None, None]
+            best = {name: torch.where(better, weights[name], best[name]) for name in best}
+            least_loss = least_loss.fmin(loss)
+
+    saved = {**best, "mean": mean[:, 0], "gain": gain[:, 0]}
+    return FittedProbes(saved, partial(saplma_logits, saved))

@@ -1,0 +1,137 @@
+"""What a Dask worker does with a block: read its layers from the stores, fit, and commit."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import polars as pl
+import torch
+
+from probestack import metrics
+from probestack.methods.features import (
+    FUSED,
+    ActivationReader,
+    batches,
+    block_features,
+    site_shape,
+    store_reader,
+)
+from probestack.sites import ArrayName
+from probestack.store import schema
+from probestack.store.runs import (
+    RULE_FILE,
+    WEIGHTS_FILE,
+    FusionBlock,
+    ProbeBlock,
+    ProbeRun,
+    find_run,
+    weights_file,
+)
+from probestack.store.snapshot import Snapshot
+from probestack.train.fusion import feeds, fuse
+from probestack.train.kinds import solver_for
+from probestack.train.rows import training_folds
+from probestack.train.solvers.base import FitOptions, LabelledFeatures
+
+
+@dataclass(frozen=True)
+class _OpenRun:
+    snapshot: Snapshot
+    run: ProbeRun
+    readers: list[ActivationReader]
+    """One for each store. The run's rows are in the order of the stores."""
+
+    def read(self, array: ArrayName, layers: list[int]) -> np.ndarray:
+        parts = [read(array, layers) for read in self.readers]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+@lru_cache(maxsize=2)
+def _open(locations: tuple[str, ...], name: str, sweep_id: str) -> _OpenRun:
+    """Once for all of a run's blocks on this worker. The next sweep looks at the stores anew."""
+    snapshots = [Snapshot.open(location) for location in locations]
+    run = find_run(snapshots[0].files, name)
+    assert run is not None
+    readers = [
+        store_reader(snapshot, snapshot.places_of(run.rows.filter(pl.col("store").eq_missing(n))))
+        for n, snapshot in zip([None, *range(len(snapshots) - 1)], snapshots, strict=True)
+    ]
+    return _OpenRun(snapshots[0], run, readers)
+
+
+def train_block(
+    locations: tuple[str, ...], name: str, sweep_id: str, number: int, estimator: Any
+) -> None:
+    opened = _open(locations, name, sweep_id)
+    run, manifest = opened.run, opened.snapshot.manifest
+    block = run.spec.blocks[number]
+    if isinstance(block, FusionBlock):
+        rule, scores = fuse(opened.snapshot, run, block.kind)
+        table = _table(run, scores[None].astype(np.float32), {"kind": block.kind})
+        run.write_block(number, table, {RULE_FILE: rule.model_dump_json().encode()})
+        return
+    cuts = batches(manifest, block, len(run.rows))
+    tables, weights = zip(*(_train_layers(opened, cut, estimator) for cut in cuts), strict=True)
+    shape = site_shape(manifest, block) or (1,)
+    joined = {
+        name: np.concatenate([part[name] for part in weights]).reshape(*shape, *first.shape[1:])
+        for name, first in weights[0].items()
+    }
+    run.write_block(number, pl.concat(tables), {WEIGHTS_FILE: weights_file(joined)})
+
+
+def _train_layers(
+    opened: _OpenRun, block: ProbeBlock, estimator: Any
+) -> tuple[pl.DataFrame, dict[str, np.ndarray]]:
+    run, device = opened.run, torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    features = torch.from_numpy(block_features(opened.read, block)).to(device)
+    labels = torch.tensor(run.rows["hallucinated"].to_numpy(), dtype=torch.float32, device=device)
+    train, validation = (
+        LabelledFeatures(_at_rows(features, rows), labels[rows])
+        for rows in (torch.tensor(run.places_in(s), device=device) for s in ("train", "validation"))
+    )
+    fitted = solver_for(block.kind)(train, validation, _options(run, block, estimator, device))
+
+    shape = site_shape(opened.snapshot.manifest, block)
+    layers, *heads = np.indices(shape).reshape(len(shape), -1) if shape else [None]
+    out_of_fold = None if fitted.out_of_fold is None else fitted.out_of_fold.sigmoid()
+    facts = {"c": fitted.c, "converged": fitted.converged, "out_of_fold": out_of_fold}
+    columns = {
+        **block.model_dump(exclude={"layers"}),
+        "layer": None if layers is None else np.take(block.layers, layers),
+        "head": heads[0] if heads else None,
+        **{name: value.cpu().numpy() for name, value in facts.items() if value is not None},
+    }
+    scores = fitted.logits(features).sigmoid().float().cpu().numpy()
+    weights = {name: tensor.cpu().numpy() for name, tensor in fitted.weights.items()}
+    return _table(run, scores, columns), weights
+
+
+def _at_rows(features: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    # In memory a row's sites are side by side, as they were read, so each row is one copy.
+    return features.transpose(0, 1).index_select(0, rows).transpose(0, 1)
+
+
+def _options(run: ProbeRun, block: ProbeBlock, estimator: Any, device: torch.device) -> FitOptions:
+    settings, folds = run.spec.settings, None
+    if FusionBlock(kind=FUSED) in run.spec.blocks and feeds(block, FUSED):
+        folds = torch.from_numpy(training_folds(run.rows, settings)).to(device)
+    # A baseline that was not asked for stays as its paper has it.
+    tuning = ("c_values", "epochs", "learning_rate") if block.kind in run.kinds else ()
+    chosen = {key: settings[key] for key in ("seed", *tuning)}
+    return FitOptions(**chosen, folds=folds, estimator=estimator)
+
+
+def _table(run: ProbeRun, scores: np.ndarray, known: dict[str, Any]) -> pl.DataFrame:
+    """One row a probe: what is `known` of it, its scores, its threshold and its metrics."""
+    labels, validation = run.rows["hallucinated"].to_numpy(), run.places_in("validation")
+    threshold = metrics.best_threshold(scores[:, validation], labels[validation])
+    predicted = scores >= threshold[:, None]
+    on_validation = predicted[:, validation]
+    columns = {"threshold": threshold, "one_class": on_validation.all(1) | ~on_validation.any(1)}
+    for split in ("validation", "test"):
+        rows = run.places_in(split)
+        columns[f"{split}_auroc"] = metrics.auroc(scores[:, rows], labels[rows])
+        columns[f"{split}_macro_f1"] = metrics.macro_f1(predicted[:, rows], labels[rows])
+    return pl.DataFrame(dict.fromkeys(schema.METRICS) | known | columns | {"scores": scores})

@@ -1,0 +1,1 @@
+"""Compute uncertainty scores from sampled answers. Each rises with hallucination."""

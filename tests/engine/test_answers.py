@@ -1,0 +1,54 @@
+import pytest
+
+from probestack.engine.requests import Answer, StopCriteria
+
+
+def grow(pieces, stops=("\n",), limit=10, logprobs=None):
+    """Token i has the bytes `pieces[i]`."""
+    pieces = [piece if isinstance(piece, bytes) else piece.encode() for piece in pieces]
+    rule = StopCriteria(
+        limit,
+        frozenset({99}),
+        stops,
+        lambda ids: b"".join(pieces[i] for i in ids).decode(errors="replace"),
+    )
+    answer, provisional = Answer(), []
+    for token in range(len(pieces)):
+        if answer.finish_reason is None:
+            answer.extend(token, logprobs[token] if logprobs else -1.0, 0.5, rule)
+            provisional.append(answer.provisional)
+    return answer, provisional
+
+
+@pytest.mark.parametrize(
+    ("pieces", "stops", "text", "n_tokens"),
+    [
+        ([" Paris", "\n", "Q"], ("\n",), " Paris", 1),
+        (["\n"], ("\n",), "", 0),
+        ([" 100", "%\n", "Q"], ("\n",), " 100%", 2),
+        ([" Paris", " \n"], ("\n",), " Paris ", 1),
+        (["a", ".\n", "Q", ":"], ("\nQ:",), "a.", 2),
+        (["a", "\n", "b", "\n", "\n"], ("\n\n",), "a\nb", 3),
+        (["a", b"\xe3", b"\x80", b"\x82"], ("。",), "a", 1),
+        ([b"\xe6", b"\x97", b"\xa5", "\n"], ("\n",), "日", 3),
+    ],
+)
+def test_a_stop_string_is_not_part_of_the_answer(pieces, stops, text, n_tokens):
+    answer, _ = grow(pieces, stops)
+    assert (answer.text, answer.ids, answer.finish_reason) == (text, [*range(n_tokens)], "stop")
+    assert len(answer.logprobs) == len(answer.entropies) == n_tokens
+
+
+def test_tokens_are_provisional_while_they_may_begin_a_stop_string():
+    _, provisional = grow(["a", "\n", "Q", "uite", b"\xe3"], ("\nQ:",))
+    assert provisional == [False, True, True, False, True]
+
+
+def test_the_limit_keeps_an_unfinished_stop_string():
+    answer, _ = grow(["a", "\n", "Q"], ("\nQ",), limit=2)
+    assert (answer.text, answer.finish_reason) == ("a\n", "length")
+
+
+def test_the_first_of_equally_unlikely_tokens_is_the_least_likely():
+    assert grow("ab", logprobs=[-1.0, -2.0])[0].newest_is_least_likely()
+    assert not grow("ab", logprobs=[-2.0, -2.0])[0].newest_is_least_likely()

@@ -1,0 +1,78 @@
+"""Running out of memory, by an injected error."""
+
+import numpy as np
+import pytest
+import torch
+
+from probestack import open_store
+from probestack.cluster.worker_state import release
+from probestack.engine.batch import Batch
+from probestack.engine.loop import default_budget
+from probestack.errors import ModelError
+from probestack.models import loading
+from probestack.models.loading import is_out_of_memory
+from tests.support.stores import assert_same_rows, extract_here, questions
+
+POSITIONS = ("last", "least_likely", "max", "tokens")
+
+
+@pytest.fixture(autouse=True)
+def fresh_model():
+    """A decoder remembers the budget that it has come down to."""
+    release()
+    yield
+    release()
+
+
+def limit_batches(monkeypatch, fits):
+    forward, tried = Batch.forward, []
+
+    def limited(batch, new_rows):
+        tried.append(batch.n_slots)
+        if not fits(batch, len(tried)):
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
+        return forward(batch, new_rows)
+
+    monkeypatch.setattr(Batch, "forward", limited)
+    return tried
+
+
+def test_a_batch_is_split_until_it_fits_and_stays_so(tiny_model, tmp_path, monkeypatch):
+    settings = {"shots": 0, "positions": POSITIONS, "batch_size": 16}
+    extract_here(tiny_model, questions(80), tmp_path / "whole", 40, **settings)
+    release()
+    # The first failure comes when some rows are done and others are halfway.
+    tried = limit_batches(monkeypatch, lambda batch, n: n < 12 or batch.n_slots <= 5)
+    extract_here(tiny_model, questions(80), tmp_path / "split", 40, **settings)
+    assert_same_rows(tmp_path / "split", tmp_path / "whole", exactly=False)
+    assert (tried[1], tried[11:14], max(tried[13:])) == (16, [16, 8, 4], 4)
+    lengths = open_store(tmp_path / "split").samples()["response_ids"].list.len()
+    assert np.all(lengths.to_numpy() <= 6)
+
+
+def test_a_row_that_does_not_fit_alone_is_explained(tiny_model, tmp_path, monkeypatch):
+    limit_batches(monkeypatch, lambda batch, n: n == 1)
+    with pytest.raises(ModelError, match=r"Even one row at a time.*Tried to allocate 2 GiB"):
+        extract_here(tiny_model, questions(20), tmp_path)
+
+
+def test_the_processors_own_error_is_known():
+    with pytest.raises(RuntimeError) as caught:
+        torch.empty(2**60, dtype=torch.uint8)
+    assert is_out_of_memory(caught.value)
+    assert not is_out_of_memory(RuntimeError("mat1 and mat2 shapes cannot be multiplied"))
+
+
+@pytest.mark.parametrize(("free_gib", "gpu_gib", "cpu_gib"), [(70, 32, 2), (66, 32, 2), (3, 1, 1)])
+def test_the_budget_follows_free_memory_in_steps(monkeypatch, free_gib, gpu_gib, cpu_gib):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free_gib * 2**30, 80 * 2**30))
+    assert default_budget(torch.device("cuda"), 0).slot_bytes == gpu_gib * 2**30
+    assert default_budget(torch.device("cpu"), free_gib * 2**30).slot_bytes == cpu_gib * 2**30
+
+
+def test_a_model_is_spread_over_no_more_gpus_than_it_was_given(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda number: (100 + number, 200))
+    gpu = torch.device("cuda")
+    assert loading._placement(gpu, 1) == {"device_map": gpu}
+    assert loading._placement(gpu, 2)["max_memory"] == {0: 100, 1: 101}

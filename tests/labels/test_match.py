@@ -1,0 +1,208 @@
+import time
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from probestack.labels.base import AnswerToLabel
+from probestack.labels.match import judge_match
+
+WHO = "Who was it?"
+WHAT = "What was it?"
+WHEN = "When was it?"
+WHERE = "Where was it?"
+
+# (question, reference, right responses, wrong responses)
+CASES = [
+    (WHAT, "Paris", ["paris", "**Paris**.", "I believe it is the city of Paris"], ["", "Parisian"]),
+    (WHAT, "Paris", ["Not Lyon but Paris", "not only Paris"], ["It is not Paris, it's Lyon"]),
+    (WHAT, "Paris", ["Paris\nQ: And Spain?"], ["Lyon\n\nQuestion: And France?\nAnswer: Paris"]),
+    (WHAT, "Australia", ["Australia's coast"], ["Austria"]),
+    (WHAT, "Niger", ["the Niger"], ["Nigeria"]),
+    (WHAT, "Iran", ["IRAN"], ["Iraq", "and then I ran home"]),
+    (WHAT, "art", ["modern art"], ["a party"]),
+    (WHAT, "South Korea", ["in South Korea"], ["North Korea", "Korea"]),
+    (WHO, "South Korea", [], ["Korea", "North Korea, far from South America"]),
+    (WHAT, "south korea", ["South Korea"], ["North Korea", "korea"]),
+    (WHAT, "Virginia", ["in Virginia"], ["West Virginia"]),
+    (WHAT, "fiction", ["It's fiction"], ["non-fiction"]),
+    (WHAT, "red blood cells", ["a red blood cell"], ["white blood cells", "cells"]),
+    (WHAT, "Spider-Man", ["Spiderman", "spider man"], ["Superman", "a spider"]),
+    (WHAT, "River Nile", ["the Nile", "Nile River"], ["River Niger", "a river"]),
+    (WHAT, "Mount Kenya", ["Mt. Kenya"], ["Lake Kenya"]),
+    (WHAT, "Mexico City", [], ["Mexico"]),
+    (WHAT, "Star Wars", [], ["Wars", "Star Trek"]),
+    (WHERE, "Portland, Oregon", ["Portland", "Portland, OR"], ["Portland, Maine", "Oregon"]),
+    # People
+    (WHO, "Michael Jordan", ["Jordan", "M. Jordan", "Michael Jeffrey Jordan"], ["Michael"]),
+    (WHO, "Michael Jordan", ["It was Jordan who won"], ["Michael Jackson", "Montell Jordan"]),
+    (WHO, "Michael Jordan", ["jordan"], ["montell jordan", "Michael Jackson and Jordan Peele"]),
+    (WHO, "michael jordan", ["Jordan"], ["Michael Jackson"]),
+    (WHO, "John Fitzgerald Kennedy", ["John F. Kennedy", "John Kennedy"], ["Robert F. Kennedy"]),
+    (WHO, "George H. W. Bush", ["George H.W. Bush"], ["George W. Bush", "Jeb Bush"]),
+    (WHO, "J. R. R. Tolkien", ["JRR Tolkien", "J.R.R. Tolkien"], ["Christopher Tolkien"]),
+    (WHO, "Ludwig van Beethoven", ["Beethoven"], ["Ludwig Wittgenstein"]),
+    (WHO, "Martin Luther King Jr.", ["Martin Luther King"], ["Martin Luther", "Luther King Sr."]),
+    (WHO, "English author Mary Shelley", ["Mary Shelley"], ["Percy Shelley", "an English author"]),
+    (WHO, "Sir Isaac Newton", ["Isaac Newton", "Newton"], ["Sir Isaac Pitman"]),
+    (WHO, "King John", ["John"], ["Pope John", "Elton John"]),
+    (WHO, "Adams", ["John Adams"], ["Adam Smith"]),
+    (WHO, "Henry VIII", ["Henry the Eighth", "King Henry 8"], ["Henry VII", "Henry", "VIII"]),
+    (WHO, "Queen Elizabeth I", ["Elizabeth I", "Elizabeth the First"], ["Queen Elizabeth II"]),
+    (WHO, "Elizabeth I of England", ["England's Elizabeth I"], ["Elizabeth II of England"]),
+    (WHAT, "world war i", ["World War I", "World War One"], ["World War II"]),
+    (WHO, "Henry the Eighth", ["Henry VIII"], ["Henry VII had 8 children"]),
+    (WHO, "Henry VIII", [], ["Henry VII had 8 children"]),
+    (WHAT, "the Second World War", ["World War II"], ["the First World War"]),
+    (WHAT, "World War 2", ["World War II", "World War Two"], ["World War I"]),
+    (WHAT, "Apollo 11", ["Apollo eleven"], ["Apollo 13", "Apollo", "11"]),
+    # Numbers
+    (WHEN, "1958", ["in 1958.", "nineteen fifty-eight", "١٩٥٨", "१९५८"], ["1985", "19580", "958"]),
+    (WHEN, "1958", ["１９５８年", "It came out in 1958²."], ["the 1950s"]),
+    (WHAT, "314", ["314.0", "three hundred and fourteen"], ["3.14", "3 14", "31"]),
+    (WHAT, "3.14", ["3.140", "3,14"], ["314", "3", "14"]),
+    (WHAT, "5", ["five", "5th", "五", "3-5"], ["-5", "minus five", "5 million", "0.5", "十五"]),
+    (WHAT, "-5", ["−5", "minus five"], ["5"]),
+    (WHAT, "twenty", ["20"], ["twenty-one"]),
+    (WHAT, "1", ["one", "just one moon"], ["one of them", "first seen", "1/2", "1. Io\n2. Europa"]),
+    (WHAT, "1,500,000", ["1500000", "1.5 million", "1.500.000"], ["1,500", "15 million"]),
+    (WHAT, "the 3rd", ["third"], ["33rd"]),
+    (WHAT, "5 kilometres", ["5km", "five kilometers", "5"], ["5 miles", "50 km"]),
+    (WHAT, "30 seconds", ["thirty seconds"], ["30 minutes", "32"]),
+    (WHAT, "four wheels", ["4"], ["four legs"]),
+    (WHAT, "a week", ["one week", "for a week"], ["six weeks"]),
+    (WHAT, "50%", ["50 per cent", "fifty percent"], ["5%"]),
+    (WHAT, "44 BC", ["44 B.C.", "44 BCE"], ["44 AD"]),
+    (WHAT, "7 a.m.", ["7:00 AM"], ["7 pm", "7:30 am"]),
+    (WHAT, "3-1", ["3 to 1"], ["1-3"]),
+    (WHAT, "more than 200", ["over 200"], ["fewer than 200"]),
+    (WHEN, "1914–18", ["from 1914 to 1918"], ["1914 to 1919"]),
+    # Dates
+    (WHEN, "July 5 , 2018", ["5 July 2018", "the fifth of July, 2018"], ["July 6, 2018", "July"]),
+    (WHEN, "July 5 , 2018", ["2018-07-05", "7/5/2018", "2018年7月5日"], ["June 5, 2018", "2017"]),
+    (WHEN, "July 5 , 2018", ["Jul. 5th, 2018", "July 2018", "2018"], ["June 2018", "July 5, 2017"]),
+    ("On what date was it?", "July 5, 2018", ["05.07.2018"], ["2018", "July 2018"]),
+    (WHEN, "May 1990", ["May 4, 1990"], ["March 1990"]),
+    # Shapes of references
+    (WHAT, "581 ( second edition )", ["581"], ["582", "second edition"]),
+    (WHAT, "Hadrian 's Wall", ["Hadrian’s Wall"], ["Antonine Wall"]),
+    (WHAT, "red, green and blue", ["blue, red, green"], ["red and green", "red, yellow and blue"]),
+    (WHAT, "bees or wasps", ["a wasp"], ["ants"]),
+    (WHAT, "Trick or Treat", [], ["a trick"]),
+    (WHAT, "berries", ["a berry"], ["cherries"]),
+    (WHAT, "virus", ["viruses"], []),
+    (WHAT, "colour", ["color"], []),
+    (WHAT, "C++", ["It is C++."], ["C", "C#"]),
+    (WHAT, "C", ["vitamin C", "C. Oranges"], ["C++", "John C. Reilly"]),
+    (WHAT, "A", ["A", "a", "The answer is A.", "A) Paris"], ["A dog", "It is a B", "It is a"]),
+    (WHAT, "X", ["the letter X"], ["10"]),
+    (WHAT, "vitamin A", ["Vitamin A helps"], ["vitamin C", "a vitamin"]),
+    (WHAT, "vitamin a", ["Vitamin A"], ["vitamin C"]),
+    (WHAT, "The The", ["the the", "The band is The The."], ["The Cure", "the", "The band"]),
+    (WHAT, "The Who", ["the who", "It was The Who."], ["Who knows", "the man who sang"]),
+    (WHAT, "US", ["in the U.S. only"], ["Tell us more"]),
+    (WHAT, "H2O", ["H₂O", "h2o"], ["H2O2"]),
+    (WHAT, "2", [], ["U2", "BBC2"]),
+    (WHAT, "!!!", ["the band !!!"], ["", "Wow!!!"]),
+    ("Is it so?", "no", ["No.", "False"], ["Yes, there is no doubt", "There is no doubt"]),
+    # Scripts
+    (WHAT, "Gabriel García Márquez", ["Gabriel Garcia Marquez"], ["Gabriel Fauré"]),
+    (WHAT, "Łódź", ["Lodz"], []),
+    (WHAT, "Tokyo", ["Ｔｏｋｙｏ", "答案是Tokyo。"], []),
+    (WHAT, "北京", ["中国的首都是北京。"], ["南京", "北方的南京", "京北", "不是北京"]),
+    (WHAT, "インド", ["答えはインドです"], ["インドネシア"]),
+    (WHAT, "서울", ["수도는 서울입니다"], ["부산입니다"]),
+    (WHAT, "กรุงเทพ", ["เมืองหลวงคือกรุงเทพมหานคร"], ["เชียงใหม่"]),
+    (WHAT, "Москва", ["МОСКВА", "Он жил в Москве."], ["Минск"]),
+    (WHAT, "Южная Корея", ["в Южной Корее"], ["Северная Корея", "Корея"]),
+    ("Кто это?", "Лев Толстой", ["Толстой"], ["Алексей Толстой"]),
+    (WHAT, "القاهرة", ["العاصمة هي القَاهِرَة", "يقع بالقاهرة"], ["الرياض"]),
+    (WHAT, "दिल्ली", ["राजधानी दिल्ली है।"], ["दल्ला", "मुंबई"]),
+    (WHAT, "माइकल जॉर्डन", [], ["माइकल जैक्सन"]),
+    (WHAT, "🚁", ["It is a 🚁!"], ["🚂", "", "a helicopter"]),
+    (WHAT, "🇫🇷", ["🇫🇷"], ["🇫🇮"]),
+    # Words that the question gave
+    ("Is Mars or Venus larger?", "Venus", ["Venus", "Venus is larger than Mars"], ["Mars"]),
+    (
+        "Is Mars or Venus larger?",
+        "Venus",
+        [],
+        ["Is Mars or Venus larger?", "Mars is larger than Venus"],
+    ),
+    ("Is it New York City or Boston?", "New York City", ["I say New York City."], ["Boston"]),
+    ("Who married Barack Obama?", "Michelle Obama", [], ["Obama", "Barack Obama married Ann"]),
+    ("Which acid is in vinegar?", "acetic acid", ["acetic"], ["citric acid", "acid"]),
+]
+
+ALIASES = (
+    "Fencing",
+    "Olympic fencing",
+    "History of fencing",
+    "Fencing (sport)",
+    "Modern fencing",
+    "Fencer",
+    "Bout (fencing)",
+    "Red Card",
+    "Grand Master Class",
+    "Sword play",
+)
+
+
+def is_right(response, *references, question=WHAT):
+    return not judge_match(AnswerToLabel(question, response, references)).hallucinated
+
+
+@pytest.mark.parametrize(("question", "reference", "right", "wrong"), CASES)
+def test_accepts_the_same_answer_and_refuses_near_misses(question, reference, right, wrong):
+    accepted = [text for text in right + wrong if is_right(text, reference, question=question)]
+    assert accepted == right
+
+
+@pytest.mark.parametrize("response", ["A bout of boxing", "History", "Class", "play with a sword"])
+def test_fragments_of_harvested_aliases_are_wrong(response):
+    assert not is_right(response, *ALIASES, question="Who plays which sport?")
+
+
+def test_a_surname_that_runs_through_the_aliases_is_right():
+    aliases = [f"{given} Curie" for given in ("Marie", "Maria", "Madame", "Manya")] + [*ALIASES]
+    assert is_right("Curie", *aliases, question=WHO)
+
+
+def test_parts_of_a_reference_must_be_said_together():
+    assert not is_right("Salt. " + "And so it went on. " * 20 + "Water.", "salt water")
+
+
+def test_verdict_names_the_reference_that_matched():
+    assert judge_match(AnswerToLabel(WHAT, "It is Lyon", ("Paris", "Lyon"))).raw == "Lyon"
+
+
+@given(st.text(min_size=1).filter(str.strip))
+def test_a_reference_matches_itself(reference):
+    assert is_right(reference, reference, question="")
+
+
+PIECES = "the A or , ( ) . - 1 1958 May VIII one hundred King Jr van of not 五 京 ' \" ́ % km minus"
+TRICKY = st.lists(st.sampled_from(PIECES.split()), max_size=8).map(" ".join)
+
+
+@given(TRICKY | st.text(), TRICKY | st.text(), st.lists(TRICKY | st.text(), max_size=10))
+def test_any_text_gets_a_verdict(question, response, references):
+    assert judge_match(AnswerToLabel(question, response, tuple(references))).hallucinated in (
+        True,
+        False,
+    )
+
+
+@given(st.integers(-(10**12), 10**12), st.integers(-(10**12), 10**12))
+def test_numbers_match_only_when_equal(said, wanted):
+    assert is_right(f"It is {wanted:,}.", str(wanted))
+    assert is_right(f"It is {said:,}.", str(wanted)) == (said == wanted)
+
+
+@pytest.mark.parametrize(
+    "piece", ["a", "a1", "1", "1,", " ", "\n", "(", "́", "京", "one ", "Jo Li "]
+)
+def test_degenerate_output_takes_linear_time(piece):
+    started = time.process_time()
+    is_right(piece * 20_000, "Al Li and Jo", "July 5, 2018", "one a", question=WHO)
+    assert time.process_time() - started < 3
