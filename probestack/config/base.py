@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
@@ -30,6 +32,17 @@ class Settings(BaseModel):
             if (value := getattr(layer, name)) is not None
         }
         return cls(**values)
+
+
+def expand_home(path: str | PathLike[str]) -> Path:
+    """Expand a leading `~` or `~user`, as a shell does. An unknown user is refused."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise ConfigError(
+            f"The path {path} starts with the home folder of an unknown user; check the name, or "
+            "put ./ before a file name that starts with ~."
+        ) from None
 
 
 def without_credentials(address: str) -> str:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from probestack.config.base import without_credentials
+from probestack.config.base import expand_home, without_credentials
 from probestack.errors import StoreError
 
 TEMPORARY_SUFFIX = ".tmp"
@@ -26,6 +26,9 @@ class Files(Protocol):
 
     def create(self, path: str, data: bytes) -> bool:
         """Make a file appear whole, unless it exists. Returns whether this call made it."""
+
+    def replace(self, path: str, data: bytes | memoryview) -> None:
+        """Write a file whole. After a crash it holds either the new data or what it held before."""
 
     def names(self, folder: str) -> list[str]:
         """A folder's files and folders, sorted; none if it does not exist."""
@@ -57,6 +60,12 @@ def files_at(location: str | os.PathLike[str]) -> Files:
     raise StoreError(f"A store lives in a folder or at an s3:// URL, not at '{location}'.")
 
 
+def replace_file(path: Path, data: bytes | memoryview) -> None:
+    """Write an output file, such as a report, so that an interruption never leaves a part of it."""
+    target = expand_home(path).resolve()
+    LocalFiles(target.parent).replace(target.name, data)
+
+
 def path_from(location: str, target: str | Path) -> str | None:
     """A relative path, since nothing stored may hold an absolute one. None from a URL."""
     return None if "://" in location else os.path.relpath(target, Path(location).resolve())
@@ -67,7 +76,7 @@ class LocalFiles:
 
     def __init__(self, root: Path) -> None:
         # Absolute, because workers need not share the driver's working directory.
-        self._root = root.expanduser().absolute()
+        self._root = expand_home(root).absolute()
         self.location = str(self._root)
 
     def read(self, path: str, start: int = 0, length: int | None = None) -> bytes:
@@ -99,6 +108,15 @@ class LocalFiles:
             self.remove(draft)
         _sync_folder(target.parent)
         return True
+
+    def replace(self, path: str, data: bytes | memoryview) -> None:
+        target, draft = self._root / path, f"{path}.{secrets.token_hex(6)}{TEMPORARY_SUFFIX}"
+        try:
+            self.write(draft, data)
+            (self._root / draft).replace(target)
+        finally:
+            self.remove(draft)
+        _sync_folder(target.parent)
 
     def names(self, folder: str) -> list[str]:
         try:

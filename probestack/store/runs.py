@@ -166,7 +166,7 @@ class ProbeRun:
             attempt.write_table(METRICS_FILE, schema.conform(probes, schema.METRICS))
             attempt.write_table(PREDICTIONS_FILE, schema.conform(probes, schema.PREDICTIONS))
             if "out_of_fold" in probes:
-                unseen = probes.with_columns(scores="out_of_fold")
+                unseen = probes.with_columns(scores="out_of_fold", logits=None)
                 attempt.write_table(OUT_OF_FOLD_FILE, schema.conform(unseen, schema.PREDICTIONS))
             for name, data in files.items():
                 attempt.write(name, data)

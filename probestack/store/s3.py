@@ -59,6 +59,10 @@ class S3Files:
         with self._explained():
             self._client.put_object(**self._object(path), Body=bytes(data))
 
+    def replace(self, path: str, data: bytes | memoryview) -> None:
+        # An object never appears in part.
+        self.write(path, data)
+
     def create(self, path: str, data: bytes, tries: int = 5) -> bool:
         with self._explained():
             try:

@@ -70,7 +70,8 @@ METRICS = pl.Schema(
         "test_macro_f1": pl.Float64(),
     }
 )
-PREDICTIONS = pl.Schema({**SITE, "scores": pl.List(pl.Float32)})
+PREDICTIONS = pl.Schema({**SITE, "scores": pl.List(pl.Float32), "logits": pl.List(pl.Float32)})
+"""`logits` is null in the blocks that release 1 wrote, and for out-of-fold scores."""
 TOKEN_SCORES = ["token_logprobs", "token_entropies"]
 RUN_ROWS = pl.Schema(
     {

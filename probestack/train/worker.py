@@ -134,4 +134,6 @@ def _table(run: ProbeRun, scores: np.ndarray, known: dict[str, Any]) -> pl.DataF
         rows = run.places_in(split)
         columns[f"{split}_auroc"] = metrics.auroc(scores[:, rows], labels[rows])
         columns[f"{split}_macro_f1"] = metrics.macro_f1(predicted[:, rows], labels[rows])
-    return pl.DataFrame(dict.fromkeys(schema.METRICS) | known | columns | {"scores": scores})
+    return pl.DataFrame(
+        dict.fromkeys(schema.METRICS) | known | columns | {"scores": scores, "logits": None}
+    )
