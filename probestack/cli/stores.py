@@ -1,4 +1,4 @@
-"""The commands that look at questions and stores. None imports torch or Prefect."""
+"""Define the commands that inspect questions and stores. None imports torch or Prefect."""
 
 import sys
 from pathlib import Path
@@ -15,10 +15,10 @@ from probestack.errors import StoreError
 
 class _Axes(Settings):
     layer: Layers = None
-    """Layers to save, such as 3,10-12. By default all."""
+    """The layers to save, such as 3,10-12. All are saved by default."""
 
     head: Layers = None
-    """Attention heads to save. By default all."""
+    """The attention heads to save. All are saved by default."""
 
 
 def questions(
@@ -26,9 +26,15 @@ def questions(
 ) -> None:
     """Show how a question file is read, as JSON lines of id, question and references.
 
+    For example:
+
+    ```sh
+    probestack questions examples/demo-questions.jsonl --limit 5
+    ```
+
     Args:
         data: A file, a hub id, or a preset: triviaqa, nq or strategyqa.
-        limit: Show only the first rows.
+        limit: The number of rows to show. All are shown by default.
     """
     from probestack.data.questions import read_questions
 
@@ -37,8 +43,8 @@ def questions(
         print(line, file=sys.stderr)
     rows = found.limited()
     present = [c for c in ("context", "response", "hallucinated") if rows[c].is_not_null().any()]
-    for some in rows.select("id", "question", "references", *present).iter_slices():
-        sys.stdout.write(some.write_ndjson())
+    for batch in rows.select("id", "question", "references", *present).iter_slices():
+        sys.stdout.write(batch.write_ndjson())
 
 
 def query(
@@ -51,11 +57,17 @@ def query(
 ) -> None:
     """Run SQL over the tables samples, labels, scores, probes and predictions.
 
+    For example:
+
+    ```sh
+    probestack query runs/my-store "select question, response from samples limit 5"
+    ```
+
     Args:
-        store: A folder or an s3:// URL.
+        store: The store's folder or s3:// URL.
         sql: A query in DuckDB's dialect.
-        format: How to print the result.
-        labels: The label set that gives samples its column hallucinated.
+        format: The format in which to print the result.
+        labels: The label set that fills the column hallucinated of samples.
     """
     from probestack.formats import FORMATS
     from probestack.store.reader import open_store
@@ -66,8 +78,14 @@ def query(
 def info(store: str, /) -> None:
     """Describe a store: its recipe, rows, label sets and probe runs.
 
+    For example:
+
+    ```sh
+    probestack info runs/my-store
+    ```
+
     Args:
-        store: A folder or an s3:// URL.
+        store: The store's folder or s3:// URL.
     """
     from probestack.store.snapshot import Snapshot
     from probestack.store.summary import summarise
@@ -88,13 +106,19 @@ def slice(
 ) -> None:
     """Save some of a store's activations as a Parquet or .npy file.
 
+    For example:
+
+    ```sh
+    probestack slice runs/my-store residual last --layer 20 --out layer20.parquet
+    ```
+
     Args:
-        store: A folder or an s3:// URL.
+        store: The store's folder or s3:// URL.
         component: One of residual, mlp and attention.
         position: A position that the store has, such as last.
-        out: A new file ending in .parquet or .npy.
-        where: SQL condition on the samples.
-        labels: The label set that gives the column hallucinated.
+        out: A new file whose name ends in .parquet or .npy.
+        where: An SQL condition that chooses the samples.
+        labels: The label set that fills the column hallucinated.
     """
     from probestack.store.reader import open_store
     from probestack.store.slices import save_slice
@@ -110,8 +134,14 @@ def slice(
 def verify(store: str, /, *, repair: Switch = False) -> None:
     """Check every committed file of a store against its checksum.
 
+    For example:
+
+    ```sh
+    probestack verify runs/my-store
+    ```
+
     Args:
-        store: A folder or an s3:// URL.
+        store: The store's folder or s3:// URL.
         repair: Un-commit what is damaged, so that the command that made it redoes just that.
     """
     from probestack.store import verify as checks

@@ -1,1 +1,1 @@
-"""The on-disk format: writing, reading, querying and verifying. See docs/format.md."""
+"""Write, read, query and verify stores. The format is described in docs/format.md."""

@@ -1,4 +1,4 @@
-"""Activations as Zarr: one file an array, one checksummed chunk a layer."""
+"""Store activations as Zarr, with a file for each array and a checksummed chunk for each layer."""
 
 from math import prod
 from typing import Any
@@ -16,7 +16,7 @@ _CHECKSUM_BYTES = 4
 
 
 class ArrayEntry(StoredFields):
-    """Where an array's chunks lie and what they must sum to, so one read fetches and checks one."""
+    """The offsets and checksums of an array's chunks, so that one read fetches and checks each."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -32,6 +32,7 @@ def dimension_names(array: ArrayName) -> tuple[str, ...]:
 def write_arrays(
     attempt: Attempt, activations: Activations, answer_lengths: np.ndarray
 ) -> dict[str, ArrayEntry]:
+    """Write a shard's activations to an attempt, and return the entry of each array by name."""
     import zarr
 
     pending: dict[str, Any] = {}
@@ -45,7 +46,7 @@ def write_arrays(
         _add_array(group, name, stored, dimension_names(array))
         shard = pending.get(_file_of(name, stored.ndim))
         entries[name] = _locate_chunks(stored, None if shard is None else shard.as_numpy_array())
-        # Array by array, so that only one is held twice.
+        # Each array is written at once, so that only one is in memory twice.
         for path in list(pending):
             if not path.endswith("zarr.json"):
                 attempt.write(f"{GROUP}/{path}", memoryview(pending.pop(path).as_numpy_array()))
@@ -55,6 +56,7 @@ def write_arrays(
 
 
 def narrowest(values: np.ndarray) -> np.ndarray:
+    """Convert values to float16, or to float32 if float16 would overflow."""
     peak = max(values.max(initial=0), -values.min(initial=0))
     if not np.isfinite(peak):
         raise FloatingPointError("activations are not finite")
@@ -64,15 +66,17 @@ def narrowest(values: np.ndarray) -> np.ndarray:
 def _add_array(group: Any, name: str, values: np.ndarray, dimensions: tuple[str, ...]) -> None:
     from zarr.codecs import Crc32cCodec
 
-    whole = [max(1, size) for size in values.shape]
+    shard_shape = [max(1, size) for size in values.shape]
     array = group.create_array(
         name,
         shape=values.shape,
         dtype=values.dtype,
-        shards=whole,
-        chunks=[1 if dim == "layer" else size for dim, size in zip(dimensions, whole, strict=True)],
+        shards=shard_shape,
+        chunks=[
+            1 if dim == "layer" else size for dim, size in zip(dimensions, shard_shape, strict=True)
+        ],
         compressors=[Crc32cCodec()],
-        # Other readers take a lost file for the fill value. NaN, which is never stored, shows.
+        # Other readers see a lost file as the fill value. NaN is never stored, so it stands out.
         fill_value=np.nan if values.dtype.kind == "f" else -1,
         dimension_names=dimensions,
         chunk_key_encoding={"name": "default", "separator": "."},
@@ -87,7 +91,11 @@ def _file_of(name: str, n_dimensions: int) -> str:
 
 
 def _locate_chunks(values: np.ndarray, shard: np.ndarray | None) -> ArrayEntry:
-    """Read Zarr's own index: (offset, length) of each chunk, then a checksum, at the file's end."""
+    """Find the offset and checksum of each chunk in a Zarr shard.
+
+    Zarr's index is at the end of the file. It holds the (offset, length) of each chunk, followed by
+    a checksum of its own.
+    """
     offsets, checksums = [], []
     if shard is not None:
         index = shard[-_CHECKSUM_BYTES - 16 * values.shape[1] : -_CHECKSUM_BYTES].tobytes()
@@ -101,7 +109,7 @@ def _locate_chunks(values: np.ndarray, shard: np.ndarray | None) -> ArrayEntry:
 
 
 def read_chunk(files: Files, folder: str, name: str, entry: ArrayEntry, index: int) -> np.ndarray:
-    """One layer of one shard, (row, *features), in its stored dtype."""
+    """Read one layer of one shard, with shape (row, *features), in its stored dtype."""
     path = f"{folder}/{GROUP}/{_file_of(name, len(entry.shape))}"
     dtype = np.dtype(entry.dtype).newbyteorder("<")
     shape = (entry.shape[0], *entry.shape[2:])

@@ -1,8 +1,8 @@
-"""The one way that data enters a store: write an attempt, then commit it if nobody else has.
+"""Add data to a store: write an attempt, then commit it unless another process already has.
 
-A unit (a shard, a version of a label set, a block of probes) is named by its stem, such as
-`shards/00003`. Each attempt at it has a folder `<stem>-<attempt>`. Readers follow commit records
-alone, and nothing committed is ever rewritten.
+A unit is a shard, a version of a label set, or a block of probes. It is named by its stem, such as
+`shards/00003`. Each attempt to write it has a folder `<stem>-<attempt>`. Readers follow only the
+commit records, and nothing committed is ever rewritten.
 """
 
 import errno
@@ -27,11 +27,18 @@ from probestack.store.records import (
 )
 
 COMMITTED_MARK = "committed"
-"""An empty file left in a winning attempt, by which a deleted record can be told from a crash."""
+"""The name of an empty file in a winning attempt. It tells a deleted record from a crash."""
 
 ATTEMPT_FOLDER = re.compile(r"(?P<stem>(?:.+/)?(?:\d+|spec))-[0-9a-f]{12}")
 
-_LASTING = errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR
+_PERMANENT_ERRORS = (
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.EACCES,
+    errno.EPERM,
+    errno.EROFS,
+    errno.ENOTDIR,
+)
 
 
 class FileEntry(StoredFields):
@@ -40,11 +47,14 @@ class FileEntry(StoredFields):
 
 
 class Commit(Record):
+    """The record that makes an attempt's files part of the store."""
+
     folder: str = ""
-    """The winning attempt."""
+    """The folder of the winning attempt."""
     files: dict[str, FileEntry] = Field(default_factory=dict)
 
     def read_file(self, files: Files, name: str) -> bytes:
+        """Read one of the committed files, and check its size and checksum."""
         path, entry = f"{self.folder}/{name}", self.files[name]
         data = read_committed(files, path)
         if len(data) != entry.size:
@@ -58,6 +68,7 @@ class Commit(Record):
 
 
 def record_path(stem: str) -> str:
+    """Return the path of a unit's commit record."""
     return re.sub("^shards/", "commits/", stem) + ".json"
 
 
@@ -70,6 +81,8 @@ def is_committed(files: Files, stem: str) -> bool:
 
 
 class Attempt:
+    """A uniquely named folder that one process fills. Readers ignore it until it is committed."""
+
     def __init__(self, files: Files, stem: str) -> None:
         self._files = files
         self.folder = f"{stem}-{secrets.token_hex(6)}"
@@ -86,7 +99,10 @@ class Attempt:
 
 
 def commit(files: Files, stem: str, write: Callable[[Attempt], Commit]) -> bool:
-    """Let `write` fill an attempt and describe it, then commit. False if another attempt won."""
+    """Commit a unit, and return False if another attempt was committed first.
+
+    `write` fills the attempt with files and returns the record that describes them.
+    """
     attempt = Attempt(files, stem)
     try:
         described = write(attempt)
@@ -95,14 +111,14 @@ def commit(files: Files, stem: str, write: Callable[[Attempt], Commit]) -> bool:
         files.remove(attempt.folder)
         if not isinstance(error, OSError):
             raise
-        # The winner sweeps other attempts away, also while they are being written.
+        # The winner removes other attempts, even while they are being written.
         if is_committed(files, stem):
             return False
         raise unwritable(files, stem, error) from None
     try:
         won = record.create(files, record_path(stem))
     except OSError as error:
-        # The record may stand all the same, so its attempt is left for a sweep to judge.
+        # The record may have been created despite the error, so its attempt must stay.
         raise unwritable(files, stem, error) from None
     if won:
         with suppress(OSError):
@@ -113,26 +129,28 @@ def commit(files: Files, stem: str, write: Callable[[Attempt], Commit]) -> bool:
 
 
 def next_stem(files: Files, folder: str) -> str:
+    """Return the stem that follows the highest numbered record in a folder."""
     return f"{folder}/{max(numbered_records(files, folder), default=-1) + 1:05d}"
 
 
 def unwritable(files: Files, what: str, error: OSError) -> StoreError:
-    return (StoreError if error.errno in _LASTING else TransientError)(
+    """Turn a failed write into a store error, which is transient if a retry may succeed."""
+    return (StoreError if error.errno in _PERMANENT_ERRORS else TransientError)(
         f"Cannot write {what} in {files.location} ({error.strerror or error}); nothing committed "
-        "is lost, so mend that and run the same command again."
+        "is lost, so fix that and run the same command again."
     )
 
 
 def remove_losing_attempts(files: Files, folders: Iterable[str]) -> None:
-    """Remove the attempts and drafts that have lost. Any that may still win are left alone."""
+    """Remove the attempts and drafts that have lost, and keep any that may still win."""
     for folder in folders:
         names = files.names(folder)
         present = set(names)
         for name in names:
             path = f"{folder}/{name}".lstrip("/")
             attempt = ATTEMPT_FOLDER.fullmatch(path)
-            beaten_draft = name.endswith(TEMPORARY_SUFFIX) and name.rsplit(".", 2)[0] in present
-            if beaten_draft or (attempt and _has_lost(files, attempt)):
+            is_stale_draft = name.endswith(TEMPORARY_SUFFIX) and name.rsplit(".", 2)[0] in present
+            if is_stale_draft or (attempt and _has_lost(files, attempt)):
                 files.remove(path)
 
 
@@ -142,7 +160,7 @@ def _has_lost(files: Files, attempt: re.Match[str]) -> bool:
 
 
 def check_name(name: str, what: str) -> str:
-    """Names of label sets and probe runs become folders."""
+    """Return the name of a label set or probe run, after checking that it can name a folder."""
     if not re.fullmatch(r"\w[\w.+-]{0,99}", name):
         raise StoreError(
             f"{name!r} cannot name a {what}; use up to 100 letters, digits and . _ + - signs."
@@ -151,7 +169,10 @@ def check_name(name: str, what: str) -> str:
 
 
 def newest_record(files: Files, folder: str) -> str | None:
-    """Its path. A version whose record was deleted still counts, so that reading it is an error."""
+    """Return the path of the newest version's record, or None if the folder has no version.
+
+    A version whose record was deleted still counts, so that reading it is an error.
+    """
     newest = max(numbered_records(files, folder), default=-1)
     for attempt in filter(None, map(ATTEMPT_FOLDER.fullmatch, files.names(folder))):
         number = int(attempt["stem"])
@@ -163,9 +184,10 @@ def newest_record(files: Files, folder: str) -> str | None:
 def commit_version(
     files: Files, folder: str, name: str, record: Commit, revise: Callable[[], pl.DataFrame | None]
 ) -> None:
-    """`revise` makes the table from the newest version, or gives None if that says the same.
+    """Commit a new version of a table as the file `name`.
 
-    It is asked again whenever another process commits first.
+    `revise` builds the table from the newest version, or returns None if nothing would change. It
+    is called again whenever another process commits first.
     """
 
     def write(attempt: Attempt) -> Commit:
@@ -174,7 +196,7 @@ def commit_version(
         return record
 
     while True:
-        # The number first: if a version appears while `revise` reads, this commit loses to it.
+        # The number is taken first, so this commit loses to a version that appears during `revise`.
         stem, table = next_stem(files, folder), revise()
         if table is None or commit(files, stem, write):
             break

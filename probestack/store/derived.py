@@ -1,4 +1,4 @@
-"""Tables computed after extraction, saved part by part so that costly work is never done twice."""
+"""Store tables that are computed after extraction, in parts, so that no costly work is repeated."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -29,7 +29,7 @@ _PREFIX = "score-"
 
 
 def read_derived(files: Files, name: str, columns: pl.Schema) -> pl.DataFrame:
-    """All parts, oldest first. Two processes may each have saved the same row."""
+    """Read all parts of a table, oldest first. Two processes may each have saved the same row."""
     parts = [
         Commit.read(files, record_path(f"derived/{name}/{number:05d}")).scan_table(files, PART_FILE)
         for number in numbered_records(files, f"derived/{name}")
@@ -39,7 +39,7 @@ def read_derived(files: Files, name: str, columns: pl.Schema) -> pl.DataFrame:
 
 @contextmanager
 def saving_derived(files: Files, name: str) -> Iterator[Callable[[pl.DataFrame], None]]:
-    """Yields a function to call with new rows. They are saved now and then, and at any end."""
+    """Yield a function that takes new rows. They are saved periodically, and on any exit."""
     unsaved, saved_at = list[pl.DataFrame](), time.monotonic()
 
     def add(rows: pl.DataFrame) -> None:
@@ -70,18 +70,21 @@ def _append(files: Files, name: str, table: pl.DataFrame) -> None:
 
 class ScoreCommit(Commit):
     helper: dict[str, str]
-    """Whatever decides the values besides the answers, such as a model."""
+    """Everything besides the answers that determines the values, such as a helper model."""
 
 
 @dataclass(frozen=True)
 class StoredScore:
+    """One version of an uncertainty score."""
+
     name: str
     helper: dict[str, str]
     table: pl.DataFrame
-    """One row for each main answer that was scored."""
+    """A table with one row for each main answer that was scored."""
 
 
 def find_score(files: Files, name: str) -> StoredScore | None:
+    """Read the newest version of a score, or return None if the store has none."""
     if not (path := newest_record(files, f"derived/{_PREFIX}{name}")):
         return None
     record = ScoreCommit.read(files, path)
@@ -96,7 +99,10 @@ def read_scores(files: Files) -> list[StoredScore]:
 
 
 def write_score(files: Files, score: StoredScore) -> StoredScore:
-    """The rows of the newest version stay, unless another helper made them."""
+    """Commit a new version of a score, and return it.
+
+    The rows of the previous version are kept, unless another helper model computed them.
+    """
 
     def revise() -> pl.DataFrame | None:
         table, newest = schema.conform(score.table, schema.SCORES), find_score(files, score.name)

@@ -1,4 +1,4 @@
-"""The few things that a store asks of a file system."""
+"""Define the file operations that a store needs, and implement them for a local folder."""
 
 import os
 import secrets
@@ -14,36 +14,43 @@ TEMPORARY_SUFFIX = ".tmp"
 
 
 class Files(Protocol):
-    """Paths are relative to the store, with forward slashes. Every write is durable on return."""
+    """The files of one store.
+
+    Paths are relative to the store, with forward slashes. Every write is durable when it returns.
+    """
 
     location: str
 
     def read(self, path: str, start: int = 0, length: int | None = None) -> bytes:
-        """Fewer bytes if the file is short; `FileNotFoundError` if it is missing."""
+        """Read part of a file, or all of it.
+
+        A short file gives fewer bytes, and a missing one raises `FileNotFoundError`.
+        """
 
     def write(self, path: str, data: bytes | memoryview) -> None:
         """Write a file that nobody reads yet. A crash may leave part of it."""
 
     def create(self, path: str, data: bytes) -> bool:
-        """Make a file appear whole, unless it exists. Returns whether this call made it."""
+        """Create a file atomically unless it exists, and return whether this call created it."""
 
     def replace(self, path: str, data: bytes | memoryview) -> None:
-        """Write a file whole. After a crash it holds either the new data or what it held before."""
+        """Write a file atomically. After a crash it holds either the new data or the old."""
 
     def names(self, folder: str) -> list[str]:
-        """A folder's files and folders, sorted; none if it does not exist."""
+        """List a folder's files and folders in sorted order. A missing folder has none."""
 
     def walk(self) -> list[str]:
-        """Every file."""
+        """List the path of every file in the store."""
 
     def remove(self, path: str) -> None:
         """Remove a file or a whole folder, if it is there."""
 
     def free_bytes(self) -> int | None:
-        """None where there is no limit."""
+        """Return the free space in bytes, or None where there is no limit."""
 
 
 def files_at(location: str | os.PathLike[str]) -> Files:
+    """Return the files in a folder, or at a `file://` or `s3://` URL."""
     scheme, is_url, rest = str(location).partition("://")
     if not is_url:
         return LocalFiles(Path(location))
@@ -67,7 +74,10 @@ def replace_file(path: Path, data: bytes | memoryview) -> None:
 
 
 def path_from(location: str, target: str | Path) -> str | None:
-    """A relative path, since nothing stored may hold an absolute one. None from a URL."""
+    """Return the path from a store to `target`, or None if the store is at a URL.
+
+    The path is relative, because nothing stored may hold an absolute one.
+    """
     return None if "://" in location else os.path.relpath(target, Path(location).resolve())
 
 
@@ -75,7 +85,7 @@ class LocalFiles:
     """A folder on a local or shared file system that has hard links."""
 
     def __init__(self, root: Path) -> None:
-        # Absolute, because workers need not share the driver's working directory.
+        # The path is absolute, because workers need not share the driver's working directory.
         self._root = expand_home(root).absolute()
         self.location = str(self._root)
 
@@ -100,7 +110,7 @@ class LocalFiles:
             self.write(draft, data)
             os.link(self._root / draft, target)
         except (FileExistsError, FileNotFoundError):
-            # Not found: the winner has already swept our draft away.
+            # A missing draft means that the winner has already removed it.
             if not target.exists():
                 raise
             return False
@@ -134,7 +144,7 @@ class LocalFiles:
     def remove(self, path: str) -> None:
         target = self._root / path
         if target.is_dir():
-            # Another process may be writing there, or removing it too; a later sweep finishes.
+            # Another process may be writing or removing it too. A later clean-up removes the rest.
             shutil.rmtree(target, ignore_errors=True)
         else:
             with suppress(FileNotFoundError, NotADirectoryError):
@@ -153,7 +163,7 @@ def _make_folder(folder: Path) -> None:
 
 
 def _sync_folder(folder: Path) -> None:
-    """A new name survives a power cut only once its folder has been synced."""
+    """Sync a folder, since a new name in it survives a power cut only after that."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

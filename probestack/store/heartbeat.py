@@ -1,7 +1,7 @@
-"""Marks by which a run shows that it is at work on a store. They are advice, and no lock.
+"""Show that a run is using a store, by a heartbeat. A heartbeat is advisory, and is not a lock.
 
-A mark is an empty file whose name says whose it is and when it was last renewed. So it needs no
-space, appears whole on any file system, and lapses by itself after a crash.
+A heartbeat is an empty file whose name holds its owner and the time of its last renewal. So it
+needs no space, appears atomically on any file system, and expires by itself after a crash.
 """
 
 import os
@@ -19,15 +19,17 @@ from probestack.store.files import Files
 from probestack.store.records import sha256
 
 _RENEW_SECONDS = 30
-_LAPSE_SECONDS = 300
-_MARK = re.compile(r"\.running-(?P<began>\d+)-(?P<host>\w+)-(?P<pid>\d+)-(?P<renewed>\d+)")
+_EXPIRY_SECONDS = 300
+_HEARTBEAT_FILE = re.compile(
+    r"\.running-(?P<started>\d+)-(?P<host>\w+)-(?P<pid>\d+)-(?P<renewed>\d+)"
+)
 
 
 @contextmanager
 def heartbeat(stores: Sequence[Files]) -> Iterator[list[str]]:
-    """Yields the stores at which another run has been at work since before this one."""
-    began, ended = time.time_ns(), threading.Event()
-    owner = f".running-{began}-{_host()}-{os.getpid()}"
+    """Keep a heartbeat in each store, and yield the locations that an earlier run still uses."""
+    started, ended = time.time_ns(), threading.Event()
+    owner = f".running-{started}-{_host()}-{os.getpid()}"
     _renew(stores, owner)
 
     def keep_renewing() -> None:
@@ -37,7 +39,9 @@ def heartbeat(stores: Sequence[Files]) -> Iterator[list[str]]:
     renewer = threading.Thread(target=keep_renewing, daemon=True)
     renewer.start()
     try:
-        yield [files.location for files in stores if min(_live_runs(files), default=began) < began]
+        yield [
+            files.location for files in stores if min(_live_runs(files), default=started) < started
+        ]
     finally:
         ended.set()
         renewer.join()
@@ -50,29 +54,29 @@ def _host() -> str:
 
 
 def _renew(stores: Sequence[Files], owner: str) -> None:
-    mark = f"{owner}-{int(time.time())}"
+    name = f"{owner}-{int(time.time())}"
     for files in stores:
         # A store that cannot be written to may still be evaluated.
         with suppress(OSError, StoreError):
-            files.write(mark, b"")
-            _remove(files, owner, but=mark)
+            files.write(name, b"")
+            _remove(files, owner, keep=name)
 
 
-def _remove(files: Files, prefix: str, but: str = "") -> None:
+def _remove(files: Files, prefix: str, keep: str = "") -> None:
     with suppress(OSError, StoreError):
         for name in files.names(""):
-            if name.startswith(prefix) and name != but:
+            if name.startswith(prefix) and name != keep:
                 files.remove(name)
 
 
 def _live_runs(files: Files) -> Iterator[int]:
-    """When each began. The marks of the dead are removed."""
-    for mark in filter(None, map(_MARK.fullmatch, files.names(""))):
-        lapsed = time.time() - int(mark["renewed"]) > _LAPSE_SECONDS
-        if lapsed or (mark["host"] == _host() and not _is_alive(int(mark["pid"]))):
-            _remove(files, mark[0])
+    """Yield the start time of each live run, and remove the heartbeats of dead runs."""
+    for beat in filter(None, map(_HEARTBEAT_FILE.fullmatch, files.names(""))):
+        expired = time.time() - int(beat["renewed"]) > _EXPIRY_SECONDS
+        if expired or (beat["host"] == _host() and not _is_alive(int(beat["pid"]))):
+            _remove(files, beat[0])
         else:
-            yield int(mark["began"])
+            yield int(beat["started"])
 
 
 def _is_alive(pid: int) -> bool:

@@ -1,4 +1,4 @@
-"""Label sets. Relabelling commits a new version beside the old, and readers take the newest."""
+"""Store label sets. Relabelling commits a new version, and readers use the newest."""
 
 from dataclasses import dataclass
 
@@ -14,11 +14,13 @@ LABELS_FILE = "labels.parquet"
 
 class LabelsCommit(Commit):
     labeller: dict[str, str]
-    """Its `name`, and whatever else decides its verdicts, such as a model."""
+    """The labeller's `name`, and anything else that determines its verdicts, such as a model."""
 
 
 @dataclass(frozen=True)
 class LabelSet:
+    """One version of a label set, with the labeller that made it."""
+
     name: str
     labeller: dict[str, str]
     table: pl.DataFrame
@@ -29,6 +31,7 @@ def label_set_names(files: Files) -> list[str]:
 
 
 def find_label_set(files: Files, name: str) -> LabelSet | None:
+    """Read the newest version of a label set, or return None if the store has none."""
     if not (path := newest_record(files, f"labels/{check_name(name, 'label set')}")):
         return None
     record = LabelsCommit.read(files, path)
@@ -36,6 +39,7 @@ def find_label_set(files: Files, name: str) -> LabelSet | None:
 
 
 def read_label_set(files: Files, name: str) -> LabelSet:
+    """Read the newest version of a label set that must exist."""
     if (labels := find_label_set(files, name)) is None:
         raise StoreError(
             f"The store {files.location} has no label set '{name}' (it has: "
@@ -45,7 +49,10 @@ def read_label_set(files: Files, name: str) -> LabelSet:
 
 
 def write_label_set(files: Files, labels: LabelSet, answers: pl.DataFrame) -> None:
-    """Commit a new version, unless the newest says the same. `answers` are those considered."""
+    """Commit a new version of a label set, unless the newest one is the same.
+
+    `answers` holds the keys of all the answers that the labeller was given.
+    """
 
     def revise() -> pl.DataFrame | None:
         table, newest = (
@@ -54,7 +61,7 @@ def write_label_set(files: Files, labels: LabelSet, answers: pl.DataFrame) -> No
         )
         if not newest or newest.labeller != labels.labeller:
             return table
-        # Another process may have labelled rows that came after we began.
+        # Another process may have labelled rows that were added after this one began.
         later = newest.table.join(answers, schema.KEY, "anti", maintain_order="left")
         table = pl.concat([table, later])
         return None if newest.table.equals(table) else table
@@ -64,7 +71,7 @@ def write_label_set(files: Files, labels: LabelSet, answers: pl.DataFrame) -> No
 
 
 def describe_labels(labels: LabelSet, samples: pl.LazyFrame) -> str:
-    """Of the main answers."""
+    """Count the verdicts on the main answers, in one line of text."""
     table = samples.filter(draw=0).join(labels.table.lazy(), schema.ANSWER_KEY, "left")
     verdicts, abstained = table.select("hallucinated", "abstained").collect()
     n_rows, n_abstained = len(verdicts), int(abstained.sum())

@@ -1,4 +1,4 @@
-"""What a store is: one model under one prompt and decoder. Written once, when it is made."""
+"""Define the manifest, which records a store's model, prompt and decoder, and is written once."""
 
 import json
 from typing import Any
@@ -21,13 +21,15 @@ class Manifest(Record):
     samples_schema: dict[str, str]
     default_labels: str
     model_folder: str | None = None
-    """For a model that is a folder: where it lay, as seen from the store."""
+    """For a model in a local folder, the path from the store to that folder at extraction."""
 
     @classmethod
     def describe(cls, recipe: Recipe, **fields: Any) -> "Manifest":
+        """Build the manifest of a new store, with the recipe's fingerprint."""
         return cls(fingerprint=recipe.fingerprint, recipe=recipe, **fields)
 
     def require_recipe(self, recipe: Recipe, location: str) -> None:
+        """Refuse a recipe that differs from the store's, naming the first field that differs."""
         if self.recipe.fingerprint != self.fingerprint:
             raise StoreError(
                 f"The store {location} was made with settings that this probestack does not know; "
@@ -47,7 +49,7 @@ class Manifest(Record):
 
 
 def find_manifest(files: Files) -> Manifest | None:
-    """The store's manifest, or None where there is no store."""
+    """Read the store's manifest, or return None if there is no store."""
     if not {MANIFEST, "plans", "commits"} & set(files.names("")):
         return None
     refuse_newer_format(files, MANIFEST, FORMAT_VERSION)
@@ -55,7 +57,8 @@ def find_manifest(files: Files) -> Manifest | None:
 
 
 def refuse_newer_format(files: Files, path: str, known: int) -> None:
-    # Before the checksum, which a later format may compute in another way.
+    """Refuse a record whose format version is higher than `known`."""
+    # The version is read before the checksum, which a later format may compute in another way.
     try:
         version = int(json.loads(files.read(path))["format_version"])
     except (OSError, ValueError, LookupError, TypeError):
@@ -68,7 +71,7 @@ def refuse_newer_format(files: Files, path: str, known: int) -> None:
 
 
 def require_vacant(files: Files) -> None:
-    """A new store must not mix with a user's own files. Hidden ones and drafts do not count."""
+    """Refuse to create a store among a user's own files. Hidden files and drafts do not count."""
     others = [
         name
         for name in files.names("")
@@ -82,7 +85,7 @@ def require_vacant(files: Files) -> None:
 
 
 def create_store(files: Files, manifest: Manifest) -> None:
-    """Make the store, or join the one that is there if it has the same recipe."""
+    """Create the store, or join the existing one if it has the same recipe."""
     try:
         created = manifest.create(files, MANIFEST)
         if created and files.create(MANIFEST, files.read(MANIFEST)):

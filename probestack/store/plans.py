@@ -1,6 +1,6 @@
-"""Plans: which rows belong to which shard, settled before any of them is decoded.
+"""Plan which rows belong to which shard, before any of them is decoded.
 
-A row is in at most one shard that can still be committed, whatever processes run at once. A new
+However many processes run at once, a row is in at most one shard that can still be committed. A new
 plan is made only when every earlier shard is committed, withdrawn, or taken over unchanged.
 """
 
@@ -32,11 +32,11 @@ class PlannedShard(StoredFields):
 
 
 class Plan(Record):
-    """Filed under the number of its first shard."""
+    """A list of consecutive shards. Its file is named after the number of the first."""
 
     shards: tuple[PlannedShard, ...]
     manifest: Manifest
-    """A spare copy, for repair."""
+    """A spare copy of the manifest, for repair."""
 
 
 def plan_path(first_shard: int) -> str:
@@ -44,6 +44,7 @@ def plan_path(first_shard: int) -> str:
 
 
 def planned_shards(files: Files) -> dict[int, PlannedShard]:
+    """Read the shards of all plans, by number."""
     return {
         first + offset: shard
         for first in numbered_records(files, "plans")
@@ -51,21 +52,21 @@ def planned_shards(files: Files) -> dict[int, PlannedShard]:
     }
 
 
-def even_shards(n_rows: int, most_rows: int) -> list[int]:
-    """Sizes of the fewest shards that hold the rows, as equal as can be."""
-    n_shards = ceil(n_rows / most_rows)
+def even_shards(n_rows: int, max_rows: int) -> list[int]:
+    """Return the sizes of the fewest shards that hold the rows, as nearly equal as possible."""
+    n_shards = ceil(n_rows / max_rows)
     return [n_rows // n_shards + (index < n_rows % n_shards) for index in range(n_shards)]
 
 
 def claim_shards(
     files: Files,
     manifest: Manifest,
-    lacking: Callable[[dict[int, ShardCommit]], pl.DataFrame],
-    most_rows: int,
+    find_missing: Callable[[dict[int, ShardCommit]], pl.DataFrame],
+    max_rows: int,
 ) -> list[Shard]:
-    """Give a shard number to each of the rows that `lacking` finds absent from the commits."""
+    """Assign to shards the rows that `find_missing` reports as absent from the commits."""
     try:
-        while (shards := _try_to_claim(files, manifest, lacking, most_rows)) is None:
+        while (shards := _try_to_claim(files, manifest, find_missing, max_rows)) is None:
             pass
     except OSError as error:
         raise unwritable(files, "a plan", error) from None
@@ -75,28 +76,28 @@ def claim_shards(
 def _try_to_claim(
     files: Files,
     manifest: Manifest,
-    lacking: Callable[[dict[int, ShardCommit]], pl.DataFrame],
-    most_rows: int,
+    find_missing: Callable[[dict[int, ShardCommit]], pl.DataFrame],
+    max_rows: int,
 ) -> list[Shard] | None:
-    """None on losing a race."""
-    # Commits between two equal views of the plans are all of shards that we know.
+    """Claim the shards, or return None if another process changed the plans first."""
+    # If the plans are the same before and after, every commit read belongs to a known shard.
     planned, commits = planned_shards(files), read_commits(files)
     if planned != planned_shards(files):
         return None
     unfilled = {number: planned[number] for number in sorted(planned.keys() - commits.keys())}
-    claimed, rest = _fill(unfilled, lacking(commits))
+    claimed, rest = _fill(unfilled, find_missing(commits))
     claimed_numbers = {shard.number for shard in claimed}
     unwanted = [number for number in unfilled if number not in claimed_numbers]
 
     first = max([*planned, *commits], default=-1) + 1
-    guarded = bool(unwanted and len(rest))
-    if guarded and not hold_open(files, manifest, first, len(rest)):
+    needs_placeholder = bool(unwanted and len(rest))
+    if needs_placeholder and not hold_open(files, manifest, first, len(rest)):
         return None
     if not all(_withdraw(files, number) for number in unwanted):
         return None
-    if (fresh := _plan(files, manifest, first + guarded, rest, most_rows)) is None:
+    if (fresh := _plan(files, manifest, first + needs_placeholder, rest, max_rows)) is None:
         return None
-    if guarded:
+    if needs_placeholder:
         _withdraw(files, first)
     n_withdrawn = sum(planned[n].rows for n in unwanted if not planned[n].is_placeholder)
     if (n_dropped := n_withdrawn - len(rest)) > 0:
@@ -105,7 +106,7 @@ def _try_to_claim(
 
 
 def _fill(shards: dict[int, PlannedShard], rows: pl.DataFrame) -> tuple[list[Shard], pl.DataFrame]:
-    """The shards that the next of these rows still match, and the rows that are left."""
+    """Return the planned shards that the leading rows still match, and the remaining rows."""
     filled = []
     for number, shard in shards.items():
         if rows_digest(rows[: shard.rows]) == shard.digest:
@@ -125,10 +126,10 @@ def _withdraw(files: Files, number: int) -> bool:
 
 
 def _plan(
-    files: Files, manifest: Manifest, first: int, rows: pl.DataFrame, most_rows: int
+    files: Files, manifest: Manifest, first: int, rows: pl.DataFrame, max_rows: int
 ) -> list[Shard] | None:
     fresh, start = [], 0
-    for number, size in enumerate(even_shards(len(rows), most_rows), first):
+    for number, size in enumerate(even_shards(len(rows), max_rows), first):
         fresh.append(Shard(number, rows[start : start + size]))
         start += size
     shards = [PlannedShard(rows=len(each.rows), digest=rows_digest(each.rows)) for each in fresh]

@@ -1,4 +1,4 @@
-"""The public way to read a store."""
+"""Provide the public interface for reading a store."""
 
 import warnings
 from collections.abc import Iterable, Sequence
@@ -21,12 +21,15 @@ Numbers = int | Iterable[int] | None
 
 
 class ProbeWeights(NamedTuple):
-    """A row's logit is `activation @ direction + bias`, with activations as they are stored."""
+    """The weights of linear probes.
+
+    A row's logit is `activation @ direction + bias`, for activations as they are stored.
+    """
 
     directions: np.ndarray
-    """(layer, feature), or (layer, head, head_feature)"""
+    """An array of shape (layer, feature), or (layer, head, head_feature) for attention."""
     biases: np.ndarray
-    """(layer,), or (layer, head)"""
+    """An array of shape (layer,), or (layer, head) for attention."""
 
 
 def open_store(location: str | PathLike[str]) -> "Store":
@@ -37,10 +40,11 @@ def open_store(location: str | PathLike[str]) -> "Store":
 
 
 class Store:
-    """The rows that were committed when it was opened. Open it again to see newer ones.
+    """A store, with the rows that were committed when it was opened.
 
-    `where` is a polars expression or an SQL condition over the columns of `samples`. `labels`
-    names a label set; the default is the one that the extraction made.
+    Open it again to see newer rows. In its methods, `where` is a polars expression or an SQL
+    condition on the columns of `samples`. `labels` names a label set, and defaults to the one that
+    the extraction made.
     """
 
     def __init__(self, snapshot: Snapshot) -> None:
@@ -58,11 +62,11 @@ class Store:
 
     @property
     def finished(self) -> bool:
-        """Whether every planned row is there."""
+        """Whether every planned row has been committed."""
         return self._snapshot.unfinished is None
 
     def samples(self, where: Where = None, labels: str | None = None) -> pl.DataFrame:
-        """Questions, answers and labels, in the same order as `activations`."""
+        """Return the questions, answers and labels, in the same order as `activations`."""
         samples = self._snapshot.labelled(labels)
         if (rows := matching_rows(samples, where)) is not None:
             samples = samples.filter(pl.int_range(pl.len()).is_in(rows))
@@ -77,10 +81,12 @@ class Store:
         where: Where = None,
         labels: str | None = None,
     ) -> np.ndarray:
-        """Float32 (row, layer, feature), or (row, layer, head, head_feature) for `attention`.
+        """Read activations as float32.
 
-        One number for `layer` or `head` drops that axis; a list keeps it. Negative numbers count
-        back from the model's last. For `tokens`, the rows' answer tokens follow one another.
+        The shape is (row, layer, feature), or (row, layer, head, head_feature) for `attention`. A
+        single number for `layer` or `head` drops that axis, and a list keeps it. Negative numbers
+        count back from the model's last. For `tokens`, the first axis holds the answer tokens of
+        one row after another.
         """
         snapshot = self._snapshot
         snapshot.require("component", component)
@@ -101,7 +107,7 @@ class Store:
         return values.squeeze(tuple(single))
 
     def to_xarray(self, component: str, position: str, labels: str | None = None) -> "xr.DataArray":
-        """A lazy, Dask-backed view, with ids, splits and labels as coordinates."""
+        """Return a lazy, Dask-backed view, with ids, splits and labels as coordinates."""
         from probestack.store.xarray_view import lazy_view
 
         self._snapshot.require("component", component)
@@ -109,7 +115,7 @@ class Store:
         return lazy_view(self._snapshot, component, position, labels)
 
     def probe_weights(self, component: str, position: str, run: str | None = None) -> ProbeWeights:
-        """The linear probes of a run (by default the newest), for each layer that it trained."""
+        """Return a run's linear probes at each layer it trained. The default run is the newest."""
         found = current_run(self._snapshot, run)
         numbers = found.block_numbers(kind="linear", component=component, position=position)
         if not numbers:
@@ -131,6 +137,7 @@ StoreLike = Store | str | PathLike[str]
 
 
 def snapshot_of(store: StoreLike) -> Snapshot:
+    """Return the snapshot of an open store, or open the store at a location."""
     return store._snapshot if isinstance(store, Store) else Snapshot.open(store)
 
 
@@ -139,6 +146,7 @@ def location_of(store: StoreLike) -> str | PathLike[str]:
 
 
 def snapshots_of(stores: StoreLike | Sequence[StoreLike]) -> list[Snapshot]:
+    """Return the snapshots of one store or of several."""
     each = [stores] if isinstance(stores, Store | str | PathLike) else stores
     if not each:
         raise StoreError("Expected at least one store.")
@@ -151,7 +159,7 @@ def warn_if_unfinished(snapshot: Snapshot) -> None:
 
 
 def current_run(snapshot: Snapshot, name: str | None) -> ProbeRun:
-    """A finished run, with a warning if the store has moved on since."""
+    """Return a finished run, with a warning if the store's rows or labels have changed since."""
     run = finished_run(snapshot.files, name)
     if name is None and (newest := main_runs(snapshot.files)[-1]).name != run.name:
         message = f"The newest probe run, '{newest.name}', is unfinished; using '{run.name}'."
@@ -167,6 +175,7 @@ def current_run(snapshot: Snapshot, name: str | None) -> ProbeRun:
 
 
 def _numbers(what: str, asked: Numbers, count: int) -> list[int] | None:
+    """Check the requested layers or heads, and return them as a list of non-negative numbers."""
     if asked is None:
         return None
     numbers = list(asked) if isinstance(asked, Iterable) else [asked]

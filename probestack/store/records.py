@@ -1,4 +1,4 @@
-"""JSON records that name their own path and end in their own checksum."""
+"""Read and write records: JSON files that name their own path and end in their own checksum."""
 
 import errno
 import hashlib
@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 from probestack.errors import DamagedStoreError
 from probestack.store.files import Files
 
-_SEAL_LENGTH = len(b',\n"checksum": ""\n}\n') + 64
+_TRAILER_LENGTH = len(b',\n"checksum": ""\n}\n') + 64
 
 
 def sha256(data: bytes | memoryview) -> str:
@@ -18,7 +18,7 @@ def sha256(data: bytes | memoryview) -> str:
 
 
 def digest_of(value: Any) -> str:
-    """A short hash of anything that JSON can hold."""
+    """Return a short hash of any value that JSON can hold."""
     return sha256(json.dumps(value, sort_keys=True).encode())[:16]
 
 
@@ -27,7 +27,10 @@ def damaged(files: Files, path: str, fault: str) -> DamagedStoreError:
 
 
 def read_committed(files: Files, path: str, start: int = 0, length: int | None = None) -> bytes:
-    """Lack of permission is no damage: a repair would throw good data away."""
+    """Read a committed file, and report a missing or unreadable one as damage.
+
+    A permission error is not damage, since a repair would then un-commit good data.
+    """
     try:
         return files.read(path, start, length)
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
@@ -39,25 +42,26 @@ def read_committed(files: Files, path: str, start: int = 0, length: int | None =
 
 
 class StoredFields(BaseModel):
-    """Unknown keys are passed over, so that later releases can add some within a format."""
+    """The base of stored models. It ignores unknown keys, so that later releases can add some."""
 
     model_config = ConfigDict(frozen=True, extra="ignore")
 
 
 class Record(StoredFields):
     def create(self, files: Files, path: str) -> bool:
-        """Write the record unless one is there. Returns whether this one now stands."""
+        """Write the record unless the path is taken, and return whether the path now holds it."""
         fields = {**self.model_dump(mode="json"), "path": path}
         lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items())
         body = ("{\n" + ",\n".join(lines)).encode()
-        data = body + _seal(body)
+        data = body + _checksum_trailer(body)
         # A create that is retried over a network can lose to its own first try.
         return files.create(path, data) or files.read(path) == data
 
     @classmethod
     def read(cls, files: Files, path: str) -> Self:
+        """Read a record, and check its checksum and its path."""
         data = read_committed(files, path)
-        if data[-_SEAL_LENGTH:] != _seal(data[:-_SEAL_LENGTH]):
+        if data[-_TRAILER_LENGTH:] != _checksum_trailer(data[:-_TRAILER_LENGTH]):
             raise damaged(files, path, "does not match its checksum" if data else "is empty")
         fields = json.loads(data)
         if fields["path"] != path:
@@ -65,11 +69,11 @@ class Record(StoredFields):
         return cls.model_validate(fields)
 
 
-def _seal(body: bytes) -> bytes:
+def _checksum_trailer(body: bytes) -> bytes:
     return f',\n"checksum": "{sha256(body)}"\n}}\n'.encode()
 
 
 def numbered_records(files: Files, folder: str) -> list[int]:
-    """The numbers of the records such as `00003.json` in a folder, in order."""
+    """Return the sorted numbers of a folder's records, such as 3 for `00003.json`."""
     stems = (name.removesuffix(".json") for name in files.names(folder) if name.endswith(".json"))
     return sorted(int(stem) for stem in stems if stem.isdecimal())

@@ -1,4 +1,4 @@
-"""Probe runs: a spec with the rows it uses, then blocks of probes, each committed by itself."""
+"""Store probe runs. A run is a spec with its rows, and blocks of probes committed one by one."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -54,7 +54,7 @@ class FusionBlock(StoredFields):
 
 
 def _typed_block(block: Any) -> Any:
-    """In a stored spec, a block without layers is a fusion."""
+    """Parse a block of a stored spec, in which a block without layers is a fused detector."""
     if not isinstance(block, dict):
         return block
     return (ProbeBlock if block["layers"] else FusionBlock).model_validate(block)
@@ -64,18 +64,20 @@ Block = Annotated[ProbeBlock | FusionBlock, BeforeValidator(_typed_block)]
 
 
 class RunSpec(Commit):
+    """The record that starts a run, and says what it will train."""
+
     digest: str
-    """Covers the settings, blocks, rows and labels: equal digests mean the same work."""
+    """A hash of the settings, blocks, rows and labels. Equal digests mean the same work."""
     created: datetime
     labels: str
     source_digest: str
-    """The store's answers and their labels when the run began."""
+    """A hash of the store's answers and their labels when the run began."""
     settings: dict[str, Any]
     blocks: tuple[Block, ...]
     other_stores: tuple[str, ...] = ()
     """The names of the stores that gave further training and validation rows."""
     companion_of: str | None = None
-    """The run that this one repeats on other splits, or on shuffled labels."""
+    """The name of the run that this one repeats on other splits, or on shuffled labels."""
 
     @property
     def probe_blocks(self) -> dict[int, ProbeBlock]:
@@ -90,6 +92,8 @@ class RunSpec(Commit):
 
 @dataclass(frozen=True)
 class ProbeRun:
+    """A run in a store, which may be unfinished."""
+
     files: Files
     name: str
     spec: RunSpec
@@ -108,6 +112,7 @@ class ProbeRun:
         return self.spec.settings["probe"].split(",")
 
     def open_blocks(self) -> list[int]:
+        """Return the numbers of the blocks that are not committed yet."""
         done = set(numbered_records(self.files, self.folder))
         return [number for number in range(len(self.spec.blocks)) if number not in done]
 
@@ -119,11 +124,11 @@ class ProbeRun:
 
     @cached_property
     def rows(self) -> pl.DataFrame:
-        """Those with a verdict, which are the ones used, in the order of every list of scores."""
+        """The rows that the run uses: those with a verdict, in the order of the scores."""
         return self.all_rows.drop_nulls("hallucinated")
 
     def block_numbers(self, **wanted: str) -> list[int]:
-        """The committed blocks with these values of `kind`, `component` or `position`."""
+        """List the committed blocks with the given `kind`, `component` or `position`."""
         return [
             number
             for number in numbered_records(self.files, self.folder)
@@ -131,6 +136,7 @@ class ProbeRun:
         ]
 
     def places_in(self, split: str) -> np.ndarray:
+        """Return the indices in `rows` of one split's rows."""
         return np.flatnonzero(self.rows["split"] == split)
 
     def _commit(self, number: int) -> Commit:
@@ -141,10 +147,11 @@ class ProbeRun:
         return pl.concat([pl.LazyFrame(schema=columns), *parts], how="diagonal").collect()
 
     def metrics(self, **wanted: str) -> pl.DataFrame:
+        """Read the metrics of the blocks with the given `kind`, `component` or `position`."""
         return self._table(METRICS_FILE, schema.METRICS, self.block_numbers(**wanted))
 
     def predictions(self) -> pl.DataFrame:
-        """One row a probe, in the order of `metrics`."""
+        """Read the predictions, with one row for each probe, in the order of `metrics`."""
         return self._table(PREDICTIONS_FILE, schema.PREDICTIONS, self.block_numbers())
 
     def block_metrics(self, number: int) -> pl.DataFrame:
@@ -160,14 +167,20 @@ class ProbeRun:
         return safetensors.numpy.load(self.read_file(number, WEIGHTS_FILE))
 
     def write_block(self, number: int, probes: pl.DataFrame, files: Mapping[str, bytes]) -> bool:
-        """`probes` has the metrics, the `scores`, and perhaps the scores `out_of_fold`."""
+        """Commit a block, and return False if it was committed already.
+
+        `probes` has the columns of the metrics and predictions, and may have the scores
+        `out_of_fold`. `files` holds the block's other files by name.
+        """
 
         def write(attempt: Attempt) -> Commit:
             attempt.write_table(METRICS_FILE, schema.conform(probes, schema.METRICS))
             attempt.write_table(PREDICTIONS_FILE, schema.conform(probes, schema.PREDICTIONS))
             if "out_of_fold" in probes:
-                unseen = probes.with_columns(scores="out_of_fold", logits=None)
-                attempt.write_table(OUT_OF_FOLD_FILE, schema.conform(unseen, schema.PREDICTIONS))
+                out_of_fold = probes.with_columns(scores="out_of_fold", logits=None)
+                attempt.write_table(
+                    OUT_OF_FOLD_FILE, schema.conform(out_of_fold, schema.PREDICTIONS)
+                )
             for name, data in files.items():
                 attempt.write(name, data)
             return Commit()
@@ -176,6 +189,7 @@ class ProbeRun:
 
 
 def weights_file(weights: Mapping[str, np.ndarray]) -> bytes:
+    """Serialise named arrays in the safetensors format."""
     return safetensors.numpy.save({name: np.ascontiguousarray(a) for name, a in weights.items()})
 
 
@@ -184,6 +198,7 @@ def _spec_stem(name: str) -> str:
 
 
 def find_run(files: Files, name: str) -> ProbeRun | None:
+    """Read the run of this name, or return None if the store has none."""
     stem = _spec_stem(name)
     # Blocks without a spec mean that it was deleted, which reading it reports.
     if not is_committed(files, stem) and not numbered_records(files, f"probes/{name}"):
@@ -192,18 +207,19 @@ def find_run(files: Files, name: str) -> ProbeRun | None:
 
 
 def all_runs(files: Files) -> list[ProbeRun]:
-    """Oldest first."""
+    """Return all runs, oldest first."""
     names = [name for name in files.names("probes") if not name.startswith(".")]
     runs = filter(None, (find_run(files, name) for name in names))
     return sorted(runs, key=lambda run: run.spec.created)
 
 
 def main_runs(files: Files) -> list[ProbeRun]:
+    """Return the runs that are not repeats or shuffles of another, oldest first."""
     return [run for run in all_runs(files) if run.spec.companion_of is None]
 
 
 def finished_run(files: Files, name: str | None) -> ProbeRun:
-    """The run of this name, or else the newest finished one."""
+    """Return the named run, or by default the newest finished one. Refuse an unfinished run."""
     if name is None:
         runs = main_runs(files)
         run = next((run for run in reversed(runs) if not run.open_blocks()), None)

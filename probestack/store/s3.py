@@ -1,4 +1,4 @@
-"""A store in an S3 bucket. Credentials and the endpoint come from boto3's usual places."""
+"""Keep a store in an S3 bucket. Credentials and the endpoint come from boto3's usual places."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,24 +17,24 @@ except ImportError:
 
 
 class S3Files:
-    """See `Files`. The server must honour conditional puts (`If-None-Match`)."""
+    """The `Files` of a store on S3. The server must honour conditional puts (`If-None-Match`)."""
 
     def __init__(self, url: str) -> None:
         self.location = url.rstrip("/")
         self._bucket, _, prefix = self.location.removeprefix("s3://").partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
-        with self._explained():
+        with self._store_errors():
             settings = Config(max_pool_connections=32, retries={"mode": "standard"})
             self._client = boto3.Session().client("s3", config=settings)
         # After "Expect: 100-continue", a refused or empty put can stall its connection.
         self._client.meta.events.unregister("before-call.s3", add_expect_header)
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _store_errors(self) -> Iterator[None]:
         try:
             yield
         except (BotoCoreError, ClientError) as error:
-            raise (TransientError if _may_pass(error) else StoreError)(
+            raise (TransientError if _is_transient(error) else StoreError)(
                 f"{self.location} cannot be used ({error}); "
                 "check the bucket, your credentials and AWS_ENDPOINT_URL."
             ) from None
@@ -45,7 +45,7 @@ class S3Files:
     def read(self, path: str, start: int = 0, length: int | None = None) -> bytes:
         end = "" if length is None else start + length - 1
         part = {"Range": f"bytes={start}-{end}"} if start or length else {}
-        with self._explained():
+        with self._store_errors():
             try:
                 return self._client.get_object(**self._object(path), **part)["Body"].read()
             except ClientError as error:
@@ -56,7 +56,7 @@ class S3Files:
                 raise
 
     def write(self, path: str, data: bytes | memoryview) -> None:
-        with self._explained():
+        with self._store_errors():
             self._client.put_object(**self._object(path), Body=bytes(data))
 
     def replace(self, path: str, data: bytes | memoryview) -> None:
@@ -64,7 +64,7 @@ class S3Files:
         self.write(path, data)
 
     def create(self, path: str, data: bytes, tries: int = 5) -> bool:
-        with self._explained():
+        with self._store_errors():
             try:
                 self._client.put_object(**self._object(path), Body=data, IfNoneMatch="*")
             except ClientError as error:
@@ -77,9 +77,9 @@ class S3Files:
         return True
 
     def _list(self, prefix: str, **options: str) -> list[str]:
-        """The keys, and with a delimiter the folders, under `prefix`, relative to it."""
+        """List the keys under `prefix`, relative to it. With a delimiter, list the folders too."""
         start = self._prefix + prefix
-        with self._explained():
+        with self._store_errors():
             pages = self._client.get_paginator("list_objects_v2").paginate(
                 Bucket=self._bucket, Prefix=start, **options
             )
@@ -94,15 +94,15 @@ class S3Files:
         return [path for path in self._list("") if not path.endswith("/")]
 
     def remove(self, path: str) -> None:
-        with self._explained():
-            for doomed in [*(f"{path}/{name}" for name in self._list(f"{path}/")), path]:
-                self._client.delete_object(**self._object(doomed))
+        with self._store_errors():
+            for key in [*(f"{path}/{name}" for name in self._list(f"{path}/")), path]:
+                self._client.delete_object(**self._object(key))
 
     def free_bytes(self) -> None:
         return None
 
 
-def _may_pass(error: Any) -> bool:
+def _is_transient(error: Any) -> bool:
     if isinstance(error, ClientError):
         return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0) >= 500
     return isinstance(error, Unreachable | HTTPClientError)

@@ -1,10 +1,10 @@
-"""The pinned columns of a store's tables."""
+"""Define the columns of a store's tables, and their types."""
 
 import polars as pl
 
 KEY = ["id", "draw"]
 ANSWER_KEY = [*KEY, "answer_digest"]
-"""What labels and probe runs join on, so that they never attach to an answer they did not see."""
+"""The join key of labels and probe runs. With it they never attach to a changed answer."""
 
 SAMPLES = pl.Schema(
     {
@@ -26,7 +26,7 @@ SAMPLES = pl.Schema(
         "answer_digest": pl.String(),
     }
 )
-"""Followed by `input`, a struct of the question set's other columns."""
+"""The fixed columns of the samples. They are followed by `input`, a struct of the other columns."""
 
 VERDICT = pl.Schema(
     {
@@ -71,7 +71,7 @@ METRICS = pl.Schema(
     }
 )
 PREDICTIONS = pl.Schema({**SITE, "scores": pl.List(pl.Float32), "logits": pl.List(pl.Float32)})
-"""`logits` is null in the blocks that release 1 wrote, and for out-of-fold scores."""
+"""The scores of each probe. `logits` is null in release 1's blocks, and for out-of-fold scores."""
 TOKEN_SCORES = ["token_logprobs", "token_entropies"]
 RUN_ROWS = pl.Schema(
     {
@@ -82,9 +82,13 @@ RUN_ROWS = pl.Schema(
         **{name: SAMPLES[name] for name in TOKEN_SCORES},
     }
 )
-"""The last three are null for the run's own rows. Another store's rows bring what is needed of
-them, so that the run can be evaluated without that store."""
+"""The rows that a probe run saw.
+
+The last three columns are null for the rows of the run's own store. Rows from another store carry
+their token scores along, so that the run can be evaluated without that store.
+"""
 
 
 def conform(table: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
+    """Select the columns of a schema, in its order and with its types."""
     return table.select(schema.names()).cast(schema)

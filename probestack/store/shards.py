@@ -1,4 +1,4 @@
-"""Shards: the one writer of samples and activations, and the list of those committed."""
+"""Write and read shards, which hold a store's samples and activations."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +26,7 @@ _EVERY_FLOAT16 = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.fl
 
 class ShardCommit(Commit):
     rows: int
-    """Of the input, however many draws each has. Zero for a shard that was withdrawn."""
+    """The number of input rows, however many draws each has. It is zero for a withdrawn shard."""
     digest: str = ""
     arrays: dict[str, ArrayEntry] = Field(default_factory=dict)
     versions: dict[str, str] = Field(default_factory=dict)
@@ -54,7 +54,7 @@ def shard_stem(number: int) -> str:
 
 
 def rows_digest(rows: pl.DataFrame) -> str:
-    """Identifies the input rows of a shard, in their order."""
+    """Return a hash that identifies a shard's input rows and their order."""
     return table_digest(rows.select("id", "input_digest"))
 
 
@@ -70,7 +70,10 @@ def write_shard(
     libraries: tuple[str, ...] = (),
     sample_activations: bool = False,
 ) -> bool:
-    """Commit a shard; False if it was already. `libraries` have their versions recorded."""
+    """Commit a shard, and return False if it was committed already.
+
+    The commit records the versions of `libraries`.
+    """
     if not samples.select(pl.col("token_logprobs").list.sum().is_finite().all()).item():
         raise FloatingPointError("log-probabilities are not finite")
     answers = samples.select("question", "references", "response").iter_rows()
@@ -79,22 +82,25 @@ def write_shard(
         _untyped_if_empty(samples["input"])
     )
 
-    mains = table.filter(draw=0)
-    lengths = (table if sample_activations else mains)["response_ids"].list.len().to_numpy()
+    main_answers = table.filter(draw=0)
+    lengths = (table if sample_activations else main_answers)["response_ids"].list.len().to_numpy()
 
     def write(attempt: Attempt) -> ShardCommit:
         attempt.write_table(SAMPLES_FILE, table)
         arrays = write_arrays(attempt, activations, lengths)
         versions = _versions(("probestack", "zarr", "polars", *libraries))
         return ShardCommit(
-            rows=len(mains), digest=rows_digest(mains), arrays=arrays, versions=versions
+            rows=len(main_answers),
+            digest=rows_digest(main_answers),
+            arrays=arrays,
+            versions=versions,
         )
 
     return commit(files, shard_stem(number), write)
 
 
 def _untyped_if_empty(inputs: pl.Series) -> pl.Series:
-    """An empty column must not impose its guessed type on the values that later rows bring."""
+    """Give empty input columns the null type, so that a guessed type does not bind later rows."""
     if inputs.dtype != pl.Struct:
         return inputs
     fields = inputs.struct.unnest()
@@ -108,6 +114,7 @@ def _versions(libraries: tuple[str, ...]) -> dict[str, str]:
 
 
 def read_commits(files: Files) -> dict[int, ShardCommit]:
+    """Read the commit record of every shard, by number."""
     numbers = numbered_records(files, "commits")
     paths = [record_path(shard_stem(number)) for number in numbers]
     with ThreadPoolExecutor() as pool:
@@ -116,18 +123,20 @@ def read_commits(files: Files) -> dict[int, ShardCommit]:
 
 @dataclass(frozen=True)
 class Slice:
+    """The part of one array that a reader wants."""
+
     array: ArrayName
     layer_indices: Sequence[int]
-    """Places among the stored layers."""
+    """The indices among the stored layers, which need not be the model's layer numbers."""
     heads: Sequence[int] | None
     rows: np.ndarray | None
-    """Distinct places along the first axis, over all shards; None for all."""
+    """Distinct indices along the first axis, counted over all shards. None means all rows."""
 
 
 def read_slice(
     files: Files, shards: Sequence[ShardCommit], wanted: Slice, features: tuple[int, ...]
 ) -> np.ndarray:
-    """Returns float32 (row, layer, *features), with only the wanted heads."""
+    """Read a slice as float32 of shape (row, layer, *features), with only the wanted heads."""
     starts = np.cumsum([0, *(shard.arrays[str(wanted.array)].shape[0] for shard in shards)])
     rows = np.arange(starts[-1]) if wanted.rows is None else wanted.rows
     if wanted.heads is not None:
@@ -138,17 +147,17 @@ def read_slice(
     spans = [slice(*span) for span in pairwise(np.searchsorted(rows, starts))]
 
     def fill(task: tuple[int, int]) -> None:
-        number, place = task
+        number, layer = task
         shard, span = shards[number], spans[number]
         entry = shard.arrays[str(wanted.array)]
         chunk = read_chunk(
-            files, shard.folder, str(wanted.array), entry, wanted.layer_indices[place]
+            files, shard.folder, str(wanted.array), entry, wanted.layer_indices[layer]
         )
         if wanted.heads is not None:
             chunk = chunk.take(wanted.heads, axis=1)
         if span.stop - span.start < len(chunk):
             chunk = chunk[rows[span] - starts[number]]
-        _widen(chunk, result[span, place])
+        _widen(chunk, result[span, layer])
 
     needed = [number for number, span in enumerate(spans) if span.stop > span.start]
     with ThreadPoolExecutor(_READING_THREADS) as pool:

@@ -1,4 +1,4 @@
-"""Saving a slice of activations for other tools."""
+"""Save a slice of a store's activations for other tools."""
 
 from pathlib import Path
 
@@ -21,7 +21,10 @@ def save_slice(
     layer: Numbers,
     head: Numbers,
 ) -> tuple[int, ...]:
-    """Parquet holds each row's id, split and label beside its values. Returns their shape."""
+    """Save activations to a new file, and return their shape.
+
+    A Parquet file holds each row's id, split and label beside its values.
+    """
     if out.suffix not in (".npy", ".parquet"):
         raise ConfigError(f"Expected a file name that ends in .parquet or .npy, not '{out.name}'.")
     if out.exists():

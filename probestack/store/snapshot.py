@@ -1,4 +1,4 @@
-"""A store as it stood at one moment: what the stages and the public reader work from."""
+"""Read a store as it was at one moment. The stages and the public reader all work from this."""
 
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -29,7 +29,10 @@ from probestack.store.shards import (
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Shards committed later are not seen, so samples and activations always line up."""
+    """A store's manifest and the shards that were committed when it was opened.
+
+    Shards that are committed later are not seen, so samples and activations always line up.
+    """
 
     files: Files
     manifest: Manifest
@@ -44,6 +47,7 @@ class Snapshot:
 
     @cached_property
     def shards(self) -> list[ShardCommit]:
+        """The committed shards that hold rows, in order."""
         return [shard for shard in self.commits.values() if not shard.is_withdrawal]
 
     @property
@@ -52,25 +56,25 @@ class Snapshot:
 
     @property
     def n_draws(self) -> int:
-        """Each question has so many rows, one after the other."""
+        """The number of consecutive rows for each question: its main answer and its samples."""
         return 1 + self.manifest.recipe.decoding.samples
 
     @property
     def array_stride(self) -> int:
-        """Every so many rows has activations."""
+        """The step between rows with activations. It is 1 if sampled answers have them too."""
         return 1 if self.manifest.recipe.capture.sample_activations else self.n_draws
 
     @cached_property
     def unfinished(self) -> str | None:
-        """A sentence that says what is lacking, or None if every planned shard is committed."""
+        """A sentence that says what is missing, or None if every planned shard is committed."""
         planned = planned_shards(self.files)
-        lacking = {n: shard.rows for n, shard in planned.items() if n not in self.commits}
-        if self.commits and not lacking:
+        missing = {n: shard.rows for n, shard in planned.items() if n not in self.commits}
+        if self.commits and not missing:
             return None
         return (
             f"The store {self.files.location} is unfinished: it has {self.n_rows:,} of "
-            f"{self.n_rows + self.n_draws * sum(lacking.values()):,} rows "
-            f"(shards lacking: {listed(f'{number:05d}' for number in lacking)})"
+            f"{self.n_rows + self.n_draws * sum(missing.values()):,} rows "
+            f"(shards lacking: {listed(f'{number:05d}' for number in missing)})"
         )
 
     @cached_property
@@ -78,7 +82,7 @@ class Snapshot:
         with ThreadPoolExecutor() as pool:
             parts = list(pool.map(lambda s: s.scan_table(self.files, SAMPLES_FILE), self.shards))
         empty = pl.LazyFrame(schema={**schema.SAMPLES, "input": pl.Null})
-        # Relaxed, because a growing question file may gain columns under `input`.
+        # The schemas may differ, because a growing question file may gain columns under `input`.
         return pl.concat([empty, *parts], how="diagonal_relaxed")
 
     @property
@@ -86,7 +90,7 @@ class Snapshot:
         return self.samples.filter(draw=0)
 
     def labelled(self, labels: str | None) -> pl.LazyFrame:
-        """The samples with a label set's verdicts. The default set need not exist yet."""
+        """Return the samples with a label set's verdicts. The default set need not exist yet."""
         if labels is None:
             found = find_label_set(self.files, self.manifest.default_labels)
             if found is None and self.shards:
@@ -107,26 +111,28 @@ class Snapshot:
         )
 
     def labels_like(self, name: str) -> str:
-        """The label set of that name if the store has one, and else its default."""
+        """Return `name` if the store has that label set, and otherwise the name of its default."""
         return name if name in label_set_names(self.files) else self.manifest.default_labels
 
     def require_model_of(self, other: "Snapshot") -> None:
+        """Refuse to use the probes of `other` on this store if the models differ."""
         ours = self.manifest.recipe.model
         other.manifest.recipe.model.require_same(
             other.files.location, self.files.location, ours.revision
         )
 
     def source_digest(self, labels: str) -> str:
-        """Changes when an answer or its label does."""
+        """Return a hash that changes whenever an answer or its label does."""
         used = self.labelled(labels).select(*schema.ANSWER_KEY, "hallucinated")
         return table_digest(used.sort(schema.KEY).collect())
 
     def is_stale(self, run: ProbeRun) -> bool:
+        """Return whether the answers or labels have changed since a run was trained."""
         gone = find_label_set(self.files, run.spec.labels) is None
         return gone or self.source_digest(run.spec.labels) != run.spec.source_digest
 
     def places_of(self, rows: pl.DataFrame) -> np.ndarray:
-        """Where these rows stand in the store, found by key and never by order."""
+        """Return the indices of these rows in the store, matched by key and never by order."""
         index = self.samples.select(schema.ANSWER_KEY).with_row_index("place").collect()
         places = rows.join(index, on=schema.ANSWER_KEY, how="left", maintain_order="left")["place"]
         if places.has_nulls():
@@ -144,7 +150,7 @@ class Snapshot:
         heads: list[int] | None = None,
         rows: np.ndarray | None = None,
     ) -> np.ndarray:
-        """Float32 (row or token, layer, *features) of the rows at these places."""
+        """Read the rows at these indices as float32 of shape (row or token, layer, *features)."""
         rows = self._array_rows(rows)
         if position == TOKENS and rows is not None:
             chosen = np.zeros(len(self.answer_lengths), bool)
@@ -155,7 +161,10 @@ class Snapshot:
     def read_after(
         self, component: str, n_tokens: int, layers: list[int], rows: np.ndarray
     ) -> np.ndarray:
-        """The state after so many answer tokens, or all of a shorter answer. Zeros for none."""
+        """Read each row's state after `n_tokens` answer tokens.
+
+        A shorter answer gives the state after its last token, and an empty answer gives zeros.
+        """
         lengths, rows = self.answer_lengths, rows // self.array_stride
         answered = lengths[rows] > 0
         tokens = (lengths.cumsum() - lengths + np.minimum(lengths, n_tokens) - 1)[rows[answered]]
@@ -190,7 +199,7 @@ class Snapshot:
 
     @cached_property
     def answer_lengths(self) -> np.ndarray:
-        """Of the rows that have activations."""
+        """The number of answer tokens in each row that has activations."""
         lengths = self.samples.select(pl.col("response_ids").list.len()).collect()
         return lengths.to_series().to_numpy()[:: self.array_stride].astype(np.int64)
 
@@ -205,7 +214,10 @@ class Snapshot:
 
 
 def no_store(files: Files) -> StoreError:
-    """An experiment's stores lie two folders below its `out`."""
+    """Build the error for a location without a store, naming any stores inside it.
+
+    It looks two folders down, which is where an experiment's stores lie below its `out`.
+    """
     below = files.names("")[:20]
     below += [f"{name}/{inner}" for name in below for inner in files.names(name)[:20]]
     inside = [name for name in below if MANIFEST in files.names(name)]

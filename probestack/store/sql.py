@@ -1,4 +1,4 @@
-"""SQL over a store's tables, by DuckDB. Only the tables that a query mentions are read."""
+"""Run SQL over a store's tables with DuckDB. Only the tables that a query mentions are read."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -20,14 +20,14 @@ if TYPE_CHECKING:
 
 TABLES = ("samples", "labels", "scores", "probes", "predictions")
 
-# By what DuckDB's message says.
+# Each hint is keyed by a phrase of the DuckDB message that it explains.
 _HINTS = {
     "Table with name": f"the tables are {listed(TABLES)}",
     'near "references"': 'write "references" in double quotes',
     "Referenced column": "text takes single quotes, and the input's own columns are input.NAME",
 }
 
-# A view, so that a condition on the probe applies before its scores are spread over rows.
+# This is a view, so that a condition on the probe applies before its scores are unnested.
 _PREDICTIONS = """
     create view predictions as
     select run, kind, component, position, layer, head, id, draw, split, hallucinated, score
@@ -97,7 +97,7 @@ def _by_run(
 
 
 def connect_offline() -> "duckdb.DuckDBPyConnection":
-    """It downloads no extension, and sees no variable of ours as a table."""
+    """Open a DuckDB connection that downloads no extension and sees no Python variable."""
     import duckdb
 
     return duckdb.connect(
@@ -122,7 +122,7 @@ def query_tables(query: str, tables: Mapping[str, pl.LazyFrame], setup: str = ""
 
 
 def _without_decimals(result: pl.DataFrame) -> pl.DataFrame:
-    """DuckDB gives sums of integers, and literals such as 0.5, as decimals."""
+    """Convert decimals, which DuckDB gives for sums of integers and literals such as 0.5."""
     return result.with_columns(
         column.cast(pl.Float64 if column.dtype.scale else _integer_for(column))
         for column in result
@@ -135,7 +135,7 @@ def _integer_for(column: pl.Series) -> type[pl.DataType]:
 
 
 def matching_rows(samples: pl.LazyFrame, where: Where) -> np.ndarray | None:
-    """The ascending places of the rows that meet `where`; None if there is no condition."""
+    """Return the ascending indices of the rows that meet `where`, or None if it is None."""
     if where is None:
         return None
     if not isinstance(where, str | pl.Expr):

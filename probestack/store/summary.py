@@ -1,4 +1,4 @@
-"""A store, described for a person."""
+"""Describe a store in text, as `probestack info` prints it."""
 
 from probestack.errors import listed
 from probestack.progress import size_text
@@ -13,7 +13,7 @@ def summarise(snapshot: Snapshot) -> str:
     recipe = manifest.recipe
     size = sum(entry.size for shard in snapshot.shards for entry in shard.files.values())
     shapes = manifest.model.shapes
-    facts = {
+    fields = {
         "state": snapshot.unfinished.removeprefix(f"The store {files.location} is ")
         if snapshot.unfinished
         else "finished",
@@ -33,7 +33,7 @@ def summarise(snapshot: Snapshot) -> str:
         "positions": listed(recipe.capture.positions),
         "layers": _layers(recipe.capture.layers, manifest.model.n_layers),
     }
-    lines = [f"Store {files.location}", *(f"  {name:<11}{text}" for name, text in facts.items())]
+    lines = [f"Store {files.location}", *(f"  {name:<11}{text}" for name, text in fields.items())]
     for name in label_set_names(files):
         default = " (the default)" * (name == manifest.default_labels)
         lines.append(describe_labels(read_label_set(files, name), snapshot.samples) + default)
@@ -53,16 +53,16 @@ def _layers(layers: tuple[int, ...], n_layers: int) -> str:
 
 
 def _describe_run(snapshot: Snapshot, run: ProbeRun) -> str:
-    facts = [
+    details = [
         f"{' and '.join(run.kinds)} probes",
         f"labels '{run.spec.labels}'",
         f"{len(run.rows):,} rows",
         f"begun {run.spec.created:%Y-%m-%d %H:%M} UTC",
     ]
     if run.spec.other_stores:
-        facts.append(f"trained also on {listed(run.spec.other_stores)}")
+        details.append(f"trained also on {listed(run.spec.other_stores)}")
     if n_open := len(run.open_blocks()):
-        facts.append(f"unfinished ({n_open} of {len(run.spec.blocks)} blocks lacking)")
+        details.append(f"unfinished ({n_open} of {len(run.spec.blocks)} blocks missing)")
     if snapshot.is_stale(run):
-        facts.append("stale (the rows or labels have changed since)")
-    return f"Probe run '{run.name}': {', '.join(facts)}"
+        details.append("stale (the rows or labels have changed since)")
+    return f"Probe run '{run.name}': {', '.join(details)}"

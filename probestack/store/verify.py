@@ -1,4 +1,4 @@
-"""Finding every damaged file, and taking what it belongs to out of the store."""
+"""Find every damaged file in a store, and un-commit the units that they belong to."""
 
 import re
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ _COMMIT_RECORD = re.compile(r"(commits|(derived|labels|probes)/[^/]+)/(\d+|spec)
 _CHECKING_THREADS = 4
 _REMEDIES = {
     MANIFEST: "Restored {} from its copy.",
-    "plans": "Rebuilt {} from the commits: extract again, to add any rows that it still lacked.",
+    "plans": "Rebuilt {} from the commits: extract again, to add any rows that were still missing.",
     "commits": "Un-committed {}: extract again to redo that shard.",
     "labels": "Un-committed {}: label again; until then an earlier version, if any, stands.",
     "derived": "Un-committed {}: its rows are computed again when they are needed.",
@@ -37,7 +37,7 @@ class Fault:
 
 
 def find_faults(files: Files) -> list[Fault]:
-    """Read every committed byte."""
+    """Check every committed byte, and return all the faults found."""
     faults = list(_check_manifest(files))
     records = sorted(_commit_records(files.walk()))
     with (
@@ -63,7 +63,7 @@ def _check_manifest(files: Files) -> Iterator[Fault]:
 
 
 def _commit_records(paths: list[str]) -> set[str]:
-    """The records that are there, and those that other files show to have been."""
+    """Return the commit records that exist, and those that other files show to have existed."""
     records = set(filter(_COMMIT_RECORD.fullmatch, paths))
     specs = {
         re.sub(r"\d+\.json$", "spec.json", path) for path in records if path.startswith("probes/")
@@ -72,7 +72,7 @@ def _commit_records(paths: list[str]) -> set[str]:
 
 
 def _winning_attempts(paths: list[str]) -> Iterator[tuple[str, str]]:
-    """(record, folder) of each attempt that bears the mark of having been committed."""
+    """Yield the record path and the folder of each attempt that is marked as committed."""
     for folder, _, name in (path.rpartition("/") for path in paths):
         if name == COMMITTED_MARK and (attempt := ATTEMPT_FOLDER.fullmatch(folder)):
             yield record_path(attempt["stem"]), folder
@@ -93,7 +93,7 @@ def _check_unit(files: Files, record: str) -> list[Fault]:
 
 
 def _check_plans(files: Files) -> Iterator[Fault]:
-    # Commits first: one that lands meanwhile must not seem to lack its plan.
+    # The commits are listed first, so that one that lands meanwhile does not seem unplanned.
     unplanned = set(numbered_records(files, "commits"))
     unreadable = False
     for first in numbered_records(files, "plans"):
@@ -110,7 +110,7 @@ def repair(files: Files, faults: list[Fault]) -> list[str]:
     """Un-commit each damaged unit, so that the command that made it redoes just that.
 
     The manifest is restored from its copy in a plan, and plans from the commits.
-    Returns a line for each thing done.
+    Return a line of text for each action.
     """
     if not faults:
         return []

@@ -1,4 +1,4 @@
-"""A lazy xarray view of one array, with a Dask chunk for each shard and layer."""
+"""Build a lazy xarray view of one array, with a Dask chunk for each shard and layer."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -19,7 +19,7 @@ _connect = lru_cache(maxsize=8)(files_at)
 
 @dataclass(frozen=True)
 class _ChunkReader:
-    """Holds a location and not a connection, so that it can be sent to Dask workers."""
+    """A reader of chunks. It holds a location, not a connection, so Dask workers can receive it."""
 
     location: str
     shards: list[ShardCommit]

@@ -1,4 +1,4 @@
-"""Each kind of damage to each kind of file is found, never read as data, and mended."""
+"""Each kind of damage to each kind of file is found, never read as data, and repaired."""
 
 import random
 import shutil
@@ -81,7 +81,7 @@ def read_everything(location):
 
 @pytest.mark.parametrize("damage", DAMAGES)
 @pytest.mark.parametrize("kind", KINDS)
-def test_damage_is_found_and_mended(store, intact, tiny_model, kind, damage):
+def test_damage_is_found_and_repaired(store, intact, tiny_model, kind, damage):
     path, other = (next(store.glob(pattern)) for pattern in KINDS[kind])
     name, files = path.relative_to(store).as_posix(), files_at(store)
     DAMAGES[damage](path, other)
@@ -109,7 +109,7 @@ def test_damage_is_found_and_mended(store, intact, tiny_model, kind, damage):
     assert_same_run(store, intact)
 
 
-def test_all_faults_are_listed_at_once_and_mended_together(store, intact, tiny_model):
+def test_all_faults_are_listed_at_once_and_repaired_together(store, intact, tiny_model):
     paths = [next(store.glob(patterns[0])) for patterns in KINDS.values()]
     # A file is known only through its record, so those of damaged records are left alone.
     records = ("00001.json", "spec.json")
@@ -131,7 +131,7 @@ def test_a_manifest_without_a_copy_is_not_guessed(store):
 
 
 def test_what_a_crash_leaves_is_no_damage(store, intact):
-    """Trap 11: a half-written attempt is never read."""
+    """A half-written attempt is never read."""
     shutil.copytree(next(store.glob("shards/00001-*")), store / "shards/00003-0123456789ab")
     (store / "shards/00003-0123456789ab/committed").unlink()
     (store / "commits/00003.json.0123456789ab.tmp").write_text("{")
