@@ -15,6 +15,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     # Threads that spin while they wait would take the other test process's core.
     os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=5000)
 settings.load_profile("seeded")
 
 
@@ -102,7 +103,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--kills", type=int, default=2, help="how often to SIGKILL a run")
+    parser.addoption("--kills", type=int, default=8, help="how often to SIGKILL a single command")
+    parser.addoption("--run-kills", type=int, default=2, help="how often to SIGKILL a whole run")
 
 
 @pytest.fixture(scope="session")

@@ -17,17 +17,33 @@ from probestack.store import schema
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(<!-- not run: .*? -->\n)?```(\w+)\n(.*?)```", re.S)
+WITHOUT_EXAMPLES = {"architecture.md", "benchmarks.md", "format.md", "study.md"}
+"""These pages have only listings, or blocks that are marked as not run, with the reason."""
+
+
+def examples_in(page):
+    """Return the language and the code of each block that is to be run."""
+    blocks = BLOCK.findall(page.read_text())
+    assert 2 * len(blocks) == page.read_text().count("```"), "a block lacks its language or end"
+    return [(language, code) for skip, language, code in blocks if not skip and language != "text"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_has_examples_unless_it_is_declared_to_have_none(page):
+    assert bool(examples_in(page)) == (page.name not in WITHOUT_EXAMPLES)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page.name not in WITHOUT_EXAMPLES], ids=lambda p: p.name
+)
 def test_examples_run(page, demo, prefect_url, monkeypatch):
     monkeypatch.chdir(demo.folder)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     monkeypatch.setenv("PREFECT_API_URL", prefect_url)
     names = {}
-    for not_run, language, code in BLOCK.findall(page.read_text()):
+    for language, code in examples_in(page):
         # The `demo` fixture has run `make demo`.
-        if not_run or code == "make demo\n":
+        if code == "make demo\n":
             continue
         match language:
             case "sh":
@@ -38,7 +54,7 @@ def test_examples_run(page, demo, prefect_url, monkeypatch):
             case "toml":
                 Experiment.parse({"out": "runs", "models": ["a/b"]} | tomllib.loads(code))
             case _:
-                assert language == "text"
+                pytest.fail(f"There is no way to run a block of {language}.")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,6 +1,6 @@
 """Real runs that are killed, interrupted, doubled and starved of disk end as an undisturbed one.
 
-`pytest tests/flows/test_interruptions.py --kills 50` is the long form.
+`pytest tests/flows/test_interruptions.py --run-kills 50` is the long form.
 """
 
 import errno
@@ -42,7 +42,7 @@ def committed_contents(store):
 
 def test_sigkill_at_random_moments(run, undisturbed, tmp_path, request):
     """A moment is a number of commits and then a delay, so that kills fall within the work."""
-    draw, n_kills = random.Random(0), request.config.getoption("kills")
+    draw, n_kills = random.Random(0), request.config.getoption("run_kills")
     stages = [("commits", n_committed(undisturbed, "commits"))]
     stages.append(("probes/*", n_committed(undisturbed, "probes/*")))
     kills, round_number = 0, 0
