@@ -1,4 +1,4 @@
-"""How often the labellers agree with people's verdicts on EVOUNA's Natural Questions answers.
+"""Measure how often the labellers agree with people's verdicts on EVOUNA's answers.
 
     PROBESTACK_DATA=FOLDER python benchmarks/label_agreement.py [tuning] [held-out]
 

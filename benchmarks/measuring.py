@@ -1,4 +1,4 @@
-"""Time and memory of a call, or of a command with all its processes."""
+"""Measure the time and memory of a call, or of a command with all its processes."""
 
 import statistics
 import subprocess
@@ -27,7 +27,7 @@ def seconds_of(call: Callable[[], object]) -> float:
 
 
 def median_seconds(call: Callable[[], object], repeats: int = 7) -> float:
-    """After one call that is not timed."""
+    """Time the call several times, after one call that warms it up."""
     call()
     return statistics.median([seconds_of(call) for _ in range(repeats)])
 
@@ -37,7 +37,7 @@ def run_probestack(*arguments: object) -> None:
 
 
 def usage_of(*arguments: object) -> Usage:
-    """Of a probestack command. The kernel keeps each peak, so none falls between two looks."""
+    """Measure a probestack command. The kernel records each peak, so polling misses none."""
     started, peaks = time.perf_counter(), dict[int, int]()
     driver = psutil.Popen(_command(arguments), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     while driver.poll() is None:

@@ -1,4 +1,4 @@
-"""MemoTrap's proverbs as a question set, with each instruction as the context.
+"""Write MemoTrap's proverbs as a question set, with each instruction as the context.
 
 python benchmarks/memotrap.py FOLDER/memotrap-proverb-ending.csv > memotrap.csv
 """

@@ -29,7 +29,7 @@ class Job:
     max_new_tokens: int
 
     def arguments(self, prompts: Prompts, capturing: bool = False) -> dict[str, Any]:
-        """For `generate`. It never reads its last token, so capturing takes one more."""
+        """Make the arguments of `generate`. It never reads its last token, so capture needs one more."""
         rows = [torch.tensor(prompt, device=self.model.device) for prompt in prompts]
         ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
         return {
@@ -56,7 +56,7 @@ Peer = Callable[[Job, Prompts], list[Result]]
 
 @torch.inference_mode()
 def in_batches(peer: Peer, job: Job, prompts: Prompts, batch_size: int) -> list[Result]:
-    """Sorted by length, for the least padding."""
+    """Run a peer on batches of prompts that are sorted by length, for the least padding."""
     order = sorted(range(len(prompts)), key=lambda row: len(prompts[row]))
     results: dict[int, Result] = {}
     for start in range(0, len(order), batch_size):
@@ -83,7 +83,7 @@ def two_passes(job: Job, prompts: Prompts) -> list[Result]:
 
 
 def generate_with_hooks(job: Job, prompts: Prompts) -> list[Result]:
-    """One pass for everything."""
+    """Generate and capture in one pass."""
     arguments = job.arguments(prompts, capturing=True)
     kept = _Kept(arguments["attention_mask"])
     with _hooks(job.model, kept.add):
@@ -176,7 +176,7 @@ def _reduce(
 def agreement(
     answers: list[list[int]], read: Callable[[str, str], np.ndarray], results: list[Result]
 ) -> str:
-    """Of a peer with our answers and our arrays, as a share of each layer's largest value.
+    """Compare a peer's results with ours. Differences are a share of each layer's largest value.
 
     In half precision, rounding changes some answers, and which of two tokens is the least likely.
     """

@@ -1,4 +1,4 @@
-"""A wide model, a million rows, and what ten times the rows cost.
+"""Measure a wide model, a million rows, and what ten times the rows cost.
 
     python benchmarks/scale.py wide FOLDER      21 GB of disk
     python benchmarks/scale.py long FOLDER
@@ -34,7 +34,7 @@ def store_of(folder: Path, n_rows: int, *shape: int) -> Path:
 
 
 def wide(folder: Path) -> None:
-    """Llama-7B's shape, and the paper's number of rows."""
+    """Train on Llama-7B's shape, with the paper's number of rows."""
     store, name = store_of(folder, 6800, 32, 32, 128), uuid4().hex
     usage = usage_of("train", store, "--name", name)
     probes = probestack.open_store(store).sql(f"from probes where run = '{name}'")
@@ -57,7 +57,7 @@ def long(folder: Path) -> None:
 
 
 def growth(folder: Path) -> None:
-    """A real model, with one-token answers so that the rows are many."""
+    """Run a real model with one-token answers, so that there can be many rows."""
     for n_rows in 1024, 10_240:
         with TemporaryDirectory(dir=folder) as scratch:
             questions, store = Path(scratch, "questions.csv"), Path(scratch, "store")

@@ -1,4 +1,4 @@
-"""Reading a 5 GB store: the commands with their start-up, one head, and layers against zarr-python.
+"""Time reads of a 5 GB store: whole commands, one head, and one layer against zarr-python.
 
     python benchmarks/store.py FOLDER
 

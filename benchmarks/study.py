@@ -97,7 +97,7 @@ def main() -> None:
     counted = [counts(column.statistics) for column in columns]
     show(header[:-1], ([name, *(each[name] for each in counted)] for name in counted[0]))
     differences = {
-        f"{a} less {b}": [c.aurocs[a] - c.aurocs[b] for c in columns] for a, b in DIFFERENCES
+        f"{a} minus {b}": [c.aurocs[a] - c.aurocs[b] for c in columns] for a, b in DIFFERENCES
     }
     show(header, ([name, *cells(figures, "+")] for name, figures in differences.items()))
     print("Calibration error of fused:", *(f"{c.calibration_error:.3f}" for c in columns))

@@ -1,4 +1,4 @@
-"""Stores of any size and shape without a model's time, through the product's planner and writer."""
+"""Make stores of any size and shape with the product's planner and writer, but no model."""
 
 from math import prod
 from pathlib import Path
@@ -23,7 +23,7 @@ def questions(n_rows: int) -> pl.DataFrame:
 
 
 def weightless_model(folder: Path, n_layers: int, n_heads: int, head_size: int) -> str:
-    """Enough of a Llama to plan a store for."""
+    """Save the files of a Llama that planning reads, without real weights."""
     LlamaConfig(
         vocab_size=_N_TOKENS,
         num_hidden_layers=n_layers,
@@ -36,8 +36,10 @@ def weightless_model(folder: Path, n_layers: int, n_heads: int, head_size: int) 
 
 
 def fill(folder: Path, model: str, n_rows: int) -> None:
-    """All components at the default positions, labelled. Features share a few strong factors, as
-    real ones do, and one of these leans towards the label."""
+    """Write labelled rows with all components at the default positions.
+
+    Features share a few strong factors, as real ones do, and one of those predicts the label.
+    """
     random = np.random.default_rng(0)
     data, settings = DatasetConfig(path=questions(n_rows)), ExtractConfig(shots=0)
     plan = plan_extraction(StoreConfig(ModelConfig(name=model), data, settings, str(folder)))

@@ -15,7 +15,7 @@ def load_plain(folder, device="cpu"):
 
 
 def plain_generate(model, prompt_ids, max_new_tokens, end_ids, **options):
-    """The greedy continuation, without its end token."""
+    """Return the greedy continuation, without its end token."""
     ids = torch.tensor([prompt_ids], device=model.device)
     settings = GenerationConfig(
         do_sample=False,

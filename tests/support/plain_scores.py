@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 
 def classifier(name):
-    """From two texts to each class's logit."""
+    """Return a function from two texts to each class's logit."""
     tokenizer = AutoTokenizer.from_pretrained(name)
     model = AutoModelForSequenceClassification.from_pretrained(name)
 

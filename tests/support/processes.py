@@ -12,7 +12,7 @@ COMMAND = [sys.executable, "-m", "probestack"]
 
 
 def start(*arguments, **environment):
-    """In a process group of its own, as a shell would."""
+    """Start the command in a process group of its own, as a shell would."""
     return subprocess.Popen(
         [*COMMAND, *map(str, arguments)],
         env=os.environ | environment,
@@ -31,7 +31,7 @@ def finish(process, status=0):
 
 
 def wait_until(condition, process=None, seconds=300):
-    """Or until the process ends."""
+    """Wait until the condition holds, or the process ends."""
     deadline = time.monotonic() + seconds
     while not condition() and (process is None or process.poll() is None):
         assert time.monotonic() < deadline

@@ -22,7 +22,7 @@ STORE = "tiny-llama/sums"
 
 
 def with_cluster(path, settings):
-    """A copy of the experiment file, beside it."""
+    """Write a copy of the experiment file beside it, with these cluster settings."""
 
     def inline(value):
         if not isinstance(value, dict):
@@ -45,7 +45,7 @@ def n_committed(store, folder):
 
 
 def wait_for_work(process, store, folder, n_commits=0):
-    """Until there are that many commits, and a new attempt shows that workers are at it."""
+    """Wait until there are that many commits, and a new attempt shows that workers are busy."""
     attempts = "shards/*" if folder == "commits" else "probes/*/[0-9]*-*"
     before = set(store.glob(attempts))
     wait_until(

@@ -18,7 +18,7 @@ LABELLED = {"response_column": "said", "label_column": "wrong", "label_means": "
 
 
 def questions(n):
-    """The first rows are the same whatever `n` is."""
+    """Make sums as questions. The first rows are the same whatever `n` is."""
     numbers = range(n)
     return pl.DataFrame(
         {
@@ -31,7 +31,7 @@ def questions(n):
 
 
 def labelled_questions(n):
-    """Given answers whose last letter mostly tells their label, so that probes can learn it."""
+    """Add given answers whose last letter mostly tells their label, so that probes can learn it."""
     draw, said, wrong = random.Random(0), [], []
     for _ in range(n):
         said.append("".join(draw.choices("abcdef", k=draw.randint(1, 5))))
@@ -52,7 +52,7 @@ def store_config(model, data, out, shard_size=None, reading=None, **settings):
 
 
 def extract_here(*arguments, only=None, **settings):
-    """The product's steps, in this process: no Prefect or Dask. `only` picks shards to do."""
+    """Extract and label in this process, without Prefect or Dask. `only` picks the shards to do."""
     plan = plan_extraction(store_config(*arguments, **settings))
     for shard in plan.claim():
         if only is None or shard.number in only:
@@ -80,7 +80,7 @@ def contents(folder):
 
 
 def assert_same_run(location, expected_location):
-    """Every probe's metrics and every prediction, to the last bit."""
+    """Compare every probe's metrics and every prediction, to the last bit."""
     for query in "from probes order by all", "from predictions order by all":
         found, expected = (open_store(store).sql(query) for store in (location, expected_location))
         assert len(expected)
@@ -88,7 +88,7 @@ def assert_same_run(location, expected_location):
 
 
 def write_experiment(folder, model, text, n_rows=245):
-    """With `sums.csv`, in which about half of the references are what the model answers."""
+    """Write the file with its `sums.csv`, in which about half of the model's answers are right."""
     rows = questions(n_rows)
     extract_here(model, rows, folder / "answers", components=["mlp"], layers=[0])
     answers = open_store(folder / "answers").samples().select("id", "response")
@@ -101,7 +101,7 @@ def write_experiment(folder, model, text, n_rows=245):
 
 
 def saved_scores(store, name):
-    """In the order of the samples. `name` is such as `fused` or `linear/mlp/last/1`."""
+    """Return the scores of `fused` or a probe such as `linear/mlp/last/1`, in the samples' order."""
     site = "concat_ws('/', kind, component, position, layer, head)"
     saved = store.sql(f"select id, score from predictions where {site} = '{name}'")
     return store.samples().join(saved, "id", maintain_order="left")["score"].to_numpy()
