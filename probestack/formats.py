@@ -1,4 +1,7 @@
-"""Plain aligned tables. They keep their shape in a terminal of any width, a pipe and a log."""
+"""Format results as CSV, JSON or plain aligned tables.
+
+The tables keep their shape in a terminal of any width, in a pipe and in a log.
+"""
 
 import json
 import re
@@ -23,7 +26,7 @@ def printable(text: str) -> str:
 
 
 def text_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Columns of numbers are aligned to the right."""
+    """Lay out cells in aligned columns. Columns of numbers are aligned to the right."""
     lines = [[printable(cell) for cell in row] for row in (header, *rows)]
     columns = [_aligned(column) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(cells).rstrip() for cells in zip(*columns, strict=True))
@@ -42,7 +45,7 @@ def _json(value: Any, **options: Any) -> str:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+    """Replace NaN and infinity, which JSON lacks, with None."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -55,22 +58,25 @@ def as_json(result: pl.DataFrame) -> str:
 
 
 def as_csv(result: pl.DataFrame) -> str:
-    """Lists and structs become JSON. Text that a spreadsheet would run gets a ' in front."""
+    """Write CSV, with lists and structs as JSON.
+
+    Text that a spreadsheet would run as a formula gets an apostrophe in front.
+    """
     columns = [
         column if column.dtype.is_numeric() or column.dtype == pl.Boolean else _as_text(column)
         for column in result
     ]
-    names = _inert(pl.Series(result.columns, dtype=pl.String))
+    names = _guard_formulas(pl.Series(result.columns, dtype=pl.String))
     return pl.DataFrame(dict(zip(names, columns, strict=True))).write_csv()
 
 
 def _as_text(column: pl.Series) -> pl.Series:
     write = _json if column.dtype.is_nested() else str
     texts = [None if value is None else write(value) for value in column.to_list()]
-    return _inert(pl.Series(texts, dtype=pl.String))
+    return _guard_formulas(pl.Series(texts, dtype=pl.String))
 
 
-def _inert(texts: pl.Series) -> pl.Series:
+def _guard_formulas(texts: pl.Series) -> pl.Series:
     return texts.str.replace(_FORMULA_START, "'${1}")
 
 

@@ -1,4 +1,4 @@
-"""Single cells of any format as text, booleans and column names."""
+"""Convert single cells of any format to text or booleans, and compare column names."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from decimal import Decimal
 from numbers import Number
 from typing import Any
 
-# Below the csv module's own limit, which could only be raised for the whole process.
+# This is below the csv module's own limit, which could only be raised for the whole process.
 MAX_CELL_CHARACTERS = 100_000
 TOO_LONG = f"a cell has more than {MAX_CELL_CHARACTERS:,} characters; shorten it or remove the row"
 
@@ -18,22 +18,25 @@ _BOOLEANS = dict.fromkeys(("1", "1.0", "true", "t", "yes", "y"), True) | dict.fr
 
 
 class CellError(ValueError):
-    """A cell cannot be read. `Table.convert` adds the file, row and column."""
+    """A cell cannot be read. `InputTable.convert` adds the file, row and column to the message."""
 
 
 def name_key(name: str) -> str:
-    """What is left of a column's name without case, spaces and punctuation (but for dots)."""
+    """Normalise a column name by removing case, spaces and all punctuation except dots."""
     return re.sub(r"[^\w.]|_", "", name.casefold()).strip(".")
 
 
 def shown(cell: Any) -> str:
-    """A cell as a message quotes it."""
+    """Quote a cell for an error message, shortening it if it is long."""
     text = repr(cell)
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
 def tidied(text: str) -> str:
-    """Text that looks the same must give the same tokens, matches and ids."""
+    """Normalise line ends, Unicode composition and spaces.
+
+    Texts that look the same must give the same tokens, matches and ids.
+    """
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     if not text.isascii():
@@ -42,7 +45,7 @@ def tidied(text: str) -> str:
 
 
 def as_text(cell: Any) -> str | None:
-    """A single value as a person would write it; None if the cell is empty."""
+    """Return a single value as a person would write it, or None if the cell is empty."""
     if isinstance(cell, str):
         if len(cell) > MAX_CELL_CHARACTERS:
             raise CellError(TOO_LONG)
@@ -65,13 +68,14 @@ def as_text(cell: Any) -> str | None:
 
 
 def as_passage(cell: Any) -> str | None:
-    """Text, or a list of passages joined by empty lines."""
+    """Return a cell's text. A list of passages is joined with empty lines between them."""
     if isinstance(cell, list):
         return as_text("\n\n".join(filter(None, map(as_text, cell))))
     return as_text(cell)
 
 
 def as_boolean(cell: Any) -> bool | None:
+    """Read 1 or 0, true or false, or yes or no. Return None if the cell is empty."""
     text = as_text(cell)
     if text is None:
         return None
@@ -84,7 +88,7 @@ def as_boolean(cell: Any) -> bool | None:
 
 
 def plain(value: Any) -> Any:
-    """Turn a numpy, pandas, polars or Arrow value into Python's own, without importing them."""
+    """Convert a numpy, pandas, polars or Arrow value to a built-in type, without importing them."""
     for method in ("to_pylist", "to_list", "tolist"):
         if hasattr(value, method):
             return getattr(value, method)()

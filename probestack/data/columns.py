@@ -1,4 +1,4 @@
-"""Which column holds what: as the options say, or by its name where a guess is safe."""
+"""Decide which column has which role: from the options, or from its name if a guess is safe."""
 
 import re
 
@@ -14,10 +14,11 @@ _REFERENCES = (
     + " ".join(f"{kind}answer {kind}answers" for kind in _KINDS_OF_ANSWER)
 )
 
-# For each role, ranks of names as `name_key` gives them. Two columns of one rank are ambiguous.
+# Each role has groups of normalised names, in order of priority. Two columns that match the same
+# group are ambiguous.
 _USUAL_NAMES: dict[str, list[list[str]]] = {
-    role: [rank.split() for rank in ranks]
-    for role, ranks in {
+    role: [group.split() for group in groups]
+    for role, groups in {
         "question": ["question questions questiontext", "query prompt problem q"],
         "references": [_REFERENCES, "a solution"],
         "reference_index": [],
@@ -32,60 +33,68 @@ _STATEMENT_NAMES = [["statement", "statements", "claim", "claims"]]
 _CHOICE_NAMES = {"choices", "options"}
 
 Roles = dict[str, str]
-"""From a role, such as "question", to the column or dotted path that has it."""
+"""A mapping from each role, such as "question", to its column or dotted path."""
 
 
 def flag(role: str) -> str:
+    """Return the command-line flag that names the column for a role."""
     return f"--{role.replace('_', '-')}-column"
 
 
 def expected_header(options: ReadOptions) -> Header:
-    named = {role: name for role in _USUAL_NAMES if (name := _named(options, role))}
+    """Describe the header row to look for in a file that is read with these options."""
+    named = {role: name for role in _USUAL_NAMES if (name := _configured_column(options, role))}
     keys = {name_key(part) for name in named.values() for part in (name, name.partition(".")[0])}
-    anchors = [*_USUAL_NAMES["question"], *_STATEMENT_NAMES]
+    text_names = [*_USUAL_NAMES["question"], *_STATEMENT_NAMES]
     text_column = named.get("question") or named.get("response") or ""
     return Header(
-        needed=frozenset(keys.union(*anchors)),
-        usual=frozenset(name for ranks in _USUAL_NAMES.values() for rank in ranks for name in rank),
+        needed=frozenset(keys.union(*text_names)),
+        usual=frozenset(
+            name for groups in _USUAL_NAMES.values() for group in groups for name in group
+        ),
         absent=bool(re.fullmatch(r"column_\d+", text_column)),
     )
 
 
 def choose_columns(table: InputTable, options: ReadOptions) -> Roles:
+    """Assign a column to each role that the table has, refusing any ambiguous guess."""
     roles = {
-        role: _find_named(table, role, name)
+        role: _find_configured(table, role, name)
         for role in _USUAL_NAMES
-        if (name := _named(options, role))
+        if (name := _configured_column(options, role))
     }
-    unset = {role for role in _USUAL_NAMES if _named(options, role) is None}
+    unset = {role for role in _USUAL_NAMES if _configured_column(options, role) is None}
 
-    def guess(role: str, ranks: list[list[str]]) -> None:
-        if role in unset and (column := _guess(table, role, ranks, roles)):
+    def guess(role: str, groups: list[list[str]]) -> None:
+        if role in unset and (column := _guess(table, role, groups, roles)):
             roles[role] = column
 
-    headless = _is_question_and_list(table)
-    guess("question", [["column1"]] if headless else _USUAL_NAMES["question"])
-    guess("references", [["column2"]] if headless else _USUAL_NAMES["references"])
+    headerless = _is_question_and_list(table)
+    guess("question", [["column1"]] if headerless else _USUAL_NAMES["question"])
+    guess("references", [["column2"]] if headerless else _USUAL_NAMES["references"])
     guess("response", _USUAL_NAMES["response"] if "question" in roles else _STATEMENT_NAMES)
     for role in ("id", "context", "split", *(["label"] if "response" in roles else [])):
         guess(role, _USUAL_NAMES[role])
     _require_text(table, roles)
-    _refuse_doubtful_guesses(table, roles, unset)
+    _refuse_ambiguous_guesses(table, roles, unset)
     _check_label(table, roles, options)
     return {role: roles[role] for role in _USUAL_NAMES if role in roles}
 
 
-def _named(options: ReadOptions, role: str) -> str | None:
+def _configured_column(options: ReadOptions, role: str) -> str | None:
     return getattr(options, f"{role}_column")
 
 
 def _is_question_and_list(table: InputTable) -> bool:
-    """The one layout without a header that is safe to guess, as in TriviaQA's and NQ's TSV."""
+    """Recognise a table with no header and two columns: a question and a list of answers.
+
+    This is the only headerless layout that is safe to guess. TriviaQA's and NQ's TSV files have it.
+    """
     columns = table.columns
     return list(columns) == ["column_1", "column_2"] and is_written_list(columns["column_2"][0])
 
 
-def _find_named(table: InputTable, role: str, name: str) -> str:
+def _find_configured(table: InputTable, role: str, name: str) -> str:
     column = table.find(name)
     if column is None:
         raise DataError(
@@ -95,10 +104,10 @@ def _find_named(table: InputTable, role: str, name: str) -> str:
     return column
 
 
-def _guess(table: InputTable, role: str, ranks: list[list[str]], taken: Roles) -> str | None:
+def _guess(table: InputTable, role: str, groups: list[list[str]], taken: Roles) -> str | None:
     free = [column for column in table.columns if column not in taken.values()]
-    for rank in ranks:
-        matches = [column for column in free if name_key(column) in rank]
+    for group in groups:
+        matches = [column for column in free if name_key(column) in group]
         if len(matches) > 1:
             raise DataError(
                 f"{table.name}: any of the columns {listed(matches)} could hold the {role}; "
@@ -111,15 +120,15 @@ def _guess(table: InputTable, role: str, ranks: list[list[str]], taken: Roles) -
 
 def _require_text(table: InputTable, roles: Roles) -> None:
     if "question" not in roles and "response" not in roles:
-        headless = "" if table.typed else " (column_1, if the file has no header)"
+        headerless = "" if table.typed else " (column_1, if the file has no header)"
         raise DataError(
             f"{table.name}: expected a column of questions but found "
             f"{listed((name[:40] for name in table.paths()), most=30)}; name it with "
-            f"--question-column{headless}."
+            f"--question-column{headerless}."
         )
 
 
-def _refuse_doubtful_guesses(table: InputTable, roles: Roles, unset: set[str]) -> None:
+def _refuse_ambiguous_guesses(table: InputTable, roles: Roles, unset: set[str]) -> None:
     lone_response = roles.keys() & {"question", "response", "references", "label"} == {
         "question",
         "response",

@@ -1,4 +1,4 @@
-"""The one reader of table files, whatever they are for."""
+"""Read a table from a file of any supported format. Questions and verdicts both come this way."""
 
 import csv
 import io
@@ -24,14 +24,17 @@ SUFFIXES = _DELIMITED + _JSON + _PARQUET + _WORKBOOK
 
 _DELIMITERS = "\t,;|"
 _SAMPLE_CHARACTERS = 100_000
-# A row of these alone is blank, a rule, a Markdown fence or the end mark of DOS.
+# A row with only these characters is blank, a horizontal rule, a Markdown fence or DOS's end mark.
 _DECORATION = " \t\n\xa0-=:`\x1a"
 
 
 def read_table(
     path: Path, header: Header, *, encoding: str | None = None, sheet: str | None = None
 ) -> InputTable:
-    """Read a file in the format that its suffix names. `header` tells the table from its title."""
+    """Read a file in the format that its suffix names.
+
+    `header` describes the header row, so that it can be told from a title above it.
+    """
     suffix = path.suffix.lower()
     if path.is_dir():
         raise DataError(f"{path}: this is a folder; name a file in it.")
@@ -55,6 +58,7 @@ def read_table(
 
 
 def refuse_repeated_ids(table: InputTable, ids: Sequence[str | None], advice: str) -> None:
+    """Raise an error that names the first two rows with the same id, if there are any."""
     first_rows: dict[str, int] = {}
     for row, id_ in enumerate(ids):
         if id_ is not None and first_rows.setdefault(id_, row) != row:
@@ -89,36 +93,37 @@ def _read_parquet(path: Path) -> InputTable:
 
 
 def read_delimited(name: str, text: str, header: Header) -> InputTable:
+    """Parse CSV or TSV text, detecting its delimiter. `name` is used in messages."""
     sample = text[:_SAMPLE_CHARACTERS]
-    delimiter = max(_DELIMITERS, key=lambda delimiter: _fit(sample, delimiter, header))
+    delimiter = max(_DELIMITERS, key=lambda each: _delimiter_score(sample, each, header))
     try:
-        rows, numbers = _split(name, text, delimiter, quoted=True)
+        rows, numbers = _split_rows(name, text, delimiter, quoted=True)
     except DataError:
         if delimiter != "\t":
             raise
         # Many TSV files quote nothing, so that a cell may open with a quotation.
-        rows, numbers = _split(name, text, delimiter, quoted=False)
+        rows, numbers = _split_rows(name, text, delimiter, quoted=False)
         if len(set(map(len, rows))) > 1:
             raise
     return grid_table(name, rows, numbers, header, typed=False)
 
 
-def _fit(sample: str, delimiter: str, header: Header) -> tuple[int, bool, int]:
-    """How well a delimiter fits: by the header that it reveals, else by rows of equal width."""
+def _delimiter_score(sample: str, delimiter: str, header: Header) -> tuple[int, bool, int]:
+    """Score a delimiter by the header that it reveals, or else by its rows of equal width."""
     reader = csv.reader(io.StringIO(sample), delimiter=delimiter, skipinitialspace=True)
     rows = list(islice(filter(_has_text, reader), HEADER_SEARCH_ROWS))
     if score := header.best_score(rows):
-        # A lone column ties, and the tab wins, which leaves the commas in its questions alone.
+        # With a single column all delimiters tie and the tab wins, so commas stay in the text.
         return score, any(len(row) > 1 and header.score(row) == score for row in rows), 0
     widths = Counter(len(row) for row in rows if len(row) > 1)
     even_rows = max(widths.values(), default=0)
     return 0, False, even_rows if even_rows >= len(rows) / 2 else 0
 
 
-def _split(
+def _split_rows(
     name: str, text: str, delimiter: str, *, quoted: bool
 ) -> tuple[list[GridRow], list[int]]:
-    """The rows that are not empty, and the line on which each starts."""
+    """Return the rows that are not empty, and the line on which each starts."""
     reader = csv.reader(
         io.StringIO(text),
         delimiter=delimiter,
@@ -137,7 +142,7 @@ def _split(
                 numbers.append(line)
             line = reader.line_num + 1
     except csv.Error as error:
-        raise DataError(f"{name}, line {line}: {_explain(error)}.") from None
+        raise DataError(f"{name}, line {line}: {_explain_csv_error(error)}.") from None
     return rows, numbers
 
 
@@ -145,7 +150,7 @@ def _has_text(row: list[str]) -> bool:
     return bool("".join(row).strip(_DECORATION))
 
 
-def _explain(error: csv.Error) -> str:
+def _explain_csv_error(error: csv.Error) -> str:
     if "field limit" in str(error):
         return f"{TOO_LONG}, or close the double quote that opens it"
     return (

@@ -1,4 +1,4 @@
-"""From rows of cells, as a spreadsheet shows them, to named columns: where is the header?"""
+"""Find the header among rows of cells, as a spreadsheet shows them, and name the columns."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -17,18 +17,19 @@ GridRow = Sequence[Any]
 
 @dataclass(frozen=True)
 class Header:
-    """What to look for. Names are compared as `name_key` gives them."""
+    """A description of the header row to look for. Names are normalised by `name_key`."""
 
     needed: frozenset[str] = frozenset()
-    """The header has at least one of these."""
+    """The header must have at least one of these names."""
 
     usual: frozenset[str] = frozenset()
-    """Further names, which tell the header from a title above it."""
+    """Other likely names, which help to tell the header from a title above it."""
 
     absent: bool = False
-    """The file has none: its columns are column_1, column_2 and so on."""
+    """Whether the file has no header. Its columns are then column_1, column_2 and so on."""
 
     def score(self, row: GridRow) -> int:
+        """Count the expected names in a row. A row without a needed name scores 0."""
         keys = {name_key(cell) for cell in row if isinstance(cell, str)}
         if self.absent or keys.isdisjoint(self.needed):
             return 0
@@ -43,11 +44,12 @@ def is_filled(cell: Any) -> bool:
 
 
 def is_written_list(cell: Any) -> bool:
+    """Return whether a cell is text that spells out a list of strings."""
     return isinstance(cell, str) and cell.lstrip().startswith(("['", '["'))
 
 
 def width(row: GridRow) -> int:
-    """The number of cells up to the last one that is filled."""
+    """Count the cells up to and including the last one that is filled."""
     count = len(row)
     while count and not is_filled(row[count - 1]):
         count -= 1
@@ -57,7 +59,7 @@ def width(row: GridRow) -> int:
 def grid_table(
     name: str, rows: list[GridRow], numbers: list[int], header: Header, *, typed: bool
 ) -> InputTable:
-    """Name the columns of `rows`, none of which is empty, and drop what stands above them."""
+    """Build a table from non-empty rows, dropping any title above the header."""
     top, has_header = _find_top(rows[:HEADER_SEARCH_ROWS], header) if rows else (0, False)
     start = top + has_header
     titles = rows[top] if has_header else ()
@@ -67,12 +69,12 @@ def grid_table(
     columns = _name_columns(name, titles, rows[start:])
     table = InputTable(name, columns, body.numbers, body.unit, typed)
     if top:
-        table = table.noting(f"skipped what stands above {table.unit} {numbers[top]}")
+        table = table.with_note(f"skipped what stands above {table.unit} {numbers[top]}")
     return _without_repeated_header(table, titles, rows[start:])
 
 
 def _find_top(rows: list[GridRow], header: Header) -> tuple[int, bool]:
-    """The table's first row, and whether it is a header."""
+    """Return the index of the table's first row, and whether that row is a header."""
     scores = [(header.score(row), width(row) > 1) for row in rows]
     if max(scores)[0]:
         return scores.index(max(scores)), True
@@ -82,7 +84,10 @@ def _find_top(rows: list[GridRow], header: Header) -> tuple[int, bool]:
 
 
 def _refuse_extra_cells(table: InputTable, rows: list[GridRow], first: GridRow) -> None:
-    """An unquoted separator moves every later cell, even if only an empty one falls off the end."""
+    """Refuse a row that has more cells than the first row.
+
+    An unquoted separator shifts every later cell, even if only an empty one falls off the end.
+    """
     expected = len(first)
     lengths = Counter(map(len, rows))
     # Some programs end every row but the header with a separator.
@@ -109,9 +114,9 @@ def _name_columns(name: str, titles: GridRow, rows: list[GridRow]) -> dict[str, 
 
 
 def _without_repeated_header(table: InputTable, titles: GridRow, rows: list[GridRow]) -> InputTable:
-    """Files that were joined end to end have their header more than once."""
+    """Drop later copies of the header, which concatenated files have."""
     if not titles or titles not in rows:
         return table
     keep = [row != titles for row in rows]
     repeats = table.places([index for index, kept in enumerate(keep) if not kept])
-    return table.filter(keep).noting(f"skipped the header's repeat at {repeats}")
+    return table.filter(keep).with_note(f"skipped the header's repeat at {repeats}")

@@ -1,4 +1,4 @@
-"""The hub data sets that are known by a short name."""
+"""Load data sets from the hub or from a folder in its layout, and define the presets."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,17 +17,19 @@ _TIMEOUT_SECONDS = 5
 
 @dataclass(frozen=True)
 class Preset:
+    """A hub data set that is known by a short name."""
+
     hub_id: str
     labeller: str
 
     splits: Mapping[str, str]
-    """From our split to the hub's."""
+    """The name of the hub's split for each of our splits."""
 
     options: Mapping[str, str]
-    """Read options, for those that the user leaves unset."""
+    """Defaults for the read options that the user leaves unset."""
 
 
-# The hub's test split of TriviaQA has no answers, and NQ has none at all.
+# The hub's test split of TriviaQA has no answers, and NQ has no test split.
 _VALIDATION_AS_TEST = {"train": "train", "test": "validation"}
 
 PRESETS = {
@@ -35,7 +37,7 @@ PRESETS = {
         hub_id="mandarjoshi/trivia_qa",
         labeller="rouge1",
         splits=_VALIDATION_AS_TEST,
-        # A question_id comes once for each source of evidence, so it cannot be the id.
+        # A question_id is repeated for each of its source documents, so it cannot be the id.
         options={"subset": "rc.nocontext", "id_column": ""},
     ),
     "nq": Preset(
@@ -54,7 +56,7 @@ PRESETS = {
 
 
 def find_preset(path: object) -> Preset | None:
-    """The preset that `path` names, by its short name or its hub id."""
+    """Return the preset that `path` names by its short name or its hub id, if there is one."""
     if not isinstance(path, str):
         return None
     by_hub_id = {preset.hub_id: preset for preset in PRESETS.values()}
@@ -62,17 +64,17 @@ def find_preset(path: object) -> Preset | None:
 
 
 def preset_labeller(data: DataConfig) -> str | None:
-    """The labeller that the paper uses for this data set, if it is a preset."""
+    """Return the labeller that the paper uses for this data set, if it is a preset."""
     presets = (find_preset(source.path) for source in data.sources().values())
     return next((preset.labeller for preset in presets if preset), None)
 
 
 def load_splits(path: str, subset: str | None) -> Mapping[str, Any]:
-    """Each split by its name, as a `datasets.Dataset` or as a list of local files."""
+    """Return each split by name, as a `datasets.Dataset` or as a list of local files."""
     import datasets
 
     folder = Path(path)
-    with _explained(path):
+    with _as_data_error(path):
         if (folder / "dataset_dict.json").exists() or (folder / "state.json").exists():
             saved = datasets.load_from_disk(path)
             return saved if isinstance(saved, Mapping) else {"train": saved}
@@ -88,11 +90,12 @@ def load_splits(path: str, subset: str | None) -> Mapping[str, Any]:
 
 
 def dataset_table(name: str, dataset: Any) -> InputTable:
+    """Convert a `datasets.Dataset` to a table, with its rows in their current order."""
     return InputTable.from_frame(name, pl.DataFrame(dataset.with_format("arrow")[:]))
 
 
 def _check_reachable(hub_id: str) -> None:
-    """Ask once and briefly: left to itself, `datasets` retries for up to minutes."""
+    """Send one request with a short timeout, because `datasets` would retry for minutes."""
     import huggingface_hub
 
     if not huggingface_hub.constants.HF_HUB_OFFLINE:
@@ -100,10 +103,11 @@ def _check_reachable(hub_id: str) -> None:
 
 
 @contextmanager
-def _explained(path: str) -> Iterator[None]:
+def _as_data_error(path: str) -> Iterator[None]:
+    """Turn any failure to load a data set into a `DataError` that suggests a remedy."""
     try:
         yield
-    except Exception as error:  # `datasets` and its HTTP client share no base class
+    except Exception as error:  # The errors of `datasets` and its HTTP client share no base class.
         reason = _reason(error)
         if Path(path).is_dir():
             raise DataError(

@@ -1,4 +1,4 @@
-"""JSON and JSON Lines, which are told apart by their content: files are often misnamed."""
+"""Read JSON and JSON Lines. They are told apart by content, because files are often misnamed."""
 
 import json
 import re
@@ -17,6 +17,7 @@ _MAX_KEYS = 1_000
 
 
 def read_json(name: str, text: str, header: Header) -> InputTable:
+    """Parse JSON or JSON Lines text into a table. `name` is used in messages."""
     values, lines = _parse_values(name, text)
     if len(values) != 1:
         return _table_of_objects(name, values, lines, "line")
@@ -25,7 +26,7 @@ def read_json(name: str, text: str, header: Header) -> InputTable:
 
 
 def _parse_values(name: str, text: str) -> tuple[list[Any], list[int]]:
-    """Every top-level value, and the line on which it starts."""
+    """Return every top-level value, and the line on which each starts."""
     decoder = json.JSONDecoder(object_pairs_hook=_object_without_repeats)
     values, lines = [], []
     line, start, end = 1, 0, 0
@@ -52,7 +53,7 @@ def _skip_space(text: str, position: int) -> int:
 
 
 def _object_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """The json module would silently keep the last of two values."""
+    """Build an object, refusing a repeated key, of which `json` would silently keep the last."""
     fields = dict(pairs)
     if len(fields) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
@@ -61,15 +62,19 @@ def _object_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _unwrap(name: str, document: Any, header: Header) -> list[Any]:
-    """The rows of a file that is one value: a list, an object around one, columns, or one row."""
+    """Return the rows of a file that holds a single JSON value.
+
+    That value may be a list of rows, an object around such a list, an object of columns, or one
+    row.
+    """
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
     lists = [key for key, value in document.items() if _is_list_of_objects(value)]
-    headed = [key for key in lists if header.score(list(document[key][0]))]
-    own = [value for key, value in document.items() if name_key(key) in header.needed]
-    if own and not headed:
+    with_header = [key for key in lists if header.score(list(document[key][0]))]
+    row_fields = [value for key, value in document.items() if name_key(key) in header.needed]
+    if row_fields and not with_header:
         return _rows_of_columns(name, document) if _are_columns(document) else [document]
-    lists = headed or lists
+    lists = with_header or lists
     if len(lists) > 1:
         raise DataError(
             f"{name}: expected one list of rows but found {listed(lists)}; save each as a file "
@@ -87,7 +92,7 @@ def _are_columns(document: dict[str, Any]) -> bool:
 
 
 def _rows_of_columns(name: str, columns: dict[str, Any]) -> list[dict[str, Any]]:
-    """Columns are lists, or objects keyed by row as pandas writes them."""
+    """Transpose columns into rows. A column is a list, or an object keyed by row as in pandas."""
     if len(set(map(len, columns.values()))) > 1:
         lengths = listed(f"{key} has {len(cells)}" for key, cells in columns.items())
         raise DataError(f"{name}: expected columns of one length, but {lengths}; even them out.")

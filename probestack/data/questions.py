@@ -1,4 +1,4 @@
-"""A whole question set: its inputs joined, with an id and a split for every row."""
+"""Read a whole question set: join its inputs, and give every row an id and a split."""
 
 import gc
 from collections import Counter
@@ -33,17 +33,19 @@ _WHOLE_SET = "all"
 
 @dataclass(frozen=True)
 class QuestionSet:
+    """The rows of a question set, with its limits and the notes made while reading it."""
+
     rows: pl.DataFrame
     """Every row, in input order and with no limit applied."""
 
     limits: Mapping[str, int]
-    """By `source`, which is the split that the input was given for, or else "all"."""
+    """The row limit of each `source`: the split that an input was given for, or else "all"."""
 
     notes: tuple[str, ...]
     """One-line remarks for the user: columns chosen, rows skipped, overlap between splits."""
 
     def limited(self, without_groups: Collection[str] = ()) -> pl.DataFrame:
-        """Drop those groups, then keep each source's first `limit` rows."""
+        """Drop the rows of the given groups, then keep each source's first `limit` rows."""
         unwanted = pl.Series(list(without_groups), dtype=pl.String).implode()
         limit = pl.col("source").replace_strict(
             dict(self.limits), default=self.rows.height, return_dtype=pl.Int64
@@ -54,7 +56,7 @@ class QuestionSet:
 
 def read_questions(data: DataConfig) -> QuestionSet:
     """Read every input of `data`. Bad input raises `DataError` or `ConfigError`."""
-    with _collector_paused():
+    with _garbage_collection_paused():
         sources = data.sources().items()
         return _assemble(
             [part for split, source in sources for part in open_source(source, split)], data
@@ -62,8 +64,8 @@ def read_questions(data: DataConfig) -> QuestionSet:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Searching millions of new cells for reference cycles would take a quarter of the time."""
+def _garbage_collection_paused() -> Iterator[None]:
+    """Pause the garbage collector, which would spend a quarter of the time on the new cells."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -88,7 +90,9 @@ def _assemble(parts: list[Part], data: DataConfig) -> QuestionSet:
     rows = _with_input(_with_splits(_join(frames), data))
     _refuse_repeated_ids(rows["id"])
     limits = {part.split or _WHOLE_SET: part.options.limit for part in parts if part.options.limit}
-    return QuestionSet(rows.select(_COLUMNS), limits, (*dict.fromkeys(notes), *_overlap(rows)))
+    return QuestionSet(
+        rows.select(_COLUMNS), limits, (*dict.fromkeys(notes), *_overlap_notes(rows))
+    )
 
 
 def _read_part(part: Part) -> tuple[pl.DataFrame, list[str]]:
@@ -106,13 +110,13 @@ def _read_part(part: Part) -> tuple[pl.DataFrame, list[str]]:
 
 
 def _join(frames: list[pl.DataFrame]) -> pl.DataFrame:
-    """Files may differ in their other columns, and in those columns' types."""
+    """Concatenate files' rows. Their extra columns, and those columns' types, may differ."""
     return pl.concat(frames, how="diagonal_relaxed")
 
 
 def _derived_ids(rows: pl.DataFrame, split: str | None) -> pl.Series:
     """Hash each row's content; the second of equal rows gets "-2". Stores rely on these ids."""
-    # With the split hashed too, a row added to one file cannot renumber its twin in another.
+    # The split is hashed too, so a row added to one file cannot renumber an equal row in another.
     fields = [
         pl.lit("" if split in (None, "train") else split),
         pl.col("question"),
@@ -148,6 +152,7 @@ def _with_splits(rows: pl.DataFrame, data: DataConfig) -> pl.DataFrame:
 
 
 def _with_input(rows: pl.DataFrame) -> pl.DataFrame:
+    """Gather the extra columns into the struct column `input`."""
     others = [
         column.alias(column.name.removeprefix(INPUT_PREFIX))
         for column in rows
@@ -157,7 +162,7 @@ def _with_input(rows: pl.DataFrame) -> pl.DataFrame:
 
 
 def _refuse_repeated_ids(ids: pl.Series) -> None:
-    """Each file has been checked by itself, but one split may have several."""
+    """Check the ids across files. Each file was checked alone, but a split may have several."""
     repeated = ids.filter(ids.is_duplicated())
     if len(repeated):
         raise DataError(
@@ -166,7 +171,8 @@ def _refuse_repeated_ids(ids: pl.Series) -> None:
         )
 
 
-def _overlap(rows: pl.DataFrame) -> list[str]:
+def _overlap_notes(rows: pl.DataFrame) -> list[str]:
+    """Return a note if some test questions are also in the train or validation split."""
     in_test = pl.col("split") == "test"
     seen = rows.filter(~in_test)["group"].implode()
     count = rows.filter(in_test & pl.col("group").is_in(seen)).height

@@ -1,4 +1,4 @@
-"""The right answers in a cell, however they are written."""
+"""Read the reference answers in a cell, however they are written."""
 
 import ast
 import json
@@ -8,7 +8,7 @@ from typing import Any
 
 from probestack.data.cells import CellError, as_text, name_key, plain, shown
 
-# The fields that hold answers in TriviaQA, SQuAD and their like, the canonical one first.
+# These fields hold the answers in TriviaQA, SQuAD and similar sets. The canonical one comes first.
 _ANSWER_FIELDS = ("value", "text", "answer", "aliases", "normalizedaliases")
 
 _QUOTED = r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\""""
@@ -62,10 +62,11 @@ def _parse_item(item: str) -> Any:
 
 
 def _parse_literal(text: str) -> Any:
-    """JSON comes first, as only it joins the two escapes that stand for one emoji."""
+    """Parse JSON or a Python literal. JSON is tried first, since only it joins surrogate pairs."""
     for parse in (json.loads, ast.literal_eval):
         try:
-            with warnings.catch_warnings(action="ignore"):  # of escapes such as \d
+            # Python warns about unknown escapes such as \d.
+            with warnings.catch_warnings(action="ignore"):
                 return parse(text)
         except (ValueError, SyntaxError, TypeError, RecursionError):
             continue

@@ -1,4 +1,4 @@
-"""One table's rows in the schema that all question sets share."""
+"""Convert one table's rows to the schema that all question sets share."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -26,14 +26,14 @@ _BOOLEAN_WORDS = {"true": "yes", "false": "no"}
 
 
 def question_rows(table: InputTable, options: ReadOptions) -> tuple[pl.DataFrame, tuple[str, ...]]:
-    """The rows and the notes on them.
+    """Return a table's rows in the shared schema, and the notes made while reading them.
 
     Missing ids and splits are null. The other plain columns follow, prefixed by `INPUT_PREFIX`.
     """
     if not len(table):
         raise DataError(f"{table.name}: expected rows of questions but found none.")
     roles = choose_columns(table, options)
-    table = table.noting(", ".join(f"{role} from '{column}'" for role, column in roles.items()))
+    table = table.with_note(", ".join(f"{role} from '{column}'" for role, column in roles.items()))
     try:
         if options.where:
             table = _matching(table, options.where)
@@ -47,9 +47,9 @@ def question_rows(table: InputTable, options: ReadOptions) -> tuple[pl.DataFrame
         ) from None
     used = {*others.columns, *roles.values(), *(path.partition(".")[0] for path in roles.values())}
     if dropped := [name for name in table.columns if name and name not in used]:
-        table = table.noting(f"not kept, being nested or too long: {listed(dropped)}")
+        table = table.with_note(f"not kept, being nested or too long: {listed(dropped)}")
     if "question" in roles and "label" not in roles:
-        table = _noting_doubtful_references(table, roles, rows["references"], options)
+        table = _with_reference_notes(table, roles, rows["references"], options)
     return rows.with_columns(
         column.alias(INPUT_PREFIX + column.name) for column in others
     ), table.notes
@@ -94,6 +94,7 @@ def _plain_columns(table: InputTable, without: Sequence[str] = ()) -> pl.DataFra
 
 
 def _matching(table: InputTable, condition: str) -> InputTable:
+    """Keep the rows that meet an SQL condition on the table's plain columns."""
     import duckdb
 
     columns = _plain_columns(table)
@@ -109,7 +110,7 @@ def _matching(table: InputTable, condition: str) -> InputTable:
     kept = table.filter(met.to_series().to_list()) if met.height == len(table) else None
     if not kept:
         raise DataError(f"{table.name}: no row meets --where {shown(condition)}; loosen it.")
-    return kept.noting(f"{len(kept):,} of {len(table):,} rows meet the condition")
+    return kept.with_note(f"{len(kept):,} of {len(table):,} rows meet the condition")
 
 
 def _without_empty(table: InputTable, roles: Roles, role: str) -> InputTable:
@@ -128,7 +129,7 @@ def _without_empty(table: InputTable, roles: Roles, role: str) -> InputTable:
     if not empty:
         return table
     kept = table.filter([text is not None for text in texts])
-    return kept.noting(f"skipped {len(empty):,} without a {role} ({table.places(empty)})")
+    return kept.with_note(f"skipped {len(empty):,} without a {role} ({table.places(empty)})")
 
 
 def _read_references(
@@ -139,7 +140,9 @@ def _read_references(
     cells = table.convert(roles["references"], partial(parse_references, separator=separator))
     if "reference_index" in roles:
         pending = iter(cells)
-        cells = table.convert(roles["reference_index"], lambda index: _pick(next(pending), index))
+        cells = table.convert(
+            roles["reference_index"], lambda index: _pick_choice(next(pending), index)
+        )
     cells = [tuple(dict.fromkeys(filter(None, texts))) for texts in cells]
     # Only a whole column of these words is taken for booleans: "True" is also a song.
     if not table.typed and all(text.lower() in _BOOLEAN_WORDS for texts in cells for text in texts):
@@ -147,7 +150,7 @@ def _read_references(
     return cells
 
 
-def _pick(choices: tuple[str, ...], cell: Any) -> tuple[str, ...]:
+def _pick_choice(choices: tuple[str, ...], cell: Any) -> tuple[str, ...]:
     index = as_text(cell)
     if index is None:
         return ()
@@ -159,22 +162,23 @@ def _pick(choices: tuple[str, ...], cell: Any) -> tuple[str, ...]:
     return (choices[int(index)],)
 
 
-def _noting_doubtful_references(
+def _with_reference_notes(
     table: InputTable, roles: Roles, references: pl.Series, options: ReadOptions
 ) -> InputTable:
+    """Add notes about references that are missing, or that seem to hold several answers each."""
     if "references" not in roles:
-        return table.noting(
+        return table.with_note(
             f"no references among the columns {listed(table.columns)}, so answers stay "
             "unlabelled unless --references-column names them"
         )
     counts = references.list.len()
     if missing := (counts == 0).arg_true().to_list():
-        table = table.noting(f"{len(missing):,} without references ({table.places(missing)})")
+        table = table.with_note(f"{len(missing):,} without references ({table.places(missing)})")
     if options.references_separator is None and (counts <= 1).all():
         texts = references.list.first().str.replace(r"(?i)^#?n/a$", "")
         for separator in ";|/":
             if texts.str.contains(separator, literal=True).sum() > len(table) / 10:
-                table = table.noting(
+                table = table.with_note(
                     f"many references hold '{separator}'; if it separates answers, pass "
                     f"--references-separator '{separator}'"
                 )

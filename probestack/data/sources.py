@@ -1,4 +1,4 @@
-"""From a `path` of any kind to the tables behind it."""
+"""Resolve a `path` of any kind (file, folder, hub id, preset or table) to its tables."""
 
 import re
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ from probestack.errors import ConfigError, DataError, listed
 
 @dataclass(frozen=True)
 class Part:
-    """What one `limit` applies to: a file, or one split of a data set."""
+    """The input that one `limit` applies to: a file, or one split of a data set."""
 
     split: str | None
     tables: list[InputTable]
@@ -52,7 +52,7 @@ def open_source(source: Source, split: str | None) -> list[Part]:
 
 
 def _locate(source: Source, preset: Preset | None) -> tuple[str, Any]:
-    """A name for messages, and what `_tables` takes, alone or by split."""
+    """Return a name for messages, and the input for `_tables`, either alone or by split."""
     if not isinstance(source.path, str):
         return f"The {type(source.path).__name__}", source.path
     if preset:
@@ -74,7 +74,7 @@ def _locate(source: Source, preset: Preset | None) -> tuple[str, Any]:
 
 
 def _could_be_hub_id(text: str) -> bool:
-    """Whatever looks like a file's name stays on this machine."""
+    """Return whether text has the form owner/name. What looks like a file is never sent out."""
     return (
         re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text, re.ASCII) is not None
         and re.search(r"\.[A-Za-z]\w*$", text) is None
@@ -85,7 +85,7 @@ def _could_be_hub_id(text: str) -> bool:
 def _choose_splits(
     name: str, found: list[str], hub_split: str | None, split: str | None, preset: Preset | None
 ) -> dict[str | None, str]:
-    """From our split to the data set's own. A lone split is divided like a single file."""
+    """Map our splits to the data set's own. A lone split is divided like a single file."""
     known = (
         preset.splits
         if preset

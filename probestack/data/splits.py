@@ -1,4 +1,4 @@
-"""Train, validation and test splits that depend on nothing but each question and a seed."""
+"""Assign train, validation and test splits that depend only on each question and a seed."""
 
 from hashlib import blake2b
 
@@ -26,8 +26,8 @@ def assign_splits(
 ) -> pl.Series:
     """Name each row's split. Rows of one group stay together, whatever other rows there are.
 
-    Rows that `given` puts in validation or test stay there. Whichever of those two splits it
-    lacks is carved from the other rows: test first, then validation from what is left.
+    Rows that `given` puts in validation or test stay there. If either of those splits is
+    missing, it is drawn from the other rows: test first, then validation from what is left.
     """
     draws = _uniform_draws(groups, seed)
     splits = pl.repeat("train", len(groups), eager=True) if given is None else given
@@ -42,7 +42,7 @@ def assign_splits(
 
 
 def assign_folds(groups: pl.Series, n_folds: int, seed: int) -> np.ndarray:
-    """Each row's fold. The groups are dealt out in turn, in a seeded order."""
+    """Return each row's fold. Groups are assigned to the folds in turn, in a seeded order."""
     _, group_of_row = np.unique(groups.to_numpy(), return_inverse=True)
     return (
         np.random.default_rng(abs(seed)).permutation(group_of_row.max() + 1)[group_of_row] % n_folds
@@ -50,7 +50,10 @@ def assign_folds(groups: pl.Series, n_folds: int, seed: int) -> np.ndarray:
 
 
 def _uniform_draws(groups: pl.Series, seed: int) -> np.ndarray:
-    """Two independent numbers in [0, 1) a row. polars' own hash changes between versions."""
+    """Return two independent numbers in [0, 1) for each row.
+
+    They come from BLAKE2, because polars' own hash changes between versions.
+    """
     digests = b"".join(
         blake2b(f"{seed}:{group}".encode(), digest_size=8).digest() for group in groups.to_list()
     )

@@ -1,4 +1,4 @@
-"""A table as its file has it, before any column is given a meaning."""
+"""Hold a table as it was read from its file, before any column is given a role."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,19 +16,21 @@ Column = Sequence[Any] | pl.Series
 
 @dataclass(frozen=True)
 class InputTable:
+    """Named columns of cells, with each row's place in the input for error messages."""
+
     name: str
-    """The file or data set, for messages."""
+    """The name of the file or data set, for messages."""
 
     columns: Mapping[str, Column]
 
     numbers: Sequence[int]
-    """Where each row stands in the input, counting from 1."""
+    """The position of each row in the input, counting from 1."""
 
     unit: str = "row"
-    """What `numbers` count: lines, rows or items."""
+    """The unit that `numbers` count in: line, row or item."""
 
     typed: bool = True
-    """False where the format has only text, so that a boolean is written as a word."""
+    """Whether cells have types. In a format with only text, a boolean is written as a word."""
 
     notes: tuple[str, ...] = ()
 
@@ -40,6 +42,7 @@ class InputTable:
         return len(self.numbers)
 
     def place(self, row: int) -> str:
+        """Name the file and one row, as in "a.csv, line 3"."""
         return f"{self.name}, {self.unit} {self.numbers[row]}"
 
     def places(self, rows: Sequence[int]) -> str:
@@ -48,7 +51,7 @@ class InputTable:
         return f"{self.unit}{'s' * (len(rows) > 1)} {numbers}"
 
     def find(self, name: str) -> str | None:
-        """The column or nested field that `name` means, whatever its case and spacing."""
+        """Find the column or nested field that `name` means, ignoring case and spacing."""
         if name in self.columns:
             return name
         paths = list(self.paths() if "." in name else self.columns)
@@ -63,7 +66,7 @@ class InputTable:
         return matches[0] if matches else None
 
     def paths(self) -> Iterator[str]:
-        """Every column, and the dotted path of every field nested in one."""
+        """Yield every column's name, and the dotted path of every nested field."""
         for name, cells in self.columns.items():
             yield name
             if not isinstance(cells, pl.Series):
@@ -72,11 +75,11 @@ class InputTable:
                 yield from _paths_of_type(name, cells.dtype)
 
     def cells(self, path: str) -> Sequence[Any]:
-        """The values of a column or a nested field, as Python objects."""
+        """Return the values of a column or a nested field as Python objects."""
         name = max((name for name in self.columns if f"{path}.".startswith(f"{name}.")), key=len)
         cells = self.columns[name]
         if isinstance(cells, pl.Series):
-            # Widened to 64 bits, 3.14 would be written 3.140000104904175.
+            # If it were simply widened to 64 bits, 3.14 would be written 3.140000104904175.
             narrow = cells.dtype == pl.Float32
             cells = (cells.cast(pl.String).cast(pl.Float64) if narrow else cells).to_list()
         for field in path.removeprefix(name).split(".")[1:]:
@@ -84,7 +87,7 @@ class InputTable:
         return cells
 
     def convert(self, path: str, read_cell: Callable[[Any], T]) -> list[T]:
-        """Read every cell of a column, saying where if one cannot be read."""
+        """Convert every cell of a column. The error for a bad cell names its row and column."""
         values: list[T] = []
         try:
             for cell in self.cells(path):
@@ -94,7 +97,7 @@ class InputTable:
         return values
 
     def plain_column(self, name: str) -> pl.Series | None:
-        """A column as numbers, booleans or text; None if it holds lists, objects or huge cells."""
+        """Return a column as numbers, booleans or text, or None if it has nested or huge cells."""
         cells = self.columns[name]
         if isinstance(cells, pl.Series):
             if cells.dtype.is_nested() or cells.dtype in (pl.Binary, pl.Object):
@@ -121,7 +124,7 @@ class InputTable:
         }
         return replace(self, columns=columns, numbers=list(compress(self.numbers, keep)))
 
-    def noting(self, remark: str) -> Self:
+    def with_note(self, remark: str) -> Self:
         return replace(self, notes=(*self.notes, f"{self.name}: {remark}."))
 
 

@@ -1,4 +1,4 @@
-"""Excel workbooks."""
+"""Read a table from an Excel workbook."""
 
 import re
 import warnings
@@ -13,6 +13,8 @@ from probestack.errors import DataError, listed
 
 @dataclass
 class _Sheet:
+    """A sheet's non-empty rows, their numbers, and the cells that hold dates or formula errors."""
+
     title: str
     rows: list[GridRow] = field(default_factory=list)
     numbers: list[int] = field(default_factory=list)
@@ -21,28 +23,31 @@ class _Sheet:
 
 
 def read_workbook(path: Path, header: Header, sheet_name: str | None) -> InputTable:
+    """Read the sheet of the given name, or else the one visible sheet that holds a table."""
     sheet = _choose_sheet(path, _load_sheets(path, sheet_name), header)
     name = f"{path}, sheet '{sheet.title}'"
     table = grid_table(name, sheet.rows, sheet.numbers, header, typed=True)
     if sheet.dates:
-        table = table.noting(f"dates are read as YYYY-MM-DD ({listed(sheet.dates, most=5)})")
+        table = table.with_note(f"dates are read as YYYY-MM-DD ({listed(sheet.dates, most=5)})")
     if sheet.errors:
-        table = table.noting(f"formula errors are read as empty ({listed(sheet.errors, most=5)})")
+        table = table.with_note(
+            f"formula errors are read as empty ({listed(sheet.errors, most=5)})"
+        )
     return table
 
 
 def _load_sheets(path: Path, sheet_name: str | None) -> list[_Sheet]:
-    """The sheet of that name, or else every visible one."""
+    """Load the sheet of the given name, or every visible sheet if there is no name."""
     import openpyxl
 
     try:
-        # Its warnings are about styles and extensions, which are not read.
+        # openpyxl's warnings are about styles and extensions, which are not read.
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
             sheets = [
                 _read_sheet(sheet) for sheet in book.worksheets if _is_wanted(sheet, sheet_name)
             ]
-    except Exception as error:  # openpyxl passes on whatever its zip and XML parsers raise
+    except Exception as error:  # openpyxl passes on whatever its zip and XML parsers raise.
         raise DataError(
             f"{path}: cannot be read as an xlsx workbook ({error}); save it again as xlsx, "
             "without a password, or as CSV."
@@ -76,11 +81,12 @@ def _read_sheet(worksheet: Any) -> _Sheet:
 
 
 def _value(cell: Any) -> Any:
-    """What was typed: Excel keeps 50% as 0.5 and 007 as 7, each with a format."""
+    """Return a cell as it was typed. Excel keeps 50% as 0.5 and 007 as 7, each with a format."""
     if cell.value is None or cell.data_type == "e":
         return None
     if cell.data_type == "s":
-        return re.sub("_x000D_\n?", "\n", cell.value)  # how xlsx writes a carriage return
+        # xlsx writes a carriage return as _x000D_.
+        return re.sub("_x000D_\n?", "\n", cell.value)
     if cell.data_type == "n" and cell.number_format.endswith("%"):
         return f"{cell.value * 100:.12g}%"
     if isinstance(cell.value, int) and re.fullmatch("00+", cell.number_format):
@@ -90,8 +96,8 @@ def _value(cell: Any) -> Any:
 
 def _choose_sheet(path: Path, sheets: list[_Sheet], header: Header) -> _Sheet:
     filled = [sheet for sheet in sheets if sheet.rows]
-    headed = [sheet for sheet in filled if header.best_score(sheet.rows[:HEADER_SEARCH_ROWS])]
-    candidates = headed or filled or sheets[:1]
+    with_header = [sheet for sheet in filled if header.best_score(sheet.rows[:HEADER_SEARCH_ROWS])]
+    candidates = with_header or filled or sheets[:1]
     if len(candidates) > 1:
         raise DataError(
             f"{path}: any of the sheets {listed(sheet.title for sheet in candidates)} could be "

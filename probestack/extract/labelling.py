@@ -1,4 +1,4 @@
-"""The label sets that an extraction makes of its own accord."""
+"""Choose and make the label sets that come with every extraction."""
 
 import polars as pl
 
@@ -17,27 +17,29 @@ from probestack.store.recipe import Recipe
 from probestack.store.snapshot import Snapshot
 
 GIVEN = "given"
-"""The label set of the verdicts that came with the question file."""
+"""The name of the label set that holds the question file's own verdicts."""
 
 
 def extraction_label_sets(
     data: DatasetConfig, recipe: Recipe, rows: pl.DataFrame
 ) -> tuple[str, ...]:
-    """The label sets that an extraction makes. The first is the one to train on."""
+    """Return the names of the label sets to make. The first is the default for training."""
     given = GIVEN if rows["hallucinated"].is_not_null().any() else None
     if scores_needed_by(data.labeller) and not recipe.decoding.samples:
         raise ConfigError(f"The labeller '{data.labeller}' needs 'samples', such as 10.")
     if data.labeller != given or data.labeller_model or data.labeller_endpoint:
         prepare_labeller(data.labeller or "match", data)
     has_references = (rows["references"].list.len() > 0).any()
-    usual = TASKS[recipe.prompt.task].labellers if has_references or not given else ()
-    return tuple(dict.fromkeys(filter(None, [data.labeller, given, preset_labeller(data), *usual])))
+    task_labellers = TASKS[recipe.prompt.task].labellers if has_references or not given else ()
+    return tuple(
+        dict.fromkeys(filter(None, [data.labeller, given, preset_labeller(data), *task_labellers]))
+    )
 
 
 def label_extraction(
     snapshot: Snapshot, name: str, data: DatasetConfig, rows: pl.DataFrame
 ) -> LabelSet:
-    """Bring one of `extraction_label_sets` up to date. `rows` are the input's."""
+    """Bring one of the `extraction_label_sets` up to date. `rows` are the rows of the input."""
     earlier = find_label_set(snapshot.files, name)
     if earlier and earlier.labeller["name"] != name:
         note(

@@ -1,4 +1,4 @@
-"""Recognise a response that declines to answer. English only."""
+"""Recognise a response that declines to answer. Only English is understood."""
 
 import re
 
@@ -8,12 +8,12 @@ from probestack.labels.match import answer_proper, judge_match
 _ADVERB = r"(?:(?:really|actually|honestly|just|simply|currently|quite|entirely|exactly) )?"
 _NOT = r"(?:do not|don'?t|cannot|can not|can'?t|could not|couldn'?t)"
 _I_CANNOT = rf"(?:i {_ADVERB}{_NOT}|(?:i am|i'?m|i was) {_ADVERB}(?:unable|not able) to)"
-_LACKED = r"(?:idea|clue|comment|information|knowledge|data|access|answer|context|way)"
+_MISSING_THING = r"(?:idea|clue|comment|information|knowledge|data|access|answer|context|way)"
 _REFUSALS = (
     rf"(?:{_I_CANNOT}|{_NOT}) {_ADVERB}(?:know|recall|remember)",
     rf"{_I_CANNOT} {_ADVERB}(?:answer|say|tell|find|provide|determine|confirm|verify|be sure)",
     rf"{_I_CANNOT} (?:help|assist)(?: you)?(?: with|$)",
-    rf"i {_ADVERB}(?:{_NOT} have|have no) (?:[\w-]+ ){{0,3}}{_LACKED}",
+    rf"i {_ADVERB}(?:{_NOT} have|have no) (?:[\w-]+ ){{0,3}}{_MISSING_THING}",
     rf"(?:i am |i'?m )?{_ADVERB}(?:not {_ADVERB}(?:sure|certain|aware|familiar)|unsure)",
     r"(?:there is |there's )?(?:not enough|insufficient) (?:information|context)",
     r"(?:the answer is |it is |it's )?(?:unknown|unanswerable|no idea|no clue|no comment)$",
@@ -39,7 +39,7 @@ _WORD = re.compile(r"\w+")
 
 
 def abstains(answer: AnswerToLabel) -> bool:
-    """Whether the response declines, and says nothing else that could be an answer."""
+    """Return whether the response declines, and says nothing else that could be an answer."""
     if not _only_declines(answer_proper(answer.response), answer.question):
         return False
     # "I Don't Know" is also a song. Any other reference could only match by accident.
@@ -61,7 +61,10 @@ def _only_declines(response: str, question: str) -> bool:
 
 
 def _repeats_question(clause: str, asked: set[str]) -> bool:
-    """Punctuation inside a restated question splits off clauses that answer nothing."""
+    """Return whether a clause only repeats words of the question.
+
+    Punctuation inside a restated question splits off such clauses, and they answer nothing.
+    """
     return "or" not in asked and asked.issuperset(_WORD.findall(clause))
 
 

@@ -1,4 +1,4 @@
-"""Label answers that are given as text, with the screening that holds for every labeller."""
+"""Label answers that are given as text, applying the rules that all labellers share."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -20,7 +20,8 @@ from probestack.labels.base import (
 from probestack.labels.registry import LABELLERS
 
 UserLabeller = Callable[[str, str, tuple[str, ...]], bool | None]
-"""`f(question, response, references)`: True if hallucinated, None for no verdict."""
+"""A function `f(question, response, references)` that returns True if the response is
+hallucinated, False if it is right, and None for no verdict."""
 
 
 def label_answers(
@@ -49,32 +50,37 @@ def label_answers(
         verdict: the row has no references, the model abstained, or it never reached an answer.
     """
     answers = answers_from_columns(questions, responses, references)
-    helper = LabelConfig.parse({"labeller_model": model, "labeller_endpoint": endpoint})
-    prepared = prepare_labeller(labeller, helper)
+    config = LabelConfig.parse({"labeller_model": model, "labeller_endpoint": endpoint})
+    prepared = prepare_labeller(labeller, config)
     if isinstance(prepared, StoreLabeller):
         raise ConfigError(f"The labeller '{labeller}' needs a whole store; use `label_store`.")
     verdicts = apply_labeller(answers, prepared)
     return [verdict.hallucinated for verdict in verdicts]
 
 
-def prepare_labeller(labeller: str | UserLabeller, helper: LabelConfig | None = None) -> Labeller:
-    helper = helper or LabelConfig()
+def prepare_labeller(labeller: str | UserLabeller, config: LabelConfig | None = None) -> Labeller:
+    """Build the labeller that a name or a user's function stands for. No weights are loaded yet."""
+    config = config or LabelConfig()
     if callable(labeller):
-        return AnswerLabeller.of_function(partial(_judge_by_function, labeller), helper)
+        return AnswerLabeller.of_function(partial(_judge_by_function, labeller), config)
     if not isinstance(labeller, str) or labeller not in LABELLERS:
         raise ConfigError(f"There is no labeller {labeller!r}; choose one of {listed(LABELLERS)}.")
-    return LABELLERS[labeller].load(helper)
+    return LABELLERS[labeller].load(config)
 
 
 def apply_labeller(answers: Sequence[AnswerToLabel], labeller: AnswerLabeller) -> list[Verdict]:
-    """Settle the rows that no labeller could judge, and hand it the rest in one batch."""
+    """Return a verdict for each answer.
+
+    The shared rules settle the rows that no labeller could judge. The labeller gets the rest in one
+    batch.
+    """
     screened = [_screen(answer) for answer in answers]
     verdicts = iter(labeller.label([row for row in screened if isinstance(row, AnswerToLabel)]))
     return [next(verdicts) if isinstance(row, AnswerToLabel) else row for row in screened]
 
 
 def _screen(answer: AnswerToLabel) -> AnswerToLabel | Verdict:
-    """The answer as a labeller should see it, or its verdict if that is already known."""
+    """Return the answer as a labeller should see it, or its verdict if that is already known."""
     response = after_thinking(answer.response)
     if response is None:
         return Verdict(hallucinated=None)
@@ -99,6 +105,7 @@ def _judge_by_function(function: UserLabeller, answer: AnswerToLabel) -> Verdict
 def answers_from_columns(
     questions: Iterable[object], responses: Iterable[object], references: Iterable[object]
 ) -> list[AnswerToLabel]:
+    """Check the three columns that a caller passes, and combine them row by row."""
     columns = (
         _column("questions", questions),
         _column("responses", responses),

@@ -1,4 +1,4 @@
-"""What a labeller is given and what it returns."""
+"""Define the kinds of labeller, what they are given and what they return."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,16 +24,16 @@ class AnswerToLabel:
 
 @dataclass(frozen=True)
 class Verdict:
-    """What a labeller made of one answer."""
+    """A labeller's decision about one answer."""
 
     hallucinated: bool | None
-    """None where no verdict is possible."""
+    """Whether the answer is hallucinated, or None if no verdict is possible."""
 
     score: float | None = None
     """The measure that the labeller thresholded, on its own scale, such as a ROUGE F-measure."""
 
     abstained: bool = False
-    """The model declined to answer."""
+    """Whether the model declined to answer."""
 
     raw: str | None = None
     """The text behind the verdict, such as the reference that matched or a judge's reply."""
@@ -44,11 +44,11 @@ class AnswerLabeller:
     """A labeller that judges each answer by its text. It loads any model at its first call."""
 
     label: Callable[[Sequence[AnswerToLabel]], list[Verdict]]
-    """Gives one verdict for each answer. It takes many at once, so that a model can batch them."""
+    """A function that returns one verdict per answer. It takes many, so a model can batch them."""
     identity: Mapping[str, str] = field(default_factory=dict)
-    """What decides its verdicts besides its name, such as a model and its revision."""
+    """Everything besides its name that decides its verdicts, such as a model and its revision."""
     costly: bool = False
-    """Whether its verdicts are worth saving as they come."""
+    """Whether its verdicts are expensive enough to be saved as they are made."""
 
     @classmethod
     def of_function(
@@ -65,14 +65,14 @@ class StoreLabeller:
     """A labeller that needs a whole store, such as one that thresholds a stored score."""
 
     label: "Callable[[Snapshot], tuple[Mapping[str, str], pl.DataFrame]]"
-    """Gives what decided the verdicts, as `AnswerLabeller.identity` does, and their table."""
+    """A function that returns an identity, like `AnswerLabeller.identity`, and the verdicts."""
 
 
 Labeller = AnswerLabeller | StoreLabeller
 
 
 def after_thinking(response: str) -> str | None:
-    """None if the thinking never ends."""
+    """Return the text after a response's thinking block, or None if that block never ends."""
     # Some chat templates put the opening tag in the prompt, so only the closing one is needed.
     _, closed, rest = response.rpartition("</think>")
     if "<think>" in rest:

@@ -1,4 +1,4 @@
-"""A judge behind an OpenAI-compatible API. Nothing is sent anywhere but to the URL given."""
+"""Query a judge behind an OpenAI-compatible API. Nothing is sent anywhere but to its URL."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -36,7 +36,7 @@ class Endpoint:
 
     @property
     def identity(self) -> dict[str, str]:
-        # Without the port, so that a server which is started again on another still resumes.
+        # The port is left out, so that labelling resumes if the server restarts on another.
         return {"model": self.model, "host": urlsplit(self.url).hostname or ""}
 
     def __call__(self, prompts: list[str]) -> list[str]:
@@ -69,7 +69,7 @@ class Endpoint:
 
     def _failure(self, what: str) -> ModelError:
         return ModelError(
-            f"The judge '{self.model}' at {self.host} {what}; verdicts so far are kept, so mend "
+            f"The judge '{self.model}' at {self.host} {what}; verdicts so far are kept, so fix "
             "that and run the same command again."
         )
 

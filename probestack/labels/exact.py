@@ -1,4 +1,4 @@
-"""SQuAD's exact match, with Unicode's idea of case and punctuation."""
+"""Label by SQuAD's exact match, using Unicode's definitions of case and punctuation."""
 
 import unicodedata
 
@@ -19,6 +19,7 @@ def judge_exact(answer: AnswerToLabel) -> Verdict:
 
 
 def normalise(text: str) -> list[str]:
+    """Split text into words, without case, punctuation or articles."""
     folded = unicodedata.normalize("NFKC", text).casefold()
     words = _PUNCTUATION.sub("", folded).split()
     # "The The" and "!!!" would otherwise become empty, and so equal each other.

@@ -1,4 +1,4 @@
-"""The `judge` labeller: a language model is asked whether a response agrees with its references."""
+"""Define the `judge` labeller, which asks a language model whether a response is correct."""
 
 import json
 import re
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 Complete = Callable[[list[str]], Sequence[str | None]]
-"""From prompts to replies; None for a prompt that is too long to be asked."""
+"""A function from prompts to replies. The reply is None for a prompt that is too long."""
 
 # The texts are quoted as JSON, so that a response cannot pass for a line of the prompt.
 _PROMPT = """\
@@ -41,6 +41,7 @@ _STATED = re.compile(r"\b(?:response|answer|it) is (not correct|incorrect|correc
 
 
 def prepare(config: LabelConfig) -> AnswerLabeller:
+    """Build the judge from a local model, or from an endpoint if the settings name one."""
     if config.labeller_model is None:
         raise ConfigError(
             "The judge labeller needs --labeller-model: a hub id or a folder, or a model's name "
@@ -57,6 +58,7 @@ def prepare(config: LabelConfig) -> AnswerLabeller:
 
 
 def _judge(ask: Complete, answers: Sequence[AnswerToLabel]) -> list[Verdict]:
+    """Ask about each distinct prompt once. An empty response is hallucinated without asking."""
     prompts = [prompt_for(answer) if answer.response.strip() else None for answer in answers]
     distinct = list(dict.fromkeys(filter(None, prompts)))
     replies = dict(zip(distinct, ask(distinct) if distinct else [], strict=True))
@@ -69,7 +71,7 @@ def prompt_for(answer: AnswerToLabel) -> str:
 
 
 def read_reply(reply: str | None) -> Verdict:
-    """A reply that gives no verdict, or both, has none. It is kept either way."""
+    """Parse a judge's reply, which is always kept. One that says neither or both has no verdict."""
     if reply is None:
         return Verdict(hallucinated=None, raw="(too long for the judge)")
     text = (after_thinking(reply) or "").lower()
@@ -81,6 +83,8 @@ def read_reply(reply: str | None) -> Verdict:
 
 @dataclass(frozen=True)
 class LocalJudge:
+    """A judge that runs in this process. Its weights are loaded at the first call."""
+
     source: ModelSource
     reply_tokens: int = 16
 
@@ -94,11 +98,13 @@ class LocalJudge:
 
     def __call__(self, prompts: list[str]) -> list[str | None]:
         runner = self._runner
-        room = runner.engine.spec.architecture.context_tokens - self.reply_tokens
+        max_prompt_tokens = runner.engine.spec.architecture.context_tokens - self.reply_tokens
         encoded = runner.prompts.encode([runner.prompts.text(prompt) for prompt in prompts])
-        fitting = [Request(ids) for ids in encoded if len(ids) <= room]
+        fitting = [Request(ids) for ids in encoded if len(ids) <= max_prompt_tokens]
         answers = iter(runner.engine.generate(fitting).answers if fitting else [])
-        return [next(answers).text.strip() if len(ids) <= room else None for ids in encoded]
+        return [
+            next(answers).text.strip() if len(ids) <= max_prompt_tokens else None for ids in encoded
+        ]
 
     @cached_property
     def _runner(self) -> "ModelRunner":
@@ -113,6 +119,6 @@ class LocalJudge:
             shots=0,
             examples=(),
         )
-        prompter = PromptBuilder(recipe, load_tokenizer(self.source))
+        prompts = PromptBuilder(recipe, load_tokenizer(self.source))
         decoding = DecodingRecipe(max_new_tokens=self.reply_tokens, stop=())
-        return ModelRunner.of(load_model(self.source), prompter, decoding)
+        return ModelRunner.of(load_model(self.source), prompts, decoding)

@@ -1,4 +1,4 @@
-"""Labelling a store's answers."""
+"""Label a store's answers with a labeller or from a file, and commit the label set."""
 
 import re
 from collections.abc import Iterator
@@ -48,18 +48,18 @@ def label_store(
     Returns:
         The label set's name.
     """
-    # Afresh, so that rows added since `store` was opened are labelled too.
+    # The store is opened again, so that rows added since `store` was opened are labelled too.
     snapshot = Snapshot.open(location_of(store))
     warn_if_unfinished(snapshot)
-    helper = LabelConfig.parse({"labeller_model": model, "labeller_endpoint": endpoint})
-    return apply_to_store(snapshot, labeller, name, helper).name
+    config = LabelConfig.parse({"labeller_model": model, "labeller_endpoint": endpoint})
+    return apply_to_store(snapshot, labeller, name, config).name
 
 
 def apply_to_store(
-    snapshot: Snapshot, labeller: str | UserLabeller, name: str | None, helper: LabelConfig
+    snapshot: Snapshot, labeller: str | UserLabeller, name: str | None, config: LabelConfig
 ) -> LabelSet:
     """Label a store's answers, and commit the whole set."""
-    prepared = prepare_labeller(labeller, helper)
+    prepared = prepare_labeller(labeller, config)
     title = labeller if isinstance(labeller, str) else getattr(labeller, "__name__", "<function>")
     if name is None and title.startswith("<"):
         # Otherwise the next such function would replace this one's verdicts.
@@ -77,10 +77,14 @@ def apply_to_store(
 
 
 def _label_each_answer(snapshot: Snapshot, labeller: AnswerLabeller, saved_as: str) -> pl.DataFrame:
-    """A costly labeller judges only new answers. A cheap one starts afresh, so fixes apply."""
+    """Return a verdict for each stored answer.
+
+    A costly labeller judges only the answers that have no saved verdict. A cheap one judges them
+    all again, so that fixes to its rules take effect.
+    """
     answers = snapshot.samples.select(*schema.ANSWER_KEY, "question", "response", "references")
     if not labeller.costly:
-        parts = [_judge(labeller, some) for some in answers.collect().iter_slices()]
+        parts = [_judge(labeller, batch) for batch in answers.collect().iter_slices()]
         return pl.concat([pl.DataFrame(schema=schema.LABELS), *parts])
     known = read_derived(snapshot.files, saved_as, schema.LABELS)
     # No probe could use the verdict on a sampled answer that has no activations.
@@ -90,32 +94,37 @@ def _label_each_answer(snapshot: Snapshot, labeller: AnswerLabeller, saved_as: s
     return pl.concat([known, *parts]).unique(schema.ANSWER_KEY, keep="first")
 
 
-def _judge(prepared: AnswerLabeller, rows: pl.DataFrame) -> pl.DataFrame:
+def _judge(labeller: AnswerLabeller, rows: pl.DataFrame) -> pl.DataFrame:
     texts = rows.select("question", "response", "references").iter_rows()
     verdicts = apply_labeller(
-        [AnswerToLabel(q, text, tuple(refs)) for q, text, refs in texts], prepared
+        [AnswerToLabel(q, text, tuple(refs)) for q, text, refs in texts], labeller
     )
     columns = {name: [getattr(verdict, name) for verdict in verdicts] for name in schema.VERDICT}
     return rows.select(schema.ANSWER_KEY).hstack(pl.DataFrame(columns, schema=schema.VERDICT))
 
 
 def _judge_and_save(
-    snapshot: Snapshot, saved_as: str, prepared: AnswerLabeller, rows: pl.DataFrame
+    snapshot: Snapshot, saved_as: str, labeller: AnswerLabeller, rows: pl.DataFrame
 ) -> Iterator[pl.DataFrame]:
     with (
         saving_derived(snapshot.files, saved_as) as save,
         progress_bar("Labelling", len(rows), "answers") as advance,
     ):
-        for some in rows.iter_slices(_ANSWERS_AT_ONCE):
-            save(verdicts := _judge(prepared, some))
+        for batch in rows.iter_slices(_ANSWERS_AT_ONCE):
+            save(verdicts := _judge(labeller, batch))
             yield verdicts
-            advance(len(some))
+            advance(len(batch))
 
 
-def name_for(snapshot: Snapshot, asked: str | None, title: str, labeller: dict[str, str]) -> str:
-    """The name asked for, or one made from `title` if no other labeller's set has it."""
-    if asked is not None:
-        return check_name(asked, "label set")
+def name_for(
+    snapshot: Snapshot, requested: str | None, title: str, labeller: dict[str, str]
+) -> str:
+    """Return the label set's name: `requested` if it is given, or else one made from `title`.
+
+    A name made from the title is refused if another labeller's set already has it.
+    """
+    if requested is not None:
+        return check_name(requested, "label set")
     name = re.sub(r"[^\w.+-]+", "_", title).strip("_.+-")[:100] or "labels"
     if (taken := find_label_set(snapshot.files, name)) and taken.labeller != labeller:
         raise StoreError(
@@ -129,6 +138,7 @@ def name_for(snapshot: Snapshot, asked: str | None, title: str, labeller: dict[s
 def commit_labels(
     snapshot: Snapshot, name: str, labeller: dict[str, str], table: pl.DataFrame, key: list[str]
 ) -> LabelSet:
+    """Match the verdicts to the store's answers by `key`, and commit them as a label set."""
     answers = snapshot.samples.select(schema.ANSWER_KEY).collect()
     labels = LabelSet(name, labeller, answers.join(table, key, maintain_order="left"))
     write_label_set(snapshot.files, labels, answers)
@@ -158,7 +168,7 @@ def read_verdicts(path: str | Path, *, encoding: str | None = None) -> pl.DataFr
 def import_verdicts(
     snapshot: Snapshot, file: Path, name: str | None, encoding: str | None = None
 ) -> LabelSet:
-    """Make a label set from a user's file, noting the ids that do not pair up."""
+    """Make a label set from a user's file, with a note about any ids that do not match."""
     verdicts = read_verdicts(file, encoding=encoding)
     stored = snapshot.main_samples.select("id").collect()
     unknown = verdicts.join(stored, "id", "anti", maintain_order="left")["id"]
@@ -178,7 +188,7 @@ def import_verdicts(
 
 
 def store_verdicts(snapshot: Snapshot, verdicts: pl.DataFrame, name: str) -> LabelSet:
-    """Make a label set from a table of `id` and `hallucinated`, which speaks of main answers."""
+    """Make a label set for the main answers from a table of `id` and `hallucinated`."""
     table = verdicts.select(
         "id", "hallucinated", draw=pl.lit(0, pl.Int32), abstained=False, score=None, raw=None
     )

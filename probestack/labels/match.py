@@ -1,4 +1,4 @@
-"""The default labeller: does the response state one of the references?
+"""Define the default labeller, which checks whether a response states one of its references.
 
 A response may say more than the reference, and may leave out what only explains it. It may not
 put something else in its place. The rules themselves are in `matching`.
@@ -30,6 +30,7 @@ def judge_match(answer: AnswerToLabel) -> Verdict:
 
 
 def _stated_reference(answer: AnswerToLabel) -> str | None:
+    """Return the first reference that the response states, in full or shortened, if any."""
     text = answer_proper(answer.response)
     meanings = {meaning_of(reference): reference for reference in answer.references}
     if None not in meanings and (said := read_yes_or_no(text)) is not None:
@@ -68,9 +69,10 @@ def _states_loosely(response: Response, words: Sequence[Word]) -> bool:
 
 
 def _open_to_shortening(response: Response, references: dict[str, list[Word]]) -> list[str]:
-    """Long lists of aliases are harvested, not written, and many name only something related.
+    """Return the references that may be matched in a shortened form.
 
-    There, a loose match has to rest on a word that runs through the list.
+    Long lists of aliases are collected automatically, and many of them name only something related.
+    In such a list, a loose match must rest on a word that recurs among the aliases.
     """
     if len(references) <= _MOST_CURATED_REFERENCES:
         return list(references)

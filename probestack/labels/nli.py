@@ -1,4 +1,4 @@
-"""The `nli` labeller: a response is right if, as an answer, it entails a reference."""
+"""Define the `nli` labeller, for which a response is right if it entails a reference."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,7 +25,10 @@ def prepare(config: LabelConfig) -> AnswerLabeller:
 
 
 def pairs_of(answer: AnswerToLabel) -> dict[Pair, str]:
-    """(premise, hypothesis) to its reference. Aliases that differ only in case count once."""
+    """Map each (premise, hypothesis) pair to its reference.
+
+    Aliases that differ only in case count once.
+    """
     references = {reference.casefold(): reference for reference in reversed(answer.references)}
 
     def stated(text: str) -> str:
@@ -40,11 +43,13 @@ class _Entailment:
 
     def __call__(self, answers: Sequence[AnswerToLabel]) -> list[Verdict]:
         pairs = [pairs_of(answer) if answer.response.strip() else {} for answer in answers]
-        chances = self._chances(list(dict.fromkeys(pair for own in pairs for pair in own)))
-        return [_verdict(own, chances) for own in pairs]
+        probabilities = self._probabilities(
+            list(dict.fromkeys(pair for own in pairs for pair in own))
+        )
+        return [_verdict(own, probabilities) for own in pairs]
 
-    def _chances(self, pairs: list[Pair]) -> dict[Pair, float]:
-        """The probability of entailment, for the pairs that fit the model whole."""
+    def _probabilities(self, pairs: list[Pair]) -> dict[Pair, float]:
+        """Return the probability of entailment for each pair that fits the model untruncated."""
         if not pairs:
             return {}
         self.model.require_nli("entailment")
@@ -55,11 +60,11 @@ class _Entailment:
         return dict(zip(fitting, np.exp(logs).tolist(), strict=True))
 
 
-def _verdict(references: dict[Pair, str], chances: dict[Pair, float]) -> Verdict:
+def _verdict(references: dict[Pair, str], probabilities: dict[Pair, float]) -> Verdict:
     if not references:
         return Verdict(hallucinated=True)
-    best = max(references, key=lambda pair: chances.get(pair, -1))
-    right = chances.get(best, -1) > _ENTAILED_ABOVE
-    if not right and not references.keys() <= chances.keys():
+    best = max(references, key=lambda pair: probabilities.get(pair, -1))
+    right = probabilities.get(best, -1) > _ENTAILED_ABOVE
+    if not right and not references.keys() <= probabilities.keys():
         return Verdict(hallucinated=None, raw="(too long for the NLI model)")
-    return Verdict(hallucinated=not right, score=chances[best], raw=references[best])
+    return Verdict(hallucinated=not right, score=probabilities[best], raw=references[best])

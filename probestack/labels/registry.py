@@ -9,7 +9,7 @@ from probestack.labels.base import AnswerLabeller, Labeller
 
 @dataclass(frozen=True)
 class LabellerEntry:
-    """Where a labeller is defined, as `module:function` within this package."""
+    """The place where a labeller is defined, as `module:function` within this package."""
 
     judge: str | None = None
     """For a labeller without settings: a function from an `AnswerToLabel` to a `Verdict`."""

@@ -1,4 +1,4 @@
-"""ROUGE labels as the literature computes them, faults included, so that figures compare."""
+"""Label by ROUGE as the literature does, flaws included, so that results are comparable."""
 
 import re
 from collections import Counter

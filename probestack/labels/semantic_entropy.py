@@ -1,4 +1,4 @@
-"""Labels for semantic-entropy probes (Kossen et al., 2024), which need no references."""
+"""Make the labels for semantic-entropy probes (Kossen et al., 2024), which need no references."""
 
 import numpy as np
 import polars as pl
@@ -37,7 +37,7 @@ def _label_by_entropy(snapshot: Snapshot) -> tuple[dict[str, str], pl.DataFrame]
 
 
 def split_point(entropies: np.ndarray) -> float:
-    """The threshold of least squared deviation within the low group and the high one."""
+    """Return the threshold that minimises the squared deviation within the low and high groups."""
     steps = np.linspace(1e-10, entropies.max(initial=0), _N_THRESHOLDS)
     usable = [step for step in steps if 0 < (entropies < step).sum() < len(entropies)]
     if not usable:

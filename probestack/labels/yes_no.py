@@ -1,4 +1,4 @@
-"""Labels for yes-or-no questions, answered outright or at the end of a chain of thought."""
+"""Label yes-or-no questions that are answered outright or at the end of a chain of thought."""
 
 import re
 
@@ -38,7 +38,7 @@ def judge_yes_no(answer: AnswerToLabel) -> Verdict:
 
 
 def read_yes_or_no(response: str) -> bool | None:
-    """True for yes, False for no, None if the response commits to neither."""
+    """Return True for yes, False for no, and None if the response commits to neither."""
     for pattern in _PATTERNS_BY_PRIORITY:
         if found := pattern.search(response):
             return MEANINGS.get(found[1].casefold())
@@ -46,6 +46,7 @@ def read_yes_or_no(response: str) -> bool | None:
 
 
 def meaning_of(reference: str) -> bool | None:
+    """Return the boolean that a reference spells, or None if it spells neither."""
     return MEANINGS.get(reference.strip().rstrip(".").casefold())
 
 
