@@ -1,4 +1,4 @@
-"""What a second worker gives, what orchestration costs, and what the driver's memory does.
+"""Measure the speed-up from a second worker, the cost of orchestration, and the driver's memory.
 
     python benchmarks/cluster.py workers QUESTIONS
     python benchmarks/cluster.py orchestration QUESTIONS
@@ -26,6 +26,8 @@ def experiment_file(folder: Path, questions: Path, n_rows: int, workers: int | N
         f"out = {json.dumps(str(folder / f'{n_rows}-{workers}'))}",
         f'models = ["{MODEL}"]',
         f"data.questions = {{ path = {json.dumps(str(questions))}, limit = {n_rows} }}",
+        # Without a scheduler, one worker would be the calling process.
+        'cluster.scheduler = "local"',
         f"cluster.workers = {workers}" if workers else "",
     ]
     (path := folder / f"{n_rows}-{workers}.toml").write_text("\n".join(lines))
@@ -40,7 +42,7 @@ def warm_up(job: object) -> None:
 
 
 def compare_workers(folder: Path, questions: Path, n_rows: int) -> None:
-    """Workers of one thread, which have started and loaded the model."""
+    """Time one and two single-threaded workers that have already started and loaded the model."""
     from probestack.cluster.factory import open_cluster
     from probestack.cluster.resources import ResourceRequest
     from probestack.config.experiment import Experiment
@@ -69,7 +71,7 @@ def compare_workers(folder: Path, questions: Path, n_rows: int) -> None:
 
 
 def run_plainly(path: Path) -> None:
-    """All that `probestack run` does, in this process, with neither Prefect nor Dask."""
+    """Do all that `probestack run` does, in this process, with neither Prefect nor Dask."""
     from probestack.config.experiment import Experiment
     from probestack.evaluate.evaluation import evaluate_probes
     from probestack.evaluate.report.page import Report
@@ -110,7 +112,7 @@ def finish(process: subprocess.Popen[bytes]) -> None:
 
 
 def compare_orchestration(folder: Path, questions: Path, n_rows: int) -> None:
-    """Whole processes, with all cores in one worker. The run starts its own Prefect server."""
+    """Time whole processes, with all cores in one worker. The run starts its own Prefect server."""
     for rows in 100, n_rows:
         plain, ours = (experiment_file(folder, questions, rows, workers) for workers in (None, 1))
         without = seconds_of(lambda path=plain: finish(start(__file__, "plainly", path)))
@@ -119,7 +121,7 @@ def compare_orchestration(folder: Path, questions: Path, n_rows: int) -> None:
 
 
 def compare_memory(folder: Path, questions: Path, n_rows: int) -> None:
-    """The driver's peak resident memory."""
+    """Measure the driver's peak resident memory."""
     for rows in n_rows // 8, n_rows:
         path = experiment_file(folder, questions, rows)
         peak = usage_of("run", path).driver_bytes

@@ -1,4 +1,4 @@
-"""Which probestack this is."""
+"""Identify this build of probestack."""
 
 import hashlib
 from functools import cache
@@ -8,7 +8,7 @@ from pathlib import Path
 
 @cache
 def build_name() -> str:
-    """The version, and a hash of the source: two checkouts may share a version."""
+    """Return the version with a hash of the source, since two checkouts may share a version."""
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())

@@ -1,10 +1,10 @@
-"""The errors that a user can act on. The command line prints them without a traceback."""
+"""Define the errors that a user can act on. The command line prints them without a traceback."""
 
 from collections.abc import Iterable
 
 
 class ProbestackError(Exception):
-    """Base of every error below. The message says where, what came and what to do."""
+    """The base of every error here. Its message gives the place, the cause and the remedy."""
 
 
 class ConfigError(ProbestackError, ValueError):
@@ -35,6 +35,7 @@ class UnfinishedError(ProbestackError, RuntimeError):
     """Part of a run kept failing. The rest is done and committed."""
 
     def resumed_by(self, command: str) -> str:
+        """Return the message, followed by the command that resumes the run."""
         return f"{self} All else is kept; to resume, run: {command}"
 
 
@@ -53,7 +54,7 @@ class DamagedStoreError(StoreError):
 
 
 class ProbestackWarning(UserWarning):
-    """A result is usable, but not what it may seem: from an unfinished store, or a stale run."""
+    """A result is usable but may mislead, as one from an unfinished store or a stale run may."""
 
 
 def listed(items: Iterable[object], most: int = 12) -> str:
@@ -64,12 +65,12 @@ def listed(items: Iterable[object], most: int = 12) -> str:
 
 
 def first_line(error: Exception) -> str:
-    """What a library's error says, to quote within a sentence."""
+    """Return the first line of a library's error message, to be quoted within a sentence."""
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
 def is_transient(error: BaseException) -> bool:
-    """Our own errors are mistakes, which the next try would meet again."""
+    """Return whether a retry may succeed. Our own errors are mistakes, which would recur."""
     return isinstance(error, TransientError) or not isinstance(error, ProbestackError)
 
 
@@ -79,7 +80,7 @@ def is_worker_death(error: BaseException) -> bool:
 
 
 def describe(error: Exception) -> str:
-    """Any error, as a clause."""
+    """Describe any error in a clause that fits within a sentence."""
     if isinstance(error, ProbestackError):
         return str(error).rstrip(".")
     if is_worker_death(error):

@@ -1,4 +1,4 @@
-"""Notes and progress bars. They go to stderr, so that stdout holds only results."""
+"""Show notes and progress bars. They go to stderr, so that stdout holds only results."""
 
 import logging
 import sys
@@ -13,16 +13,18 @@ from rich.progress import BarColumn, Progress, TextColumn
 _SECONDS_BETWEEN_LOG_LINES = 30
 
 NOTES = logging.getLogger("probestack.notes")
-"""Hears every note too, for a flow run's log."""
+"""The logger that also receives every note, so that a flow run can record them."""
 NOTES.propagate = False
 
 
 def note(message: str) -> None:
+    """Print a message for the user on stderr."""
     print(message, file=sys.stderr, flush=True)
     NOTES.info(message)
 
 
 def size_text(n_bytes: float) -> str:
+    """Format a number of bytes for a message, such as "1.5 GB"."""
     for unit in ("bytes", "kB", "MB", "GB"):
         if n_bytes < 1000:
             return f"{n_bytes:.{0 if n_bytes >= 10 or unit == 'bytes' else 1}f} {unit}"
@@ -31,6 +33,8 @@ def size_text(n_bytes: float) -> str:
 
 
 class _Meter:
+    """Counts the work that is done, and formats it with its rate and the time left."""
+
     def __init__(self, total: int, unit: str) -> None:
         self.total, self.unit = total, unit
         self.done = 0
@@ -38,7 +42,7 @@ class _Meter:
 
     def __str__(self) -> str:
         count = f"{self.done:,}/{self.total:,} {self.unit}"
-        # The first few say more about starting up than about the rate.
+        # The first few items take mostly start-up time, so they give no useful rate.
         if not self.done or self.done < min(self.total / 20, 100):
             return count
         elapsed = time.monotonic() - self.started
@@ -51,7 +55,10 @@ class _Meter:
 
 @contextmanager
 def progress_bar(title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
-    """Yields a function to call with each amount done. A log file gets a line now and then."""
+    """Show a progress bar, and yield a function to call with each amount of work done.
+
+    Where stderr is not a terminal, a line is printed from time to time instead.
+    """
     console, meter = Console(stderr=True), _Meter(total, unit)
     columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[meter]}")
     bar = Progress(

@@ -1,4 +1,4 @@
-"""The one place that starts or joins a Dask cluster."""
+"""Start or join a Dask cluster, and run tasks on its workers."""
 
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -34,21 +34,25 @@ from probestack.errors import ClusterError, first_line
 from probestack.progress import note
 
 _CONNECT_SECONDS = 15
-_HANDSHAKES = 4
-_SECONDS_BETWEEN_LOOKS = 5
-_ROOM_TO_GROW = 64
-"""Workers that a user's cluster is given tasks for, however few it has at the start."""
+_HANDSHAKE_ATTEMPTS = 4
+_POLL_SECONDS = 5
+_ASSUMED_WORKERS = 64
+"""A user's cluster may grow, so it gets tasks for this many workers even if it has fewer."""
 
 
 class DaskWorkers(Workers):
     """Runs tasks through a Dask client."""
 
     def __init__(
-        self, client: Client, seen: FileHashes, capacity: int, resources: dict[str, int] | None
+        self,
+        client: Client,
+        file_hashes: FileHashes,
+        capacity: int,
+        resources: dict[str, int] | None,
     ) -> None:
         super().__init__(capacity)
         self.client = client
-        self._seen, self._resources = seen, resources
+        self._file_hashes, self._resources = file_hashes, resources
         self._futures: WeakSet[Future[Any]] = WeakSet()
         self._lock = threading.Lock()
         self._topic = f"progress-{uuid4().hex}"
@@ -71,7 +75,7 @@ class DaskWorkers(Workers):
                 raise CancelledError
             future = self.client.submit(
                 _run_on_worker,
-                *(task, build_name(), self._seen, self._topic),
+                *(task, build_name(), self._file_hashes, self._topic),
                 key=f"{task.name}-{uuid4().hex}",
                 priority=priority,
                 resources=self._resources,
@@ -81,65 +85,68 @@ class DaskWorkers(Workers):
 
     def stop(self) -> None:
         with self._lock:
-            if not self.stopped and is_up(self.client):
+            if not self.stopped and _is_connected(self.client):
                 self.client.unsubscribe_topic(self._topic)
             super().stop()
-            if (open_ones := [f for f in self._futures if not f.done()]) and is_up(self.client):
-                self.client.cancel(open_ones)
+            if (pending := [f for f in self._futures if not f.done()]) and _is_connected(
+                self.client
+            ):
+                self.client.cancel(pending)
 
 
-def _run_on_worker(task: Task[Result], build: str, seen: FileHashes, topic: str) -> Result:
-    check_this_worker(build, seen)
+def _run_on_worker(task: Task[Result], build: str, file_hashes: FileHashes, topic: str) -> Result:
+    check_this_worker(build, file_hashes)
     if task.slow_import:
-        # In a call of its own, because libraries keep the frames that imported them alive.
+        # This is a separate call, because libraries keep alive the frames that imported them.
         compute(import_without_gc, task.slow_import)
     return task.run(partial(get_worker().log_event, topic))
 
 
-def is_up(client: Client) -> bool:
+def _is_connected(client: Client) -> bool:
     return client.status == "running"
 
 
 class DaskCluster(Cluster):
-    """Local worker processes, Slurm jobs, or the workers of the user's own Dask scheduler."""
+    """Provides local worker processes, Slurm jobs, or the workers of the user's Dask scheduler."""
 
     def __init__(self, config: ClusterConfig) -> None:
         super().__init__(config)
         self._stack = ExitStack()
         self._client: Client | None = None
         self._jobs: SlurmJobs | None = None
-        self._shape: Any = None
+        self._spec: Any = None
+        """What the running workers were started for: an address, environments, or a job's size."""
 
     def close(self) -> None:
         self._client = self._jobs = None
         self._stack.close()
 
     def start_early(self, request: ResourceRequest, module: str) -> None:
-        """Local workers only: others are running already, or would hold nodes meanwhile."""
+        """Start local workers only. A user's are already up, and Slurm's would hold idle nodes."""
         if self.config.scheduler in (None, LOCAL):
             with self.workers(request) as workers:
                 workers.client.run(import_without_gc, module, on_error="ignore")
 
     def end_extraction(self) -> None:
-        """Free the model: Slurm's nodes with it, and the memory of workers that stay."""
+        """End any Slurm jobs, or else have the workers free the model's memory."""
         if self._jobs:
             self.close()
-        elif self._client and is_up(self._client):
+        elif self._client and _is_connected(self._client):
             self._client.run(release, on_error="ignore")
 
     @contextmanager
     def workers(
         self, request: ResourceRequest, shared: Iterable[SharedFile] = ()
     ) -> Iterator[DaskWorkers]:
-        """Once one has joined, and all that have can read these files, each (location, path)."""
+        """Wait until a worker has joined, and check all that have before providing them."""
         client, n_workers = self._start(request)
-        self._wait_for_one(client)
-        check_workers(client, seen := hash_files(shared))
+        self._wait_for_worker(client)
+        check_workers(client, file_hashes := hash_files(shared))
         check_memory(client, request)
         n_threads = sum(client.nthreads().values())
-        capacity = WORKER_THREADS * (n_workers or max(n_threads, _ROOM_TO_GROW))
-        alone = request.stage == "train" and self.config.address is None
-        workers = DaskWorkers(client, seen, capacity, ALL_CORES if alone else None)
+        capacity = WORKER_THREADS * (n_workers or max(n_threads, _ASSUMED_WORKERS))
+        exclusive = request.stage == "train" and self.config.address is None
+        workers = DaskWorkers(client, file_hashes, capacity, ALL_CORES if exclusive else None)
         try:
             with self._jobs.watching(client, workers.stop) if self._jobs else nullcontext():
                 yield workers
@@ -147,45 +154,47 @@ class DaskCluster(Cluster):
             workers.stop()
 
     def _start(self, request: ResourceRequest) -> tuple[Client, int | None]:
-        """A client, and how many workers were asked for."""
+        """Return a client and the number of workers requested, which is None at an address."""
         config = self.config
         if address := config.address:
-            return self._running(address) or self._connect(address, self._security()), None
+            return self._reuse_client(address) or self._connect(address, self._security()), None
         if config.scheduler == SLURM:
             return self._start_jobs(request)
-        shape = local.worker_environments(config, request, local.visible_gpus(), self._memory)
-        if not (client := self._running(shape)):
-            client = self._connect(self._stack.enter_context(local.local_cluster(shape)))
-        return client, len(shape)
+        spec = local.worker_environments(
+            config, request, local.visible_gpus(), self._initial_memory
+        )
+        if not (client := self._reuse_client(spec)):
+            client = self._connect(self._stack.enter_context(local.local_cluster(spec)))
+        return client, len(spec)
 
     def _start_jobs(self, request: ResourceRequest) -> tuple[Client, int]:
         job = self.config.job_for(request.stage)
         # A new job may wait for hours, so one with enough memory is kept.
         memory = job_memory(job, request)
-        request.require_room(memory, "a Slurm job", "raise its 'memory'")
-        if self._jobs and self._shape[0] == request.stage:
-            memory = max(memory, self._shape[1])
-        if not (client := self._running((request.stage, memory))):
+        request.require_memory(memory, "a Slurm job", "raise its 'memory'")
+        if self._jobs and self._spec[0] == request.stage:
+            memory = max(memory, self._spec[1])
+        if not (client := self._reuse_client((request.stage, memory))):
             self._jobs = self._stack.enter_context(slurm_jobs(self.config.slurm, job, request))
             client = self._connect(self._jobs.cluster)
         assert self._jobs
-        self._jobs.keep(n_jobs := min(request.n_tasks, job.jobs or self.config.workers or 1))
+        self._jobs.scale_to(n_jobs := min(request.n_tasks, job.jobs or self.config.workers or 1))
         return client, n_jobs
 
-    def _running(self, shape: object) -> Client | None:
-        """The client of workers of this shape. Any others are closed."""
-        if not (self._client and is_up(self._client) and shape == self._shape):
+    def _reuse_client(self, spec: object) -> Client | None:
+        """Return the client if its workers were started for `spec`, and otherwise close them."""
+        if not (self._client and _is_connected(self._client) and spec == self._spec):
             self.close()
-            self._shape = shape
+            self._spec = spec
         return self._client
 
     @cached_property
-    def _memory(self) -> int:
-        """Before any of our workers takes some."""
+    def _initial_memory(self) -> int:
+        """Return the memory that was available before any of our workers started."""
         return available_memory()
 
     def _security(self) -> Security | None:
-        """Without files of ours, Dask's own configuration holds."""
+        """Return the TLS settings, or None if no file is given, so that Dask's own apply."""
         config = self.config
         files = {
             "tls_ca_file": config.tls_ca,
@@ -197,7 +206,7 @@ class DaskCluster(Cluster):
 
     def _connect(self, target: Any, security: Security | None = None) -> Client:
         try:
-            client = _client_of(target, security)
+            client = _open_client(target, security)
         except (OSError, ValueError, TypeError, AssertionError) as error:
             raise ClusterError(
                 f"No Dask scheduler answers at {target} ({first_line(error)}); start one there, "
@@ -206,24 +215,27 @@ class DaskCluster(Cluster):
         self._client = self._stack.enter_context(_closing(client))
         return client
 
-    def _wait_for_one(self, client: Client) -> None:
+    def _wait_for_worker(self, client: Client) -> None:
         if client.nthreads():
             return
         place = f"the Slurm jobs {self._jobs.name}" if self._jobs else self.config.scheduler
         note(f"Waiting for a worker of {place}.")
         while not client.nthreads():
             if self._jobs:
-                self._jobs.require_some()
+                self._jobs.require_queued()
             with suppress(TimeoutError):
-                client.wait_for_workers(1, timeout=_SECONDS_BETWEEN_LOOKS)
+                client.wait_for_workers(1, timeout=_POLL_SECONDS)
 
 
-def _client_of(target: Any, security: Security | None) -> Client:
-    """Dask's handshake fails an assertion if news for all clients comes with the greeting."""
+def _open_client(target: Any, security: Security | None) -> Client:
+    """Connect to a scheduler, repeating a failed handshake.
+
+    Dask's handshake fails an assertion if a broadcast to all clients arrives with its reply.
+    """
     connect = partial(
         Client, target, timeout=_CONNECT_SECONDS, security=security, set_as_default=False
     )
-    for _ in range(_HANDSHAKES - 1):
+    for _ in range(_HANDSHAKE_ATTEMPTS - 1):
         with suppress(AssertionError):
             return connect()
     return connect()
@@ -231,7 +243,7 @@ def _client_of(target: Any, security: Security | None) -> Client:
 
 @contextmanager
 def _closing(client: Client) -> Iterator[Client]:
-    """`with client` would also make it the default for the user's own Dask calls."""
+    """Close the client on exit. `with client` would also make it the user's default client."""
     try:
         yield client
     finally:

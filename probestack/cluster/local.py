@@ -1,4 +1,4 @@
-"""Worker processes on this machine, which listen on loopback only."""
+"""Start worker processes on this machine. They listen on loopback only."""
 
 import logging
 import os
@@ -28,14 +28,14 @@ from probestack.config.cluster import WorkerConfig
 from probestack.errors import ConfigError
 
 LOOPBACK = "127.0.0.1"
-# Of NVIDIA's driver, of AMD's, and of either under WSL.
+# These are the device files of NVIDIA's driver, of AMD's, and of either one under WSL.
 _GPU_DEVICES = "/dev/nvidiactl", "/dev/kfd", "/dev/dxg"
 
 
 def visible_gpus() -> list[str]:
-    """Each GPU as CUDA_VISIBLE_DEVICES would name it."""
+    """Return the name that CUDA_VISIBLE_DEVICES would use for each visible GPU."""
     if not any(map(os.path.exists, _GPU_DEVICES)):
-        return []  # Without the seconds that importing torch takes.
+        return []  # This saves the seconds that importing torch takes.
     import torch
 
     count = torch.cuda.device_count()
@@ -48,14 +48,14 @@ def visible_gpus() -> list[str]:
 def worker_environments(
     config: WorkerConfig, request: ResourceRequest, gpus: list[str], memory: int
 ) -> list[dict[str, str]]:
-    """One entry a worker. The cores are shared out among them, never oversubscribed."""
+    """Return each worker's environment variables, which divide the cores and GPUs among them."""
     devices = _gpu_sets(gpus, config.gpus_per_worker if request.stage == "extract" else 1)
-    affordable = max(1, memory // request.worker_bytes)
-    # A model on a GPU leaves the host's memory free; a layer is read through it.
-    by_gpus = len(devices) if request.stage == "extract" else min(len(devices), affordable)
-    count = min(request.n_tasks, config.workers or by_gpus or min(CPU_COUNT, affordable))
-    request.require_room(memory, "this machine", "free some")
-    request.require_room(memory // count, f"each of {count}", f"lower --workers to {affordable}")
+    n_in_memory = max(1, memory // request.worker_bytes)
+    # A model on a GPU leaves host memory free, but training reads each layer through it.
+    n_on_gpus = len(devices) if request.stage == "extract" else min(len(devices), n_in_memory)
+    count = min(request.n_tasks, config.workers or n_on_gpus or min(CPU_COUNT, n_in_memory))
+    request.require_memory(memory, "this machine", "free some")
+    request.require_memory(memory // count, f"each of {count}", f"lower --workers to {n_in_memory}")
     return [
         thread_settings(max(1, CPU_COUNT // count))
         | ({"CUDA_VISIBLE_DEVICES": devices[index % len(devices)]} if devices else {})
@@ -74,6 +74,7 @@ def _gpu_sets(gpus: list[str], size: int) -> list[str]:
 
 @contextmanager
 def local_cluster(environments: list[dict[str, str]]) -> Iterator[str]:
+    """Start a scheduler and a worker for each environment, and yield the scheduler's address."""
     settings = {
         "distributed.nanny.pre-spawn-environ": {
             **MALLOC_SETTINGS,
@@ -99,7 +100,7 @@ def local_cluster(environments: list[dict[str, str]]) -> Iterator[str]:
             "local_directory": stack.enter_context(TemporaryDirectory(prefix="probestack-")),
             "silence_logs": logging.CRITICAL,
         }
-        with interrupts_held():
+        with sigint_blocked():
             cluster = SpecCluster(
                 scheduler={"cls": Scheduler, "options": local | {"port": 0}},
                 workers={
@@ -113,9 +114,9 @@ def local_cluster(environments: list[dict[str, str]]) -> Iterator[str]:
 
 
 @contextmanager
-def interrupts_held() -> Iterator[None]:
-    """Processes started meanwhile never see Ctrl-C: the driver alone does, and closes them."""
-    # Started later, multiprocessing's helper process would lift the block.
+def sigint_blocked() -> Iterator[None]:
+    """Block Ctrl-C for good in the processes started here. The driver receives it and ends them."""
+    # If multiprocessing started its resource tracker later, that would lift the block.
     resource_tracker.ensure_running()
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:

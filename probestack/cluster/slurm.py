@@ -1,4 +1,4 @@
-"""Workers in Slurm jobs, through dask-jobqueue. The scheduler runs in this process."""
+"""Start workers in Slurm jobs, through dask-jobqueue. The scheduler runs in this process."""
 
 import logging
 import secrets
@@ -22,7 +22,7 @@ import dask
 from dask.utils import parse_bytes
 from distributed import Client, Security
 
-from probestack.cluster.local import LOOPBACK, interrupts_held
+from probestack.cluster.local import LOOPBACK, sigint_blocked
 from probestack.cluster.resources import (
     ALL_CORES,
     DASK_SETTINGS,
@@ -34,53 +34,58 @@ from probestack.cluster.resources import (
 from probestack.config.cluster import SlurmConfig, SlurmJob, walltime_seconds
 from probestack.errors import ClusterError, first_line
 
-_LONGEST_MARGIN_SECONDS = 300
-_SECONDS_BETWEEN_LOOKS = 10
-_LOOKS_IN_VAIN = 3
-# A worker that has gone is replaced after this long.
+_MAX_MARGIN_SECONDS = 300
+_POLL_SECONDS = 10
+_MAX_EMPTY_POLLS = 3
+# A lost worker is replaced after this time-out.
 _SETTINGS = DASK_SETTINGS | {"distributed.deploy.lost-worker-timeout": "2s"}
 _WORKER_SETTINGS = {"DASK_DISTRIBUTED__WORKER__HTTP__ROUTES": "[]"}
 
 
 @dataclass(frozen=True)
 class SlurmJobs:
+    """Submits and monitors the jobs of one stage."""
+
     cluster: Any
     name: str
-    """Of every job, and of no other run's."""
+    """The name that these jobs share, and that no other run's jobs have."""
     logs: Path
 
-    def keep(self, n_jobs: int) -> None:
-        """Dask submits a new job for each worker that retires or dies."""
+    def scale_to(self, n_jobs: int) -> None:
+        """Keep `n_jobs` jobs submitted. Dask replaces each worker that retires or dies."""
         self.cluster.adapt(minimum=n_jobs, maximum=n_jobs)
 
-    def require_some(self) -> None:
-        """While no worker has joined: a job that fails as it starts is not replaced."""
+    def require_queued(self) -> None:
+        """Raise an error if every submitted job has ended. Call it while no worker has joined.
+
+        Dask does not replace a job that fails as it starts.
+        """
         submitted = any(job.job_id for job in list(self.cluster.workers.values()))
         queue = _run("squeue", "--noheader", "--format=%i", f"--name={self.name}")
         if submitted and queue.returncode == 0 and not queue.stdout.strip():
             paths = sorted(self.logs.glob(f"{self.name}-*"), key=lambda path: path.stat().st_mtime)
             outputs = (path.read_text(errors="replace") for path in paths)
-            said = "".join(outputs).strip().splitlines() or ["nothing"]
+            lines = "".join(outputs).strip().splitlines() or ["nothing"]
             raise ClusterError(
                 f"The Slurm jobs {self.name} ended before their workers joined, saying: "
-                f"{said[-1][:300]}; see their output in {self.logs}."
+                f"{lines[-1][:300]}; see their output in {self.logs}."
             )
 
     @contextmanager
     def watching(self, client: Client, give_up: Callable[[], None]) -> Iterator[None]:
-        """The same for the jobs that replace others, or the work would wait for ever."""
+        """Call `give_up` if replacement jobs fail to start, or the tasks would wait for ever."""
         ended, errors = threading.Event(), list[ClusterError]()
 
         def watch() -> None:
-            while not ended.wait(_SECONDS_BETWEEN_LOOKS):
+            while not ended.wait(_POLL_SECONDS):
                 try:
                     if not client.nthreads():
-                        self.require_some()
+                        self.require_queued()
                     errors.clear()
                 except ClusterError as error:
                     errors.append(error)
-                # Once may be the moment between a job's end and the next one's submission.
-                if len(errors) == _LOOKS_IN_VAIN:
+                # One empty poll may fall between a job's end and the next one's submission.
+                if len(errors) == _MAX_EMPTY_POLLS:
                     give_up()
                     return
 
@@ -88,7 +93,7 @@ class SlurmJobs:
         try:
             yield
         except Exception:
-            if len(errors) == _LOOKS_IN_VAIN:
+            if len(errors) == _MAX_EMPTY_POLLS:
                 raise errors[-1] from None
             raise
         finally:
@@ -96,18 +101,18 @@ class SlurmJobs:
 
 
 def job_memory(job: SlurmJob, request: ResourceRequest) -> int:
-    """Slurm's units are powers of 1,024, however they are written."""
+    """Return a job's memory in bytes. Slurm's units are powers of 1,024, however it is written."""
     if job.memory is None:
         return 2 * request.worker_bytes
     return parse_bytes(job.memory.upper().removesuffix("B").removesuffix("I") + "iB")
 
 
 def job_options(job: SlurmJob, memory: int) -> dict[str, Any]:
-    """As `SLURMCluster` takes them."""
+    """Return the keyword arguments that describe the job to `SLURMCluster`."""
     assert job.walltime
     assert job.cores
     seconds = walltime_seconds(job.walltime)
-    margin = min(_LONGEST_MARGIN_SECONDS, seconds // 3)
+    margin = min(_MAX_MARGIN_SECONDS, seconds // 3)
     environment = thread_settings(job.cores) | MALLOC_SETTINGS | _WORKER_SETTINGS
     gpus = [f"--gres=gpu:{job.gpus}"] if job.gpus else []
     return {
@@ -127,7 +132,7 @@ def job_options(job: SlurmJob, memory: int) -> dict[str, Any]:
         # A dead worker's job then ends, and frees its node.
         "nanny": False,
         "worker_extra_args": [
-            # Staggered, so that the workers do not all leave at once.
+            # The lifetimes are staggered, so that the workers do not all leave at once.
             *("--lifetime", f"{seconds - margin}s", "--lifetime-stagger", f"{margin // 3}s"),
             *("--resources", *(f"{name}={amount}" for name, amount in ALL_CORES.items())),
             *("--memory-limit", "0", "--no-dashboard", "--dashboard-address", f"{LOOPBACK}:0"),
@@ -137,7 +142,10 @@ def job_options(job: SlurmJob, memory: int) -> dict[str, Any]:
 
 @contextmanager
 def slurm_jobs(config: SlurmConfig, job: SlurmJob, request: ResourceRequest) -> Iterator[SlurmJobs]:
-    """None is submitted until `keep`. Workers and scheduler trust only keys made for this run."""
+    """Start a scheduler for Slurm jobs. No job is submitted until `scale_to` is called.
+
+    The workers and the scheduler trust only the TLS keys that are temporary for this run.
+    """
     if not shutil.which("sbatch"):
         raise ClusterError(
             "There is no sbatch here; run on a login node, or pass --scheduler local."
@@ -149,10 +157,10 @@ def slurm_jobs(config: SlurmConfig, job: SlurmJob, request: ResourceRequest) -> 
     logs.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         stack.enter_context(dask.config.set(_SETTINGS))
-        # Whatever Dask has lost track of, such as a job that was being submitted.
+        # This cancels any job that Dask has lost track of, such as one that was being submitted.
         stack.callback(_run, "scancel", f"--name={name}")
         try:
-            with interrupts_held():
+            with sigint_blocked():
                 cluster = jobqueue().SLURMCluster(
                     **job_options(job, job_memory(job, request)),
                     name=name,
@@ -168,8 +176,8 @@ def slurm_jobs(config: SlurmConfig, job: SlurmJob, request: ResourceRequest) -> 
             raise ClusterError(
                 f"Cannot start a scheduler for Slurm: {first_line(error)}."
             ) from None
-        if (trial := _run("sbatch", "--test-only", script=cluster.job_script())).returncode:
-            reason = "; ".join(trial.stderr.splitlines())
+        if (dry_run := _run("sbatch", "--test-only", script=cluster.job_script())).returncode:
+            reason = "; ".join(dry_run.stderr.splitlines())
             raise ClusterError(
                 f"Slurm refuses the job to {request.stage} ({reason}); change [cluster.slurm]."
             )
@@ -178,7 +186,7 @@ def slurm_jobs(config: SlurmConfig, job: SlurmJob, request: ResourceRequest) -> 
 
 @cache
 def jobqueue() -> ModuleType:
-    """Importing it makes Ctrl-C end the process silently, as a success, which is undone here."""
+    """Import dask-jobqueue without its Ctrl-C handler, which would exit silently with status 0."""
     handler = signal.getsignal(signal.SIGINT)
     module = import_module("dask_jobqueue.slurm")
     signal.signal(signal.SIGINT, handler)
@@ -186,10 +194,10 @@ def jobqueue() -> ModuleType:
 
 
 def fresh_keys(folder: Path) -> Security:
-    """As files, which a job's command can name without showing them."""
-    made, cert, key = Security.temporary(), folder / "cert.pem", folder / "key.pem"
-    cert.write_text(made.tls_ca_file)
-    key.write_text(made.tls_client_key)
+    """Make new TLS keys. They are written to files, so that no job's command line shows them."""
+    temporary, cert, key = Security.temporary(), folder / "cert.pem", folder / "key.pem"
+    cert.write_text(temporary.tls_ca_file)
+    key.write_text(temporary.tls_client_key)
     files: dict[str, Any] = {
         f"tls_{role}_{part}": str(path)
         for role in ("client", "scheduler", "worker")

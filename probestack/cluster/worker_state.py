@@ -1,4 +1,4 @@
-"""What a worker keeps between tasks, where it computes, and how it reports."""
+"""Keep a worker's model between tasks, and run its computations on a single thread."""
 
 import gc
 import sys
@@ -13,28 +13,32 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_held: dict[Hashable, Any] = {}
-_computing = threading.Lock()
+_cached: dict[Hashable, Any] = {}
+_compute_lock = threading.Lock()
 
 
 def hold(key: Hashable, load: Callable[[], T]) -> T:
-    """A worker holds one model at a time. The last is freed before the next is loaded."""
-    if (found := _held.get(key)) is None:
+    """Return the model cached under `key`, loading it if needed.
+
+    A worker holds one model at a time, so the previous one is freed before the next is loaded.
+    """
+    if (model := _cached.get(key)) is None:
         release()
-        found = _held[key] = load()
-    return found
+        model = _cached[key] = load()
+    return model
 
 
 def release() -> None:
-    if _held:
-        _held.clear()
+    """Free the cached model, and return its GPU memory to the device."""
+    if _cached:
+        _cached.clear()
         gc.collect()
         if torch := sys.modules.get("torch"):
             torch.cuda.empty_cache()
 
 
 def import_without_gc(module: str) -> None:
-    """The collector would add half to the time that importing torch and transformers takes."""
+    """Import a module with the garbage collector off, which would slow torch's import by half."""
     if module not in sys.modules:
         gc.disable()
         try:
@@ -45,24 +49,24 @@ def import_without_gc(module: str) -> None:
 
 
 def compute(work: Callable[..., T], *arguments: Any) -> T:
-    """One piece of work at a time, and always on the same thread.
+    """Call `work`, one call at a time and always on the same thread.
 
-    OpenMP keeps a team for each thread that calls it. With two teams it finds the cores
+    OpenMP keeps a thread pool for each thread that calls it. With two pools it finds the cores
     oversubscribed, and sleeps between operations, which slows small ones by a fifth.
     """
     if threading.current_thread() is threading.main_thread():
         return work(*arguments)
     try:
-        with _computing:
+        with _compute_lock:
             _work_queue().put((result := Future[T](), partial(work, *arguments)))
             return result.result()
     except Exception as error:
-        _forget_locals(error)
+        _clear_locals(error)
         raise
 
 
-def _forget_locals(error: BaseException | None) -> None:
-    """Dask keeps a task's error, whose frames would keep the model and its cache in memory."""
+def _clear_locals(error: BaseException | None) -> None:
+    """Clear the locals of a traceback, since Dask keeps the error and they would pin the model."""
     while error:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
@@ -83,6 +87,6 @@ def _work_queue() -> SimpleQueue[tuple[Future[Any], Callable[[], Any]]]:
         while True:
             run_next(*queue.get())
 
-    # A daemon, unlike an executor's thread, so that a worker can end in the middle of a shard.
+    # Unlike an executor's thread, a daemon lets a worker exit in the middle of a shard.
     threading.Thread(target=serve, daemon=True).start()
     return queue

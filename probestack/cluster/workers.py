@@ -118,7 +118,7 @@ class InProcessCluster(Cluster):
     def workers(
         self, request: ResourceRequest, shared: Iterable[SharedFile] = ()
     ) -> Iterator[Workers]:
-        request.require_room(available_memory(), "this machine", "free some")
+        request.require_memory(available_memory(), "this machine", "free some")
         workers = InProcessWorkers(capacity=1)
         try:
             yield workers

@@ -1,4 +1,4 @@
-"""Where the work runs."""
+"""Define the settings that say where the work runs."""
 
 import re
 from typing import Annotated, Literal, Self
@@ -22,9 +22,10 @@ _TIME = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)")
 
 
 def walltime_seconds(walltime: str) -> int:
-    if not (found := _TIME.fullmatch(walltime)):
+    """Convert a Slurm time limit, such as "2-00:00:00", to seconds."""
+    if not (match := _TIME.fullmatch(walltime)):
         raise ValueError(f'expected a time such as "4:00:00" or "2-00:00:00", not {walltime!r}')
-    days, hours, minutes, seconds = (int(part or 0) for part in found.groups())
+    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
     return ((24 * days + hours) * 60 + minutes) * 60 + seconds
 
 
@@ -55,44 +56,44 @@ _Lines = Annotated[
 
 
 class SlurmJob(Settings):
-    """What one worker's job asks for."""
+    """Describes the resources that one worker's job requests."""
 
     jobs: Count = None
-    """Jobs at once, each of one worker. By default `workers`, or else one."""
+    """The number of jobs at once, each with one worker. The default is `workers`, or else one."""
 
     partition: _Word | None = None
     account: _Word | None = None
 
     walltime: _Walltime | None = None
-    """By default 4:00:00. A worker retires shortly before it, and is replaced."""
+    """The time limit, 4:00:00 by default. A worker retires shortly before it, and is replaced."""
 
     cores: Count = None
-    """By default four."""
+    """The number of CPU cores, four by default."""
 
     memory: Annotated[str, Field(pattern=r"(?i)^\d+(\.\d+)? ?[MGT](i?B)?$")] | None = None
-    """Such as "64GB". By default twice what the work is calculated to need."""
+    """The memory, such as "64GB". The default is twice what the work is calculated to need."""
 
     gpus: NonNegativeInt | None = None
-    """By default none. With several, the model is spread over them."""
+    """The number of GPUs, none by default. With several, the model is spread over them."""
 
     options: _Lines | None = None
     """Further options of sbatch, such as "--constraint=a100"."""
 
     setup: _Lines | None = None
-    """Shell commands that come before the worker's, such as "module load cuda"."""
+    """Shell commands that run before the worker starts, such as "module load cuda"."""
 
 
 _DEFAULT_JOB = SlurmJob(walltime="4:00:00", cores=4, gpus=0, options=(), setup=())
 
 
 class SlurmConfig(SlurmJob):
-    """Used when the scheduler is "slurm". Its job settings hold for both stages."""
+    """Configures the scheduler "slurm". Its job settings apply to both stages."""
 
     extract: SlurmJob = SlurmJob()
-    """What differs for extraction."""
+    """The job settings that differ for extraction."""
 
     train: SlurmJob = SlurmJob()
-    """What differs for training."""
+    """The job settings that differ for training."""
 
     interface: _Word | None = None
     """The network interface over which the nodes reach this machine, such as ib0."""
@@ -102,23 +103,24 @@ class SlurmConfig(SlurmJob):
 
 
 class SchedulerConfig(Settings):
-    """The part of `[cluster]` that is also flags of `train`."""
+    """Holds the settings of `[cluster]` that are also flags of `train`."""
 
     scheduler: Annotated[Address, AfterValidator(_check_scheduler)] | None = None
     """Where the work runs: local (worker processes; the default), in-process (the default with one
     worker), slurm, or the address of a running Dask scheduler."""
 
     workers: Count = None
-    """Local workers, or Slurm jobs. Locally one per GPU, or as many as cores and memory allow."""
+    """The number of local workers or Slurm jobs. The local default is one per GPU, or else as many
+    as the cores and memory allow."""
 
     tls_ca: str | None = None
-    """For a tls:// address: the file of the certificate authority."""
+    """The file of the certificate authority, for a tls:// address."""
 
     tls_cert: str | None = None
     """The file of this machine's certificate."""
 
     tls_key: str | None = None
-    """The file of its key, unless that is in the certificate's."""
+    """The file of this machine's private key, unless the certificate's file holds it."""
 
     @property
     def runs_in_process(self) -> bool:
@@ -126,7 +128,7 @@ class SchedulerConfig(Settings):
 
     @property
     def address(self) -> str | None:
-        """Of the user's own scheduler."""
+        """Return the address of the user's own Dask scheduler, if the settings name one."""
         return None if self.scheduler in (None, LOCAL, IN_PROCESS, SLURM) else self.scheduler
 
     @model_validator(mode="after")
@@ -138,29 +140,35 @@ class SchedulerConfig(Settings):
 
 
 class WorkerConfig(SchedulerConfig):
-    """The part that is also flags of `extract`."""
+    """Holds the settings of `[cluster]` that are also flags of `extract`."""
 
     gpus_per_worker: PositiveInt = 1
-    """For a model that is too large for one GPU: how many to spread it over."""
+    """The number of GPUs to spread a model over, if it is too large for one."""
 
     retries: Annotated[int, Field(ge=0, le=20)] = 3
-    """How often a shard or a stage of a flow is tried again after a passing fault."""
+    """The number of times that a shard or a stage of a flow is retried after a transient error."""
 
 
 class ClusterConfig(WorkerConfig):
+    """Holds all the settings of `[cluster]`."""
+
     slurm: SlurmConfig = SlurmConfig()
 
     @classmethod
     def of(cls, flags: SchedulerConfig) -> Self:
+        """Return the settings that a command's flags give, with defaults for the rest."""
         return cls(**flags.model_dump())
 
     def job_for(self, stage: Stage) -> SlurmJob:
-        # One GPU a worker is the default anywhere, so it does not ask Slurm for any.
+        """Return a stage's Slurm job, with its defaults filled in."""
+        # `gpus_per_worker` is 1 by default, even without GPUs, so that value requests none.
         spread = stage == "extract" and self.gpus_per_worker > 1
-        wish = SlurmJob(gpus=self.gpus_per_worker if spread else None)
-        return SlurmJob.of_layers(_DEFAULT_JOB, wish, self.slurm, getattr(self.slurm, stage))
+        for_spreading = SlurmJob(gpus=self.gpus_per_worker if spread else None)
+        return SlurmJob.of_layers(
+            _DEFAULT_JOB, for_spreading, self.slurm, getattr(self.slurm, stage)
+        )
 
     @property
     def extraction_gpus(self) -> int:
-        """The most that a worker spreads a model over."""
+        """Return the largest number of GPUs that a worker spreads a model over."""
         return (self.scheduler == SLURM and self.job_for("extract").gpus) or self.gpus_per_worker

@@ -1,4 +1,4 @@
-"""Prefect flows: an extraction, and a whole experiment."""
+"""Run an extraction or a whole experiment as a Prefect flow."""
 
 from typing import TYPE_CHECKING
 

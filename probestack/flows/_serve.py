@@ -1,6 +1,7 @@
-"""A private Prefect server, on the socket that it inherits. It ends when its stdin closes.
+"""Run a private Prefect server on an inherited socket.
 
-So it cannot outlive the run that started it, even one that is killed outright.
+The server exits when its stdin closes, so it cannot outlive the run that started it, even one that
+is killed outright.
 """
 
 import asyncio
@@ -29,7 +30,7 @@ def serve(descriptor: int) -> None:
         PREFECT_SERVER_UI_ENABLED="false",
         PREFECT_SERVER_REGISTER_BLOCKS_ON_START="false",
     )
-    # Starting up makes millions of objects that stay, and looking them over takes seconds.
+    # Starting up makes millions of long-lived objects, and the collector takes seconds over them.
     gc.set_threshold(200_000)
     import uvicorn
     from prefect.server.api.server import create_app
@@ -40,7 +41,7 @@ def serve(descriptor: int) -> None:
 
 
 def _create_database(path: Path) -> None:
-    """Prefect's migrations take most of a server's start, so the empty database is cached."""
+    """Create an empty database. It is cached, since the migrations take most of the start-up."""
     from prefect.server.database import provide_database_interface
 
     cached = user_cache_path("probestack") / f"prefect-{version('prefect')}.db"

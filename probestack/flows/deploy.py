@@ -1,4 +1,4 @@
-"""Registering an experiment with the user's Prefect server."""
+"""Register an experiment with the user's Prefect server."""
 
 import shlex
 from typing import Any
@@ -13,7 +13,7 @@ from probestack.progress import note
 def deploy_experiment(
     experiment: Experiment, name: str, cron: str | None, timezone: str | None, work_pool: str | None
 ) -> None:
-    """Without a work pool, this process serves the deployment until it is interrupted."""
+    """Register a deployment. Without a work pool, serve it here until interrupted."""
     quiet_prefect()
     from prefect import serve
     from prefect.settings import get_current_settings
@@ -23,7 +23,7 @@ def deploy_experiment(
 
     if not get_current_settings().api.url:
         raise ClusterError(
-            "A deployment needs a Prefect server that stays; start one with "
+            "A deployment needs a long-running Prefect server; start one with "
             "`prefect server start`, and set PREFECT_API_URL to its address."
         )
     require_server()
@@ -40,7 +40,7 @@ def deploy_experiment(
         )
     except ValueError as error:
         raise ConfigError(f"Cannot deploy as {name!r}: {first_line(error)}.") from None
-    # A mistake then shows now, and not in the night.
+    # Planning shows a mistake now, and not when the first scheduled run starts.
     plan_experiment(experiment, note)
     deployment.apply()
     start = shlex.join(["prefect", "deployment", "run", f"{FLOW_NAME}/{name}"])
@@ -54,7 +54,7 @@ def deploy_experiment(
 
 
 def _parameters(experiment: Experiment) -> dict[str, Any]:
-    """Every table, for the UI to show, with only the keys that were set."""
+    """Return every table of the experiment, for the UI to show, with only the keys that are set."""
     given = experiment.model_dump(mode="json", exclude_defaults=True)
     return {key: given.get(key, {}) for key in Experiment.model_fields}
 

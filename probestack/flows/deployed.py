@@ -1,4 +1,4 @@
-"""The flow that a deployment runs. Its parameters are the tables of an experiment file."""
+"""Define the flow that a deployment runs. Its parameters are the tables of an experiment file."""
 
 import shlex
 from typing import Any
@@ -15,7 +15,7 @@ from probestack.config.labels import UncertaintyConfig
 from probestack.config.train import TrainConfig
 from probestack.errors import UnfinishedError, listed
 from probestack.flows.experiment import FLOW_NAME, plan_experiment, run_plans
-from probestack.flows.tasks import notes_in_the_log
+from probestack.flows.tasks import logging_notes
 from probestack.progress import note
 from probestack.store.files import files_at
 from probestack.store.heartbeat import heartbeat
@@ -36,13 +36,13 @@ def experiment_flow(
     train: TrainConfig | None = None,
     cluster: ClusterConfig | None = None,
 ) -> State[Any] | None:
-    """Extract what the stores lack, train on them, and write the report.
+    """Extract the rows that are missing from the stores, train on them, and write the report.
 
     Args:
-        out: Folder or s3:// URL. Each store goes to <out>/<model>/<data set>.
-        models: Hub ids or folders.
+        out: A folder or an s3:// URL. Each store goes to <out>/<model>/<data set>.
+        models: The models, as hub ids or folders.
         data: The question sets, by name.
-        extract: Prompt, decoding and capture.
+        extract: The settings for the prompt, decoding and capture.
         uncertainty: Which scores come from sampled answers.
         train: Which probes are trained.
         cluster: Where the work runs.
@@ -50,16 +50,16 @@ def experiment_flow(
     optional = {"extract": extract, "uncertainty": uncertainty, "train": train, "cluster": cluster}
     values = {"out": out, "models": models, "data": data} | {k: v for k, v in optional.items() if v}
     experiment = Experiment.parse(values, "The run's parameters")
-    stores = [files_at(cell.out) for cell in experiment.stores()]
-    with notes_in_the_log(), heartbeat(stores) as busy:
+    stores = [files_at(store.out) for store in experiment.stores()]
+    with logging_notes(), heartbeat(stores) as busy:
         if busy:
-            note(message := f"Another run is at work on {listed(busy)}.")
+            note(message := f"Another run is writing to {listed(busy)}.")
             return Completed(name="Skipped", message=message)
         try:
             run_plans(
                 experiment, plan_experiment(experiment, note), open_cluster(experiment.cluster)
             )
         except UnfinishedError as error:
-            again = shlex.join(["prefect", "deployment", "run", f"{FLOW_NAME}/{deployment.name}"])
-            raise UnfinishedError(error.resumed_by(again)) from error
+            command = shlex.join(["prefect", "deployment", "run", f"{FLOW_NAME}/{deployment.name}"])
+            raise UnfinishedError(error.resumed_by(command)) from error
     return None

@@ -1,4 +1,4 @@
-"""A whole experiment: for each model and data set, extract, label, train and evaluate."""
+"""Run a whole experiment: for each model and data set, extract, label, train and evaluate."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -38,7 +38,7 @@ FLOW_NAME = "probestack-run"
 
 _REPORT = "report.html"
 _HEAD_BYTES = 1024
-_END = b"</html>"
+_REPORT_END = b"</html>"
 
 
 def run_experiment(
@@ -79,7 +79,7 @@ def _as_experiment(config: str | PathLike[str] | Mapping[str, Any] | Experiment)
 
 
 def plan_experiment(experiment: Experiment, show: Callable[[str], None]) -> list[ExtractionPlan]:
-    """Every cell first, so that a mistake in the last does not cost the others' time."""
+    """Plan and describe every store, so that a mistake in the last shows before any work."""
     plans = plan_stores(experiment.stores(), experiment.cluster)
     sampled = [plan for plan in plans if plan.manifest.recipe.decoding.samples]
     if experiment.uncertainty != UncertaintyConfig() and not sampled:
@@ -90,8 +90,8 @@ def plan_experiment(experiment: Experiment, show: Callable[[str], None]) -> list
     return plans
 
 
-class _Cells:
-    """The cells that are still going, and why the others are not."""
+class _ActiveStores:
+    """Iterates over the plans of the stores that have not failed, and keeps the others' errors."""
 
     def __init__(self, plans: Sequence[ExtractionPlan]) -> None:
         self._plans = plans
@@ -105,6 +105,7 @@ class _Cells:
 
     @contextmanager
     def attempt(self, plan: ExtractionPlan) -> Iterator[None]:
+        """Run a stage on one store. If it fails, leave that store out of the later stages."""
         try:
             yield
         except Exception as error:
@@ -112,7 +113,8 @@ class _Cells:
             if len(self._plans) > 1:
                 note(f"{plan.config.out} failed, and the rest go on: {describe(error)}.")
 
-    def require_all(self) -> None:
+    def raise_errors(self) -> None:
+        """Raise one error that names every store that failed, if any did."""
         if not self._errors:
             return
         first, by_reason = next(iter(self._errors.values())), dict[str, list[str]]()
@@ -120,7 +122,9 @@ class _Cells:
             raise first
         for out, error in self._errors.items():
             by_reason.setdefault(describe(error), []).append(out)
-        reasons = " ".join(f"{listed(outs)}: {reason}." for reason, outs in by_reason.items())
+        reasons = " ".join(
+            f"{listed(locations)}: {reason}." for reason, locations in by_reason.items()
+        )
         count = f"{len(self._errors)} of {len(self._plans)}"
         raise UnfinishedError(f"{count} stores failed. {reasons}") from first
 
@@ -128,34 +132,34 @@ class _Cells:
 def run_plans(
     experiment: Experiment, plans: Sequence[ExtractionPlan], cluster: Cluster
 ) -> list[Evaluation]:
-    """Stage by stage, so that a model is loaded once and each stage waits for workers once."""
-    cells, retries, evaluations = _Cells(plans), experiment.cluster.retries, []
+    """Run each stage on all stores, so that a model loads once and a stage gets workers once."""
+    stores, retries, evaluations = _ActiveStores(plans), experiment.cluster.retries, []
     snapshots, runs = dict[str, Snapshot](), dict[str, str]()
     with cluster:
-        for plan in cells:
+        for plan in stores:
             note(f"Running {plan.config.out}")
-            with cells.attempt(plan):
+            with stores.attempt(plan):
                 snapshots[plan.config.out] = extract(plan, cluster)
         cluster.end_extraction()
-        for plan in cells:
-            with cells.attempt(plan):
+        for plan in stores:
+            with stores.attempt(plan):
                 label(plan, snapshots[plan.config.out], retries, experiment.uncertainty)
-        for plan in cells.trained_on():
-            with cells.attempt(plan):
+        for plan in stores.trained_on():
+            with stores.attempt(plan):
                 runs[plan.config.out] = _train(
                     experiment, plan, snapshots[plan.config.out], cluster
                 )
-    for plan in cells.trained_on():
-        with cells.attempt(plan):
+    for plan in stores.trained_on():
+        with stores.attempt(plan):
             body = partial(
                 evaluate_probes, Store(snapshots[plan.config.out]), name=runs[plan.config.out]
             )
             evaluations.append(as_task("evaluate", plan.title, body, retries)())
-    untrained = [snapshots[plan.config.out] for plan in cells if not plan.is_trained_on]
+    untrained = [snapshots[plan.config.out] for plan in stores if not plan.is_trained_on]
     if evaluations or untrained:
         report = partial(publish_report, experiment.out, evaluations, untrained)
         as_task("report", "on all stores", report, retries)()
-    cells.require_all()
+    stores.raise_errors()
     return evaluations
 
 
@@ -171,6 +175,7 @@ def _train(
 def publish_report(
     out: str, evaluations: Sequence[Evaluation], untrained: Sequence[Snapshot]
 ) -> None:
+    """Write the report, unless it is up to date, and attach its summary to the flow run."""
     from prefect.artifacts import create_markdown_artifact
 
     if not _is_current(files := files_at(out), source_digest(evaluations, untrained)):
@@ -185,8 +190,8 @@ def publish_report(
 
 
 def _is_current(files: Files, digest: str) -> bool:
-    """Whether the report is of these very results, and was not cut short."""
+    """Return whether the stored report is of these very results, and is complete."""
     with suppress(FileNotFoundError):
         page = files.read(_REPORT)
-        return digest.encode() in page[:_HEAD_BYTES] and page.rstrip().endswith(_END)
+        return digest.encode() in page[:_HEAD_BYTES] and page.rstrip().endswith(_REPORT_END)
     return False

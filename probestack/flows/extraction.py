@@ -1,4 +1,4 @@
-"""The extraction stage: a Prefect task for each shard, which a Dask worker carries out.
+"""Run the extraction stage, with a Prefect task for each shard, which a worker carries out.
 
 The tasks wait in the driver, so workers need neither Prefect nor a route to its server.
 """
@@ -43,14 +43,14 @@ from probestack.store.snapshot import Snapshot
 from probestack.uncertainty.registry import chosen_scores
 from probestack.uncertainty.scoring import score_store
 
-# So many shards in a row that fail for good say more about the workers than about the shards.
-_FAILURES_IN_A_ROW = 16
+# When this many shards in a row use up their retries, the workers are the likely cause.
+_MAX_CONSECUTIVE_FAILURES = 16
 
 
-def run_extraction(cell: StoreConfig, config: ClusterConfig, dry_run: bool = False) -> None:
+def run_extraction(store: StoreConfig, config: ClusterConfig, dry_run: bool = False) -> None:
     """Extract and label one store."""
     if dry_run:
-        preview(plan_stores([cell], config), show=print)
+        preview(plan_stores([store], config), show=print)
         return
 
     def body() -> None:
@@ -60,10 +60,10 @@ def run_extraction(cell: StoreConfig, config: ClusterConfig, dry_run: bool = Fal
             label(plan, snapshot, config.retries)
 
     with prefect_server(), open_cluster(config) as cluster:
-        (plan,) = plan_stores([cell], config)
+        (plan,) = plan_stores([store], config)
         preview([plan], show=note)
         start_workers([plan], cluster)
-        run_flow("probestack-extract", cell.out, body)
+        run_flow("probestack-extract", store.out, body)
 
 
 class _NativeDtypeTask(Task[str]):
@@ -71,13 +71,16 @@ class _NativeDtypeTask(Task[str]):
         return native_dtype_here()
 
 
-def plan_stores(cells: Sequence[StoreConfig], config: ClusterConfig) -> list[ExtractionPlan]:
-    """The default dtype is the workers': a login node may lack the GPUs that they have."""
+def plan_stores(stores: Sequence[StoreConfig], config: ClusterConfig) -> list[ExtractionPlan]:
+    """Plan each store's extraction.
+
+    The default dtype is that of the workers, since a login node may not have their GPUs.
+    """
 
     @cache
     def default_dtype() -> str:
         if config.scheduler == SLURM:
-            # Asking would mean waiting in the queue.
+            # Asking a worker would mean waiting in the queue.
             return "bfloat16" if config.job_for("extract").gpus else "float32"
         if config.address is None:
             return native_dtype_here()
@@ -87,11 +90,11 @@ def plan_stores(cells: Sequence[StoreConfig], config: ClusterConfig) -> list[Ext
         ):
             return workers.run(_NativeDtypeTask())
 
-    return [plan_extraction(cell, default_dtype) for cell in cells]
+    return [plan_extraction(store, default_dtype) for store in stores]
 
 
 def start_workers(plans: Sequence[ExtractionPlan], cluster: Cluster) -> None:
-    """They import torch while a private Prefect server is still starting."""
+    """Start the workers now, so that they import torch while a private Prefect server starts."""
     if plan := next((plan for plan in plans if plan.n_lacking), None):
         n_shards = len(even_shards(plan.n_lacking, plan.sizing.shard_rows))
         cluster.start_early(
@@ -100,13 +103,14 @@ def start_workers(plans: Sequence[ExtractionPlan], cluster: Cluster) -> None:
 
 
 def extract(plan: ExtractionPlan, cluster: Cluster) -> Snapshot:
+    """Extract the rows that are missing from a store, and return a snapshot that has them all."""
     if shards := plan.claim():
         _extract_shards(plan, shards, cluster)
     remove_losing_attempts(plan.files, ["", "plans", "commits", "shards"])
     snapshot = Snapshot(plan.files, plan.manifest, read_commits(plan.files))
-    if n_lacking := len(plan.lacking(snapshot.commits)):
+    if n_missing := len(plan.lacking(snapshot.commits)):
         raise StoreError(
-            f"Another run on {plan.files.location} withdrew {n_lacking:,} of this run's rows; "
+            f"Another run on {plan.files.location} withdrew {n_missing:,} of this run's rows; "
             "run this command again when it has ended."
         )
     return snapshot
@@ -134,26 +138,26 @@ def _extract_shards(plan: ExtractionPlan, shards: Sequence[Shard], cluster: Clus
                 subject = f"{plan.title} shard {shard.number:05d}"
                 task = as_task("extract", subject, body, retries, lambda: workers.stopped)
                 runs[runner.submit(task, {})] = shard.number
-            _wait_for(runs, job.location)
+            _wait_for_shards(runs, job.location)
         finally:
             # The runner waits for its tasks, and those may still be waiting for the workers.
             workers.stop()
 
 
-def _wait_for(runs: dict[Any, int], location: str) -> None:
-    """A mistake ends the wait at once. A shard that keeps failing lets the others go on."""
+def _wait_for_shards(runs: dict[Any, int], location: str) -> None:
+    """Wait for the shards. A permanent error is raised at once, and transient ones at the end."""
     from prefect.futures import as_completed
 
-    failed, in_a_row = dict[int, Exception](), 0
+    failed, n_consecutive = dict[int, Exception](), 0
     for run in as_completed(list(runs)):
         try:
             run.result()
-            in_a_row = 0
+            n_consecutive = 0
         except Exception as error:
             if not is_transient(error):
                 raise
             failed[runs[run]] = error
-            if (in_a_row := in_a_row + 1) == _FAILURES_IN_A_ROW:
+            if (n_consecutive := n_consecutive + 1) == _MAX_CONSECUTIVE_FAILURES:
                 break
     if failed:
         numbers, first = listed(f"{number:05d}" for number in sorted(failed)), failed[min(failed)]

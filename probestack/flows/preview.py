@@ -1,4 +1,4 @@
-"""What a run will do and what it will take, said before it starts."""
+"""Describe what a run will do and what it will need, before it starts."""
 
 from collections.abc import Callable, Sequence
 
@@ -21,7 +21,7 @@ def preview(
     plans: Sequence[ExtractionPlan],
     show: Callable[[str], None],
     train: TrainConfig | None = None,
-    scored: str | None = None,
+    scoring_where: str | None = None,
 ) -> None:
     """Describe each store, then refuse the run if the disk cannot hold them all."""
     needed = 0
@@ -32,7 +32,7 @@ def preview(
             disk += run_bytes(plan.manifest, blocks, len(plan.rows))
         if train and plan.is_trained_on:
             _check_training(plan, train)
-        _check_condition(plan, scored)
+        _check_condition(plan, scoring_where)
         needed += disk
         show(_describe(plan, disk, count_probes(plan.manifest, blocks)))
     free = plans[0].files.free_bytes()
@@ -45,7 +45,7 @@ def preview(
 
 
 def _check_training(plan: ExtractionPlan, train: TrainConfig) -> None:
-    """Try the labels' name and the condition now, and not after hours of extraction."""
+    """Check the label set's name and the condition now, and not after hours of extraction."""
     known = dict.fromkeys([*plan.label_sets, *label_set_names(plan.files)])
     if train.labels is not None and train.labels not in known:
         raise ConfigError(
@@ -58,6 +58,7 @@ def _check_training(plan: ExtractionPlan, train: TrainConfig) -> None:
 
 
 def _check_condition(plan: ExtractionPlan, where: str | None) -> None:
+    """Try a condition on an empty table with the columns that the store will have."""
     verdicts = {name: schema.LABELS[name] for name in schema.JOINED_VERDICT}
     columns = {**schema.SAMPLES, **verdicts, "input": plan.rows.schema["input"]}
     matching_rows(pl.LazyFrame(schema=columns), where)
@@ -67,7 +68,7 @@ def _describe(plan: ExtractionPlan, disk: int, n_probes: int) -> str:
     recipe, splits = plan.manifest.recipe, plan.rows["split"]
     by_split = ", ".join(f"{(splits == s).sum():,} {s}" for s in SPLITS)
     n_shards = len(even_shards(plan.n_lacking, plan.sizing.shard_rows))
-    facts = {
+    fields = {
         "model": f"{recipe.model.name}, {recipe.model.dtype}",
         "prompt": recipe.prompt.describe(),
         "decoding": recipe.decoding.describe(),
@@ -78,9 +79,9 @@ def _describe(plan: ExtractionPlan, disk: int, n_probes: int) -> str:
         "labels": ", ".join(plan.label_sets),
     }
     if n_probes:
-        facts["probes"] = f"{n_probes:,}"
+        fields["probes"] = f"{n_probes:,}"
     if plan.n_lacking:
-        facts["disk"] = f"about {size_text(disk)}"
-        facts["memory"] = f"about {size_text(plan.sizing.worker_bytes)} a worker"
-    lines = [f"  {name:<11}{value}" for name, value in facts.items()]
+        fields["disk"] = f"about {size_text(disk)}"
+        fields["memory"] = f"about {size_text(plan.sizing.worker_bytes)} a worker"
+    lines = [f"  {name:<11}{value}" for name, value in fields.items()]
     return "\n".join([f"Store {plan.config.out}", *lines, *(f"  {line}" for line in plan.notes)])

@@ -1,4 +1,4 @@
-"""The Prefect server that a run reports to: the user's, or a private one for this run alone."""
+"""Provide the Prefect server that a run reports to: the user's, or a private one for this run."""
 
 import os
 import socket
@@ -13,14 +13,17 @@ _STARTUP_SECONDS = 180
 
 
 def quiet_prefect() -> None:
-    """Prefect reads these when it is first imported."""
+    """Turn off Prefect's telemetry and console log. Call this before Prefect is imported."""
     os.environ.setdefault("DO_NOT_TRACK", "1")
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
 
 
 @contextmanager
 def prefect_server() -> Iterator[None]:
-    """Yields at once, so that planning can go on while a server starts."""
+    """Start a private server, unless the user's settings name a server.
+
+    This yields at once, so that planning can go on while the server starts.
+    """
     quiet_prefect()
     from prefect import settings
     from prefect.events.worker import EventsWorker
@@ -50,7 +53,7 @@ def _private_server() -> Iterator[str]:
             pass_fds=[listener.fileno()],
             # The user's own server settings, their database above all, are not for this one.
             env={name: value for name, value in os.environ.items() if "PREFECT_" not in name},
-            # Out of reach of Ctrl-C, so that the interrupted flow can still report its end.
+            # Ctrl-C does not reach a new session, so an interrupted flow can still report its end.
             start_new_session=True,
         )
     with process:
@@ -58,6 +61,7 @@ def _private_server() -> Iterator[str]:
 
 
 def require_server() -> None:
+    """Wait for the current Prefect server to answer, and raise an error if it does not."""
     from prefect import get_client
 
     with get_client(sync_client=True, httpx_settings={"timeout": _STARTUP_SECONDS}) as client:

@@ -1,4 +1,4 @@
-"""Prefect flows and tasks of closures. Prefect then has no tables to hash or to send anywhere."""
+"""Wrap closures as Prefect flows and tasks, so that Prefect has no arguments to hash or send."""
 
 import logging
 import signal
@@ -15,8 +15,8 @@ from probestack.progress import NOTES, note
 T = TypeVar("T")
 
 _FIRST_DELAY_SECONDS = 2
-_LONGEST_DELAY_SECONDS = 120
-_SECONDS_BETWEEN_LOOKS = 3
+_MAX_DELAY_SECONDS = 120
+_POLL_SECONDS = 3
 
 
 def run_flow(name: str, run_name: str, body: Callable[[], T]) -> T:
@@ -27,16 +27,16 @@ def run_flow(name: str, run_name: str, body: Callable[[], T]) -> T:
     cancelled: list[UUID] = []
 
     def run() -> T:
-        with notes_in_the_log(), _watching_for_cancellation(cancelled.append):
+        with logging_notes(), _watching_for_cancellation(cancelled.append):
             return body()
 
-    # Polars' handler has the system resume a wait, so Ctrl-C would go unheard until a shard ends.
+    # Polars' handler restarts interrupted system calls, which would delay Ctrl-C by a whole shard.
     signal.siginterrupt(signal.SIGINT, True)
     require_server()
     try:
         return flow(name=name, flow_run_name=lambda: run_name, persist_result=False)(run)()
     finally:
-        # Prefect has taken the interruption for a crash.
+        # Prefect has recorded the interruption as a crash, so the state is corrected here.
         for run_id in cancelled:
             get_client(sync_client=True).set_flow_run_state(run_id, Cancelled(), force=True)
 
@@ -46,16 +46,14 @@ def as_task(
     subject: str,
     body: Callable[[], T],
     retries: int,
-    given_up: Callable[[], bool] = bool,
+    is_stopped: Callable[[], bool] = bool,
 ) -> Any:
-    """A fault that may pass is tried again, after ever longer delays."""
+    """Wrap `body` as a task that is retried after a transient error, with exponential backoff."""
     from prefect import task
     from prefect.cache_policies import NO_CACHE
 
     title, errors = f"{name} {subject}", list[Exception]()
-    delays = [
-        float(min(_LONGEST_DELAY_SECONDS, _FIRST_DELAY_SECONDS * 3**n)) for n in range(retries)
-    ]
+    delays = [float(min(_MAX_DELAY_SECONDS, _FIRST_DELAY_SECONDS * 3**n)) for n in range(retries)]
 
     def run() -> T:
         try:
@@ -64,8 +62,8 @@ def as_task(
             errors.append(error)
             raise
 
-    def again(*_: object, **__: object) -> bool:
-        if given_up() or not errors or not is_transient(errors[-1]) or len(errors) > retries:
+    def should_retry(*_: object, **__: object) -> bool:
+        if is_stopped() or not errors or not is_transient(errors[-1]) or len(errors) > retries:
             return False
         note(f"Trying to {title} again in {delays[len(errors) - 1]:g} s: {describe(errors[-1])}.")
         return True
@@ -75,15 +73,15 @@ def as_task(
         task_run_name=lambda: title,
         retries=retries,
         retry_delay_seconds=delays or None,
-        retry_condition_fn=again,
+        retry_condition_fn=should_retry,
         cache_policy=NO_CACHE,
         persist_result=False,
     )(run)
 
 
 @contextmanager
-def notes_in_the_log() -> Iterator[None]:
-    """What the terminal is told also goes to the flow run's log, from whatever thread."""
+def logging_notes() -> Iterator[None]:
+    """Copy every note, from any thread, to the log of the current flow run."""
     from prefect.logging.handlers import APILogHandler
     from prefect.runtime import flow_run
     from prefect.settings import get_current_settings
@@ -101,21 +99,24 @@ def notes_in_the_log() -> Iterator[None]:
 
 @contextmanager
 def _watching_for_cancellation(on_cancelled: Callable[[UUID], None]) -> Iterator[None]:
-    """Prefect stops the runs that it started. One started by hand is stopped here, as by Ctrl-C."""
+    """Interrupt the run, as Ctrl-C would, when it is cancelled on the server.
+
+    Prefect itself stops only the runs that it started, and not those that were started by hand.
+    """
     from prefect import get_client
     from prefect.runtime import flow_run
 
     run_id, client = UUID(flow_run.id), get_client(sync_client=True)
-    ended, main = threading.Event(), threading.get_ident()
+    ended, main_thread = threading.Event(), threading.get_ident()
 
     def watch() -> None:
-        while not ended.wait(_SECONDS_BETWEEN_LOOKS):
+        while not ended.wait(_POLL_SECONDS):
             # A server that is away for a while must not end the work.
             with suppress(Exception):
                 state = client.read_flow_run(run_id).state
                 if state and (state.is_cancelling() or state.is_cancelled()) and not ended.is_set():
                     on_cancelled(run_id)
-                    signal.pthread_kill(main, signal.SIGINT)
+                    signal.pthread_kill(main_thread, signal.SIGINT)
                     return
 
     if threading.current_thread() is threading.main_thread():

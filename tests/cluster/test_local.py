@@ -27,8 +27,8 @@ def machine(monkeypatch):
     ],
 )
 def test_cpu_workers_share_the_cores_and_fit_in_memory(workers, n_tasks, worker_bytes, threads):
-    demand = ResourceRequest("extract", n_tasks, worker_bytes)
-    found = local.worker_environments(ClusterConfig(workers=workers), demand, [], memory=100)
+    request = ResourceRequest("extract", n_tasks, worker_bytes)
+    found = local.worker_environments(ClusterConfig(workers=workers), request, [], memory=100)
     assert [int(environment["OMP_NUM_THREADS"]) for environment in found] == threads
 
 
@@ -46,11 +46,11 @@ def test_the_visible_gpus_are_dealt_out(monkeypatch, settings, stage, expected):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5, GPU-ab,1,0,7")
     monkeypatch.setattr("torch.cuda.device_count", lambda: 5)
     monkeypatch.setattr(local, "_GPU_DEVICES", ["/dev/null"])
-    config, demand = (
+    config, request = (
         ClusterConfig(**settings),
         ResourceRequest(stage, 50, 500 if stage == "extract" else 10),
     )
-    found = local.worker_environments(config, demand, local.visible_gpus(), memory=100)
+    found = local.worker_environments(config, request, local.visible_gpus(), memory=100)
     assert [environment["CUDA_VISIBLE_DEVICES"] for environment in found] == expected
 
 
@@ -69,9 +69,9 @@ def test_training_leaves_gpus_idle_rather_than_run_out_of_host_memory():
     ],
 )
 def test_a_layer_that_does_not_fit_is_refused(workers, worker_bytes, message):
-    demand = ResourceRequest("train", 9, worker_bytes)
+    request = ResourceRequest("train", 9, worker_bytes)
     with pytest.raises(ClusterError, match=message):
-        local.worker_environments(ClusterConfig(workers=workers), demand, [], memory=100)
+        local.worker_environments(ClusterConfig(workers=workers), request, [], memory=100)
 
 
 def test_too_few_gpus_for_one_worker():

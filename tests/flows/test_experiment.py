@@ -34,9 +34,9 @@ def test_models_by_data_sets_as_one_flow(experiment, tmp_path):
     }
     evaluations = run_experiment(experiment)
 
-    cells = [f"{model}/{data}" for model in ("tiny-llama", "other") for data in ("sums", "split")]
+    stores = [f"{model}/{data}" for model in ("tiny-llama", "other") for data in ("sums", "split")]
     assert [evaluation.store for evaluation in evaluations] == [
-        f"{tmp_path}/out/{c}" for c in cells
+        f"{tmp_path}/out/{c}" for c in stores
     ]
     assert [len(evaluation.sites) for evaluation in evaluations] == [3, 3, 1, 1]
     assert evaluations[1].statistics.filter(split="test")["rows"].item() == 30
@@ -82,7 +82,7 @@ def test_a_disk_that_is_too_small_is_refused(experiment, tmp_path, monkeypatch, 
     assert not (tmp_path / "out").exists()
 
 
-def test_a_mistake_in_the_last_cell_is_found_before_the_first_is_run(experiment, tmp_path):
+def test_a_mistake_in_the_last_store_is_found_before_the_first_is_run(experiment, tmp_path):
     experiment["models"].append(tmp_path / "typo")
     with pytest.raises(ModelError, match="no model folder"):
         run_experiment(experiment)

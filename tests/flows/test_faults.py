@@ -60,7 +60,9 @@ def failing(log, error, times=1000, only=""):
 
 
 @pytest.mark.parametrize(("only", "task"), [("shards/00001", "extract"), ("probes/", "train")])
-def test_a_passing_fault_is_retried(complete, undisturbed, scheduler, tmp_path, capsys, only, task):
+def test_a_transient_error_is_retried(
+    complete, undisturbed, scheduler, tmp_path, capsys, only, task
+):
     fault = failing(tmp_path / "log", OSError(errno.ESTALE, "Stale file handle"), 2, only)
     with on_workers(scheduler, *fault):
         complete(tmp_path / "out")
@@ -103,7 +105,7 @@ def test_a_shard_that_keeps_failing_is_named_with_the_command_that_resumes(
     assert_as_undisturbed(tmp_path / "out" / STORE, undisturbed)
 
 
-def test_a_cell_that_fails_does_not_stop_the_rest(experiment, tiny_model, tmp_path):
+def test_a_store_that_fails_does_not_stop_the_rest(experiment, tiny_model, tmp_path):
     broken = shutil.copytree(tiny_model, tmp_path / "broken")
     (broken / "model.safetensors").write_bytes(b"cut short")
     with pytest.raises(UnfinishedError, match=r"1 of 2 stores failed.*broken/sums: Cannot load"):
