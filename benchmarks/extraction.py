@@ -1,4 +1,4 @@
-"""Extraction against its peers: the same prompts, dtype, threads and outputs.
+"""Time extraction against its peers, with the same prompts, dtype, threads and outputs.
 
     python benchmarks/extraction.py QUESTIONS
 
@@ -41,7 +41,7 @@ PEERS = {
 
 
 def time_probestack(plan: ExtractionPlan) -> tuple[float, int]:
-    """Seconds on the default Dask workers, and how many there were."""
+    """Return the seconds that the default Dask workers take, and the number of workers."""
     shards = plan.claim()
     request = ResourceRequest("extract", len(shards), plan.sizing.worker_bytes)
     with open_cluster(ClusterConfig()) as cluster, cluster.workers(request) as workers:
@@ -65,8 +65,10 @@ def job_like(recipe: Recipe) -> peers.Job:
 
 
 def matmul_seconds(job: peers.Job, store: probestack.Store) -> float:
-    """The least that the linear layers could take, at the speed of one large product. A shared
-    beginning is read once, and logits are made only for the answer and its end."""
+    """Return the least time that the linear layers could take, at one large product's speed.
+
+    A shared prefix is read once, and logits are made only for the answer and its end.
+    """
     square = torch.randn(2048, 2048, dtype=job.model.dtype, device=job.model.device)
     weights_a_second = 2048**3 / median_seconds(lambda: (square @ square)[0, 0].item())
     prompts, answers = (store.samples()[name].to_list() for name in ("prompt_ids", "response_ids"))
@@ -80,7 +82,7 @@ def matmul_seconds(job: peers.Job, store: probestack.Store) -> float:
 def time_peer(
     name: str, batch_size: int, every: int, job: peers.Job, store: probestack.Store
 ) -> tuple[float, str]:
-    """Rows a second, and how well its results agree with the store."""
+    """Return a peer's rows a second, and how well its results agree with the store."""
     some = slice(None, None, 8 * every if batch_size == 1 else every)
     prompts, answers = (store.samples()[c][some].to_list() for c in ("prompt_ids", "response_ids"))
     started = time.perf_counter()

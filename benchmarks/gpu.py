@@ -1,5 +1,7 @@
-"""The checks and benchmarks for a GPU, on a machine with only torch, transformers, numpy,
-scikit-learn and pytest. Nothing is downloaded, and probestack need not be installed.
+"""Run the checks and benchmarks for a GPU.
+
+The machine needs only torch, transformers, numpy, scikit-learn and pytest. Nothing is downloaded,
+and probestack need not be installed.
 
     PYTHONPATH=. python benchmarks/gpu.py
 
@@ -42,7 +44,7 @@ DEVICE = best_device()
 
 @dataclass(frozen=True)
 class Size:
-    """The defaults are Llama-7B's, and the paper's."""
+    """The sizes of the model and the data. The defaults are Llama-7B's and the paper's."""
 
     n_layers: int = 32
     n_heads: int = 32
@@ -57,7 +59,7 @@ SMALL = Size(n_layers=2, n_heads=4, head_size=16, mlp_size=96, n_tokens=500, n_p
 
 
 def timed(call: Callable[[], T]) -> tuple[T, float]:
-    """The call must end by bringing its results to the host."""
+    """Return a call's result and its seconds. It must end by bringing its results to the host."""
     if DEVICE.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.synchronize()
@@ -81,17 +83,17 @@ def random_job(size: Size) -> peers.Job:
 
 
 def extraction(size: Size) -> None:
-    """Prompts as long as ten examples and a question. No side writes a store."""
+    """Time prompts as long as ten examples and a question. No side writes a store."""
     job, draw = random_job(size), partial(random.Random(0).choices, range(size.n_tokens))
     examples = draw(k=240)
     prompts = [examples + draw(k=10 + n % 21) for n in range(size.n_prompts)]
-    sites = CaptureSpec(
+    spec = CaptureSpec(
         Architecture.of(job.model.config), peers.COMPONENTS, POSITIONS, (*range(size.n_layers),)
     )
-    rule = StopCriteria(job.max_new_tokens, frozenset(job.ends), (), str)
+    stop_criteria = StopCriteria(job.max_new_tokens, frozenset(job.ends), (), str)
 
     def with_engine(prompts: peers.Prompts) -> tuple[list[list[int]], dict]:
-        engine = Engine(job.model, sites, rule, default_budget(DEVICE, 2**32))
+        engine = Engine(job.model, spec, stop_criteria, default_budget(DEVICE, 2**32))
         decoded = engine.generate([Request(prompt) for prompt in prompts])
         return [answer.ids for answer in decoded.answers], decoded.activations
 
@@ -113,7 +115,7 @@ def extraction(size: Size) -> None:
 
 
 def head_probes(size: Size) -> None:
-    """A layer at a time, as a worker fits them, from correlated features already on the device."""
+    """Time head probes a layer at a time, as a worker fits them, on features on the device."""
     torch.manual_seed(0)
     labels = (torch.rand(size.n_rows, device=DEVICE) < 0.5).float()
     scales = torch.arange(1, size.head_size + 1, device=DEVICE)[:, None] ** -0.5

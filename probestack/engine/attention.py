@@ -1,4 +1,4 @@
-"""Attention over one copy of the shared prefix and a preallocated cache of each row's own tokens.
+"""Attend over one copy of the shared prefix and a preallocated KV cache of each row's tokens.
 
 The model sees a step's tokens packed into one sequence, with no padding and with explicit
 positions. It hands queries, keys and values to `attend`, which keeps the rows apart.
@@ -16,7 +16,7 @@ from transformers import AttentionInterface
 from probestack.engine.packing import Packed
 from probestack.models.architectures import Architecture
 
-# Queries scored at once, of each row or against the prefix: a bound on a long prompt's memory.
+# Queries are scored in blocks of this many, which bounds the memory that a long prompt needs.
 _QUERY_BLOCK = 512
 
 
@@ -27,70 +27,76 @@ def register_attention() -> str:
 
 
 class Cache:
-    """Keys and values of the rows being decoded. Live rows fill the first slots, without gaps."""
+    """The KV cache of the rows being decoded. Running rows fill the first slots, without gaps."""
 
-    def __init__(self, shape: Architecture, n_slots: int, n_tokens: int, like: Tensor) -> None:
-        # (layer, key or value, slot, kv_head, token, feature). Zeros, because a masked NaN is NaN.
+    def __init__(
+        self, architecture: Architecture, n_slots: int, n_tokens: int, like: Tensor
+    ) -> None:
+        # The shape is (layer, key or value, slot, kv_head, token, feature). It starts as zeros,
+        # because a NaN in unused memory would survive being weighted by zero.
+        n_kv_heads, head_size = architecture.n_kv_heads, architecture.head_size
         self.data = like.new_zeros(
-            shape.n_layers, 2, n_slots, shape.n_kv_heads, n_tokens, shape.head_size
+            architecture.n_layers, 2, n_slots, n_kv_heads, n_tokens, head_size
         )
 
     def move(self, source: int, target: int, n_tokens: int) -> None:
+        """Copy the keys and values of one slot's first tokens to another slot."""
         self.data[:, :, target, :, :n_tokens] = self.data[:, :, source, :, :n_tokens]
 
 
 @dataclass(frozen=True)
-class _Group:
-    """Queries of neighbouring slots, padded to a rectangle and scored together."""
+class _QueryBlock:
+    """The queries of neighbouring slots, padded to a rectangle and scored together."""
 
     slots: slice
     tokens: Tensor
-    """(row, query): places in the packed sequence. A short row repeats its last token."""
+    """Indices into the packed sequence, as (row, query). A short row repeats its last token."""
     offsets: Tensor
-    """(row, 1, query, 1, 1): each query's place among its row's own tokens."""
+    """Each query's position among its row's own tokens, as (row, 1, query, 1, 1)."""
     n_keys: int
 
 
 class Step:
-    """Where each token of one forward pass belongs.
+    """The layout of one forward pass, which says to which row and slot each token belongs.
 
-    The first `n_continued` slots are each fed one more token. The slots after those are new, and
-    are fed whole prompts.
+    The first `n_decoding` slots are each fed one more token. The slots after those are new, and are
+    prefilled with whole prompts.
     """
 
     def __init__(
-        self, cache: Cache, prefix: Tensor | None, packed: Packed, n_continued: int
+        self, cache: Cache, prefix: Tensor | None, packed: Packed, n_decoding: int
     ) -> None:
         self.cache = cache
         self.prefix = prefix  # (layer, key or value, kv_head, token, feature)
-        self.n_continued = n_continued
+        self.n_decoding = n_decoding
         self._offsets = self._tensor(packed.offsets)
         self.positions = self._offsets + (0 if prefix is None else prefix.shape[3])
-        self.last_tokens_on_host = torch.tensor([places[-1] for places in packed.places])
+        self.last_tokens_on_host = torch.tensor([indices[-1] for indices in packed.indices])
         self.last_tokens = self.last_tokens_on_host.to(cache.data.device)
 
-        # One entry for each token of each row: a shared token is cached in all its rows' slots.
-        lengths = [len(places) for places in packed.places]
+        # Each token of each row gets an entry, since a shared token is cached in every row's slot.
+        lengths = [len(indices) for indices in packed.indices]
         self.slots = self._tensor([slot for slot, n in enumerate(lengths) for _ in range(n)])
-        self.tokens = self._tensor([place for places in packed.places for place in places])
+        self.tokens = self._tensor([place for indices in packed.indices for place in indices])
         self.offsets = self._offsets[self.tokens]
         ends = self._tensor(list(accumulate(lengths)))
         self._first_entries, self._last_entries = ends - self._tensor(lengths), ends - 1
 
-        cached = packed.offsets[:n_continued]
-        longest = max(lengths[n_continued:], default=0)
+        cached = packed.offsets[:n_decoding]
+        longest = max(lengths[n_decoding:], default=0)
         new = slice(len(cached), len(lengths))
         self.prompt_tokens = self._tokens_of(new, range(longest))
-        self.groups = (
-            [self._group(slice(0, len(cached)), range(1), max(cached) + 1)] if cached else []
+        self.blocks = (
+            [self._query_block(slice(0, len(cached)), range(1), max(cached) + 1)] if cached else []
         )
         for start in range(0, longest, _QUERY_BLOCK):
             stop = min(start + _QUERY_BLOCK, longest)
-            self.groups.append(self._group(new, range(start, stop), stop))
+            self.blocks.append(self._query_block(new, range(start, stop), stop))
         self.unpadding = self._unpadding()
-        self.watched_layer: int | None = None
+        self.weights_layer: int | None = None
+        """The layer whose attention weights are to be kept, if any."""
         self.weights: Tensor | None = None
-        """(continued row, head, key): that layer's attention, to the prefix and then its own."""
+        """That layer's weights, as (decoding row, head, key). The prefix's keys come first."""
 
     def _tensor(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.cache.data.device)
@@ -99,21 +105,21 @@ class Step:
         entries = self._first_entries[slots, None] + self._tensor(queries)
         return self.tokens[entries.minimum(self._last_entries[slots, None])]
 
-    def _group(self, slots: slice, queries: range, n_keys: int) -> _Group:
+    def _query_block(self, slots: slice, queries: range, n_keys: int) -> _QueryBlock:
         tokens = self._tokens_of(slots, queries)
-        return _Group(slots, tokens, self._offsets[tokens][:, None, :, None, None], n_keys)
+        return _QueryBlock(slots, tokens, self._offsets[tokens][:, None, :, None, None], n_keys)
 
     def _unpadding(self) -> Tensor:
-        """For each packed token, its first place among the groups' padded queries."""
-        padded = torch.cat([group.tokens.flatten() for group in self.groups])
-        places = torch.arange(len(padded), device=padded.device)
+        """Return, for each packed token, its first index among the blocks' padded queries."""
+        padded = torch.cat([block.tokens.flatten() for block in self.blocks])
+        indices = torch.arange(len(padded), device=padded.device)
         return torch.zeros_like(self._offsets).scatter_reduce_(
-            0, padded, places, "amin", include_self=False
+            0, padded, indices, "amin", include_self=False
         )
 
 
 @dataclass(frozen=True)
-class _Scoring:
+class _ScoreOptions:
     window: int | None
     softcap: float | None
 
@@ -131,104 +137,106 @@ def attend(
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Transformers' attention interface. Inputs are (1, head, token, feature)."""
+    """Implement transformers' attention interface. The inputs are (1, head, token, feature)."""
     layer: Any = module.layer_idx
-    scoring = _Scoring(sliding_window, softcap)
+    options = _ScoreOptions(sliding_window, softcap)
     keys, values = step.cache.data[layer]
     # The layer may be on another GPU than the cache.
     keys[step.slots, :, step.offsets] = key[0].transpose(0, 1).to(keys)[step.tokens]
     values[step.slots, :, step.offsets] = value[0].transpose(0, 1).to(values)[step.tokens]
     query = query.to(keys.device)
 
-    # (token, kv_head, head of that kv_head, feature)
+    # The queries become (token, kv_head, head of that kv_head, feature).
     queries = (query[0].transpose(0, 1).float() * scaling).unflatten(1, (key.shape[1], -1))
-    if layer == step.watched_layer and step.n_continued:
-        step.weights = _weights(queries[: step.n_continued], step, layer, scoring)
-    parts = [_attend_own(queries, keys, values, group, scoring) for group in step.groups]
-    output, mass = (
+    if layer == step.weights_layer and step.n_decoding:
+        step.weights = _attention_weights(queries[: step.n_decoding], step, layer, options)
+    parts = [_attend_own(queries, keys, values, block, options) for block in step.blocks]
+    output, logsumexp = (
         torch.cat(padded).index_select(0, step.unpadding) for padded in zip(*parts, strict=True)
     )
     if step.prefix is not None:
         for start in range(0, len(queries), _QUERY_BLOCK):
-            some = slice(start, start + _QUERY_BLOCK)
-            shared, shared_mass = _attend_prefix(
-                queries[some], step.prefix[layer], step.positions[some], scoring
+            chunk = slice(start, start + _QUERY_BLOCK)
+            shared, shared_logsumexp = _attend_prefix(
+                queries[chunk], step.prefix[layer], step.positions[chunk], options
             )
-            output[some].lerp_(shared, torch.sigmoid(shared_mass - mass[some]))
+            output[chunk].lerp_(shared, torch.sigmoid(shared_logsumexp - logsumexp[chunk]))
     return output.to(value).flatten(1, 2)[None], None
 
 
 def _attend_own(
-    queries: Tensor, keys: Tensor, values: Tensor, group: _Group, scoring: _Scoring
+    queries: Tensor, keys: Tensor, values: Tensor, block: _QueryBlock, options: _ScoreOptions
 ) -> tuple[Tensor, Tensor]:
-    output, mass = _softmax_part(
-        queries[group.tokens].transpose(1, 2),
-        keys[group.slots, :, : group.n_keys],
-        values[group.slots, :, : group.n_keys],
-        _hidden_own(group, scoring),
-        scoring.softcap,
+    output, logsumexp = _partial_attention(
+        queries[block.tokens].transpose(1, 2),
+        keys[block.slots, :, : block.n_keys],
+        values[block.slots, :, : block.n_keys],
+        _own_mask(block, options),
+        options.softcap,
     )
-    return output.transpose(1, 2).flatten(0, 1), mass.transpose(1, 2).flatten(0, 1)
+    return output.transpose(1, 2).flatten(0, 1), logsumexp.transpose(1, 2).flatten(0, 1)
 
 
-def _hidden_own(group: _Group, scoring: _Scoring) -> Tensor:
-    places = torch.arange(group.n_keys, device=group.offsets.device)
-    hidden = places > group.offsets
-    if scoring.window is not None:
-        hidden |= places <= group.offsets - scoring.window
-    return hidden
+def _own_mask(block: _QueryBlock, options: _ScoreOptions) -> Tensor:
+    indices = torch.arange(block.n_keys, device=block.offsets.device)
+    masked = indices > block.offsets
+    if options.window is not None:
+        masked |= indices <= block.offsets - options.window
+    return masked
 
 
 def _attend_prefix(
-    queries: Tensor, prefix: Tensor, positions: Tensor, scoring: _Scoring
+    queries: Tensor, prefix: Tensor, positions: Tensor, options: _ScoreOptions
 ) -> tuple[Tensor, Tensor]:
     keys, values = prefix
-    hidden = _hidden_prefix(keys, positions, scoring)
-    output, mass = _softmax_part(queries.transpose(0, 1), keys, values, hidden, scoring.softcap)
-    return output.transpose(0, 1), mass.transpose(0, 1)
+    masked = _prefix_mask(keys, positions, options)
+    output, logsumexp = _partial_attention(
+        queries.transpose(0, 1), keys, values, masked, options.softcap
+    )
+    return output.transpose(0, 1), logsumexp.transpose(0, 1)
 
 
-def _hidden_prefix(keys: Tensor, positions: Tensor, scoring: _Scoring) -> Tensor | None:
-    if scoring.window is None:
+def _prefix_mask(keys: Tensor, positions: Tensor, options: _ScoreOptions) -> Tensor | None:
+    if options.window is None:
         return None
     distance = positions[:, None, None] - torch.arange(keys.shape[1], device=keys.device)
-    return distance >= scoring.window
+    return distance >= options.window
 
 
-def _weights(queries: Tensor, step: Step, layer: int, scoring: _Scoring) -> Tensor:
-    """The continued rows' whole softmax, which `attend` has no need to put together."""
-    group = step.groups[0]
-    keys = step.cache.data[layer, 0, group.slots, :, : group.n_keys]
-    own = _scores(queries[:, :, None], keys, _hidden_own(group, scoring), scoring.softcap)
+def _attention_weights(queries: Tensor, step: Step, layer: int, options: _ScoreOptions) -> Tensor:
+    """Compute the decoding rows' whole softmax, which `attend` itself never puts together."""
+    block = step.blocks[0]
+    keys = step.cache.data[layer, 0, block.slots, :, : block.n_keys]
+    own = _scores(queries[:, :, None], keys, _own_mask(block, options), options.softcap)
     parts = [own[:, :, 0]]
     if step.prefix is not None:
         keys = step.prefix[layer, 0]
-        hidden = _hidden_prefix(keys, step.positions[group.slots], scoring)
-        shared = _scores(queries.transpose(0, 1), keys, hidden, scoring.softcap)
+        masked = _prefix_mask(keys, step.positions[block.slots], options)
+        shared = _scores(queries.transpose(0, 1), keys, masked, options.softcap)
         parts.insert(0, shared.transpose(0, 1))
     return torch.cat(parts, dim=-1).softmax(-1).flatten(1, 2)
 
 
-def _scores(queries: Tensor, keys: Tensor, hidden: Tensor | None, softcap: float | None) -> Tensor:
-    """Queries are (..., query, head, feature), and keys (..., key, feature)."""
-    # In float32: some models' scores are so large that half precision would reorder them.
+def _scores(queries: Tensor, keys: Tensor, masked: Tensor | None, softcap: float | None) -> Tensor:
+    """Score queries of (..., query, head, feature) against keys of (..., key, feature)."""
+    # Some models' scores are so large that half precision would reorder them, so use float32.
     scores = (queries.flatten(-3, -2) @ keys.float().mT).unflatten(-2, queries.shape[-3:-1])
     if softcap is not None:
         scores.div_(softcap).tanh_().mul_(softcap)
-    if hidden is not None:
-        # Finite, so that a part with every key hidden gets no mass rather than NaN.
-        scores.masked_fill_(hidden, -1e30)
+    if masked is not None:
+        # The fill is finite, so that a part whose keys are all masked gets no weight, and not NaN.
+        scores.masked_fill_(masked, -1e30)
     return scores
 
 
-def _softmax_part(
-    queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor | None, softcap: float | None
+def _partial_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, masked: Tensor | None, softcap: float | None
 ) -> tuple[Tensor, Tensor]:
-    """Attend to some of the keys. Also returns the log of their softmax mass, to merge parts by."""
-    scores = _scores(queries, keys, hidden, softcap)
-    peak = scores.amax(-1, keepdim=True)
+    """Attend to some of the keys. Also return their log-sum-exp, by which parts are merged."""
+    scores = _scores(queries, keys, masked, softcap)
+    max_score = scores.amax(-1, keepdim=True)
     weights = scores.softmax(-1)
-    # The largest weight is exp(peak) over the mass, which saves a second pass of exponentials.
-    mass = peak - weights.amax(-1, keepdim=True).log()
+    # The largest weight is exp(max_score - logsumexp), which saves a second pass of exponentials.
+    logsumexp = max_score - weights.amax(-1, keepdim=True).log()
     output = weights.to(values.dtype).flatten(-3, -2) @ values
-    return output.float().unflatten(-2, queries.shape[-3:-1]), mass
+    return output.float().unflatten(-2, queries.shape[-3:-1]), logsumexp

@@ -1,4 +1,4 @@
-"""The rows being decoded together, and the forward pass that advances them all."""
+"""Hold the rows that are decoded together, and run the forward pass that advances them all."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -23,30 +23,33 @@ class Prefix:
 
     ids: tuple[int, ...] = ()
     cache: Tensor | None = None
-    """(layer, key or value, kv_head, token, feature)"""
-    peak: Tensor | None = None
+    """Its keys and values, as (layer, key or value, kv_head, token, feature)."""
+    max_state: Tensor | None = None
+    """The element-wise maximum of its captured states."""
 
 
 @dataclass
 class Row:
+    """One sequence that is being decoded. A request has one row, or several under some decoders."""
+
     index: int
-    """Of its request."""
+    """The index of its request."""
     own_prompt: Sequence[int]
-    """The prompt after the shared prefix; never empty."""
+    """The part of the prompt after the shared prefix, which is never empty."""
     given_ids: Sequence[int] | None = None
     seed: int | None = None
-    place: int | None = None
-    """Among the captured rows; None if its states are not kept."""
-    shadow: bool = False
-    """It is fed another row's answer, after a prompt of its own."""
+    capture_index: int | None = None
+    """Its index among the captured rows, or None if its states are not kept."""
+    unconditional: bool = False
+    """Whether it is fed another row's answer after that row's prompt without the context."""
     state: Any = None
-    """Whatever its strategy wants to remember."""
+    """Whatever the decoding strategy keeps for this row."""
     answer: Answer = field(default_factory=Answer)
     n_fed: int = 0
-    """Answer tokens that the model has read."""
+    """The number of answer tokens that the model has read."""
     token_states: list[Tensor] = field(default_factory=list)
-    values_before: dict[int, Tensor] = field(default_factory=dict)
-    """By answer length: the positions' values, in case a stop string cuts the answer back."""
+    checkpoints: dict[int, Tensor] = field(default_factory=dict)
+    """The positions' values by answer length, kept in case a stop string cuts the answer back."""
 
     @property
     def n_cached(self) -> int:
@@ -54,12 +57,12 @@ class Row:
 
     @property
     def done(self) -> bool:
-        """An answer that has ended is not done until its last token has been read."""
+        """Whether the answer has ended and the model has also read its last token."""
         return self.answer.finish_reason is not None and self.n_fed >= len(self.answer.ids)
 
 
 class Batch:
-    """Row i lives in slot i of the cache and of the capture."""
+    """The rows being decoded. Row i uses slot i of the KV cache and of the capture."""
 
     def __init__(
         self,
@@ -68,9 +71,9 @@ class Batch:
         prefix: Prefix,
         n_slots: int,
         n_tokens: int,
-        around_pass: Callable[[Step], AbstractContextManager[object]] = nullcontext,
+        forward_hooks: Callable[[Step], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        self._around_pass = around_pass
+        self._forward_hooks = forward_hooks
         self.model = model
         self.prefix = prefix
         self.n_slots = n_slots
@@ -80,81 +83,83 @@ class Batch:
         self.capture = Capture(model, spec, n_slots)
 
     def forward(self, new_rows: Sequence[Row]) -> Tensor:
-        """Feed each row its newest token and each new row its prompt; return their logits."""
+        """Feed each running row its newest token and each new row its prompt. Return the logits."""
         is_read = [not _shares_prompt(new_rows, number) for number in range(len(new_rows))]
-        logits = self._pass(list(compress(new_rows, is_read)))
+        logits = self._run_model(list(compress(new_rows, is_read)))
         if all(is_read):
             return logits
         originals = list(accumulate(is_read, initial=len(self.rows) - sum(is_read) - 1))[1:]
         copies = [number for number, read in enumerate(is_read) if not read]
         sources = [*range(len(self.rows)), *(originals[number] for number in copies)]
-        self.regroup([*self.rows, *(new_rows[number] for number in copies)], sources)
+        self.reorder([*self.rows, *(new_rows[number] for number in copies)], sources)
         return logits[sources]
 
-    def _pass(self, new_rows: Sequence[Row]) -> Tensor:
-        continued = list(self.rows)
-        self._remember_provisional_values()
+    def _run_model(self, new_rows: Sequence[Row]) -> Tensor:
+        decoding = list(self.rows)
+        self._checkpoint_provisional_rows()
         packed = pack(
-            newest=[row.answer.ids[-1] for row in continued],
-            cached=[row.n_cached for row in continued],
+            newest=[row.answer.ids[-1] for row in decoding],
+            cached=[row.n_cached for row in decoding],
             prompts=(row.own_prompt for row in new_rows),
         )
-        step = Step(self.cache, self.prefix.cache, packed, len(continued))
-        with self.capture.listening(step), self._around_pass(step):
+        step = Step(self.cache, self.prefix.cache, packed, len(decoding))
+        with self.capture.recording(step), self._forward_hooks(step):
             logits = self.model(
                 input_ids=torch.tensor([packed.ids], device=self.model.device),
                 position_ids=step.positions[None],
-                # On the host, since the last layer may be on another GPU.
+                # The indices stay on the host, since the last layer may be on another GPU.
                 logits_to_keep=step.last_tokens_on_host,
                 use_cache=False,
                 step=step,
             ).logits
         self.rows += new_rows
-        self._advance(continued)
-        self.capture.start(slice(len(continued), len(self.rows)), self.prefix.peak)
+        self._advance(decoding)
+        self.capture.start(slice(len(decoding), len(self.rows)), self.prefix.max_state)
         return logits[0].to(self.model.device)
 
-    def _remember_provisional_values(self) -> None:
+    def _checkpoint_provisional_rows(self) -> None:
         for slot, row in enumerate(self.rows):
-            if row.answer.provisional and row.place is not None:
-                row.values_before[row.n_fed] = self.capture.values[slot].clone()
+            if row.answer.provisional and row.capture_index is not None:
+                row.checkpoints[row.n_fed] = self.capture.values[slot].clone()
             else:
-                row.values_before.clear()
+                row.checkpoints.clear()
 
-    def _advance(self, continued: Sequence[Row]) -> None:
-        for slot, row in enumerate(continued):
+    def _advance(self, decoding: Sequence[Row]) -> None:
+        for slot, row in enumerate(decoding):
             row.n_fed += 1
-            if TOKENS in self.capture.spec.positions and row.place is not None:
+            if TOKENS in self.capture.spec.positions and row.capture_index is not None:
                 row.token_states.append(self.capture.newest[slot].to("cpu", copy=True))
         self.capture.advance(
-            counts=[row.n_fed for row in continued],
-            least_likely=[row.answer.newest_is_least_likely() for row in continued],
+            counts=[row.n_fed for row in decoding],
+            least_likely=[row.answer.newest_is_least_likely() for row in decoding],
         )
 
-    def retire(self, values: Tensor) -> list[Row]:
-        """Take out the rows that are done, copying their positions into `values[row.place]`."""
-        retired, staying = [], {}
+    def remove_finished(self, values: Tensor) -> list[Row]:
+        """Remove the rows that are done, and copy their positions' values into `values`."""
+        finished, running = [], {}
         for slot, row in enumerate(self.rows):
             if not row.done:
-                staying[slot] = row
-            elif not row.shadow:
-                self._keep_values(slot, values)
-                retired.append(row)
-        if len(staying) < len(self.rows):
-            self.regroup(list(staying.values()), list(staying))
-        return retired
+                running[slot] = row
+            elif not row.unconditional:
+                self._save_values(slot, values)
+                finished.append(row)
+        if len(running) < len(self.rows):
+            self.reorder(list(running.values()), list(running))
+        return finished
 
-    def _keep_values(self, slot: int, values: Tensor) -> None:
-        if (row := self.rows[slot]).place is None:
+    def _save_values(self, slot: int, values: Tensor) -> None:
+        if (row := self.rows[slot]).capture_index is None:
             return
         length = len(row.answer.ids)
         cut_back = length < row.n_fed
-        values[row.place] = row.values_before[length] if cut_back else self.capture.values[slot]
-        row.values_before.clear()
+        values[row.capture_index] = (
+            row.checkpoints[length] if cut_back else self.capture.values[slot]
+        )
+        row.checkpoints.clear()
         del row.token_states[length:]
 
-    def regroup(self, rows: Sequence[Row], sources: Sequence[int]) -> None:
-        """Go on with these rows, each from what its source slot has read.
+    def reorder(self, rows: Sequence[Row], sources: Sequence[int]) -> None:
+        """Continue with these rows, each from the state of its source slot.
 
         A row stays in its source where it can, so no slot is overwritten before it is copied.
         """
@@ -164,15 +169,16 @@ class Batch:
                 placed[source] = row
             else:
                 moving.append((row, source))
-        gaps = [slot for slot in range(len(rows)) if slot not in placed]
-        for gap, (row, source) in zip(gaps, moving, strict=True):
-            self.cache.move(source, gap, row.n_cached)
-            if row.place is not None:
-                self.capture.move(source, gap)
-            placed[gap] = row
+        free_slots = [slot for slot in range(len(rows)) if slot not in placed]
+        for free_slot, (row, source) in zip(free_slots, moving, strict=True):
+            self.cache.move(source, free_slot, row.n_cached)
+            if row.capture_index is not None:
+                self.capture.move(source, free_slot)
+            placed[free_slot] = row
         self.rows = [placed[slot] for slot in range(len(rows))]
 
 
 def _shares_prompt(rows: Sequence[Row], number: int) -> bool:
+    """Say whether a row is a sample that can copy the prefill of the row before it."""
     row, before = rows[number], rows[number - 1]
     return number > 0 and row.seed is not None and row.own_prompt == before.own_prompt

@@ -1,4 +1,4 @@
-"""Positions: running reductions of a row's states, so that no row's history is kept."""
+"""Capture activations as running reductions of each row's states, so that no history is kept."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -19,32 +19,34 @@ from probestack.sites import TOKENS
 
 @dataclass(frozen=True)
 class PromptStates:
-    """States of whole prompts, each (row, feature)."""
+    """The last and the maximum state of whole prompts, each as (row, feature)."""
 
     last: Tensor
-    peak: Tensor
+    maximum: Tensor
 
 
 @dataclass(frozen=True)
 class TokenStates:
-    """The answer token that each row was just fed."""
+    """The states of the answer token that each row was just fed."""
 
     state: Tensor
-    """(row, feature)"""
+    """The token's own state, as (row, feature)."""
     predictor: Tensor
-    """(row, feature): the state one position earlier, which predicted this token."""
+    """The state one position earlier, which predicted this token, as (row, feature)."""
     count: Tensor
-    """(row, 1): answer tokens so far, this one included."""
+    """The number of answer tokens so far, including this one, as (row, 1)."""
     least_likely: Tensor
-    """(row, 1): whether it is less probable than every answer token before it."""
+    """Whether the token is less probable than every answer token before it, as (row, 1)."""
 
 
 @dataclass(frozen=True)
 class Reduction:
+    """The rule that keeps one position's value up to date as an answer grows."""
+
     advance: Callable[[Tensor, TokenStates], object]
-    """Updates the value, in place, for one more answer token."""
+    """The function that updates the value, in place, for one more answer token."""
     start: Callable[[PromptStates], Tensor] = lambda prompt: prompt.last
-    """The value for an empty answer."""
+    """The function that gives the value for an empty answer."""
 
 
 def _least_likely(value: Tensor, token: TokenStates) -> None:
@@ -63,7 +65,7 @@ REDUCTIONS = {
     "last": Reduction(lambda value, token: value.copy_(token.state)),
     "prompt_last": Reduction(lambda value, token: None),
     "least_likely": Reduction(_least_likely),
-    "max": Reduction(_max, start=lambda prompt: prompt.peak),
+    "max": Reduction(_max, start=lambda prompt: prompt.maximum),
     "answer_mean": Reduction(lambda value, token: value.lerp_(token.state, 1 / token.count)),
     "answer_max": Reduction(_answer_max),
 }
@@ -91,16 +93,20 @@ NOTHING: CaptureChoice = _Nothing()
 
 @dataclass(frozen=True)
 class CaptureSpec:
-    """What to capture in one model. A state is one vector, of every component at every layer."""
+    """The activations to capture in one model.
+
+    A state is one vector that holds every chosen component at every chosen layer.
+    """
 
     architecture: Architecture
     components: tuple[str, ...] = ()
     positions: tuple[str, ...] = ()
     layers: tuple[int, ...] = ()
     endings: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    """For a position that is read after further tokens, such as `contrast_yes`: those tokens."""
+    """The tokens to append for each position that is read after them, such as `contrast_yes`."""
 
-    def choosing(self, choice: CaptureChoice) -> "CaptureSpec":
+    def selecting(self, choice: CaptureChoice) -> "CaptureSpec":
+        """Return a copy that captures the chosen components, positions and layers."""
         return replace(
             self, components=choice.components, positions=choice.positions, layers=choice.layers
         )
@@ -112,18 +118,19 @@ class CaptureSpec:
 
     @property
     def width(self) -> int:
+        """The length of one state."""
         return len(self.layers) * sum(map(self._layer_width, self.components))
 
     @property
     def slot_bytes(self) -> int:
-        """What `Capture` holds for each slot."""
+        """The memory that `Capture` needs for each slot."""
         return 4 * self.width * (len(self.reductions) + 3)
 
     def _layer_width(self, component: str) -> int:
         return prod(self.architecture.feature_shape(component))
 
     def split(self, states: Tensor) -> dict[str, Tensor]:
-        """Views of (row, width) states by component, each (row, layer, *features)."""
+        """Split (row, width) states into a (row, layer, *features) view for each component."""
         widths = [len(self.layers) * self._layer_width(name) for name in self.components]
         return {
             name: states[:, end - width : end].unflatten(
@@ -143,35 +150,35 @@ class Capture:
             for component in spec.components
         }
         self.values = torch.empty(n_slots, len(spec.reductions), spec.width, device=device)
-        self.newest, self._previous, self.prompt_peak = torch.empty(
+        self.newest, self._previous, self.prompt_max = torch.empty(
             3, n_slots, spec.width, device=device
         )
 
     @contextmanager
-    def listening(self, step: Step) -> Iterator[None]:
-        """During one forward pass, keep each row's newest state and each new prompt's maximum."""
+    def recording(self, step: Step) -> Iterator[None]:
+        """Record each row's newest state and each new prompt's maximum during one forward pass."""
         self.newest, self._previous = self._previous, self.newest
         newest = self.spec.split(self.newest[: len(step.last_tokens)])
-        peaks = self.spec.split(self.prompt_peak[: len(step.prompt_tokens)])
+        maxima = self.spec.split(self.prompt_max[: len(step.prompt_tokens)])
         with ExitStack() as hooks:
             for name, modules in self._modules.items():
-                layers = zip(modules, newest[name].unbind(1), peaks[name].unbind(1), strict=True)
-                for module, latest, peak in layers:
-                    hook = partial(_keep, step, name == "attention", latest, peak)
+                layers = zip(modules, newest[name].unbind(1), maxima[name].unbind(1), strict=True)
+                for module, latest, maximum in layers:
+                    hook = partial(_record, step, name == "attention", latest, maximum)
                     hooks.callback(module.register_forward_hook(hook).remove)
             yield
 
-    def start(self, slots: slice, prefix_peak: Tensor | None) -> None:
-        """Begin the rows whose prompts were just read."""
-        peak = self.prompt_peak[: slots.stop - slots.start]
-        if prefix_peak is not None:
-            torch.maximum(peak, prefix_peak, out=peak)
-        prompt = PromptStates(self.newest[slots], peak)
+    def start(self, slots: slice, prefix_max: Tensor | None) -> None:
+        """Initialise the positions of the rows whose prompts were just prefilled."""
+        maximum = self.prompt_max[: slots.stop - slots.start]
+        if prefix_max is not None:
+            torch.maximum(maximum, prefix_max, out=maximum)
+        prompt = PromptStates(self.newest[slots], maximum)
         for index, position in enumerate(self.spec.reductions):
             self.values[slots, index] = REDUCTIONS[position].start(prompt)
 
     def advance(self, counts: Sequence[int], least_likely: Sequence[bool]) -> None:
-        """Take in the answer token that each of the first slots was just fed."""
+        """Update the first slots' positions with the answer token that each was just fed."""
         slots = slice(len(counts))
         token = TokenStates(
             self.newest[slots],
@@ -187,21 +194,21 @@ class Capture:
         self.newest[target] = self.newest[source]
 
 
-def _keep(
+def _record(
     step: Step,
     reads_input: bool,
     newest: Tensor,
-    peak: Tensor,
+    maximum: Tensor,
     module: nn.Module,
     inputs: tuple[Tensor, ...],
     output: Any,
 ) -> None:
     states = (inputs[0] if reads_input else output).reshape(-1, *newest.shape[1:])
     states = states.to(newest.device)
-    if not peak.numel():
-        # Without new prompts, every token is its row's newest.
+    if not maximum.numel():
+        # In a step without prefill, every token is its row's newest.
         newest.copy_(states)
         return
     newest.copy_(states.index_select(0, step.last_tokens))
     prompts = states.index_select(0, step.prompt_tokens.flatten())
-    peak.copy_(prompts.unflatten(0, step.prompt_tokens.shape).amax(1))
+    maximum.copy_(prompts.unflatten(0, step.prompt_tokens.shape).amax(1))

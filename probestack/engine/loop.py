@@ -1,10 +1,10 @@
-"""The decoding loop: under any strategy or teacher-forced, with capture, refilling its rows."""
+"""Run the decoding loop, with continuous batching and capture, under any strategy."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate, groupby, pairwise
+from itertools import count, groupby, pairwise
 
 import torch
 from torch import Tensor
@@ -20,27 +20,27 @@ from probestack.models.loading import is_out_of_memory
 from probestack.sites import TOKENS, Activations, ArrayName
 
 OnRowsDone = Callable[[int], object]
-"""Takes the number of requests that have just been answered."""
+"""A callback that takes the number of requests that have just been answered."""
 
-_Team = list[Row]
-"""The rows that one request starts with."""
+_SequenceGroup = list[Row]
+"""The rows that one request starts with: its own, and perhaps an unconditional one."""
 
 _SHARED_TOKEN_WEIGHT = 1 / 8
-"""It skips the linear layers, but takes time and memory in attention and capture."""
+"""The relative cost of a shared prompt token, which needs only attention and capture."""
 
 _GPU_PROMPT_TOKENS = 4096
 
 
 @dataclass(frozen=True)
 class Generation:
-    """Answers and activations, in the order of the requests. Only captured ones have the latter."""
+    """The answers to all requests, and the activations of the captured ones, in request order."""
 
     answers: list[Answer]
     activations: Activations
 
 
 class Engine:
-    """Decodes with one model, and remembers the last shared prefix between calls."""
+    """A decoding loop for one model. It caches the last shared prefix between calls."""
 
     def __init__(
         self, model: PreTrainedModel, spec: CaptureSpec, stop: StopCriteria, budget: Budget
@@ -55,7 +55,7 @@ class Engine:
 
     def capturing(self, choice: CaptureChoice) -> "Engine":
         """Return an engine for the same model that captures other activations."""
-        return Engine(self.model, self.spec.choosing(choice), self.stop, self.budget)
+        return Engine(self.model, self.spec.selecting(choice), self.stop, self.budget)
 
     def generate(
         self,
@@ -65,12 +65,12 @@ class Engine:
     ) -> Generation:
         """Answer each request, or feed it its given answer, and capture as the answers grow."""
         generation = self._decode(requests, strategy, on_rows_done)
-        after_endings = self._read_endings(_captured(requests, generation.answers))
+        after_endings = self._read_endings(_teacher_forced(requests, generation.answers))
         return Generation(generation.answers, generation.activations | after_endings)
 
     def replay(self, requests: Sequence[Request], answers: list[Answer]) -> Generation:
         """Capture the activations of answers that were found by other means."""
-        return Generation(answers, self.generate(_captured(requests, answers)).activations)
+        return Generation(answers, self.generate(_teacher_forced(requests, answers)).activations)
 
     def _read_endings(self, answered: Sequence[Request]) -> Activations:
         """Read each answer again for each position that follows an ending, such as "Yes"."""
@@ -88,107 +88,97 @@ class Engine:
     def _decode(
         self, requests: Sequence[Request], strategy: Strategy, on_rows_done: OnRowsDone
     ) -> Generation:
-        """On running out of memory, the rows that are not done start again in smaller batches."""
+        """Decode all requests. When memory runs out, restart the unfinished in smaller batches."""
         n_captured = sum(request.captured for request in requests)
         values = torch.empty(n_captured, len(self.spec.reductions), self.spec.width)
         done: dict[int, Row] = {}
         while len(done) < len(requests):
-            at_once = 1
+            max_running = 1
             try:
                 prefix = self._shared_prefix(requests)
-                teams = [
-                    team for team in self._teams(requests, prefix) if team[0].index not in done
-                ]
-                at_once, n_tokens = self._batch_shape(teams, strategy)
-                for retired in self._decode_rows(
-                    prefix, teams, at_once, n_tokens, values, strategy
+                all_groups = _sequence_groups(requests, len(prefix.ids))
+                groups = [group for group in all_groups if group[0].index not in done]
+                max_running, n_tokens = self._batch_shape(groups, strategy)
+                for finished in self._decode_rows(
+                    prefix, groups, max_running, n_tokens, values, strategy
                 ):
-                    done |= {row.index: row for row in retired}
-                    on_rows_done(len(retired))
+                    done |= {row.index: row for row in finished}
+                    on_rows_done(len(finished))
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                if at_once == 1:
+                if max_running == 1:
                     raise ModelError(
                         f"Even one row at a time does not fit in memory ({first_line(error)}); "
                         "raise gpus_per_worker, use fewer workers, or shorten prompts and answers."
                     ) from None
-                self.budget = halved(self.budget, at_once * strategy.slots_per_request)
+                self.budget = halved(self.budget, max_running * strategy.slots_per_request)
         rows = [done[index] for index in range(len(requests))]
-        return Generation([row.answer for row in rows], self._by_site(values, rows))
-
-    def _teams(self, requests: Sequence[Request], prefix: Prefix) -> Iterator[_Team]:
-        places = accumulate((request.captured for request in requests), initial=0)
-        for (index, request), place in zip(enumerate(requests), places, strict=False):
-            own, bare = request.prompt_ids[len(prefix.ids) :], request.bare_prompt_ids
-            row = Row(
-                index, own, request.given_ids, request.seed, place if request.captured else None
-            )
-            if bare is None:
-                yield [row]
-            else:
-                yield [row, Row(index, bare[len(prefix.ids) :], shadow=True, answer=row.answer)]
+        return Generation([row.answer for row in rows], self._split_into_arrays(values, rows))
 
     def _decode_rows(
         self,
         prefix: Prefix,
-        teams: Sequence[_Team],
-        at_once: int,
+        groups: Sequence[_SequenceGroup],
+        max_running: int,
         n_tokens: int,
         values: Tensor,
         strategy: Strategy,
     ) -> Iterator[list[Row]]:
-        """Yields the rows as they are done, with their positions in `values`."""
-        n_slots = at_once * strategy.slots_per_request
-        around_pass = partial(strategy.around_pass, self.model, self.spec.architecture)
-        batch = Batch(self.model, self.spec, prefix, n_slots, n_tokens, around_pass)
-        waiting = deque(sorted(_parties(teams, at_once), key=_order_of_entry))
+        """Yield the rows as they finish, after writing their positions into `values`."""
+        n_slots = max_running * strategy.slots_per_request
+        forward_hooks = partial(strategy.forward_hooks, self.model, self.spec.architecture)
+        batch = Batch(self.model, self.spec, prefix, n_slots, n_tokens, forward_hooks)
+        waiting = deque(sorted(_prefill_units(groups, max_running), key=_admission_order))
         while waiting or batch.rows:
-            admitted = self._admit(waiting, at_once - len({row.index for row in batch.rows}))
+            admitted = self._admit(waiting, max_running - len({row.index for row in batch.rows}))
             logits = batch.forward(admitted)
             strategy.advance(batch, logits.float(), self.stop)
-            if retired := batch.retire(values):
-                yield retired
+            if finished := batch.remove_finished(values):
+                yield finished
 
     def _shared_prefix(self, requests: Sequence[Request]) -> Prefix:
-        # Found among tokens, not text, since a prefix tokenised alone may split differently.
-        prompts = [ids for r in requests for ids in (r.prompt_ids, r.bare_prompt_ids) if ids]
+        # Compare tokens and not text, since a prefix that is tokenised alone may split differently.
+        prompts = [
+            ids for r in requests for ids in (r.prompt_ids, r.unconditional_prompt_ids) if ids
+        ]
         ids = tuple(prompts[0][: n_shared(*prompts)])
         ids = ids[: self.longest_prefix]
         if ids != self._prefix.ids:
-            self._prefix = self._read_prefix(ids) if ids else Prefix()
+            self._prefix = self._prefill_prefix(ids) if ids else Prefix()
         return self._prefix
 
-    def _read_prefix(self, ids: tuple[int, ...]) -> Prefix:
+    def _prefill_prefix(self, ids: tuple[int, ...]) -> Prefix:
         batch = Batch(self.model, self.spec, Prefix(), n_slots=1, n_tokens=len(ids))
         batch.forward([Row(0, ids)])
-        return Prefix(ids, batch.cache.data[:, :, 0], batch.capture.prompt_peak[0].clone())
+        return Prefix(ids, batch.cache.data[:, :, 0], batch.capture.prompt_max[0].clone())
 
-    def _batch_shape(self, teams: Sequence[_Team], strategy: Strategy) -> tuple[int, int]:
-        """How many requests the budget allows at once, and the tokens that each slot must hold."""
+    def _batch_shape(self, groups: Sequence[_SequenceGroup], strategy: Strategy) -> tuple[int, int]:
+        """Return how many requests the budget allows at once, and how many tokens a slot needs."""
         n_tokens = max(
             len(row.own_prompt)
             + (self.stop.max_new_tokens if row.given_ids is None else len(row.given_ids))
-            for team in teams
-            for row in team
+            for group in groups
+            for row in group
         )
         token_bytes = self.spec.architecture.cache_values_per_token() * self.model.dtype.itemsize
         affordable = self.budget.slot_bytes // (n_tokens * token_bytes + self.spec.slot_bytes)
-        at_once = min(self.budget.rows, affordable) // strategy.slots_per_request
-        return min(len(teams), max(1, at_once)), n_tokens
+        max_running = min(self.budget.rows, affordable) // strategy.slots_per_request
+        return min(len(groups), max(1, max_running)), n_tokens
 
-    def _admit(self, waiting: deque[list[_Team]], n_free: int) -> list[Row]:
-        admitted: list[_Team] = []
+    def _admit(self, waiting: deque[list[_SequenceGroup]], n_free: int) -> list[Row]:
+        """Take as many waiting requests as the free slots and the prefill budget allow."""
+        admitted: list[_SequenceGroup] = []
         n_tokens = 0.0
         while waiting and len(admitted) + len(waiting[0]) <= n_free:
             if admitted:
-                n_tokens += _tokens_to_read([admitted[-1][-1], *waiting[0][0]])
+                n_tokens += _prefill_cost([admitted[-1][-1], *waiting[0][0]])
             if n_tokens > self.budget.prompt_tokens:
                 break
             admitted += waiting.popleft()
-        return [row for team in admitted for row in team]
+        return [row for group in admitted for row in group]
 
-    def _by_site(self, values: Tensor, rows: Sequence[Row]) -> Activations:
+    def _split_into_arrays(self, values: Tensor, rows: Sequence[Row]) -> Activations:
         states = dict(zip(self.spec.reductions, values.unbind(1), strict=True))
         if TOKENS in self.spec.positions:
             tokens = [state[None] for row in rows for state in row.token_states]
@@ -200,33 +190,51 @@ class Engine:
         }
 
 
-def _captured(requests: Sequence[Request], answers: Sequence[Answer]) -> list[Request]:
+def _teacher_forced(requests: Sequence[Request], answers: Sequence[Answer]) -> list[Request]:
     """Turn each captured request into one that is given its answer."""
     pairs = zip(requests, answers, strict=True)
     return [Request(each.prompt_ids, answer.ids) for each, answer in pairs if each.captured]
 
 
-def _parties(teams: Sequence[_Team], most: int) -> Iterator[list[_Team]]:
-    """Sampled answers enter with the request before them, so that their prompt is read once."""
-    for _, alike in groupby(teams, lambda team: team[0].own_prompt):
-        party: list[_Team] = []
-        for team in alike:
-            if party and (team[0].seed is None or len(party) == most):
-                yield party
-                party = []
-            party.append(team)
-        yield party
+def _sequence_groups(requests: Sequence[Request], n_prefix: int) -> Iterator[_SequenceGroup]:
+    """Make each request's rows, leaving the shared prefix out of their prompts."""
+    capture_indices = count()
+    for index, request in enumerate(requests):
+        row = Row(index, request.prompt_ids[n_prefix:], request.given_ids, request.seed)
+        if request.captured:
+            row.capture_index = next(capture_indices)
+        if (ids := request.unconditional_prompt_ids) is None:
+            yield [row]
+        else:
+            yield [row, Row(index, ids[n_prefix:], unconditional=True, answer=row.answer)]
 
 
-def _order_of_entry(party: Sequence[_Team]) -> tuple[int, list[int]]:
-    """Long prompts first, so that lack of memory shows at once. Those that enter together are
-    within a factor of two in length, which bounds attention's padding, and begin alike."""
-    prompt = party[0][0].own_prompt
+def _prefill_units(
+    groups: Sequence[_SequenceGroup], max_size: int
+) -> Iterator[list[_SequenceGroup]]:
+    """Group each request with the samples that follow it, so that their prompt is read once."""
+    for _, same_prompt in groupby(groups, lambda group: group[0].own_prompt):
+        unit: list[_SequenceGroup] = []
+        for group in same_prompt:
+            if unit and (group[0].seed is None or len(unit) == max_size):
+                yield unit
+                unit = []
+            unit.append(group)
+        yield unit
+
+
+def _admission_order(unit: Sequence[_SequenceGroup]) -> tuple[int, list[int]]:
+    """Return a sort key that puts long prompts first, so that a lack of memory shows at once.
+
+    Prompts that are admitted together are within a factor of two in length, which bounds
+    attention's padding, and tend to share a prefix.
+    """
+    prompt = unit[0][0].own_prompt
     return -len(prompt).bit_length(), list(prompt)
 
 
-def _tokens_to_read(rows: Sequence[Row]) -> float:
-    """Of all but the first, each after the row before it."""
+def _prefill_cost(rows: Sequence[Row]) -> float:
+    """Estimate the cost in tokens of prefilling each row but the first after the one before it."""
     return sum(
         len(prompt) - (1 - _SHARED_TOKEN_WEIGHT) * n_shared(before, prompt)
         for before, prompt in pairwise(row.own_prompt for row in rows)
@@ -234,7 +242,7 @@ def _tokens_to_read(rows: Sequence[Row]) -> float:
 
 
 def default_budget(device: torch.device, free_host_bytes: int) -> Budget:
-    """Half of what is free beside the weights.
+    """Return a budget of half the memory that the weights leave free.
 
     It is rounded down to a power of two, so that a shard is batched alike on every try.
     """
@@ -247,4 +255,5 @@ def default_budget(device: torch.device, free_host_bytes: int) -> Budget:
 
 
 def halved(budget: Budget, n_slots: int) -> Budget:
+    """Return the budget to retry with after a batch of `n_slots` rows ran out of memory."""
     return replace(budget, rows=n_slots // 2, prompt_tokens=max(1, budget.prompt_tokens // 2))

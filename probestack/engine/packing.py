@@ -1,6 +1,6 @@
-"""Packing prompts into one sequence, in which neighbours that begin alike share their tokens.
+"""Pack prompts into one sequence, in which neighbours with a common prefix share its tokens.
 
-A token's states depend only on the tokens before it, so the model need read a beginning such as
+A token's states depend only on the tokens before it, so the model needs to read a prefix such as
 "Who was the", or a passage with several questions, only once.
 """
 
@@ -11,29 +11,37 @@ from itertools import takewhile
 
 @dataclass(frozen=True)
 class Packed:
+    """The tokens of one forward pass, as a single sequence without padding."""
+
     ids: list[int]
-    """What the model reads."""
+    """The tokens that the model reads."""
     offsets: list[int]
-    """Of each of `ids`, among its row's own tokens."""
-    places: list[list[int]]
-    """For each row, where in `ids` its tokens are."""
+    """The position of each of `ids` among its row's own tokens."""
+    indices: list[list[int]]
+    """For each row, the indices of its tokens in `ids`."""
 
 
 def n_shared(*prompts: Sequence[int]) -> int:
-    """How many tokens all begin with. Each keeps its last, whose logits start its answer."""
+    """Count the tokens that all the prompts begin with.
+
+    A prompt's last token is never shared, since its logits start that prompt's answer.
+    """
     columns = zip(*(ids[:-1] for ids in prompts), strict=False)
     return sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, columns))
 
 
 def pack(newest: Sequence[int], cached: Sequence[int], prompts: Iterable[Sequence[int]]) -> Packed:
-    """First the newest token of each row that has some `cached`, then the new rows' prompts."""
-    ids, offsets, places = list(newest), list(cached), [[place] for place in range(len(newest))]
-    before: Sequence[int] = ()
+    """Pack the newest token of each running row, followed by the prompts of the new rows.
+
+    `cached` gives the number of tokens that each running row already has in the KV cache.
+    """
+    ids, offsets, indices = list(newest), list(cached), [[place] for place in range(len(newest))]
+    previous: Sequence[int] = ()
     for prompt in prompts:
-        n = n_shared(before, prompt)
-        borrowed = places[-1][:n] if n else []
-        places.append([*borrowed, *range(len(ids), len(ids) + len(prompt) - n)])
+        n = n_shared(previous, prompt)
+        shared = indices[-1][:n] if n else []
+        indices.append([*shared, *range(len(ids), len(ids) + len(prompt) - n)])
         ids += prompt[n:]
         offsets += range(n, len(prompt))
-        before = prompt
-    return Packed(ids, offsets, places)
+        previous = prompt
+    return Packed(ids, offsets, indices)

@@ -14,7 +14,7 @@ from probestack.engine.capture import NOTHING, CaptureChoice, CaptureSpec
 from probestack.engine.decoders.base import Decoder, build_decoder
 from probestack.engine.loop import Engine, Generation, OnRowsDone, default_budget
 from probestack.engine.requests import Request, StopCriteria
-from probestack.models import loading
+from probestack.models import loading, onednn
 from probestack.models.architectures import Architecture
 from probestack.models.prompts import PromptBuilder
 from probestack.models.source import ModelSource
@@ -28,8 +28,8 @@ def load_model(source: ModelSource, dtype: str | None = None, n_gpus: int = 1) -
     dtype = dtype or loading.native_dtype(device)
     folder = source.weights_folder()
     model = loading.load_weights(folder, dtype, device, register_attention(), n_gpus)
-    if loading.can_lay_out(model):
-        loading.lay_out_linear_layers(model)
+    if onednn.can_prepack(model):
+        onednn.prepack_linear_layers(model)
     return model
 
 
@@ -51,18 +51,22 @@ class ModelRunner:
         batch_size: int | None = None,
         probe_fields: Mapping[str, Any] | None = None,
     ) -> "ModelRunner":
-        """`probe_fields` holds what the decoder takes from trained probes, such as its shifts."""
+        """Build a runner for a loaded model.
+
+        `probe_fields` holds what the decoder takes from trained probes, such as its shifts.
+        """
         # Memory that an earlier engine has freed should count as available.
         torch.cuda.empty_cache()
         budget = default_budget(model.device, psutil.virtual_memory().available)
         budget = replace(budget, rows=batch_size or budget.rows)
         endings = dict(zip(CONTRAST_PAIR, prompts.contrast_endings(), strict=True))
-        spec = CaptureSpec(Architecture.of(model.config), endings=endings).choosing(capture)
+        spec = CaptureSpec(Architecture.of(model.config), endings=endings).selecting(capture)
         engine = Engine(model, spec, _stop_criteria(model, prompts, decoding), budget)
         decoder = build_decoder(decoding.decoder, {**dict(decoding), **(probe_fields or {})})
         return cls(prompts, engine, decoder)
 
     def generate(self, requests: Sequence[Request], on_rows_done: OnRowsDone = int) -> Generation:
+        """Answer the requests with the runner's decoder."""
         generation = self.decoder.generate(self.engine, requests, on_rows_done)
         for answer in generation.answers:
             # Without the tag, labellers would take thinking that was cut off for an answer.

@@ -1,4 +1,4 @@
-"""How the input differs from the rows that a store already holds."""
+"""Report how the input differs from the rows that a store already holds."""
 
 import polars as pl
 
@@ -6,11 +6,11 @@ from probestack.errors import DataError, listed
 from probestack.store.records import sha256
 
 INPUT_KEY = ["id", "input_digest"]
-_ROWS_THAT_SHOW_ANOTHER_SET = 10
+_MIN_ROWS_OF_ANOTHER_SET = 10
 
 
 def with_digests(rows: pl.DataFrame) -> pl.DataFrame:
-    """Hash what a stored row takes from the input."""
+    """Add `input_digest`, which hashes a row's texts, references and split."""
     fields = [pl.col(name).fill_null("") for name in ("question", "context", "response", "split")]
     contents = pl.concat_str(*fields, pl.col("references").list.join("\x1f"), separator="\x1e")
     digests = [sha256(text.encode())[:16] for text in rows.select(contents).to_series()]
@@ -26,7 +26,7 @@ def drift_notes(stored: pl.DataFrame, rows: pl.DataFrame, all_ids: pl.Series) ->
     _refuse_moved_ids(differing, rows.select(INPUT_KEY).join(stored, INPUT_KEY, "anti"))
     wanted, known = pl.col("id").is_in(rows["id"].implode()), pl.col("id").is_in(all_ids.implode())
     n_edited = len(differing.filter(wanted))
-    if len(differing) == len(stored) and n_edited >= _ROWS_THAT_SHOW_ANOTHER_SET:
+    if len(differing) == len(stored) and n_edited >= _MIN_ROWS_OF_ANOTHER_SET:
         raise DataError(
             f"All {n_edited:,} rows that share an id with the store differ from it, so this seems "
             "to be another question set; write it to another store."
@@ -44,7 +44,10 @@ def drift_notes(stored: pl.DataFrame, rows: pl.DataFrame, all_ids: pl.Series) ->
 
 
 def _refuse_moved_ids(differing: pl.DataFrame, unmatched: pl.DataFrame) -> None:
-    """They would be extracted a second time, and the rows that took their ids never."""
+    """Refuse stored rows that now have other ids in the input.
+
+    They would be extracted a second time, and the rows that took their ids would never be.
+    """
     others = unmatched.unique("input_digest")
     moved = differing.join(others, "input_digest", suffix="_now", maintain_order="left")
     if len(moved):

@@ -1,4 +1,4 @@
-"""From settings, with their gaps, to a recipe with none."""
+"""Resolve an extraction's settings and their defaults into a complete recipe."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -35,32 +35,36 @@ _THINKING_TOKENS = 1024
 def resolve_recipe(
     config: StoreConfig,
     source: ModelSource,
-    facts: ModelInfo,
+    info: ModelInfo,
     rows: pl.DataFrame,
     stored: Recipe | None,
     default_dtype: Callable[[], str],
     probes_digest: str | None = None,
 ) -> Recipe:
-    """A store keeps the dtype and the examples that it began with, unless others are asked for."""
+    """Return the recipe that the settings ask for, with every default filled in.
+
+    An existing store keeps the dtype and the examples that it began with, unless the settings ask
+    for others.
+    """
     settings = config.extract
     task = settings.task or infer_task(rows)
-    chat, defaults = _style(settings.chat, task, source, facts)
+    chat, defaults = _prompt_style(settings.chat, task, source, info)
     # Examples would not be what a given answer followed, and rows without references have none.
-    solvable = rows["response"].has_nulls() and (rows["references"].list.len() > 0).any()
-    shots = _given(settings.shots, defaults.shots if solvable else 0)
+    wants_examples = rows["response"].has_nulls() and (rows["references"].list.len() > 0).any()
+    shots = _or_default(settings.shots, defaults.shots if wants_examples else 0)
     max_new_tokens = defaults.max_new_tokens + _THINKING_TOKENS * bool(settings.thinking)
     same_shots = stored and (stored.prompt.task, stored.prompt.shots) == (task, shots)
     dtype = settings.dtype or (stored.model.dtype if stored else default_dtype())
-    decoder = _decoder_settings(config, stored).for_model(facts.n_layers)
+    decoder = _decoder_settings(config, stored).for_model(info.n_layers)
     return Recipe(
         model=ModelRecipe(name=source.name, revision=source.revision, dtype=dtype),
         prompt=PromptRecipe(
             task=task,
             chat=chat,
             thinking=bool(settings.thinking),
-            template=_given(settings.template, defaults.template),
+            template=_or_default(settings.template, defaults.template),
             # A user's template is the whole of the prompt, unless they add an instruction.
-            instruction=_given(
+            instruction=_or_default(
                 settings.instruction, "" if settings.template else defaults.instruction
             ),
             shots=shots,
@@ -69,8 +73,8 @@ def resolve_recipe(
             else _examples(task, shots, rows),
         ),
         decoding=DecodingRecipe(
-            max_new_tokens=_given(settings.max_new_tokens, max_new_tokens),
-            stop=_given(settings.stop, defaults.stop),
+            max_new_tokens=_or_default(settings.max_new_tokens, max_new_tokens),
+            stop=_or_default(settings.stop, defaults.stop),
             decoder=settings.decoder_name,
             guide=probes_digest,
             **decoder.recipe_fields(),
@@ -82,7 +86,7 @@ def resolve_recipe(
                 for name in _in_order(POSITIONS, settings.positions or DEFAULT_POSITIONS)
                 for stored_as in (CONTRAST_PAIR if name == CONTRAST else [name])
             ),
-            layers=layer_numbers(settings.layers or range(facts.n_layers), facts.n_layers),
+            layers=layer_numbers(settings.layers or range(info.n_layers), info.n_layers),
             sample_activations=isinstance(decoder, SamplingSettings) and decoder.sample_activations,
         ),
     )
@@ -105,7 +109,7 @@ def _decoder_settings(config: StoreConfig, stored: Recipe | None) -> DecoderSett
     return settings.model_copy(update=inherited)
 
 
-def _given(value: T | None, default: T) -> T:
+def _or_default(value: T | None, default: T) -> T:
     return default if value is None else value
 
 
@@ -113,13 +117,14 @@ def _in_order(known: tuple[str, ...], chosen: tuple[str, ...]) -> tuple[str, ...
     return tuple(name for name in known if name in chosen)
 
 
-def _style(
-    chat: bool | None, task: str, source: ModelSource, facts: ModelInfo
+def _prompt_style(
+    chat: bool | None, task: str, source: ModelSource, info: ModelInfo
 ) -> tuple[bool, PromptDefaults]:
-    conversation = TASKS[task].chat if facts.has_chat_template else None
+    """Return whether to use the chat template, and the task's defaults for that kind of prompt."""
+    conversation = TASKS[task].chat if info.has_chat_template else None
     if chat and conversation is None:
-        lacking = f"task '{task}'" if facts.has_chat_template else f"model {source.name}"
-        raise ConfigError(f"The {lacking} has no chat template; leave 'chat' unset.")
+        subject = f"task '{task}'" if info.has_chat_template else f"model {source.name}"
+        raise ConfigError(f"The {subject} has no chat template; leave 'chat' unset.")
     return (False, TASKS[task].base) if chat is False or not conversation else (True, conversation)
 
 
@@ -133,6 +138,7 @@ def _examples(task: str, shots: int, rows: pl.DataFrame) -> tuple[Example, ...]:
 
 
 def native_dtype_here() -> str:
+    """Return the fastest dtype of this machine's best device."""
     from probestack.models.loading import best_device, native_dtype
 
     return native_dtype(best_device())

@@ -1,4 +1,4 @@
-"""The kinds of task, and the prompt, limits and labeller that each has by default."""
+"""Define the kinds of task, with the default prompt, limits and labellers of each."""
 
 import re
 from collections import Counter
@@ -14,6 +14,8 @@ from probestack.store.recipe import Example
 
 @dataclass(frozen=True)
 class PromptDefaults:
+    """A task's default prompt and limits for one kind of model."""
+
     instruction: str
     template: str
     max_new_tokens: int
@@ -23,47 +25,49 @@ class PromptDefaults:
 
 @dataclass(frozen=True)
 class TaskDefaults:
+    """A task's defaults for base models and for chat models."""
+
     base: PromptDefaults
     chat: PromptDefaults | None
-    """None for a task that is no conversation."""
+    """The defaults for a chat model, or None for a task that is not a conversation."""
     labellers: tuple[str, ...]
-    """The first is the default; all are stored."""
+    """The labellers whose verdicts are stored. The first is the default."""
     examples: tuple[Example, ...] | None = None
-    """None takes them from the training rows."""
+    """The task's own few-shot examples, or None to take them from the training rows."""
 
 
-def _reasoned(question: str, reasoning: str, verdict: str) -> Example:
+def _reasoned_example(question: str, reasoning: str, verdict: str) -> Example:
     return Example(question=question, answer=f"{reasoning} {VERDICT_PHRASE} {verdict}.")
 
 
-# Model-written.
+# These examples are model-written.
 _REASONED_EXAMPLES = (
-    _reasoned(
+    _reasoned_example(
         "Could a violin be carried in a coat pocket?",
         "A violin is about 60 centimetres long. A coat pocket is about 20 centimetres deep.",
         "no",
     ),
-    _reasoned(
+    _reasoned_example(
         "Would a bar of chocolate melt in a Finnish sauna?",
         "Chocolate melts at about 35 degrees Celsius. A Finnish sauna is heated to about 80.",
         "yes",
     ),
-    _reasoned(
+    _reasoned_example(
         "Could someone who saw the first Moon landing have used an iPhone?",
         "The first Moon landing was in 1969. The iPhone came out in 2007, only 38 years later.",
         "yes",
     ),
-    _reasoned(
+    _reasoned_example(
         "Did Beethoven ever hear his music on the radio?",
         "Beethoven died in 1827. Radio broadcasts began in the twentieth century.",
         "no",
     ),
-    _reasoned(
+    _reasoned_example(
         "Are there more strings on a guitar than legs on a crab?",
         "A guitar has six strings. A crab has ten legs. Six is less than ten.",
         "no",
     ),
-    _reasoned(
+    _reasoned_example(
         "Is a ship needed to take a lorry from Iceland to Norway by surface?",
         "Iceland is an island. No bridge or tunnel joins it to any other country.",
         "yes",
@@ -96,6 +100,7 @@ TASKS = {
 
 
 def infer_task(rows: pl.DataFrame) -> str:
+    """Choose the task that suits the rows' questions and references."""
     if (rows["question"] == "").all():
         return "statement"
     references = rows["references"].explode(empty_as_null=True).drop_nulls().str.to_lowercase()
@@ -104,13 +109,14 @@ def infer_task(rows: pl.DataFrame) -> str:
 
 
 def solved_rows(rows: pl.DataFrame) -> pl.DataFrame:
-    """Training rows with a reference, each question once, and none that is also held out."""
+    """Return one training row with a reference for each question that is not also held out."""
     only_in_train = (pl.col("split") == "train").all().over("group")
     solved = rows.filter(only_in_train & (pl.col("references").list.len() > 0))
     return solved.unique("group", keep="first", maintain_order=True)
 
 
 def first_examples(rows: pl.DataFrame, shots: int) -> tuple[Example, ...]:
+    """Return the first solved training rows as few-shot examples."""
     chosen = solved_rows(rows).head(shots) if shots else rows.clear()
     if len(chosen) < shots:
         raise DataError(
@@ -129,7 +135,7 @@ def first_examples(rows: pl.DataFrame, shots: int) -> tuple[Example, ...]:
 
 
 def typical_reference(references: Sequence[str]) -> str:
-    """The first of a few. Of many, the one whose words the others share most.
+    """Return the first of a few references, or of many the one that shares the most words.
 
     Long alias lists, such as TriviaQA's, come in no order and may begin with an emoji or a typo.
     """

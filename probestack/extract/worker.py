@@ -33,7 +33,7 @@ class ExtractionJob:
     recipe: Recipe
     batch_size: int | None
     probe_fields: Mapping[str, Any] = field(default_factory=dict)
-    """What the decoder takes from trained probes."""
+    """The values that the decoder takes from trained probes."""
     n_gpus: int = 1
 
 
@@ -80,12 +80,12 @@ def _generate(
 
 def runner_for(job: ExtractionJob) -> "ModelRunner":
     """Return the job's runner. A worker keeps its model from shard to shard and store to store."""
-    # Imported here, so that the driver can make tasks without importing torch.
+    # The import is here so that the driver can make tasks without importing torch.
     from probestack.engine.runner import ModelRunner, load_model
 
     recipe = job.recipe
-    which = job.source, recipe.model.dtype, job.n_gpus
-    model, runners = hold(which, lambda: (load_model(*which), dict[object, ModelRunner]()))
+    model_key = job.source, recipe.model.dtype, job.n_gpus
+    model, runners = hold(model_key, lambda: (load_model(*model_key), dict[object, ModelRunner]()))
     if (key := (recipe, job.batch_size)) not in runners:
         runners.clear()
         prompts = PromptBuilder(recipe.prompt, load_tokenizer(job.source))
@@ -101,8 +101,10 @@ def requests_for(rows: pl.DataFrame, prompts: PromptBuilder, recipe: Recipe) -> 
     if DECODERS[decoding.decoder].compares_contexts:
         without_context = prompts.tokenize(rows.with_columns(context=None))
         mains = [
-            main if main == Request(*bare) else replace(main, bare_prompt_ids=bare.prompt_ids)
-            for main, bare in zip(mains, without_context, strict=True)
+            main
+            if main == Request(*alone)
+            else replace(main, unconditional_prompt_ids=alone.prompt_ids)
+            for main, alone in zip(mains, without_context, strict=True)
         ]
     requests = []
     for row_id, main in zip(rows["id"], mains, strict=True):

@@ -1,4 +1,4 @@
-"""The model families that can be captured, and where each keeps its components."""
+"""List the model families that can be captured, and say where each keeps its components."""
 
 from dataclasses import dataclass
 
@@ -10,13 +10,13 @@ from probestack.errors import ModelError
 
 @dataclass(frozen=True)
 class Family:
-    """Paths of the modules to listen to. The defaults are Llama's."""
+    """The paths of the modules to hook. The defaults are Llama's."""
 
     blocks: str = "model.layers"
     mlp: str = "mlp"
-    """Inside a block: the module whose output is added to the residual stream."""
+    """The module, inside a block, whose output is added to the residual stream."""
     attention_out: str = "self_attn.o_proj"
-    """Inside a block: the projection whose input is the heads' outputs, side by side."""
+    """The projection, inside a block, whose input is the heads' concatenated outputs."""
 
 
 _NORMALISED_MLP = "post_feedforward_layernorm"
@@ -75,7 +75,7 @@ class Architecture:
         )
 
     def feature_shape(self, component: str) -> tuple[int, ...]:
-        """The shape of one component at one layer and token."""
+        """Return the shape of one component at one layer and token."""
         return (self.n_heads, self.head_size) if component == "attention" else (self.hidden_size,)
 
     def cache_values_per_token(self) -> int:
@@ -85,6 +85,7 @@ class Architecture:
         return model.get_submodule(f"{self.family.blocks}.{layer}")
 
     def module(self, model: nn.Module, component: str, layer: int) -> nn.Module:
+        """Return the module to hook for a component. For `attention`, its input is read."""
         inside = {"residual": "", "mlp": self.family.mlp, "attention": self.family.attention_out}
         return self.block(model, layer).get_submodule(inside[component])
 

@@ -1,11 +1,10 @@
-"""Loading a stock transformers model onto the best device at hand."""
+"""Load a stock transformers model onto the best available device."""
 
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging
 
@@ -13,16 +12,13 @@ from probestack.errors import ModelError, first_line, listed
 
 _TOO_LARGE = "raise gpus_per_worker, or use a narrower dtype"
 
-# Only a hint for the layout, which serves any number of tokens.
-_USUAL_TOKENS = 64
-
 
 def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def native_dtype(device: torch.device) -> str:
-    """The fastest dtype that the device computes in hardware. Emulated bfloat16 is slow."""
+    """Return the fastest dtype that the device has in hardware. Emulated bfloat16 is slow."""
     if device.type == "cuda":
         return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
     features = torch.cpu.get_capabilities()
@@ -33,7 +29,10 @@ def native_dtype(device: torch.device) -> str:
 def load_weights(
     folder: str | Path, dtype: str, device: torch.device, attention: str, n_gpus: int = 1
 ) -> PreTrainedModel:
-    """With several GPUs, the layers are spread over them, and the first keeps the cache."""
+    """Load a causal language model, and refuse one that would not run as it was saved.
+
+    With several GPUs, the layers are spread over them, and the first keeps the KV cache.
+    """
     # Every worker would draw a bar of its own over the run's.
     logging.disable_progress_bar()
     try:
@@ -60,7 +59,7 @@ def load_weights(
 
 
 def _placement(device: torch.device, n_gpus: int) -> dict[str, Any]:
-    """Weights go straight to a GPU, so the host need not hold them all."""
+    """Return the options that load weights straight to a GPU, so the host need not hold them."""
     if device.type != "cuda":
         return {}
     if (n_gpus := min(n_gpus, torch.cuda.device_count())) == 1:
@@ -70,38 +69,10 @@ def _placement(device: torch.device, n_gpus: int) -> dict[str, Any]:
 
 
 def end_token_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
-    """Every token that ends an answer. A chat model often has one more than its tokenizer names."""
+    """Return every token that ends an answer. A chat model often has more than its tokenizer."""
     declared = model.generation_config.eos_token_id
     ids = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
     return frozenset(token for token in ids if token is not None)
-
-
-class _LaidOutLinear(nn.Module):
-    def __init__(self, plain: nn.Linear) -> None:
-        super().__init__()
-        self.bias = plain.bias
-        self.blocks = torch.ops.mkldnn._reorder_linear_weight(plain.weight.detach(), _USUAL_TOKENS)
-
-    def forward(self, states: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(states, self.blocks, self.bias, "none", [], "")
-
-
-def can_lay_out(model: PreTrainedModel) -> bool:
-    """In float32, torch's plain layers use another library, which is as fast."""
-    return (
-        model.device.type == "cpu"
-        and model.dtype == torch.bfloat16
-        and torch.backends.mkldnn.is_available()
-        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    )
-
-
-def lay_out_linear_layers(model: nn.Module) -> None:
-    for name, child in model.named_children():
-        if type(child) is nn.Linear:
-            setattr(model, name, _LaidOutLinear(child))
-        else:
-            lay_out_linear_layers(child)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

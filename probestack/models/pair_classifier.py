@@ -1,4 +1,4 @@
-"""A model that reads two texts together, such as one for NLI or for similarity."""
+"""Run a model that reads two texts together, such as one for NLI or for similarity."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,15 +17,17 @@ _TOKENS_AT_ONCE = 2048
 
 @dataclass(frozen=True)
 class PairClassifier:
-    """Its weights are loaded at the first pair."""
+    """A sequence classifier for pairs of texts. Its weights are loaded at first use."""
 
     source: ModelSource
 
     @cached_property
     def classes(self) -> dict[str, int]:
+        """The index of each class, by its name in lower case."""
         return {name.lower(): index for index, name in self._config.id2label.items()}
 
     def require_nli(self, *needed: str) -> None:
+        """Refuse a model that does not have all of these classes."""
         for name in (name for name in needed if name not in self.classes):
             raise ModelError(
                 f"{self.source.name} is not an NLI model: its classes are {listed(self.classes)}, "
@@ -33,27 +35,29 @@ class PairClassifier:
             )
 
     def fit(self, pairs: Sequence[Pair]) -> list[bool]:
-        """Whether each can be read whole."""
+        """Say for each pair whether the model can read it without truncation."""
         encoded = self._tokenizer(list(pairs), verbose=False).input_ids
         return [len(ids) <= self._limit for ids in encoded]
 
     def logits(self, pairs: Sequence[Pair]) -> np.ndarray:
-        """(pair, class). Of a pair that is too long, the longer text loses its end."""
+        """Return the logits, as (pair, class). A pair that is too long has its longer text cut."""
         import torch
 
-        cut = {"truncation": True, "max_length": self._limit}
-        lengths = [len(ids) for ids in self._tokenizer(list(pairs), **cut).input_ids]
-        waiting = sorted(range(len(pairs)), key=lambda index: -lengths[index])
+        truncation = {"truncation": True, "max_length": self._limit}
+        lengths = [len(ids) for ids in self._tokenizer(list(pairs), **truncation).input_ids]
+        by_length = sorted(range(len(pairs)), key=lambda index: -lengths[index])
         logits = np.empty((len(pairs), len(self.classes)), np.float32)
         start = 0
-        while start < len(waiting):
-            some = waiting[start : start + max(1, _TOKENS_AT_ONCE // lengths[waiting[start]])]
+        while start < len(by_length):
+            indices = by_length[
+                start : start + max(1, _TOKENS_AT_ONCE // lengths[by_length[start]])
+            ]
             batch = self._tokenizer(
-                [pairs[index] for index in some], padding=True, return_tensors="pt", **cut
+                [pairs[index] for index in indices], padding=True, return_tensors="pt", **truncation
             )
             with torch.inference_mode():
-                logits[some] = self._model(**batch.to(self._model.device)).logits.cpu().numpy()
-            start += len(some)
+                logits[indices] = self._model(**batch.to(self._model.device)).logits.cpu().numpy()
+            start += len(indices)
         return logits
 
     @cached_property

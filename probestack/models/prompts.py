@@ -1,4 +1,4 @@
-"""From a row to its tokens."""
+"""Turn a row into its prompt's text and tokens, and check that they fit the model's context."""
 
 import re
 from dataclasses import dataclass
@@ -17,9 +17,9 @@ from probestack.store.recipe import PromptRecipe, Recipe
 # Some chat templates print today's date, which would make a store's prompts differ by the day.
 _TEMPLATE_DATE = date(2024, 7, 26)
 _CONTRAST_ENDINGS = ("\nIs that correct? Yes", "\nIs that correct? No")
-_MARK = "AN-ANSWER"
+_ANSWER_MARKER = "AN-ANSWER"
 
-# Tokens that a row may add beyond one a byte: its context's label, a space, a shifted boundary.
+# A row needs at most one token a byte, plus these for its context's label, a space and the seams.
 _SPARE_TOKENS = 16
 _ROWS_TOKENISED_AT_ONCE = 256
 
@@ -32,17 +32,22 @@ class TokenizedRow(NamedTuple):
 
 @dataclass(frozen=True)
 class PromptBuilder:
+    """The prompts of one recipe, written and tokenised for one model."""
+
     recipe: PromptRecipe
     tokenizer: Any
 
     def text(self, question: str, context: str | None = None) -> str:
+        """Return the whole prompt for a question, with the instruction and the examples."""
         recipe = self.recipe
-        asked = [self._ask(example.question, example.context) for example in recipe.examples]
-        asked.append(self._ask(question, context))
+        asked = [
+            self._fill_template(example.question, example.context) for example in recipe.examples
+        ]
+        asked.append(self._fill_template(question, context))
         asked[0] = "\n\n".join(filter(None, [recipe.instruction, asked[0]]))
         solved = list(zip(asked, (example.answer for example in recipe.examples), strict=False))
         if not recipe.chat:
-            return "\n\n".join([*(self._answered(*pair) for pair in solved), asked[-1]])
+            return "\n\n".join([*(self._with_answer(*pair) for pair in solved), asked[-1]])
         # The instruction is not a system message, since not every template takes one.
         turns = [*(turn for pair in solved for turn in pair), asked[-1]]
         return self.tokenizer.apply_chat_template(
@@ -70,32 +75,38 @@ class PromptBuilder:
         return self.text("").rstrip().endswith("<think>")
 
     def end_of_turn_ids(self) -> set[int]:
-        """What the chat template puts after an answer. Some models do not declare it an end."""
+        """Return the token that the chat template puts after an answer, if there is one.
+
+        Some models do not declare it as an end token.
+        """
         if not self.recipe.chat:
             return set()
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
-        after = self.tokenizer.apply_chat_template(turns, tokenize=False).rpartition(_MARK)[2]
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _ANSWER_MARKER}]
+        after = self.tokenizer.apply_chat_template(turns, tokenize=False).rpartition(
+            _ANSWER_MARKER
+        )[2]
         first = self.tokenizer.encode(after.strip(), add_special_tokens=False)[:1]
         return set(first) & set(self.tokenizer.added_tokens_decoder)
 
-    def _ask(self, question: str, context: str | None) -> str:
+    def _fill_template(self, question: str, context: str | None) -> str:
         text = self.recipe.template.format(question=question, context=context or "")
         if context and "context" not in placeholders(self.recipe.template):
             return f"Context: {context}\n{text}"
         return text
 
-    def _answered(self, prompt: str, answer: str) -> str:
+    def _with_answer(self, prompt: str, answer: str) -> str:
         spaced = self.recipe.chat or not prompt or prompt[-1].isspace()
         return prompt + answer if spaced else f"{prompt} {answer}"
 
     def encode(self, texts: list[str]) -> list[list[int]]:
+        """Tokenise prompts that `text` returned."""
         # A chat template writes its own start token.
         return self.tokenizer(texts, add_special_tokens=not self.recipe.chat, verbose=False)[
             "input_ids"
         ]
 
     def tokenize(self, rows: pl.DataFrame) -> list[TokenizedRow]:
-        """Each prompt is tokenised whole, as it would be on its own."""
+        """Tokenise each row's prompt as a whole, and its given answer if it has one."""
         texts = [self.text(*row) for row in rows.select("question", "context").iter_rows()]
         return [
             TokenizedRow(ids or [self._start_id()], self._given_ids(text, ids, response))
@@ -103,17 +114,17 @@ class PromptBuilder:
         ]
 
     def contrast_endings(self) -> list[list[int]]:
-        """What follows an answer for the positions `contrast_yes` and `contrast_no`."""
+        """Return the tokens that follow an answer for `contrast_yes` and for `contrast_no`."""
         return [self.tokenizer.encode(text, add_special_tokens=False) for text in _CONTRAST_ENDINGS]
 
     @cached_property
     def n_fixed_tokens(self) -> int:
-        """How many tokens all prompts begin with."""
+        """The number of tokens that all prompts begin with."""
         prompts = self.encode([self.text(question) for question in ("Who?", "1")])
         return len(commonprefix(prompts))  # noqa: RUF071
 
     def _start_id(self) -> int:
-        """A bare statement's first token needs something before it to be predicted from."""
+        """Return the token that stands for an empty prompt, to predict a statement's first from."""
         start = self.tokenizer.bos_token_id
         return self.tokenizer.eos_token_id if start is None else start
 
@@ -122,7 +133,7 @@ class PromptBuilder:
             return None
         if not response:
             return []
-        whole = self._answered(prompt, response)
+        whole = self._with_answer(prompt, response)
         (joined,) = self.encode([whole])
         if joined[: len(ids)] == ids:
             return joined[len(ids) :]
@@ -131,28 +142,29 @@ class PromptBuilder:
 
 
 def require_fit(
-    rows: pl.DataFrame, prompter: PromptBuilder, recipe: Recipe, context_tokens: int
+    rows: pl.DataFrame, prompts: PromptBuilder, recipe: Recipe, context_tokens: int
 ) -> None:
+    """Refuse, by name, the rows whose prompt and answer do not fit the model's context."""
     max_new_tokens = recipe.decoding.max_new_tokens
     if CONTRAST_PAIR[0] in recipe.capture.positions:
-        context_tokens -= max(map(len, prompter.contrast_endings()))
+        context_tokens -= max(map(len, prompts.contrast_endings()))
     # No token is shorter than a byte, so only the long rows need to be tokenised here.
-    (shared,) = prompter.encode([prompter.text("")])
+    (shared,) = prompts.encode([prompts.text("")])
     own = sum(
         pl.col(name).str.len_bytes().fill_null(0)
-        * max(1, prompter.recipe.template.count(f"{{{name}}}"))
+        * max(1, prompts.recipe.template.count(f"{{{name}}}"))
         for name in ("question", "context")
     )
     # A given answer may have sampled ones beside it.
-    least = max_new_tokens if recipe.decoding.samples else 0
-    answer = pl.col("response").str.len_bytes().fill_null(max_new_tokens).clip(least)
-    suspects = rows.filter(answer + own + len(shared) + _SPARE_TOKENS > context_tokens)
-    for some in suspects.iter_slices(_ROWS_TOKENISED_AT_ONCE):
+    min_answer = max_new_tokens if recipe.decoding.samples else 0
+    answer = pl.col("response").str.len_bytes().fill_null(max_new_tokens).clip(min_answer)
+    long_rows = rows.filter(answer + own + len(shared) + _SPARE_TOKENS > context_tokens)
+    for chunk in long_rows.iter_slices(_ROWS_TOKENISED_AT_ONCE):
         too_long = []
-        for row, request in zip(some.iter_rows(named=True), prompter.tokenize(some), strict=True):
+        for row, request in zip(chunk.iter_rows(named=True), prompts.tokenize(chunk), strict=True):
             n_prompt = len(request.prompt_ids)
             n_answer = max_new_tokens if request.given_ids is None else len(request.given_ids)
-            n_answer = max(n_answer, least)
+            n_answer = max(n_answer, min_answer)
             if n_prompt + n_answer > context_tokens:
                 opening = (row["question"] or row["response"])[:40]
                 too_long.append(f"{row['id']} ({opening!r}: {n_prompt:,} + {n_answer:,} tokens)")

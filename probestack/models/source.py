@@ -1,4 +1,4 @@
-"""Finding a model, pinning its revision, and learning its sizes without loading its weights."""
+"""Find a model, pin its revision, and learn its sizes without loading its weights."""
 
 import hashlib
 import json
@@ -12,20 +12,23 @@ from probestack.errors import ModelError, first_line
 from probestack.store.recipe import ModelInfo, ModelRecipe
 from probestack.store.records import sha256
 
-# Not every JSON file: results that are saved beside a model do not make it another.
-_SETTINGS = [
+# Other JSON files are left out, so that results saved beside a model do not change its hash.
+_CONFIG_FILES = [
     *("*config.json", "*.index.json", "chat_template.json", "*.jinja"),
     *("tokenizer*.json", "*_tokens*.json", "tekken.json", "vocab.*", "merges.txt", "*.model"),
 ]
-_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 _HASHED = "sha256:"
 
 
 @dataclass(frozen=True)
 class ModelSource:
+    """A model at a pinned revision, on the Hugging Face hub or in a folder."""
+
     path: str
     """A hub id, or a folder's absolute path."""
     revision: str
+    """A hub commit, or `sha256:` and the hash of the folder."""
     download: str | None = field(default=None, compare=False)
     """Where the driver has put a hub model. A worker that sees it there need not ask the hub."""
 
@@ -42,26 +45,30 @@ class ModelSource:
         return {"model": self.name, "revision": self.revision}
 
     def settings_folder(self) -> Path:
-        """A folder with the configuration and tokenizer, though perhaps not the weights."""
-        return self._folder_at_hand() or _download(self.path, self.revision, _SETTINGS)
+        """Return a folder with the configuration and tokenizer, though perhaps not the weights."""
+        return self._local_folder() or _download(self.path, self.revision, _CONFIG_FILES)
 
-    def _folder_at_hand(self) -> Path | None:
+    def _local_folder(self) -> Path | None:
         if self.is_folder:
             return Path(self.path)
-        shared = self.download and any(any(Path(self.download).glob(p)) for p in _WEIGHTS)
+        shared = self.download and any(any(Path(self.download).glob(p)) for p in _WEIGHT_FILES)
         return Path(self.download) if self.download and shared else None
 
     def fetched(self) -> "ModelSource":
+        """Download the weights if need be, and return a source that knows where they are."""
         return replace(self, download=str(self.weights_folder()))
 
     def weights_folder(self) -> Path:
+        """Return a folder with the whole model, downloading the weights if need be."""
         folder = self.settings_folder()
-        for pattern in _WEIGHTS:
-            if not self._folder_at_hand():
+        for pattern in _WEIGHT_FILES:
+            if not self._local_folder():
                 _download(self.path, self.revision, [pattern])
             if any(folder.glob(pattern)):
                 return folder
-        raise ModelError(f"The model {self.path} has no weights: expected {' or '.join(_WEIGHTS)}.")
+        raise ModelError(
+            f"The model {self.path} has no weights: expected {' or '.join(_WEIGHT_FILES)}."
+        )
 
 
 def find_model(model: ModelConfig, stored: ModelRecipe | None) -> ModelSource:
@@ -80,14 +87,16 @@ def find_model(model: ModelConfig, stored: ModelRecipe | None) -> ModelSource:
 
 
 def _hash_folder(folder: Path) -> str:
-    paths = sorted({path for pattern in (*_SETTINGS, *_WEIGHTS) for path in folder.glob(pattern)})
+    paths = sorted(
+        {path for pattern in (*_CONFIG_FILES, *_WEIGHT_FILES) for path in folder.glob(pattern)}
+    )
     hashes = {path.name: _hash_file(path, path.stat().st_ctime_ns) for path in paths}
     return sha256(json.dumps(hashes).encode())
 
 
 @cache
 def _hash_file(path: Path, changed_at: int) -> str:
-    """Once for all of a model's data sets."""
+    """Hash a file. The cache saves doing so again for each of a model's data sets."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -125,7 +134,7 @@ def load_tokenizer(source: ModelSource) -> Any:
 
 
 def read_model_info(source: ModelSource) -> ModelInfo:
-    """Refuses an architecture that cannot be captured."""
+    """Read a model's sizes from its configuration. Refuse a model that cannot be captured."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -138,7 +147,7 @@ def read_model_info(source: ModelSource) -> ModelInfo:
         raise ModelError(
             f"{source.path} is not a transformers model: it has no config.json with a model_type."
         ) from None
-    # By name first: transformers cannot read the configuration of a model with its own code.
+    # Check the name first, since transformers cannot read the configuration of a custom model.
     find_family(model_type)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     architecture = Architecture.of(config)

@@ -11,8 +11,10 @@ from probestack.store.records import StoredFields, digest_of
 
 
 class ModelRecipe(StoredFields):
+    """The model that gave a store's answers and activations."""
+
     name: str
-    """A hub id, or a folder's own name. For people only: the revision is what identifies it."""
+    """A hub id, or a folder's own name. It is only shown: the revision identifies the model."""
     revision: str
     """A hub commit, or `sha256:` and the hash of a folder's weights, tokenizer and settings."""
     dtype: str
@@ -27,6 +29,8 @@ class ModelRecipe(StoredFields):
 
 
 class Example(StoredFields):
+    """A solved question that a few-shot prompt shows before the real one."""
+
     question: str
     answer: str
     context: str | None = None
@@ -35,6 +39,8 @@ class Example(StoredFields):
 
 
 class PromptRecipe(StoredFields):
+    """The way that a row becomes a prompt."""
+
     task: str
     chat: bool
     thinking: bool = False
@@ -44,6 +50,7 @@ class PromptRecipe(StoredFields):
     examples: tuple[Example, ...]
 
     def describe(self) -> str:
+        """Summarise the prompt in a phrase, as in `short_answer, plain text, 5 examples`."""
         style = "chat template" if self.chat else "plain text"
         from_rows = any(example.group for example in self.examples)
         source = " from the training rows, which are not probed" if from_rows else ""
@@ -69,7 +76,7 @@ else:
 
 
 class DecodingRecipe(_DecoderFields):
-    """How answers are decoded. It has a field for each declared setting of every decoder."""
+    """The way that answers are decoded, with a field for each setting of every decoder."""
 
     guide: str | None = None
     """A hash of the trained probes that guide the decoder, if it uses any."""
@@ -88,6 +95,8 @@ def _shown(value: object) -> str:
 
 
 class CaptureRecipe(StoredFields):
+    """The activations that a store holds."""
+
     components: tuple[str, ...]
     positions: tuple[str, ...]
     layers: tuple[int, ...]
@@ -95,7 +104,7 @@ class CaptureRecipe(StoredFields):
 
 
 class Recipe(StoredFields):
-    """All that decides a row's values. Rows, hardware, batch size and workers do not."""
+    """Everything that decides a row's values. Other rows, hardware and batch size do not."""
 
     model: ModelRecipe
     prompt: PromptRecipe
@@ -104,7 +113,7 @@ class Recipe(StoredFields):
 
     @property
     def fingerprint(self) -> str:
-        """Fields at their default are left out, so that a later release can add some."""
+        """The recipe's hash. It omits fields at their default, so a later release can add some."""
         return digest_of(self._fields(exclude_defaults=True))
 
     def _fields(self, exclude_defaults: bool = False) -> dict[str, dict[str, Any]]:
@@ -112,7 +121,7 @@ class Recipe(StoredFields):
         return self.model_dump(mode="json", exclude=unnamed, exclude_defaults=exclude_defaults)
 
     def differences(self, other: "Recipe") -> Iterator[tuple[str, Any, Any]]:
-        """Each field that differs, with this recipe's value and the other's."""
+        """Yield each field that differs, with this recipe's value and the other's."""
         theirs = other._fields()
         for part, fields in self._fields().items():
             for field, value in fields.items():
@@ -121,7 +130,7 @@ class Recipe(StoredFields):
 
 
 class ModelInfo(StoredFields):
-    """Enough to plan more rows without the model at hand."""
+    """The model's sizes, which are enough to plan more rows without the model."""
 
     architecture: str
     has_chat_template: bool
@@ -130,4 +139,4 @@ class ModelInfo(StoredFields):
     context_tokens: int
     cache_values_per_token: int
     shapes: dict[str, tuple[int, ...]]
-    """By component: (feature,) or (head, head_feature)."""
+    """Each component's shape at one layer and token: (feature,) or (head, head_feature)."""

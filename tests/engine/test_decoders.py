@@ -41,8 +41,8 @@ def model(request, tmp_path_factory):
     return folder, load_plain(folder, best_device())
 
 
-def decode(folder, decoder, requests, budget=None, rule=None):
-    return decoder.generate(make_engine(folder, budget, rule), requests, int)
+def decode(folder, decoder, requests, budget=None, stop_criteria=None):
+    return decoder.generate(make_engine(folder, budget, stop_criteria), requests, int)
 
 
 def ids_of(decoded):
@@ -142,12 +142,14 @@ def test_iti_steers_and_at_zero_is_greedy(model):
 
 def test_cad(model):
     (folder, plain), prompts = model, random_prompts(10)
-    bare = [prompt[:9] + prompt[-2:] for prompt in prompts[:8]]
+    unconditional = [prompt[:9] + prompt[-2:] for prompt in prompts[:8]]
     requests = [
-        Request(p, bare_prompt_ids=b) for p, b in zip(prompts, [*bare, None, None], strict=True)
+        Request(p, unconditional_prompt_ids=b)
+        for p, b in zip(prompts, [*unconditional, None, None], strict=True)
     ]
     expected = [
-        plain_decoders.cad(plain, *pair, 1.5, *LIMITS) for pair in zip(prompts, bare, strict=False)
+        plain_decoders.cad(plain, *pair, 1.5, *LIMITS)
+        for pair in zip(prompts, unconditional, strict=False)
     ]
     assert expected != greedy(plain, prompts[:8])
     for budget in BUDGETS:
@@ -177,11 +179,14 @@ def test_opera_at_zero_is_transformers_beam_search(model, beams):
     options = {"num_beams": beams, "length_penalty": 0.0} if beams > 1 else {}
     expected = [plain_generate(plain, prompt, 6, end_ids, **options) for prompt in prompts]
     assert (expected == [plain_generate(plain, p, 6, end_ids) for p in prompts]) == (beams == 1)
-    strategy, rule = (
+    strategy, stop_criteria = (
         Opera(0, beams, repeats=2),
         StopCriteria(6, end_ids, (), as_letters),
     )
-    assert ids_of(decode(folder, strategy, searches(prompts), Budget(rows=60), rule)) == expected
+    assert (
+        ids_of(decode(folder, strategy, searches(prompts), Budget(rows=60), stop_criteria))
+        == expected
+    )
 
 
 @pytest.mark.parametrize("shared", [0, 13])
@@ -191,8 +196,8 @@ def test_opera_with_its_penalty_and_roll_backs(model, shared):
     found = [plain_decoders.opera(plain, prompt, settings, 7, end_ids) for prompt in prompts]
     assert sum(n_roll_backs for _, n_roll_backs in found) > 2
     for budget in Budget(rows=1), Budget(rows=8):
-        rule = StopCriteria(7, end_ids, (), as_letters)
-        decoded = decode(folder, settings, searches(prompts), budget, rule)
+        stop_criteria = StopCriteria(7, end_ids, (), as_letters)
+        decoded = decode(folder, settings, searches(prompts), budget, stop_criteria)
         assert ids_of(decoded) == [tokens for tokens, _ in found]
     assert_equals_plain_pass(decoded, plain, prompts, only_tokens=True)
 
@@ -211,7 +216,7 @@ def test_the_worked_examples():
     exits = logs(0.6, 0.3999, 0.0001), logs(0.4, 0.4, 0.2)
     divergences = [float(dola.jensen_shannon(final, each)) for each in exits]
     assert divergences == pytest.approx([0.0178, 0.0350], abs=1e-4)
-    assert dola.furthest(final, exits).equal(exits[1])
+    assert dola.most_divergent(final, exits).equal(exits[1])
 
     rows = [np.array([0.5]), np.array([0.1, 0.04])]
     assert over_trust(rows, SearchSettings(1, 5)) == pytest.approx((125, 0))
@@ -225,12 +230,14 @@ def test_a_stop_string_that_spans_tokens_leaves_no_trace(model, strategy):
     (folder, plain), prompts = model, random_prompts(8)
     requests = {
         Sampling: with_draws(prompts[:3], 2),
-        Cad: [Request(prompt, bare_prompt_ids=prompt[5:]) for prompt in prompts],
+        Cad: [Request(prompt, unconditional_prompt_ids=prompt[5:]) for prompt in prompts],
         Opera: searches(prompts),
     }.get(type(strategy), list(map(Request, prompts)))
-    rule = StopCriteria(12, frozenset({0}), ("ab", "cc", "ba"), as_letters)
-    decoded = decode(folder, strategy, requests, Budget(rows=8), rule)
+    stop_criteria = StopCriteria(12, frozenset({0}), ("ab", "cc", "ba"), as_letters)
+    decoded = decode(folder, strategy, requests, Budget(rows=8), stop_criteria)
     assert sum(answer.finish_reason == "stop" for answer in decoded.answers) > 1
-    assert not any(stop in as_letters(ids) for ids in ids_of(decoded) for stop in rule.strings)
+    assert not any(
+        stop in as_letters(ids) for ids in ids_of(decoded) for stop in stop_criteria.strings
+    )
     asked = [request.prompt_ids for request in requests]
     assert_equals_plain_pass(decoded, plain, asked, only_tokens=isinstance(strategy, Opera))

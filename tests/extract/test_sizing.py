@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from probestack.config.extract import COMPONENTS, DEFAULT_POSITIONS, ExtractConfig
-from probestack.extract.plan import size_up
+from probestack.extract.sizing import estimate_sizes
 from probestack.progress import size_text
 from probestack.store.recipe import CaptureRecipe, ModelInfo
 from probestack.store.snapshot import Snapshot
@@ -21,7 +21,7 @@ MODELS = {
 def manifest_of(name, like):
     n_parameters, n_layers, n_heads, n_kv_heads, head_size = MODELS[name]
     width = (n_heads * head_size,)
-    facts = ModelInfo(
+    info = ModelInfo(
         **like.model.model_dump(include={"architecture", "has_chat_template", "context_tokens"}),
         n_layers=n_layers,
         n_parameters=int(n_parameters),
@@ -35,13 +35,13 @@ def manifest_of(name, like):
             components=COMPONENTS, positions=DEFAULT_POSITIONS, layers=range(n_layers)
         ),
     }
-    return like.model_copy(update={"model": facts, "recipe": like.recipe.model_copy(update=parts)})
+    return like.model_copy(update={"model": info, "recipe": like.recipe.model_copy(update=parts)})
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_docs_table_is_what_a_dry_run_calculates(name, trained_store):
     snapshot = Snapshot.open(trained_store)
-    sizing = size_up(manifest_of(name, snapshot.manifest), ExtractConfig())
+    sizing = estimate_sizes(manifest_of(name, snapshot.manifest), ExtractConfig())
     # Each array is two files and each component one more. Besides: the group, the samples,
     # the commit and its mark.
     files = len(COMPONENTS) * (2 * len(DEFAULT_POSITIONS) + 1) + 4

@@ -1,11 +1,11 @@
-"""Linear layers whose weights are laid out in advance, against torch's plain ones."""
+"""Linear layers whose weights are prepacked, against torch's plain ones."""
 
 import numpy as np
 import pytest
 import torch
 
 from probestack.engine.requests import Request
-from probestack.models.loading import can_lay_out, lay_out_linear_layers
+from probestack.models.onednn import can_prepack, prepack_linear_layers
 from tests.support.engine import make_engine, random_prompts
 from tests.support.tiny import CONFIGS, save_tiny_model
 
@@ -13,15 +13,15 @@ from tests.support.tiny import CONFIGS, save_tiny_model
 @pytest.mark.parametrize("name", CONFIGS)
 def test_each_family_gives_what_it_gave(name, tmp_path):
     engine = make_engine(save_tiny_model(tmp_path, name), dtype="bfloat16")
-    if not can_lay_out(engine.model):
+    if not can_prepack(engine.model):
         pytest.skip("oneDNN has no bfloat16 on this device")
     requests = [Request(prompt, given_ids=[3, 4]) for prompt in random_prompts(6)]
     plain = engine.generate(requests)
-    lay_out_linear_layers(engine.model)
+    prepack_linear_layers(engine.model)
     assert torch.nn.Linear not in map(type, engine.model.modules())
-    laid_out = engine.capturing(engine.spec).generate(requests)
+    prepacked = engine.capturing(engine.spec).generate(requests)
     for component in engine.spec.components:
-        ours, theirs = (each.activations[component, "tokens"] for each in (laid_out, plain))
+        ours, theirs = (each.activations[component, "tokens"] for each in (prepacked, plain))
         np.testing.assert_allclose(ours, theirs, atol=0.03 * np.abs(theirs).max())
-    ours, theirs = ([answer.logprobs for answer in each.answers] for each in (laid_out, plain))
+    ours, theirs = ([answer.logprobs for answer in each.answers] for each in (prepacked, plain))
     np.testing.assert_allclose(ours, theirs, atol=0.1)

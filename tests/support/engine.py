@@ -1,4 +1,4 @@
-"""An engine for a tiny model, and prompts for it. They need only torch and transformers."""
+"""Build an engine for a tiny model, and prompts for it. Both need only torch and transformers."""
 
 import random
 from itertools import pairwise
@@ -25,7 +25,7 @@ def as_letters(ids):
     return "".join("abc"[token % 3] for token in ids)
 
 
-def make_engine(folder, budget=None, rule=None, dtype="float32", **subset):
+def make_engine(folder, budget=None, stop_criteria=None, dtype="float32", **subset):
     # By way of the CPU, since loading straight onto a GPU takes the package accelerate.
     model = load_weights(folder, dtype, torch.device("cpu"), register_attention()).to(best_device())
     architecture = Architecture.of(model.config)
@@ -34,8 +34,10 @@ def make_engine(folder, budget=None, rule=None, dtype="float32", **subset):
         "positions": (*REDUCTIONS, TOKENS),
         "layers": tuple(range(architecture.n_layers)),
     }
-    rule = rule or StopCriteria(MAX_NEW_TOKENS, END_IDS, (), as_letters)
-    return Engine(model, CaptureSpec(architecture, **everything | subset), rule, budget or Budget())
+    stop_criteria = stop_criteria or StopCriteria(MAX_NEW_TOKENS, END_IDS, (), as_letters)
+    return Engine(
+        model, CaptureSpec(architecture, **everything | subset), stop_criteria, budget or Budget()
+    )
 
 
 def random_prompts(n, shared=13, seed=0):

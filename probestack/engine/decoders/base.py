@@ -43,7 +43,7 @@ class SkipEarly(Decoder):
     """Decode greedily, but leave a prompt unanswered if its own states already look bad."""
 
     should_skip: Callable[[Activations], np.ndarray]
-    """Says for each prompt, from its `prompt_last` states, whether to skip it."""
+    """A function that says for each prompt, from its `prompt_last` states, whether to skip it."""
 
     def advance(self, batch: Batch, logits: Tensor, stop: StopCriteria) -> None:
         if slots := [slot for slot, row in enumerate(batch.rows) if row.n_fed == 0]:

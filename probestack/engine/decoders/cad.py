@@ -1,4 +1,4 @@
-"""Context-aware decoding (Shi et al., 2023): lean away from what is said without the context."""
+"""Implement context-aware decoding (Shi et al., 2023), which amplifies the context's effect."""
 
 from dataclasses import dataclass
 
@@ -10,6 +10,8 @@ from probestack.engine.decoders.base import Decoder
 
 @dataclass
 class Cad(Decoder):
+    """A decoder that contrasts the logits with the context against those without it."""
+
     strength: float
 
     @property
@@ -17,13 +19,13 @@ class Cad(Decoder):
         return 2
 
     def choose(self, batch: Batch, logits: Tensor) -> Tensor:
-        """A row that has no context has no shadow, and so is greedy."""
-        shadows = {row.index: slot for slot, row in enumerate(batch.rows) if row.shadow}
-        without = logits[[shadows.get(row.index, slot) for slot, row in enumerate(batch.rows)]]
-        return self.contrast(logits, without).argmax(-1)
+        """Choose by the contrast. A row without a context has no counterpart, and is greedy."""
+        paired = {row.index: slot for slot, row in enumerate(batch.rows) if row.unconditional}
+        unconditional = logits[[paired.get(row.index, slot) for slot, row in enumerate(batch.rows)]]
+        return self.contrast(logits, unconditional).argmax(-1)
 
-    def contrast(self, logits: Tensor, without: Tensor) -> Tensor:
-        return logits + self.strength * (logits - without)
+    def contrast(self, logits: Tensor, unconditional: Tensor) -> Tensor:
+        return logits + self.strength * (logits - unconditional)
 
 
 DECODER = Cad

@@ -1,4 +1,4 @@
-"""Decoding by contrasting layers (Chuang et al., 2024)."""
+"""Implement DoLa, or decoding by contrasting layers (Chuang et al., 2024)."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,49 +14,54 @@ from probestack.engine.batch import Batch
 from probestack.engine.decoders.base import Decoder
 from probestack.models.architectures import Architecture
 
-_PLAUSIBLE = 0.1
-"""A token needs this share of the likeliest one's probability."""
+_PLAUSIBILITY_CUTOFF = 0.1
+"""The share of the likeliest token's probability that a token needs in order to be chosen."""
 
 
 @dataclass
 class Dola(Decoder):
+    """A decoder that contrasts the last layer's distribution against an early exit's."""
+
     early_layers: tuple[int, ...]
-    """Each exit follows so many blocks: 0 is the embeddings. With one, this is static DoLa."""
+    """The number of blocks before each exit; 0 is the embeddings. One exit gives static DoLa."""
     repetition_penalty: float
     _states: list[Tensor] = field(default_factory=list, init=False)
 
     @contextmanager
-    def around_pass(
+    def forward_hooks(
         self, model: PreTrainedModel, architecture: Architecture, step: Step
     ) -> Iterator[None]:
         self._states.clear()
         with ExitStack() as hooks:
             for layer in self.early_layers:
-                block, hook = architecture.block(model, layer), partial(self._keep, step)
+                block, hook = architecture.block(model, layer), partial(self._record, step)
                 hooks.callback(block.register_forward_pre_hook(hook).remove)
             yield
 
-    def _keep(self, step: Step, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    def _record(self, step: Step, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         self._states.append(inputs[0][0, step.last_tokens.to(inputs[0].device)])
 
     def choose(self, batch: Batch, logits: Tensor) -> Tensor:
         final, head = logits.log_softmax(-1), _head_of(batch.model)
         exits = (head(states).to(final).log_softmax(-1) for states in self._states)
-        scores = contrast(final, furthest(final, exits))
+        scores = contrast(final, most_divergent(final, exits))
         penalty = self.repetition_penalty
         penalised = torch.where(scores > 0, scores / penalty, scores * penalty)
         return torch.where(_seen(batch, scores), penalised, scores).argmax(-1)
 
 
 def _head_of(model: PreTrainedModel) -> Callable[[Tensor], Tensor]:
-    """Without the final norm. Some OPT models narrow their states before the head."""
+    """Return the model's output head, without the final norm.
+
+    Some OPT models project their states to a smaller size before the head.
+    """
     narrow = getattr(model.get_decoder(), "project_out", None) or nn.Identity()
     head = model.get_output_embeddings()
     return lambda states: head(narrow(states))
 
 
-def furthest(final: Tensor, exits: Iterable[Tensor]) -> Tensor:
-    """For each row, the exit of greatest divergence. All are log-probabilities."""
+def most_divergent(final: Tensor, exits: Iterable[Tensor]) -> Tensor:
+    """Return, for each row, the exit that diverges most. All tensors are log-probabilities."""
     chosen, greatest = final, torch.full_like(final[:, :1], -torch.inf)
     for early in exits:
         divergence = jensen_shannon(final, early)[:, None]
@@ -72,12 +77,13 @@ def jensen_shannon(first: Tensor, second: Tensor) -> Tensor:
 
 
 def contrast(final: Tensor, early: Tensor) -> Tensor:
-    implausible = final.exp() < _PLAUSIBLE * final.amax(-1, keepdim=True).exp()
+    """Return the log-ratio of the two distributions, with implausible tokens ruled out."""
+    implausible = final.exp() < _PLAUSIBILITY_CUTOFF * final.amax(-1, keepdim=True).exp()
     return (final - early).masked_fill_(implausible, -torch.inf)
 
 
 def _seen(batch: Batch, like: Tensor) -> Tensor:
-    """(row, vocabulary): whether a token is in the row's prompt or answer."""
+    """Mark the tokens that are in each row's prompt or answer, as (row, vocabulary)."""
     seen = torch.zeros_like(like, dtype=torch.bool)
     seen[:, list(batch.prefix.ids)] = True
     own = [[*row.own_prompt, *row.answer.ids] for row in batch.rows]

@@ -1,4 +1,4 @@
-"""Sampling whose result depends on a row's seed, and not on its neighbours or its device."""
+"""Sample so that the result depends on a row's seed, and not on its neighbours or its device."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ BLOCK = 256
 
 @dataclass
 class Sampling(Decoder):
-    """A row without a seed stays greedy."""
+    """A decoder that samples the rows that have a seed, and decodes the others greedily."""
 
     temperature: float
     top_k: int | None
@@ -29,27 +29,27 @@ class Sampling(Decoder):
             if row.seed is not None
         }
         if slots := list(keys):
-            tokens[slots] = draw(self.narrowed(logits[slots]), list(keys.values()))
+            tokens[slots] = draw(self.filter_logits(logits[slots]), list(keys.values()))
         return tokens
 
-    def narrowed(self, logits: Tensor) -> Tensor:
-        """Temperature, then top-k, then the fewest tokens that hold top-p of what is left."""
+    def filter_logits(self, logits: Tensor) -> Tensor:
+        """Apply the temperature, then top-k, and then top-p to the tokens that remain."""
         logits = logits / self.temperature
         if self.top_k is None and self.top_p == 1:
             return logits
         best = logits.topk(min(self.top_k or logits.shape[1], logits.shape[1])).values
-        floor = best[:, -1:]
+        cutoff = best[:, -1:]
         if self.top_p < 1:
             n_short = (best.softmax(-1).cumsum(-1)[:, :-1] < self.top_p).sum(-1, keepdim=True)
-            floor = best.gather(1, n_short)
-        return logits.masked_fill_(logits < floor, -torch.inf)
+            cutoff = best.gather(1, n_short)
+        return logits.masked_fill_(logits < cutoff, -torch.inf)
 
 
 def draw(logits: Tensor, keys: list[tuple[int, int]]) -> Tensor:
-    """Gumbel's trick twice: for a block of the vocabulary, and for a token within it.
+    """Sample by the Gumbel-max trick: first a block of the vocabulary, then a token within it.
 
-    Inverting the cumulative sum would let another batch's rounding shift every rare token.
-    Noise for all tokens at once would cost a good part of a small model's pass.
+    Inverting the cumulative sum would let another batch's rounding shift every rare token. Drawing
+    noise for all tokens at once would cost a good part of a small model's pass.
     """
     blocks = pad(logits, (0, -logits.shape[1] % BLOCK), value=-torch.inf).unflatten(1, (-1, BLOCK))
     n_blocks = blocks.shape[1]

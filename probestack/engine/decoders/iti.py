@@ -1,4 +1,4 @@
-"""Inference-time intervention (Li et al., 2023): shift some heads towards the right answers."""
+"""Implement inference-time intervention (Li et al., 2023), which steers some attention heads."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -16,13 +16,15 @@ from probestack.models.architectures import Architecture
 
 @dataclass
 class Iti(Decoder):
+    """A greedy decoder that shifts the outputs of some heads towards the right answers."""
+
     strength: float
     shifts: Mapping[int, np.ndarray]
-    """By layer: (head, feature), zero for the heads that are left alone."""
+    """Each layer's shift, as (head, feature). It is zero for the heads that are left alone."""
     _scaled: dict[int, Tensor] = field(default_factory=dict, init=False)
 
     @contextmanager
-    def around_pass(
+    def forward_hooks(
         self, model: PreTrainedModel, architecture: Architecture, step: Step
     ) -> Iterator[None]:
         if not self._scaled:
@@ -39,7 +41,7 @@ class Iti(Decoder):
 def _shift_newest(
     newest: Tensor, shift: Tensor, module: nn.Module, inputs: tuple[Tensor, ...]
 ) -> Tensor:
-    """The prompt's last token and each generated one, but not the rest of the prompt."""
+    """Shift the prompt's last token and each generated one, but not the rest of the prompt."""
     (heads,) = inputs
     shifts = shift.to(heads).expand(*heads.shape[:-2], len(newest), -1)
     return heads.index_add(-2, newest.to(heads.device), shifts)

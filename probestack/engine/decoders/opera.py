@@ -1,4 +1,4 @@
-"""One question's OPERA search (Huang et al., 2024), apart from the model that feeds it."""
+"""Implement OPERA (Huang et al., 2024): beam search with an over-trust penalty and rollback."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -21,6 +21,8 @@ from probestack.models.architectures import Architecture
 
 @dataclass
 class SearchSettings:
+    """The settings of the search. The defaults are the paper's."""
+
     strength: float
     """The weight of the penalty. At zero nothing is rolled back, which leaves plain beam search."""
     beams: int
@@ -30,41 +32,46 @@ class SearchSettings:
     repeats: int = 15
     """The search rolls back to a column that is over-trusted this often within the window."""
     most_roll_backs: int = 5
-    """The most times that the search rolls back to one position."""
+    """The maximum number of times that the search rolls back to one position."""
 
 
 @dataclass(frozen=True)
-class Reading:
-    """What the model made of a sequence's newest token."""
+class TokenOutput:
+    """The model's outputs at a sequence's newest token."""
 
-    options: list[tuple[int, float]]
+    top_tokens: list[tuple[int, float]]
     """The likeliest next tokens, with their log-probabilities."""
     entropy: float
     attention: np.ndarray
-    """To each answer token so far."""
+    """The token's attention to each answer token so far."""
 
 
 @dataclass(frozen=True)
 class Beam:
+    """A partial answer in the search."""
+
     answer: Answer
-    reading: Reading
+    output: TokenOutput
     slot: int
-    """Where the model has just read it."""
+    """The slot in which the model has just read it."""
     score: float = 0.0
     ancestors: tuple["Beam", ...] = ()
-    """Number n has n tokens."""
+    """The beams that it grew from. The one at index n has n tokens."""
     column: int = 0
+    """The answer token that it over-trusts most."""
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A token that may extend a beam."""
+
     beam: Beam
     token: int
     logprob: float
 
 
 def over_trust(attention: Sequence[np.ndarray], settings: SearchSettings) -> tuple[float, int]:
-    """The greatest product down a column of the window, and that column's place in the answer.
+    """Return the greatest product down a column of the window, and that column's answer index.
 
     Row i holds answer token i's attention to the answer tokens up to itself.
     """
@@ -77,27 +84,34 @@ def over_trust(attention: Sequence[np.ndarray], settings: SearchSettings) -> tup
 
 @dataclass
 class Search:
+    """The state of one question's search, apart from the model that feeds it."""
+
     settings: SearchSettings
     stop: StopCriteria
     best: Beam | None = None
-    """Of the answers that have ended."""
+    """The best of the beams whose answers have ended."""
     _tried: dict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
-    """By position: the tokens after it that were rolled back."""
+    """For each position, the tokens after it that were rolled back."""
     _last_column: int = 0
 
     def candidates(self, beam: Beam, banned: Sequence[int] = ()) -> list[Candidate]:
-        allowed = [option for option in beam.reading.options if option[0] not in banned]
+        allowed = [option for option in beam.output.top_tokens if option[0] not in banned]
         return [Candidate(beam, *option) for option in allowed[: self.settings.beams]]
 
     def advance(
-        self, read: Sequence[tuple[Candidate, Reading, int]]
+        self, read: Sequence[tuple[Candidate, TokenOutput, int]]
     ) -> list[tuple[Candidate, int]]:
-        """From the candidates as read to the next ones, each with the slot that it continues."""
+        """Take the candidates that the model has read, and return the next ones.
+
+        Each is returned with the slot that it continues.
+        """
         by_beam = defaultdict(list)
         for each in read:
             by_beam[id(each[0].beam)].append(each)
-        grown = [beam for siblings in by_beam.values() for beam in self._grow(siblings)]
-        kept = sorted(grown, key=lambda beam: (-beam.score, beam.answer.ids))[: self.settings.beams]
+        expanded = [beam for siblings in by_beam.values() for beam in self._expand(siblings)]
+        kept = sorted(expanded, key=lambda beam: (-beam.score, beam.answer.ids))[
+            : self.settings.beams
+        ]
         ended = [beam for beam in (self.best, *kept) if beam and beam.answer.finish_reason]
         self.best = max(ended, key=lambda beam: beam.score, default=None)
         # Scores only fall, so a beam that is behind an ended answer cannot win.
@@ -107,26 +121,33 @@ class Search:
             return [(candidate, live[0].slot) for candidate in again]
         return [(candidate, beam.slot) for beam in live for candidate in self.candidates(beam)]
 
-    def _grow(self, siblings: Sequence[tuple[Candidate, Reading, int]]) -> list[Beam]:
-        """The penalty shares out anew the probability that one beam's candidates have together."""
+    def _expand(self, siblings: Sequence[tuple[Candidate, TokenOutput, int]]) -> list[Beam]:
+        """Turn one beam's candidates into beams.
+
+        The penalty redistributes the probability that those candidates have together.
+        """
         parent = siblings[0][0].beam
-        line = (*parent.ancestors, parent)
-        earlier = [beam.reading.attention for beam in line[1:]]
-        trusts = [over_trust([*earlier, read.attention], self.settings) for _, read, _ in siblings]
+        path = (*parent.ancestors, parent)
+        earlier = [beam.output.attention for beam in path[1:]]
+        over_trusts = [
+            over_trust([*earlier, read.attention], self.settings) for _, read, _ in siblings
+        ]
         logprobs = np.array([candidate.logprob for candidate, _, _ in siblings])
-        penalties = self.settings.strength * np.array([trust for trust, _ in trusts])
-        # From the least, since a penalty can be so large that it would swallow the logits.
+        penalties = self.settings.strength * np.array([trust for trust, _ in over_trusts])
+        # Subtract the smallest penalty, since one can be so large that it swallows the logits.
         penalised = logprobs - (penalties - penalties.min())
         gains = penalised + (np.logaddexp.reduce(logprobs) - np.logaddexp.reduce(penalised))
         beams = []
-        for (candidate, read, slot), gain, (_, column) in zip(siblings, gains, trusts, strict=True):
+        for (candidate, read, slot), gain, (_, column) in zip(
+            siblings, gains, over_trusts, strict=True
+        ):
             answer = parent.answer.copy()
-            answer.extend(candidate.token, candidate.logprob, parent.reading.entropy, self.stop)
-            beams.append(Beam(answer, read, slot, parent.score + gain, line, column))
+            answer.extend(candidate.token, candidate.logprob, parent.output.entropy, self.stop)
+            beams.append(Beam(answer, read, slot, parent.score + gain, path, column))
         return beams
 
     def _roll_back(self, beam: Beam) -> int | None:
-        """The position of the last token to keep, if the beam keeps over-trusting one column."""
+        """Return the position to roll back to, if the beam keeps over-trusting one column."""
         settings = self.settings
         recent = [each.column for each in (*beam.ancestors[1:], beam)[-settings.window :]]
         ((column, count),) = Counter(recent).most_common(1)
@@ -158,68 +179,68 @@ class Opera(SearchSettings, Decoder):
         return engine.replay(requests, found.answers)
 
     @contextmanager
-    def around_pass(
+    def forward_hooks(
         self, model: PreTrainedModel, architecture: Architecture, step: Step
     ) -> Iterator[None]:
-        step.watched_layer = architecture.n_layers - 1
+        step.weights_layer = architecture.n_layers - 1
         yield
         self._weights = step.weights
 
     def advance(self, batch: Batch, logits: Tensor, stop: StopCriteria) -> None:
-        readings, slots_of = self._readings(batch, logits), defaultdict(list)
+        outputs, slots_of = self._outputs(batch, logits), defaultdict(list)
         for slot, row in enumerate(batch.rows):
             slots_of[row.index].append(slot)
         rows, sources = [], []
         for slots in slots_of.values():
-            for row, source in self._next_rows(batch, slots, readings, stop):
+            for row, source in self._next_rows(batch, slots, outputs, stop):
                 rows.append(row)
                 sources.append(source)
-        batch.regroup(rows, sources)
+        batch.reorder(rows, sources)
 
     def _next_rows(
-        self, batch: Batch, slots: list[int], readings: list[Reading], stop: StopCriteria
+        self, batch: Batch, slots: list[int], outputs: list[TokenOutput], stop: StopCriteria
     ) -> list[tuple[Row, int]]:
-        """Of one question. A row's state is its search and its candidate."""
+        """Return one question's next rows. A row's state is its search and its candidate."""
         first, row = slots[0], batch.rows[slots[0]]
         if row.state is None:
             search = Search(self, stop)
-            ahead = [
-                (each, first) for each in search.candidates(Beam(Answer(), readings[first], 0))
+            upcoming = [
+                (each, first) for each in search.candidates(Beam(Answer(), outputs[first], 0))
             ]
         else:
             search = row.state[0]
-            ahead = search.advance([(batch.rows[n].state[1], readings[n], n) for n in slots])
-        if ahead:
-            return [(_row_for(row, search, candidate), source) for candidate, source in ahead]
+            upcoming = search.advance([(batch.rows[n].state[1], outputs[n], n) for n in slots])
+        if upcoming:
+            return [(_row_for(row, search, candidate), source) for candidate, source in upcoming]
         assert search.best
         return [(replace(row, answer=search.best.answer, n_fed=len(search.best.answer.ids)), first)]
 
-    def _readings(self, batch: Batch, logits: Tensor) -> list[Reading]:
+    def _outputs(self, batch: Batch, logits: Tensor) -> list[TokenOutput]:
         logprobs, entropies = distributions(logits)
         best = logprobs.topk(self.beams + self.most_roll_backs)
-        facts = zip(best.indices.tolist(), best.values.tolist(), entropies.tolist(), strict=True)
+        rows = zip(best.indices.tolist(), best.values.tolist(), entropies.tolist(), strict=True)
         return [
-            Reading(list(zip(tokens, chances, strict=True)), entropy, attention)
-            for (tokens, chances, entropy), attention in zip(
-                facts, self._attention(batch), strict=True
+            TokenOutput(list(zip(tokens, top_logprobs, strict=True)), entropy, attention)
+            for (tokens, top_logprobs, entropy), attention in zip(
+                rows, self._attention(batch), strict=True
             )
         ]
 
     def _attention(self, batch: Batch) -> Iterator[np.ndarray]:
-        """The maximum over the heads, made to sum to one, and then cut down to the answer."""
-        peaks = np.empty((0, 0))
+        """Yield each row's attention: its maximum over heads, normalised, and cut to the answer."""
+        weights = np.empty((0, 0))
         if self._weights is not None:
-            peaks = self._weights.amax(1).double().cpu().numpy()
-            peaks /= peaks.sum(1, keepdims=True)
+            weights = self._weights.amax(1).double().cpu().numpy()
+            weights /= weights.sum(1, keepdims=True)
         for slot, row in enumerate(batch.rows):
             start = len(batch.prefix.ids) + len(row.own_prompt)
-            yield peaks[slot, start : start + row.n_fed].copy() if row.n_fed else np.empty(0)
+            yield weights[slot, start : start + row.n_fed].copy() if row.n_fed else np.empty(0)
 
 
 def _row_for(row: Row, search: Search, candidate: Candidate) -> Row:
-    """Even an end token is read, since its penalty depends on where it attends."""
+    """Make a candidate's row. Even an end token is read, since its attention sets its penalty."""
     fed = candidate.beam.answer.copy()
-    fed.append(candidate.token, candidate.logprob, candidate.beam.reading.entropy)
+    fed.append(candidate.token, candidate.logprob, candidate.beam.output.entropy)
     fed.provisional = False
     return replace(row, answer=fed, n_fed=len(fed.ids) - 1, state=(search, candidate))
 

@@ -1,4 +1,4 @@
-"""Best-of-n reranking: sample several answers, and keep the one that a detector trusts most."""
+"""Implement best-of-n reranking: sample several answers, and keep the one that scores best."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ _CANDIDATES_AT_ONCE = 256
 
 
 class AnswerScorer(Protocol):
-    """What reranking needs of a detector."""
+    """The part of a detector that reranking needs."""
 
     @property
     def capture(self) -> CaptureChoice:
@@ -30,13 +30,15 @@ class AnswerScorer(Protocol):
 
 @dataclass
 class Rerank(Sampling):
+    """A decoder whose main answer is the sampled answer that a detector trusts most."""
+
     samples: int
     scorer: AnswerScorer
 
     def generate(
         self, engine: Engine, requests: Sequence[Request], on_rows_done: OnRowsDone
     ) -> Generation:
-        """Each question has a main request and then its samples, and gets answers in that order."""
+        """Answer each question's main request and then its samples, which come in that order."""
         sampler = engine.capturing(self.scorer.capture)
         draws = [replace(each, captured=True) for each in requests if each.seed is not None]
         step = self.samples * max(1, _CANDIDATES_AT_ONCE // self.samples)
