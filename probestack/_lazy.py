@@ -1,4 +1,4 @@
-"""Lazy exports, so that importing a package does not import torch, Dask or Prefect."""
+"""Export names lazily, so that importing a package does not import torch, Dask or Prefect."""
 
 from collections.abc import Callable, Mapping
 from importlib import import_module
@@ -6,7 +6,7 @@ from typing import Any
 
 
 def lazy_exports(package: str, modules: Mapping[str, str]) -> Callable[[str], Any]:
-    """Make a module `__getattr__` from a table of exported name to relative module."""
+    """Make a module's `__getattr__` from a table that maps each name to its relative module."""
 
     def resolve(name: str) -> Any:
         if name not in modules:

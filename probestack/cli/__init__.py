@@ -1,15 +1,16 @@
-"""The `probestack` command. Each command imports what it needs, so quick ones start quickly."""
+"""Define the `probestack` command. Each subcommand imports what it needs, to start quickly."""
 
 import atexit
 import errno
 import gc
+import inspect
 import io
 import os
 import shlex
 import signal
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
 from typing import Any
@@ -23,11 +24,27 @@ from probestack.errors import ProbestackError, ProbestackWarning, UnfinishedErro
 
 _INTERRUPTED = 130
 
+_OVERVIEW = """Detect hallucinations from inside a language model.
+
+The usual sequence of commands is:
+
+```sh
+probestack extract --model MODEL --data questions.csv --out runs/first
+probestack train runs/first
+probestack evaluate runs/first
+probestack export runs/first --out runs/detector
+probestack ask runs/detector "Who wrote Emma?"
+```
+
+`run` does the first three steps for each model and data set of an experiment file.
+`probestack COMMAND --help` describes a command and gives an example.
+"""
+
 
 def build_app() -> App:
     app = App(
         name="probestack",
-        help="Detect hallucinations from inside a language model.",
+        help=_OVERVIEW,
         version=lambda: version("probestack"),
         default_parameter=Parameter(negative_iterable=(), consume_multiple=True),
         print_error=False,
@@ -37,18 +54,26 @@ def build_app() -> App:
     )
     commands: list[Any] = [*pipeline.COMMANDS, *detectors.COMMANDS, *stores.COMMANDS]
     for order, command in enumerate(commands):
-        app.command(command, sort_key=order)
+        app.command(command, help=_description(command), sort_key=order)
     return app
 
 
+def _description(command: Callable[..., None]) -> str:
+    """Return the summary and the example from a command's docstring."""
+    text = (inspect.getdoc(command) or "").partition("\nArgs:")[0]
+    # Cyclopts would take a bare "Example:" for a section of the docstring, and leave it out.
+    return text.replace("\nExample:", "\n**Example:**")
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
-    """A user's mistake ends in one sentence and a non-zero exit, with no traceback."""
+    """Run a command. A user's mistake ends in a message and a non-zero status, with no
+    traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
-    # Or Python would spend a second at exit looking over all that Prefect and torch have made.
+    # Otherwise the garbage collector spends a second at exit on Prefect's and torch's objects.
     atexit.register(gc.freeze)
     try:
-        with warnings.catch_warnings(), _ending_as_by_ctrl_c():
+        with warnings.catch_warnings(), _signals_as_interrupts():
             warnings.simplefilter("always", ProbestackWarning)
             warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
             build_app()(arguments)
@@ -66,13 +91,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except OSError as error:
         if error.errno != errno.EPIPE:
             _fail(f"{error}.")
-        # The reader, such as `head`, has had enough. Python would complain when it flushes.
+        # The reader, such as `head`, has closed the pipe. Python would complain when it flushes.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @contextmanager
-def _ending_as_by_ctrl_c() -> Iterator[None]:
-    """So that `kill` and a closed terminal also cancel Slurm jobs. It leaves nohup be."""
+def _signals_as_interrupts() -> Iterator[None]:
+    """Treat `kill` and a closed terminal like Ctrl-C, so that they also cancel Slurm jobs.
+
+    A signal that is ignored, as under nohup, stays ignored.
+    """
     fatal = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
     for number in fatal:
         signal.signal(number, signal.default_int_handler)

@@ -1,4 +1,4 @@
-"""Settings as flags: the models that an experiment file fills, flattened."""
+"""Turn the settings classes that an experiment file fills into groups of flags."""
 
 import re
 from typing import Annotated
@@ -7,27 +7,46 @@ from cyclopts import Group, Parameter
 
 from probestack.config.cluster import SchedulerConfig, WorkerConfig
 from probestack.config.data import ReadOptions
-from probestack.config.extract import ExtractConfig
+from probestack.config.decoding import DECODERS, DecodingConfig
+from probestack.config.extract import ExtractConfig, PromptAndCaptureConfig
 from probestack.config.labels import LabelConfig, UncertaintyConfig
 from probestack.config.train import TrainConfig
+from probestack.labels.registry import LABELLERS
 
 
-def _flattened(title: str) -> Parameter:
-    return Parameter(name="*", group=Group.create_ordered(title))
+def _flattened(group: Group) -> Parameter:
+    """Make each field of a settings class a flag of its own, listed under `group`."""
+    return Parameter(name="*", group=group)
 
 
-ExtractFlags = Annotated[ExtractConfig, _flattened("Prompt, decoding and capture")]
-TrainFlags = Annotated[TrainConfig, _flattened("Probes")]
-ReadFlags = Annotated[ReadOptions, _flattened("Reading the questions")]
-LabelFlags = Annotated[LabelConfig, _flattened("Labels")]
-ScoreFlags = Annotated[UncertaintyConfig, _flattened("Scores")]
-ClusterFlags = Annotated[WorkerConfig, _flattened("Workers")]
-SchedulerFlags = Annotated[SchedulerConfig, _flattened("Workers")]
+def _list_decoders() -> str:
+    summaries = {name: (each.__doc__ or "").partition("\n")[0] for name, each in DECODERS.items()}
+    return "The decoders are:\n\n" + "\n".join(f"- {n}: {text}" for n, text in summaries.items())
+
+
+# The help shows the groups in this order, after a command's own parameters.
+_PROMPT = Group.create_ordered("Prompt and capture")
+_PROBES = Group.create_ordered("Probes")
+_READING = Group.create_ordered("Reading the questions")
+LABELS = Group.create_ordered("Labels", help=f"The labellers are {', '.join(LABELLERS)}.")
+IMPORTED_LABELS = Group.create_ordered("Labels from a file")
+_SCORES = Group.create_ordered("Scores")
+_WORKERS = Group.create_ordered("Workers")
+_DECODING = Group.create_ordered("Sampling and other decoders", help=_list_decoders())
+
+PromptFlags = Annotated[PromptAndCaptureConfig, _flattened(_PROMPT)]
+TrainFlags = Annotated[TrainConfig, _flattened(_PROBES)]
+ReadFlags = Annotated[ReadOptions, _flattened(_READING)]
+LabelFlags = Annotated[LabelConfig, _flattened(LABELS)]
+ScoreFlags = Annotated[UncertaintyConfig, _flattened(_SCORES)]
+ClusterFlags = Annotated[WorkerConfig, _flattened(_WORKERS)]
+SchedulerFlags = Annotated[SchedulerConfig, _flattened(_WORKERS)]
+DecodingFlags = Annotated[DecodingConfig, _flattened(_DECODING)]
 Switch = Annotated[bool, Parameter(negative=())]
 
 
 def with_new_lines(settings: ExtractConfig) -> ExtractConfig:
-    r"""A shell passes '\n' on as two characters. Two backslashes stand for one."""
+    r"""Turn \n, which a shell passes as two characters, into a new line, and halve each \\."""
 
     def unescape(text: str) -> str:
         return re.sub(r"\\([n\\])", lambda found: found[1].replace("n", "\n"), text)

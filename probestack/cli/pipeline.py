@@ -1,4 +1,4 @@
-"""The commands that add to a store."""
+"""Define the commands that add to a store."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,9 +6,12 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from probestack.cli.flags import (
+    IMPORTED_LABELS,
+    LABELS,
     ClusterFlags,
-    ExtractFlags,
+    DecodingFlags,
     LabelFlags,
+    PromptFlags,
     ReadFlags,
     SchedulerFlags,
     ScoreFlags,
@@ -18,8 +21,9 @@ from probestack.cli.flags import (
 )
 from probestack.config.cluster import ClusterConfig, SchedulerConfig, WorkerConfig
 from probestack.config.data import ReadOptions
+from probestack.config.decoding import DecodingConfig
 from probestack.config.experiment import DatasetConfig, Experiment, StoreConfig
-from probestack.config.extract import ExtractConfig, ModelConfig
+from probestack.config.extract import ExtractConfig, ModelConfig, PromptAndCaptureConfig
 from probestack.config.labels import LabelConfig, UncertaintyConfig
 from probestack.config.train import TrainConfig
 from probestack.errors import ConfigError
@@ -37,12 +41,19 @@ def run(
 ) -> None:
     """Extract, label, train and evaluate each model on each data set, and write a report.
 
+    Example:
+
+    ```sh
+    probestack run examples/demo.toml --dry-run
+    probestack run examples/demo.toml --out runs/demo
+    ```
+
     Args:
-        experiment: An experiment file, in TOML.
-        out: Folder or s3:// URL for the stores, in place of the file's.
-        scheduler: local, slurm, or the address of a Dask scheduler, in place of the file's.
-        workers: Local workers or Slurm jobs, in place of the file's.
-        dry_run: Only say what the run would do, and what it would take.
+        experiment: The experiment file, in TOML.
+        out: Write the stores under this folder or s3:// URL, instead of the file's.
+        scheduler: Override the file's scheduler with local, in-process, slurm or a Dask address.
+        workers: Use this many local workers or Slurm jobs, instead of the file's number.
+        dry_run: Only print what the run would do, and the disk and memory that it would need.
     """
     config = _read(experiment, out, scheduler, workers)
     from probestack.flows.experiment import run_experiment
@@ -65,15 +76,22 @@ def deploy(
 ) -> None:
     """Register an experiment with your Prefect server, to run on a schedule or on demand.
 
+    Example:
+
+    ```sh
+    probestack deploy examples/demo.toml --cron "0 3 * * *"
+    ```
+
     Args:
-        experiment: An experiment file, in TOML. After changing it, deploy again.
-        cron: A schedule, such as "0 3 * * *". Without one, it runs only on demand.
-        timezone: Of the schedule, such as Europe/London. By default UTC.
-        name: Of the deployment. By default the file's.
-        work_pool: The pool whose workers start its runs. Without one, this command stays and does.
-        out: Folder or s3:// URL for the stores, in place of the file's.
-        scheduler: local, slurm, or the address of a Dask scheduler, in place of the file's.
-        workers: Local workers or Slurm jobs, in place of the file's.
+        experiment: The experiment file, in TOML. After changing it, deploy again.
+        cron: Run on this schedule, such as `0 3 * * *`. Without one, it runs only on demand.
+        timezone: Read the schedule in this time zone, such as Europe/London. The default is UTC.
+        name: Give the deployment this name. The default is the file's name.
+        work_pool: Have this pool's workers start the runs. Without a pool, this command keeps
+            running and starts them itself.
+        out: Write the stores under this folder or s3:// URL, instead of the file's.
+        scheduler: Override the file's scheduler with local, in-process, slurm or a Dask address.
+        workers: Use this many local workers or Slurm jobs, instead of the file's number.
     """
     config = _read(experiment, out, scheduler, workers)
     from probestack.flows.deploy import deploy_experiment
@@ -92,47 +110,63 @@ def extract(
     data: str,
     out: str,
     limit: int | None = None,
-    revision: str | None = None,
     dry_run: Switch = False,
-    settings: ExtractFlags = ExtractConfig(),
+    revision: str | None = None,
+    prompting: PromptFlags = PromptAndCaptureConfig(),  # noqa: B008
     reading: ReadFlags = ReadOptions(),
     labelling: LabelFlags = LabelConfig(),
     cluster: ClusterFlags = WorkerConfig(),
+    decoding: DecodingFlags = DecodingConfig(),  # noqa: B008
 ) -> None:
     """Run a model over questions, and store its answers, activations and labels.
 
+    Example:
+
+    ```sh
+    probestack extract --model HuggingFaceTB/SmolLM2-135M \\
+        --data questions.csv --out runs/first --limit 500
+    ```
+
     Args:
-        model: A hub id or a folder.
-        data: A file, a hub id, or a preset: triviaqa, nq or strategyqa.
-        out: The store: a folder or an s3:// URL. Rows that it has are not redone.
-        limit: Use only the first rows.
-        revision: A hub branch, tag or commit of the model.
-        dry_run: Only say what the extraction would do, and what it would take.
+        model: Load the model from this hub id or folder.
+        data: Read the questions from this file, hub id or preset (triviaqa, nq or strategyqa).
+        out: Write the store to this folder or s3:// URL. Rows that it already has are kept.
+        limit: Use only this many rows, from the start.
+        dry_run: Only print what would be done, and the disk and memory that it would need.
+        revision: Load this hub branch, tag or commit of the model.
     """
     questions = {"path": data, "limit": limit, **reading.model_dump(), **labelling.model_dump()}
     chosen = ModelConfig.parse({"name": model, "revision": revision})
-    cell = StoreConfig(chosen, DatasetConfig.parse(questions), with_new_lines(settings), out)
+    settings = with_new_lines(ExtractConfig.parse(prompting.model_dump() | decoding.model_dump()))
+    config = StoreConfig(chosen, DatasetConfig.parse(questions), settings, out)
     from probestack.flows.extraction import run_extraction
 
-    run_extraction(cell, ClusterConfig.of(cluster), dry_run)
+    run_extraction(config, ClusterConfig.of(cluster), dry_run)
 
 
 def label(
     store: str,
     /,
     *,
-    file: Annotated[Path | None, Parameter(name="--from")] = None,
-    encoding: str | None = None,
-    name: str | None = None,
     labelling: LabelFlags = LabelConfig(),
+    name: Annotated[str | None, Parameter(group=LABELS)] = None,
+    file: Annotated[Path | None, Parameter(name="--from", group=IMPORTED_LABELS)] = None,
+    encoding: Annotated[str | None, Parameter(group=IMPORTED_LABELS)] = None,
 ) -> None:
-    """Add a label set to a store, without its model.
+    """Add a label set to a store, without loading its model.
+
+    Example:
+
+    ```sh
+    probestack label runs/first --labeller rouge1
+    probestack label runs/first --from verdicts.csv --name mine
+    ```
 
     Args:
-        store: A folder or an s3:// URL.
-        file: In place of a labeller: a table of verdicts, with the columns id and hallucinated.
-        encoding: That file's encoding, if it is not UTF-8.
-        name: Name of the label set. By default the labeller's, or the file's.
+        store: The store's folder or s3:// URL.
+        name: Give the label set this name. The default is the name of the labeller or the file.
+        file: Instead of running a labeller, read a table with the columns id and hallucinated.
+        encoding: Read that file in this encoding. The default is UTF-8.
     """
     from probestack.labels.label_sets import apply_to_store, import_verdicts
     from probestack.store.labels import describe_labels
@@ -151,8 +185,14 @@ def label(
 def score(store: str, /, *, settings: ScoreFlags = UncertaintyConfig()) -> None:
     """Score each question by its sampled answers: semantic entropy, SAR, SelfCheckGPT and more.
 
+    Example:
+
+    ```sh
+    probestack score runs/sampled --scores MC-entropy,self-consistency
+    ```
+
     Args:
-        store: A folder or an s3:// URL, extracted with --samples.
+        store: The folder or s3:// URL of a store that was extracted with --samples.
     """
     from probestack.store.derived import describe_score
     from probestack.store.reader import open_store, snapshot_of
@@ -173,9 +213,15 @@ def train(
 ) -> None:
     """Train a probe at each site of a store, without the model, and print the run's name.
 
+    Example:
+
+    ```sh
+    probestack train runs/first --name late --positions last --layers 20-29
+    ```
+
     Args:
-        store: A folder or an s3:// URL. The run is kept and tested there.
-        other_stores: Stores of the same model, which add their training and validation rows.
+        store: The store's folder or s3:// URL. The run is saved and tested there.
+        other_stores: Also use the training and validation rows of these stores of the same model.
     """
     from probestack.cluster.factory import open_cluster
     from probestack.store.reader import snapshots_of

@@ -1,1 +1,1 @@
-"""Frozen, documented settings, filled by flags and by experiment files alike."""
+"""Declare the settings, which are frozen and are filled by flags and experiment files alike."""

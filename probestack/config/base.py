@@ -1,4 +1,4 @@
-"""What all settings share: they are frozen, documented, and refuse unknown keys."""
+"""Define the base class and the field types that all settings share."""
 
 import re
 from collections.abc import Mapping
@@ -12,6 +12,8 @@ from probestack.errors import ConfigError
 
 
 class Settings(BaseModel):
+    """The base of all settings. They are frozen and documented, and they refuse unknown keys."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
     @classmethod
@@ -24,7 +26,7 @@ class Settings(BaseModel):
 
     @classmethod
     def of_layers(cls, *layers: "Settings") -> Self:
-        """Each of this class's settings, from the last layer that sets it."""
+        """Take each of this class's settings from the last layer that sets it."""
         values = {
             name: value
             for layer in layers
@@ -46,7 +48,7 @@ def expand_home(path: str | PathLike[str]) -> Path:
 
 
 def without_credentials(address: str) -> str:
-    """Settings reach manifests, logs and Prefect's server."""
+    """Refuse an address with credentials, since settings reach manifests, logs and Prefect."""
     if re.match(r"\s*\w+://[^@]*:[^@]*@|\s*\w+://[^/]*@|\s*https?://.*\?", address):
         raise ValueError(
             "an address must hold no user, password or ?query; credentials come from the "
@@ -72,37 +74,37 @@ def _as_many(value: Any) -> Any:
 
 
 many = BeforeValidator(_as_many)
-"""For a list setting: one value, or values with commas between them, will do as well."""
+"""Lets a list setting also take one value, or a string of values separated by commas."""
 
 
 def _as_numbers(value: Any) -> Any:
-    def spelt_out(part: Any) -> Any:
+    def expand_range(part: Any) -> Any:
         span = isinstance(part, str) and re.fullmatch(r"(\d{1,4})-(\d{1,4})", part)
         if span and int(span[1]) > int(span[2]):
             raise ValueError(f"expected a range that rises, not {part!r}")
         return range(int(span[1]), int(span[2]) + 1) if span else [part]
 
-    return None if value is None else [n for part in _as_many(value) for n in spelt_out(part)]
+    return None if value is None else [n for part in _as_many(value) for n in expand_range(part)]
 
 
 numbers = BeforeValidator(_as_numbers)
-"""Like `many`, and a range such as 10-12 stands for 10, 11 and 12."""
+"""Works like `many`, and also expands a range such as 10-12 to 10, 11 and 12."""
 
 
 def explain(error: ValidationError) -> str:
-    """Put pydantic's findings in one line."""
-    return "; ".join(_explain_one(finding) for finding in error.errors())
+    """Describe all of pydantic's validation errors in one line."""
+    return "; ".join(_explain_one(problem) for problem in error.errors())
 
 
-def _explain_one(finding: Mapping[str, Any]) -> str:
-    key = ".".join(str(part) for part in finding["loc"])
-    match finding["type"]:
+def _explain_one(problem: Mapping[str, Any]) -> str:
+    key = ".".join(str(part) for part in problem["loc"])
+    match problem["type"]:
         case "extra_forbidden":
             return f"'{key}' is not a known setting"
         case "missing":
             return f"'{key}' is required"
         case "value_error":
-            reason = str(finding["ctx"]["error"]).rstrip(".")
+            reason = str(problem["ctx"]["error"]).rstrip(".")
             return f"{key}: {reason}" if key else reason
-    expected = finding["msg"].removeprefix("Input ")
-    return f"'{key}' {expected[0].lower()}{expected[1:]}, not {finding['input']!r}"
+    expected = problem["msg"].removeprefix("Input ")
+    return f"'{key}' {expected[0].lower()}{expected[1:]}, not {problem['input']!r}"

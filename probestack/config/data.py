@@ -1,4 +1,4 @@
-"""Where a question set comes from, how its columns are read, and how it is split."""
+"""Declare where a question set comes from, how its columns are read, and how it is split."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
@@ -20,14 +20,14 @@ def _check_path(value: Any) -> Any:
         return value
     if isinstance(value, str) and value.strip():
         return without_credentials(value)
-    came = repr(value) if isinstance(value, str) else f"a {type(value).__name__}"
+    found = repr(value) if isinstance(value, str) else f"a {type(value).__name__}"
     raise ValueError(
-        f"expected a file, a folder, a hub id, a preset, or a polars or datasets table, not {came}"
+        f"expected a file, a folder, a hub id, a preset, or a polars or datasets table, not {found}"
     )
 
 
 def _is_table(value: Any) -> bool:
-    """Told by name, so that settings need not import either library."""
+    """Recognise a table by the name of its type, so that neither library has to be imported."""
     library = type(value).__module__.partition(".")[0]
     kind = type(value).__name__
     return library in ("polars", "datasets") and kind in ("DataFrame", "Dataset", "DatasetDict")
@@ -43,62 +43,64 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 
 
 class ReadOptions(Settings):
-    """How to read a table. A column left unset is found by its usual names; "" means none."""
+    """How a table is read. A column that is not set is found by its usual names; "" means none."""
 
     question_column: str | None = None
-    """Column of the questions. Name a nested column by its dotted path."""
+    """Read the questions from this column. Name a nested column by its dotted path."""
 
     references_column: str | None = None
-    """Column of the right answers: text, a number, a boolean, or a list of them."""
+    """Read the right answers from this column. It may hold text, a number, a boolean, or a list of
+    them."""
 
     references_separator: Annotated[str | None, Field(min_length=1)] = None
-    """Text between the right answers where one cell holds several, such as ";"."""
+    """Split a cell that holds several right answers at this text, such as ";"."""
 
     reference_index_column: str | None = None
-    """For multiple choice: column that says which of the references is right, counting from 0."""
+    """For multiple choice, this column says which of the references is right, counting from 0."""
 
     id_column: str | None = None
-    """Column of unique ids. Without one, ids are derived from each row's content."""
+    """Read unique ids from this column. Without one, ids are derived from each row's content."""
 
     context_column: str | None = None
-    """Column of passages to put in the prompt."""
+    """Put the passages of this column in the prompt."""
 
     split_column: str | None = None
-    """Column that says train, validation or test."""
+    """Read each row's split (train, validation or test) from this column."""
 
     response_column: str | None = None
-    """Column of given answers or statements, read by the model in place of its own."""
+    """Have the model read the answers or statements in this column, instead of writing its own."""
 
     label_column: str | None = None
-    """Column of verdicts on the given answers: 1 or 0, true or false, yes or no."""
+    """Read labels for the given answers from this column: 1 or 0, true or false, yes or no."""
 
     label_means: Literal["true", "hallucinated"] | None = None
-    """What a label of 1, true or yes says of the given answer. Required with a label."""
+    """Say what a label of 1, true or yes means for the given answer. A label column requires
+    this."""
 
     where: str | None = None
-    """SQL condition on the input's columns; only the rows that meet it are read."""
+    """Read only the rows that meet this SQL condition on the input's columns."""
 
     encoding: str | None = None
-    """Encoding of a text file that is not UTF-8, such as cp1252 or utf-16."""
+    """Read a text file in this encoding, such as cp1252 or utf-16. The default is UTF-8."""
 
     sheet: str | None = None
-    """Sheet of a workbook, where several hold questions."""
+    """Read this sheet of a workbook in which several sheets hold questions."""
 
     subset: str | None = None
-    """Subset (configuration) of a hub data set."""
+    """Read this subset (configuration) of a hub data set."""
 
 
 class Source(ReadOptions):
     """The input of one split. Its options override those of the data set."""
 
     path: DataPath
-    """A file, a folder in the hub's layout, a hub id, a preset, or a polars or datasets table."""
+    """Read this file, folder in the hub's layout, hub id, preset, or polars or datasets table."""
 
     limit: Limit = None
-    """Use only the first rows."""
+    """Use only this many rows, from the start."""
 
     hub_split: str | None = None
-    """Which of a hub data set's splits to read. By default, the one of the same name."""
+    """Read this split of a hub data set. The default is the split of the same name."""
 
     @model_validator(mode="before")
     @classmethod
@@ -114,31 +116,33 @@ class Source(ReadOptions):
 
 
 class DataConfig(ReadOptions):
-    """A question set: one `path`, or one source for each split."""
+    """A question set, which has either one `path` or one source for each split."""
 
     path: DataPath = None
-    """A file, a folder in the hub's layout, a hub id, or a preset (triviaqa, nq, strategyqa)."""
+    """Read this file, folder in the hub's layout, hub id, or preset (triviaqa, nq, strategyqa)."""
 
     limit: Limit = None
-    """Use only the first rows of each file or hub split."""
+    """Use only this many rows from the start of each file or hub split."""
 
     train: Source | None = None
-    """The training questions, in place of `path`."""
+    """Read the training questions from this source, instead of from `path`."""
 
     validation: Source | None = None
-    """The validation questions. Without them, they are carved from the training questions."""
+    """Read the validation questions from this source. Without it, they are held out from the
+    training questions."""
 
     test: Source | None = None
-    """The test questions. Without them, they are carved from the training questions."""
+    """Read the test questions from this source. Without it, they are held out from the training
+    questions."""
 
     test_share: Share = 0.2
-    """Share of the questions held out for testing, where the input has no test split."""
+    """Hold out this share of the questions for testing, if the input has no test split."""
 
     validation_share: Share = 0.2
-    """Share of the remaining questions used for validation, where the input has no such split."""
+    """Hold out this share of the remaining questions, if the input has no validation split."""
 
     split_seed: int = 0
-    """Seed of the hash that assigns questions to splits."""
+    """Use this seed for the hash that assigns questions to splits."""
 
     @model_validator(mode="after")
     def _require_one_kind_of_input(self) -> Self:
@@ -150,7 +154,10 @@ class DataConfig(ReadOptions):
         return self
 
     def sources(self) -> dict[str | None, Source]:
-        """Each input with the data set's options filled in, by split; `path` is under None."""
+        """Return each split's source, with the data set's options filled in.
+
+        A single `path` is returned under the key None.
+        """
         shared = {name: getattr(self, name) for name in (*ReadOptions.model_fields, "limit")}
         if self.path is not None:
             return {None: Source(path=self.path, **shared)}
@@ -163,7 +170,7 @@ class DataConfig(ReadOptions):
         }
 
     def relative_to(self, folder: Path) -> Self:
-        """Resolve the relative paths that exist under `folder`, where an experiment file lies."""
+        """Resolve the relative paths that exist under `folder`, which holds the experiment file."""
         if self.path is not None:
             return self.model_copy(update={"path": _under(folder, self.path)})
         sources = {

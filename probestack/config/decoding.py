@@ -71,10 +71,10 @@ class SamplingSettings(DecoderSettings):
     """Take the likeliest token, and optionally sample further answers beside the main one."""
 
     samples: _SampleCount = 0
-    """The number of sampled answers to store beside the main one."""
+    """Store this many sampled answers beside the main one."""
 
     temperature: Annotated[float, Field(ge=0.01, allow_inf_nan=False), Neutral(1.0)] = 1.0
-    """The temperature of the sampled answers."""
+    """Sample the answers at this temperature."""
 
     top_k: PositiveInt | None = None
     """Sample from only this many of the likeliest tokens. By default all tokens can be drawn."""
@@ -83,7 +83,7 @@ class SamplingSettings(DecoderSettings):
     """Sample from the fewest tokens that together have this probability."""
 
     sample_seed: Annotated[int, Neutral(0)] = 0
-    """The seed that, together with a row's id, decides that row's samples."""
+    """This seed, together with a row's id, decides that row's samples."""
 
     sample_activations: Annotated[bool, NOT_IN_RECIPE] = False
     """Also store the activations of the sampled answers, so that probes can train on them."""
@@ -94,16 +94,17 @@ class ItiSettings(DecoderSettings):
     """Shift some attention heads towards the right answers."""
 
     strength: _Strength = 15.0
-    """The size of each head's shift, in standard deviations."""
+    """Shift each head by this many standard deviations."""
 
     probe_store: Annotated[Address, NOT_IN_RECIPE]
-    """A store of the same model, with a run that probed attention at the position last."""
+    """Take the shifts from this store of the same model. It needs a run that probed attention at
+    the position last."""
 
     probe_run: Annotated[str | None, NOT_IN_RECIPE] = None
-    """The probe run in that store. By default the newest is used."""
+    """Use this probe run of that store. The default is the newest."""
 
     heads: Annotated[PositiveInt, Neutral(0)] = 48
-    """The number of heads to shift."""
+    """Shift this many heads."""
 
 
 @decoder("dola")
@@ -111,11 +112,11 @@ class DolaSettings(DecoderSettings):
     """Prefer the tokens that the last layer favours over an early layer."""
 
     early_layers: Annotated[tuple[NonNegativeInt, ...], numbers, Neutral(())] = ()
-    """The early exits, each after that many blocks; 0 is the embeddings, and a single exit gives
-    static DoLa. By default they are the even layers of the lower half."""
+    """Take an early exit after each of these numbers of blocks; 0 is the embeddings, and a single
+    exit gives static DoLa. The default is the even layers of the lower half."""
 
     repetition_penalty: Annotated[float, Field(ge=1, allow_inf_nan=False), Neutral(1.0)] = 1.2
-    """The penalty on tokens that are already in the prompt or the answer."""
+    """Apply this penalty to tokens that are already in the prompt or the answer."""
 
     def for_model(self, n_layers: int) -> Self:
         layers = tuple(sorted(set(self.early_layers or range(0, max(1, n_layers // 2), 2))))
@@ -131,7 +132,7 @@ class CadSettings(DecoderSettings):
     compares_contexts = True
 
     strength: _Strength = 1.0
-    """The weight of the difference that the context makes."""
+    """Give this weight to the difference that the context makes."""
 
 
 @decoder("opera")
@@ -139,10 +140,10 @@ class OperaSettings(DecoderSettings):
     """Search with beams, and penalise attention that piles up on one token of the answer."""
 
     strength: _Strength = 1.0
-    """The weight of the over-trust penalty; 0 gives plain beam search."""
+    """Give this weight to the over-trust penalty; 0 gives plain beam search."""
 
     beams: Annotated[int, Field(ge=1, le=16), Neutral(1)] = 5
-    """The number of beams, which is also the number of candidates of each beam."""
+    """Keep this many beams, each with as many candidates."""
 
 
 @decoder("rerank")
@@ -150,10 +151,10 @@ class RerankSettings(SamplingSettings):
     """Sample several answers, and keep the one that a detector trusts most."""
 
     samples: _SampleCount = 10
-    """The number of sampled answers to choose from."""
+    """Choose from this many sampled answers."""
 
     detector: Annotated[Address, NOT_IN_RECIPE]
-    """A detector that `probestack export` wrote for the same model."""
+    """Rank the answers with this detector, which `probestack export` wrote for the same model."""
 
 
 # Declare further decoders above this line. What follows is derived from the declarations.
@@ -184,7 +185,7 @@ def _help(setting: str) -> str:
 def _flag_fields() -> dict[str, Any]:
     """Make every setting optional, so that the chosen decoder can fill in its own default."""
     choice: Any = Literal[tuple(DECODERS)]
-    about = f"The decoder that gives the main answer. The default is {DEFAULT_DECODER}."
+    about = f"Decode the main answer with this decoder. The default is {DEFAULT_DECODER}."
     fields = {"decoder": (choice | None, Field(None, description=about))}
     for name, field in _all_settings():
         fields[name] = field.rebuild_annotation() | None, Field(None, description=_help(name))

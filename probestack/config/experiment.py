@@ -1,4 +1,4 @@
-"""An experiment: models by data sets, as an experiment file describes it."""
+"""Read an experiment file, and derive the settings of each model's store on each data set."""
 
 import re
 import tomllib
@@ -26,7 +26,7 @@ _PROBE_PATHS = "probe_store", "detector"
 
 
 class DatasetConfig(LabelConfig, ExtractConfig, DataConfig):
-    """A question set, its labeller, and the extraction settings that hold for it alone."""
+    """A question set, its labeller, and the extraction settings that apply to it alone."""
 
 
 @dataclass(frozen=True)
@@ -43,17 +43,19 @@ class StoreConfig:
 
 
 class Experiment(Settings):
+    """The contents of an experiment file. Every model is run on every data set."""
+
     out: Annotated[Address, BeforeValidator(str), Field(min_length=1)]
-    """Folder or s3:// URL. Each store goes to `<out>/<model>/<data set>`."""
+    """Write the stores under this folder or s3:// URL, each to `<out>/<model>/<data set>`."""
 
     models: Annotated[tuple[ModelConfig, ...], Field(min_length=1)]
     data: Annotated[dict[str, DatasetConfig], Field(min_length=1)]
 
     extract: ExtractConfig = ExtractConfig()
-    """Overridden by a model's own settings, and those by a data set's."""
+    """These settings apply to every store. A model's override them, and a data set's both."""
 
     uncertainty: UncertaintyConfig = UncertaintyConfig()
-    """For the stores that have sampled answers."""
+    """These settings apply to the stores that have sampled answers."""
 
     train: TrainConfig = TrainConfig()
     cluster: ClusterConfig = ClusterConfig()
@@ -86,47 +88,54 @@ class Experiment(Settings):
         return stores
 
     def anchored(self) -> Self:
-        """With absolute paths, for a run that starts in another working directory."""
+        """Return a copy with absolute paths, for a run that starts in another directory."""
         here = Path.cwd()
         out = self.out if "://" in self.out else str(here / Path(self.out).expanduser())
         logs = {"logs": str(here / Path(self.cluster.slurm.logs).expanduser())}
         cluster = self.cluster.model_copy(
             update={"slurm": self.cluster.slurm.model_copy(update=logs)}
         )
-        return self.model_copy(update={"out": out, "cluster": cluster})._beside(here)
+        return self.model_copy(update={"out": out, "cluster": cluster})._with_inputs_under(here)
 
-    def _beside(self, folder: Path) -> Self:
-        """With the relative paths of inputs that exist under `folder` resolved."""
+    def _with_inputs_under(self, folder: Path) -> Self:
+        """Resolve the relative paths of those inputs that exist under `folder`."""
         changes = {
             "data": {
-                name: _found(folder, data.relative_to(folder), "labeller_model", *_PROBE_PATHS)
+                name: _with_paths_under(
+                    folder, data.relative_to(folder), "labeller_model", *_PROBE_PATHS
+                )
                 for name, data in self.data.items()
             },
-            "models": tuple(_found(folder, model, "name", *_PROBE_PATHS) for model in self.models),
-            "extract": _found(folder, self.extract, *_PROBE_PATHS),
-            "uncertainty": _found(
+            "models": tuple(
+                _with_paths_under(folder, model, "name", *_PROBE_PATHS) for model in self.models
+            ),
+            "extract": _with_paths_under(folder, self.extract, *_PROBE_PATHS),
+            "uncertainty": _with_paths_under(
                 folder, self.uncertainty, "nli_model", "similarity_model", "judge_model"
             ),
-            "cluster": _found(folder, self.cluster, "tls_ca", "tls_cert", "tls_key"),
+            "cluster": _with_paths_under(folder, self.cluster, "tls_ca", "tls_cert", "tls_key"),
         }
         return self.model_copy(update=changes)
 
     def with_cluster(self, **changes: Any) -> Self:
-        """Flags go before the file, so that one file serves a laptop and a cluster."""
+        """Override cluster settings, so that one file can serve both a laptop and a cluster."""
         given = {name: value for name, value in changes.items() if value is not None}
         cluster = ClusterConfig.parse(self.cluster.model_dump() | given)
         return self.model_copy(update={"cluster": cluster})
 
     @classmethod
     def read(cls, path: Path, **overrides: Any) -> Self:
-        """Inputs are looked for beside the file first; `out` is from the working directory."""
+        """Read an experiment file, with `overrides` in place of its top-level keys.
+
+        Inputs are looked for beside the file first. `out` is relative to the working directory.
+        """
         try:
             values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         except OSError as error:
             raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
         except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
             raise ConfigError(f"{path} is not valid TOML: {error}.") from None
-        return cls.parse(values | overrides, where=str(path))._beside(path.parent)
+        return cls.parse(values | overrides, where=str(path))._with_inputs_under(path.parent)
 
 
 def _apply_overrides(*layers: ExtractConfig) -> tuple[ExtractConfig, dict[str, Any]]:
@@ -146,11 +155,13 @@ def _apply_overrides(*layers: ExtractConfig) -> tuple[ExtractConfig, dict[str, A
 
 
 def _folder_name(model: ModelConfig) -> str:
+    """Return the name of the folder that holds a model's stores."""
     revision = f"@{model.revision}" if model.revision else ""
     return re.sub(r"[^\w.@-]", "-", Path(model.name).absolute().name + revision)
 
 
-def _found(folder: Path, settings: S, *keys: str) -> S:
+def _with_paths_under(folder: Path, settings: S, *keys: str) -> S:
+    """Make each of the named settings an absolute path, if it names something under `folder`."""
     paths = {key: folder / name for key in keys if (name := getattr(settings, key))}
     found = {key: str(path.absolute()) for key, path in paths.items() if path.exists()}
     return settings.model_copy(update=found)

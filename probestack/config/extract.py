@@ -1,4 +1,4 @@
-"""How a model is prompted and decoded, and what is captured."""
+"""Declare how a model is prompted and decoded, and which activations are captured."""
 
 from collections.abc import Collection
 from string import Formatter
@@ -28,56 +28,63 @@ Components = Annotated[tuple[Component, ...] | None, many]
 _Stop = Annotated[str, Field(min_length=1)]
 
 
-class _PromptAndCapture(Settings):
+class PromptAndCaptureConfig(Settings):
+    """The extraction settings that do not depend on the decoder."""
+
     task: TaskName | None = None
-    """By default chain_of_thought where every reference is yes or no, statement where rows have
-    no question, and otherwise short_answer."""
+    """Prompt the model for this kind of task. The default is chain_of_thought if every reference is
+    yes or no, statement if the rows have no question, and otherwise short_answer."""
 
     chat: bool | None = None
-    """Use the tokenizer's chat template. By default, if it has one."""
+    """Use the tokenizer's chat template. By default it is used if there is one."""
 
     thinking: bool | None = None
-    """Let a chat model think first, where its template offers the choice, and allow 1,024 more
-    tokens for it. By default not."""
+    """Let a chat model think first, if its template offers the choice, and allow 1,024 more tokens
+    for that. It is off by default."""
 
     shots: Annotated[int | None, Field(ge=0)] = None
-    """Solved examples in the prompt. By default 5 (6 for chain of thought), and none for chat."""
+    """Put this many solved examples in the prompt. The default is 5, or 6 for chain of thought, or
+    none for chat."""
 
     instruction: str | None = None
-    """The line above the examples; "" for none."""
+    """Put this line above the examples, or give "" for none."""
 
     template: str | None = None
-    """How each question is put, with {question} and optionally {context} in it."""
+    """Write each question with this template, which holds {question} and optionally {context}."""
 
     max_new_tokens: Count = None
-    """Longest answer. By default 32, 64 for chat, and 256 for chain of thought."""
+    """End an answer after this many tokens. The default is 32, or 64 for chat, or 256 for chain of
+    thought."""
 
     stop: Annotated[
         tuple[_Stop, ...] | None, BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)
     ] = None
-    """Strings that end an answer. By default a new line (a blank one for chain of thought), and
-    none for chat."""
+    """End an answer at any of these strings. The default is a new line, or a blank line for chain
+    of thought, or none for chat."""
 
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    """What the model computes in. By default the fastest that the device does natively."""
+    """Run the model in this dtype. The default is the fastest that the device supports natively."""
 
     components: Components = None
-    """Components to capture. By default all three."""
+    """Capture these components. The default is all three."""
 
     positions: Positions = None
-    """Positions to capture. By default last, prompt_last, least_likely and max."""
+    """Capture these positions. The default is last, prompt_last, least_likely and max."""
 
     layers: Layers = None
-    """Layers to capture, from 0; negative ones count back from the last. By default all."""
+    """Capture these layers, counted from 0. Negative numbers count back from the last layer. The
+    default is all layers."""
 
     splits: Annotated[tuple[Split, ...] | None, many] = None
-    """Extract only the rows of these splits: test is enough to compare decoders. By default all."""
+    """Extract only the rows of these splits; test is enough to compare decoders. The default is all
+    splits."""
 
     batch_size: Count = None
-    """Most rows decoded at once. By default 256, memory allowing."""
+    """Decode at most this many rows at once. The default is 256, if memory allows."""
 
     shard_size: Count = None
-    """Most questions in a shard. By default 256, or as many as take 1 GiB."""
+    """Put at most this many questions in a shard. The default is 256, or as many as fit in 1
+    GiB."""
 
     @field_validator("template")
     @classmethod
@@ -95,18 +102,18 @@ class _PromptAndCapture(Settings):
         return template
 
 
-class ExtractConfig(DecodingConfig, _PromptAndCapture):
-    """A setting left unset takes a default that suits the model and the questions."""
+class ExtractConfig(DecodingConfig, PromptAndCaptureConfig):
+    """All extraction settings. One that is not set gets a default that suits the model and data."""
 
 
 class ModelConfig(ExtractConfig):
-    """A model, and the extraction settings that hold for it alone."""
+    """A model, and the extraction settings that apply to it alone."""
 
     name: Annotated[str, Field(min_length=1)]
-    """A hub id or a folder."""
+    """Load the model from this hub id or folder."""
 
     revision: str | None = None
-    """A hub branch, tag or commit. A store keeps to the commit that it began with."""
+    """Load this hub branch, tag or commit. A store stays with the commit that it began with."""
 
     @model_validator(mode="before")
     @classmethod
@@ -115,11 +122,12 @@ class ModelConfig(ExtractConfig):
 
 
 def placeholders(template: str) -> set[str]:
+    """Return the names that stand in braces in a template."""
     return {name for _, name, _, _ in Formatter().parse(template) if name is not None}
 
 
 def layer_numbers(layers: Collection[int], n_layers: int) -> tuple[int, ...]:
-    """Ascending, each once, with negative ones counted back from the last."""
+    """Return the distinct layers in ascending order, counting negative ones back from the last."""
     for layer in layers:
         if not -n_layers <= layer < n_layers:
             raise ConfigError(f"There is no layer {layer}; the model's are 0 to {n_layers - 1}.")

@@ -1,4 +1,4 @@
-"""Who says which answers are hallucinated."""
+"""Declare how answers are labelled, and which uncertainty scores are computed."""
 
 from typing import Annotated, Literal
 
@@ -8,34 +8,42 @@ Equivalence = Literal["strict", "lenient", "uncontradicted"]
 
 
 class LabelConfig(Settings):
+    """The labeller that decides which answers are hallucinated."""
+
     labeller: str | None = None
-    """One of match, rouge1, rougeL, exact, yes_no, nli, judge and semantic-entropy. An
-    extraction's default is match, or what suits its task."""
+    """Label the answers with this labeller. An extraction's default is match, or the labeller that
+    suits its task."""
 
     labeller_model: str | None = None
-    """For nli and judge: a hub id or a folder; with an endpoint, the model's name there."""
+    """Give nli or judge this model, as a hub id or a folder. With an endpoint, give the model's
+    name there."""
 
     labeller_endpoint: Address | None = None
-    """For judge: the base URL of an OpenAI-compatible API, to which the answers are sent. Its key
-    is read from OPENAI_API_KEY."""
+    """Have judge send the answers to the OpenAI-compatible API at this base URL. The key is read
+    from OPENAI_API_KEY."""
 
 
 class UncertaintyConfig(Settings):
+    """The uncertainty scores to compute, and the helper models that they use."""
+
     scores: Annotated[tuple[str, ...] | None, many] = None
-    """Names of scores, or all. By default those that need no helper, or one that is named."""
+    """Compute the scores with these names, or all. The default is those that need no helper model,
+    and those whose helper model is named."""
 
     nli_model: str | None = None
-    """For semantic entropy and selfcheck-nli. By default cross-encoder/nli-deberta-v3-large."""
+    """Use this model for semantic entropy and selfcheck-nli. The default is
+    cross-encoder/nli-deberta-v3-large."""
 
     similarity_model: str | None = None
-    """For TokenSAR, SentSAR and SAR. By default cross-encoder/stsb-roberta-large."""
+    """Use this model for TokenSAR, SentSAR and SAR. The default is
+    cross-encoder/stsb-roberta-large."""
 
     judge_model: str | None = None
-    """For selfcheck-prompt. By default Qwen/Qwen2.5-7B-Instruct."""
+    """Use this model for selfcheck-prompt. The default is Qwen/Qwen2.5-7B-Instruct."""
 
     equivalence: Equivalence = "strict"
-    """When two answers mean the same: each entails the other (strict), one does and neither
-    contradicts (lenient), or neither contradicts (uncontradicted)."""
+    """Two answers mean the same if each entails the other (strict), if one does and neither
+    contradicts (lenient), or if neither contradicts (uncontradicted)."""
 
     where: str | None = None
-    """SQL condition on the main answers; only the questions that meet it are scored."""
+    """Score only the questions whose main answer meets this SQL condition."""

@@ -1,4 +1,4 @@
-"""Which probes are trained, on which rows."""
+"""Declare which probes are trained, and on which rows."""
 
 from typing import Annotated, Any
 
@@ -16,7 +16,7 @@ def _as_probes(value: Any) -> list[Any]:
 
 
 def _split_kinds(text: str) -> list[str]:
-    """At the commas outside an estimator's brackets."""
+    """Split a list of probe kinds at the commas that are outside an estimator's brackets."""
     parts, depth = [""], 0
     for character in text:
         depth += (character == "(") - (character == ")")
@@ -28,59 +28,63 @@ def _split_kinds(text: str) -> list[str]:
 
 
 class TrainConfig(Settings):
+    """The settings of one probe run. The most common come first, as they do in `--help`."""
+
     name: str | None = None
-    """Name of the probe run. By default one made from the labels, rows and settings."""
+    """Give the probe run this name. By default one is made from the labels, rows and settings."""
 
     labels: str | None = None
-    """The label set to train on. By default the one that the extraction made."""
+    """Train on this label set. The default is the one that the extraction made."""
 
     probe: Annotated[tuple[Any, ...], BeforeValidator(_as_probes), Field(min_length=1)] = (
         "linear",
     )
-    """Kinds of probe: linear, saplma, mass-mean, ccs, clap, or a scikit-learn classifier such as
-    "sklearn.svm.SVC(C=3)"."""
+    """Train these kinds of probe: linear, saplma, mass-mean, ccs, clap, or a scikit-learn
+    classifier such as "sklearn.svm.SVC(C=3)"."""
 
     components: Components = None
-    """Components to probe. By default all that are stored."""
+    """Probe these components. The default is all that are stored."""
 
     positions: Positions = None
-    """Positions to probe. By default all that are stored."""
+    """Probe these positions. The default is all that are stored."""
 
     layers: Layers = None
-    """Layers to probe. By default all that are stored."""
+    """Probe these layers. The default is all that are stored."""
 
     where: str | None = None
-    """SQL condition on the samples; only the rows that meet it are used."""
+    """Use only the rows that meet this SQL condition on the samples."""
 
     with_samples: bool = False
-    """Also fit on the sampled answers to the training questions. Validation and test do not."""
+    """Also fit on the sampled answers to the training questions. Validation and testing still use
+    only the main answers."""
 
     c_values: Annotated[tuple[PositiveFloat, ...] | None, many] = None
-    """Values of C for a linear probe to choose from. By default eight that suit its width."""
+    """Choose a linear probe's C from these values. The default is eight that suit its width."""
 
     folds: Annotated[int, Field(ge=2, le=20)] = 4
-    """Folds of the training rows, for the out-of-fold scores that are fused."""
+    """Divide the training rows into this many folds, for the out-of-fold scores that are fused."""
 
     fuse: bool = True
     """Fuse the linear probes and the answer's token scores into one detector."""
 
     epochs: Count = None
-    """Epochs of saplma, ccs and clap. By default 5, 1,000 and 50."""
+    """Train saplma, ccs and clap for this many epochs. Their defaults are 5, 1,000 and 50."""
 
     learning_rate: PositiveFloat | None = None
-    """Of saplma, ccs and clap. By default 0.001, 0.01, and for clap the best of five."""
+    """Train saplma, ccs and clap with this learning rate. Their defaults are 0.001, 0.01, and the
+    best of five rates."""
 
     resplit_seed: int | None = None
     """Ignore the stored splits, and split the questions 64:16:20 by this seed."""
 
     repeats: NonNegativeInt = 0
-    """Train again on so many other splits, to show how much the figures depend on the split."""
+    """Train again on this many other splits, to show how much the figures depend on the split."""
 
     shuffles: NonNegativeInt = 0
-    """Train again on so many shuffles of the labels: a control that should find nothing."""
+    """Train again on this many shuffles of the labels, as a control that should find nothing."""
 
     seed: int = 0
-    """Seed of the folds, the shuffles, and a network's initial weights and batches."""
+    """Use this seed for the folds, the shuffles, and a network's initial weights and batches."""
 
     allow_unfinished: bool = False
-    """Train even though the store lacks some of its planned rows."""
+    """Train even if some of the store's planned rows are missing."""
