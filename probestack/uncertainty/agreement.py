@@ -1,4 +1,4 @@
-"""SelfCheckGPT (Manakul et al., 2023) and self-consistency (Wang et al., 2023)."""
+"""Compute SelfCheckGPT (Manakul et al., 2023) and self-consistency (Wang et al., 2023)."""
 
 import json
 import re
@@ -19,50 +19,65 @@ Does the context support the sentence? Reply with one word, yes or no.
 Context: {sample}
 Sentence: {sentence}"""
 
-# Not after an initial, or a title such as "Dr."
+# A sentence does not end after an initial, or after a title such as "Dr."
 _SENTENCE_END = re.compile(
     r"(?<!\b[A-Z]\.)(?<!\b[A-Z][a-z]\.)(?<!Mrs\.)(?<=[.!?])\s+|\n+|(?<=[。！？])"
 )
 
 
 def sentences(text: str) -> list[str]:
+    """Split a text into sentences. An empty text gives one empty sentence."""
     return [part.strip() for part in _SENTENCE_END.split(text) if part.strip()] or [""]
 
 
-def _pairs(question: Question) -> list[Pair]:
-    return [(said, s.final) for said in sentences(question.main.final) for s in question.samples]
+def _sentence_pairs(question: Question) -> list[Pair]:
+    """Pair each sentence of the main answer with each sample."""
+    return [
+        (sentence, sample.final)
+        for sentence in sentences(question.main.final)
+        for sample in question.samples
+    ]
 
 
-def selfcheck_nli(questions: Sequence[Question], setting: ScoreContext) -> list[float]:
+def selfcheck_nli(questions: Sequence[Question], context: ScoreContext) -> list[float]:
+    """Average, over the pairs, the probability of contradiction rather than entailment."""
     margins = (
         logits[:, CONTRADICTION] - logits[:, ENTAILMENT]
-        for logits in setting.ask(list(map(_pairs, questions)))
+        for logits in context.score_pairs(list(map(_sentence_pairs, questions)))
     )
     return [float(np.exp(-np.logaddexp(0, -margin)).mean()) for margin in margins]
 
 
-def selfcheck_prompt(questions: Sequence[Question], setting: ScoreContext) -> list[float]:
-    return [float(doubts.mean()) for doubts in setting.ask(list(map(_pairs, questions)))]
+def selfcheck_prompt(questions: Sequence[Question], context: ScoreContext) -> list[float]:
+    """Return how often the judge denies that a sample supports a sentence of the main answer."""
+    return [
+        float(scores.mean())
+        for scores in context.score_pairs(list(map(_sentence_pairs, questions)))
+    ]
 
 
 def support_prompt(pair: Pair) -> str:
+    """Write the prompt that asks the judge whether a sample supports a sentence."""
     sentence, sample = (json.dumps(text, ensure_ascii=False) for text in pair)
     return SUPPORT_PROMPT.format(sentence=sentence, sample=sample)
 
 
-def doubt_in(reply: str | None) -> float:
-    said = re.match(r"\W*(yes|no)\b", (reply or "").lower())
-    return 0.5 if said is None else float(said[1] == "no")
+def unsupported_score(reply: str | None) -> float:
+    """Score the judge's reply: 1 for no, 0 for yes, and 0.5 for anything else."""
+    word = re.match(r"\W*(yes|no)\b", (reply or "").lower())
+    return 0.5 if word is None else float(word[1] == "no")
 
 
-def self_consistency(questions: Sequence[Question], setting: ScoreContext) -> list[float]:
+def self_consistency(questions: Sequence[Question], context: ScoreContext) -> list[float]:
+    """Return the share of each question's samples that do not give its commonest answer."""
+
     def vote(text: str) -> Hashable:
-        return read_yes_or_no(text) if setting.yes_or_no else tuple(normalise(text)) or None
+        return read_yes_or_no(text) if context.yes_or_no else tuple(normalise(text)) or None
 
-    return [dissent([vote(sample.final) for sample in q.samples]) for q in questions]
+    return [disagreement([vote(sample.final) for sample in q.samples]) for q in questions]
 
 
-def dissent(votes: Sequence[Hashable]) -> float:
-    """The share that is not for the commonest answer. None is for no answer."""
+def disagreement(votes: Sequence[Hashable]) -> float:
+    """Return the share of votes that are not for the commonest answer. None means no answer."""
     counts = Counter(vote for vote in votes if vote is not None)
     return 1 - max(counts.values(), default=0) / len(votes)

@@ -1,4 +1,4 @@
-"""What a score is given."""
+"""Define the inputs and the signature of an uncertainty score."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,13 +12,15 @@ from probestack.models.pair_classifier import Pair
 
 @dataclass(frozen=True)
 class Sample:
+    """One answer, with its tokens and the negative log-probability of each."""
+
     text: str
     tokens: Sequence[str] = ()
     surprisals: Sequence[float] = ()
 
     @property
     def final(self) -> str:
-        """Without any thinking."""
+        """The answer's text without any thinking."""
         return after_thinking(self.text) or ""
 
     @property
@@ -32,29 +34,33 @@ class Sample:
 
 @dataclass(frozen=True)
 class Question:
+    """A question with its main answer and its sampled answers."""
+
     text: str
     main: Sample
     samples: Sequence[Sample]
 
-    def stated(self, answer: str) -> str:
-        """A short answer means little without its question."""
+    def with_question(self, answer: str) -> str:
+        """Put the question before an answer, since a short answer means little without it."""
         return f"{self.text} {answer}".strip()
 
 
-Ask = Callable[[Sequence[Sequence[Pair]]], list[np.ndarray]]
-"""From each question's pairs to the helper model's outputs for them, (pair, output)."""
+PairScorer = Callable[[Sequence[Sequence[Pair]]], list[np.ndarray]]
+"""Maps each question's pairs of texts to the helper model's outputs, of shape (pair, output)."""
 
 
 @dataclass(frozen=True)
 class ScoreContext:
-    ask: Ask
+    """What a score needs besides the questions."""
+
+    score_pairs: PairScorer
     equivalence: Equivalence = "strict"
     yes_or_no: bool = False
-    """The answers are chains of thought that end in one of the two."""
+    """Whether the answers are chains of thought that end in yes or no."""
 
 
 Score = Callable[[Sequence[Question], ScoreContext], list[float]]
-"""Takes many questions, so that their pairs are batched."""
+"""Gives one value for each question. It takes many at once, so that their pairs are batched."""
 
 CONTRADICTION, NEUTRAL, ENTAILMENT = range(3)
-"""The order of an NLI helper's logits."""
+"""The order of an NLI model's logits."""

@@ -1,4 +1,4 @@
-"""Monte-Carlo entropy, and semantic entropy (Kuhn et al., 2023; Farquhar et al., 2024)."""
+"""Compute Monte-Carlo entropy and semantic entropy (Kuhn et al., 2023; Farquhar et al., 2024)."""
 
 from collections.abc import Callable, Sequence
 
@@ -15,58 +15,67 @@ from probestack.uncertainty.base import (
 )
 
 Estimator = Callable[[np.ndarray, np.ndarray], float]
-"""From the samples' log masses and their clusters."""
+"""Estimates an entropy from each sample's log probability mass and its cluster number."""
 
 
-def monte_carlo(questions: Sequence[Question], setting: ScoreContext) -> list[float]:
+def monte_carlo(questions: Sequence[Question], context: ScoreContext) -> list[float]:
+    """Return the mean surprisal of each question's samples."""
     return [float(np.mean([each.surprisal for each in q.samples])) for q in questions]
 
 
-def normalised_monte_carlo(questions: Sequence[Question], setting: ScoreContext) -> list[float]:
+def normalised_monte_carlo(questions: Sequence[Question], context: ScoreContext) -> list[float]:
+    """Return the mean of the samples' surprisals, each divided by its number of tokens."""
     return [float(np.mean([each.mean_surprisal for each in q.samples])) for q in questions]
 
 
 def semantic(estimator: Estimator) -> Score:
-    def score(questions: Sequence[Question], setting: ScoreContext) -> list[float]:
+    """Make a score that clusters the samples by meaning and applies `estimator` to the clusters."""
+
+    def score(questions: Sequence[Question], context: ScoreContext) -> list[float]:
         return [
             estimator(-np.array([each.mean_surprisal for each in question.samples]), clusters)
-            for question, clusters in zip(questions, cluster(questions, setting), strict=True)
+            for question, clusters in zip(questions, cluster(questions, context), strict=True)
         ]
 
     return score
 
 
 def by_likelihood(log_masses: np.ndarray, clusters: np.ndarray) -> float:
-    logs = _by_cluster(log_masses, clusters) - np.logaddexp.reduce(log_masses)
+    """Return the entropy of the clusters, weighting each by its samples' total mass."""
+    logs = _cluster_log_masses(log_masses, clusters) - np.logaddexp.reduce(log_masses)
     return max(0.0, float(-np.exp(logs) @ logs))
 
 
 def by_count(log_masses: np.ndarray, clusters: np.ndarray) -> float:
-    # In order of size, so that equal counts give equal values to the last bit.
+    """Return the entropy of the clusters, weighting each by its number of samples."""
+    # The shares are sorted, so that equal counts give equal values to the last bit.
     shares = np.sort(np.bincount(clusters)) / len(clusters)
     return max(0.0, float(-shares @ np.log(shares)))
 
 
 def by_kuhn(log_masses: np.ndarray, clusters: np.ndarray) -> float:
-    return float(-_by_cluster(log_masses, clusters).mean())
+    """Return Kuhn et al.'s estimate, which is the mean of the clusters' negative log masses."""
+    return float(-_cluster_log_masses(log_masses, clusters).mean())
 
 
-def _by_cluster(log_masses: np.ndarray, clusters: np.ndarray) -> np.ndarray:
+def _cluster_log_masses(log_masses: np.ndarray, clusters: np.ndarray) -> np.ndarray:
     return np.array([np.logaddexp.reduce(log_masses[clusters == n]) for n in np.unique(clusters)])
 
 
-def cluster(questions: Sequence[Question], setting: ScoreContext) -> list[np.ndarray]:
-    """Each sample's cluster. The first that has none opens one, and takes the later equivalents.
+def cluster(questions: Sequence[Question], context: ScoreContext) -> list[np.ndarray]:
+    """Return the cluster number of each sample of each question.
 
-    All questions open their next cluster together, so only the pairs that matter are read.
+    The first sample without a cluster opens one, which takes the later samples that mean the same.
+    All questions open their next cluster together, so that only the pairs that matter are
+    classified, in large batches.
     """
-    texts = [[q.stated(each.final) for each in q.samples] for q in questions]
-    waiting = [list(dict.fromkeys(own)) for own in texts]
+    texts = [[q.with_question(each.final) for each in q.samples] for q in questions]
+    unclustered = [list(dict.fromkeys(own)) for own in texts]
     cluster_of: list[dict[str, int]] = [{} for _ in questions]
     number = 0
-    while any(waiting):
+    while any(unclustered):
         for found, own, equal in zip(
-            cluster_of, waiting, _equivalents(waiting, setting), strict=True
+            cluster_of, unclustered, _equivalents(unclustered, context), strict=True
         ):
             found |= dict.fromkeys([*own[:1], *equal], number)
             own[:] = [text for text in own if text not in found]
@@ -74,34 +83,38 @@ def cluster(questions: Sequence[Question], setting: ScoreContext) -> list[np.nda
     return [np.array([found[t] for t in own]) for found, own in zip(cluster_of, texts, strict=True)]
 
 
-def _equivalents(waiting: Sequence[Sequence[str]], setting: ScoreContext) -> list[list[str]]:
-    """For each question, the texts that mean the same as its first."""
-    rule = setting.equivalence
-    forwards = setting.ask([[(own[0], text) for text in own[1:]] for own in waiting])
-    # The way back is read only where it can still make a difference.
-    hopeful = [
+def _equivalents(unclustered: Sequence[Sequence[str]], context: ScoreContext) -> list[list[str]]:
+    """Return, for each question, the texts that mean the same as its first text."""
+    rule = context.equivalence
+    forwards = context.score_pairs([[(own[0], text) for text in own[1:]] for own in unclustered])
+    # The reverse pair is classified only where it can still change the outcome.
+    candidates = [
         {
-            text: there
-            for text, there in zip(own[1:], logits.argmax(1), strict=True)
-            if _same(there, ENTAILMENT, rule)
+            text: forward
+            for text, forward in zip(own[1:], logits.argmax(1), strict=True)
+            if _are_equivalent(forward, ENTAILMENT, rule)
         }
-        for own, logits in zip(waiting, forwards, strict=True)
+        for own, logits in zip(unclustered, forwards, strict=True)
     ]
-    backwards = setting.ask(
-        [[(text, own[0]) for text in some] for own, some in zip(waiting, hopeful, strict=True)]
+    backwards = context.score_pairs(
+        [
+            [(text, own[0]) for text in some]
+            for own, some in zip(unclustered, candidates, strict=True)
+        ]
     )
     return [
         [
             text
-            for text, back in zip(some, logits.argmax(1), strict=True)
-            if _same(some[text], back, rule)
+            for text, backward in zip(some, logits.argmax(1), strict=True)
+            if _are_equivalent(some[text], backward, rule)
         ]
-        for some, logits in zip(hopeful, backwards, strict=True)
+        for some, logits in zip(candidates, backwards, strict=True)
     ]
 
 
-def _same(there: int, back: int, rule: Equivalence) -> bool:
+def _are_equivalent(forward: int, backward: int, rule: Equivalence) -> bool:
+    """Decide from the NLI classes of a pair and of its reverse whether two texts mean the same."""
     if rule == "strict":
-        return there == back == ENTAILMENT
-    both_neutral = there == back == NEUTRAL
-    return CONTRADICTION not in (there, back) and not (rule == "lenient" and both_neutral)
+        return forward == backward == ENTAILMENT
+    both_neutral = forward == backward == NEUTRAL
+    return CONTRADICTION not in (forward, backward) and not (rule == "lenient" and both_neutral)

@@ -1,4 +1,4 @@
-"""The table of scores."""
+"""List the uncertainty scores."""
 
 from dataclasses import dataclass
 
@@ -10,15 +10,18 @@ from probestack.uncertainty.base import Score
 
 @dataclass(frozen=True)
 class ScoreKind:
+    """A score's function, the description that `evaluate` prints, and what it depends on."""
+
     score: Score
     description: str
-    helper: str | None = None
-    """The setting that names its helper model."""
-    clusters: bool = False
+    model_setting: str | None = None
+    """The setting that names its helper model, if it needs one."""
+    uses_clusters: bool = False
+    """Whether it depends on the rule by which two answers mean the same."""
 
 
 def _semantic(estimator: entropy.Estimator, description: str) -> ScoreKind:
-    return ScoreKind(entropy.semantic(estimator), description, "nli_model", clusters=True)
+    return ScoreKind(entropy.semantic(estimator), description, "nli_model", uses_clusters=True)
 
 
 SCORES = {
@@ -43,9 +46,17 @@ SCORES = {
 
 
 def chosen_scores(config: UncertaintyConfig) -> list[str]:
-    """In the table's order. Unless it is asked for, no helper model is fetched."""
+    """Return the names of the scores to compute, in the order of `SCORES`.
+
+    By default a score is left out if its helper model is not named, so that no model is fetched
+    unless the user asks for it.
+    """
     if config.scores is None:
-        return [n for n, kind in SCORES.items() if not kind.helper or getattr(config, kind.helper)]
+        return [
+            n
+            for n, kind in SCORES.items()
+            if not kind.model_setting or getattr(config, kind.model_setting)
+        ]
     asked = {name.lower() for name in config.scores}
     for name in sorted(asked - {"all", *map(str.lower, SCORES)}):
         raise ConfigError(f"There is no score '{name}'; choose all, or from {listed(SCORES)}.")

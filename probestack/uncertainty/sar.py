@@ -1,4 +1,4 @@
-"""Shifting attention to relevance (Duan et al., 2024): TokenSAR, SentSAR and SAR."""
+"""Compute TokenSAR, SentSAR and SAR, from Shifting Attention to Relevance (Duan et al., 2024)."""
 
 from collections.abc import Sequence
 from itertools import combinations
@@ -11,27 +11,35 @@ from probestack.uncertainty.base import Question, Sample, ScoreContext
 _TAU = 0.001
 
 
-def token_sar(questions: Sequence[Question], setting: ScoreContext) -> list[float]:
-    return [float(own.mean()) for own in _weighted_surprisals(questions, setting)]
+def token_sar(questions: Sequence[Question], context: ScoreContext) -> list[float]:
+    """Return the mean over the samples of their relevance-weighted token surprisals."""
+    return [float(own.mean()) for own in _weighted_surprisals(questions, context)]
 
 
-def sent_sar(questions: Sequence[Question], setting: ScoreContext) -> list[float]:
+def sent_sar(questions: Sequence[Question], context: ScoreContext) -> list[float]:
+    """Return the samples' mean surprisal, which is lowered where samples resemble each other."""
     surprisals = [np.array([each.surprisal for each in q.samples]) for q in questions]
-    return _shifted(questions, surprisals, setting)
+    return _sentence_sar(questions, surprisals, context)
 
 
-def sar(questions: Sequence[Question], setting: ScoreContext) -> list[float]:
-    return _shifted(questions, _weighted_surprisals(questions, setting), setting)
+def sar(questions: Sequence[Question], context: ScoreContext) -> list[float]:
+    """Compute SentSAR from the relevance-weighted surprisals of TokenSAR."""
+    return _sentence_sar(questions, _weighted_surprisals(questions, context), context)
 
 
-def _weighted_surprisals(questions: Sequence[Question], setting: ScoreContext) -> list[np.ndarray]:
-    """Each sample's surprisal, averaged over its tokens by how much each changes its meaning."""
+def _weighted_surprisals(questions: Sequence[Question], context: ScoreContext) -> list[np.ndarray]:
+    """Average each sample's token surprisals, weighted by how much each token changes its
+    meaning."""
     pairs = [
-        [(q.stated(s.text), q.stated(rest)) for s in q.samples for rest in without_each_token(s)]
+        [
+            (q.with_question(s.text), q.with_question(rest))
+            for s in q.samples
+            for rest in without_each_token(s)
+        ]
         for q in questions
     ]
     found = []
-    for question, similarities in zip(questions, setting.ask(pairs), strict=True):
+    for question, similarities in zip(questions, context.score_pairs(pairs), strict=True):
         ends = np.cumsum([len(sample.tokens) for sample in question.samples])
         relevances = np.split(1 - similarities[:, 0], ends[:-1])
         found.append(np.array(list(map(_weighted, question.samples, relevances))))
@@ -45,9 +53,11 @@ def _weighted(sample: Sample, relevances: np.ndarray) -> float:
 
 
 def without_each_token(sample: Sample) -> list[str]:
-    """Tokens are looked for in the text, since on their own they may lose a space or a byte.
+    """Return the sample's text once for each token, with that token removed.
 
-    One that holds only part of a character stands for all that lies between its whole neighbours.
+    Tokens are looked for in the text, since a token decoded alone may lose a space or a byte. A
+    token that holds only part of a character stands for all the text between the whole tokens on
+    either side of it.
     """
     text, spans, end = sample.text, list[tuple[int, int]](), 0
     n_partial = 0
@@ -58,7 +68,7 @@ def without_each_token(sample: Sample) -> list[str]:
         word = token.strip()
         start = text.find(word, end)
         if start < 0:
-            # It runs on into the stop string.
+            # This token runs on into the stop string, which the text does not hold.
             start, word = end, text[end:]
         spans += [(end, start)] * n_partial
         begins, end = start if n_partial else end, start + len(word)
@@ -68,13 +78,16 @@ def without_each_token(sample: Sample) -> list[str]:
     return [(text[:start] + text[stop:]).strip() for start, stop in spans]
 
 
-def _shifted(
-    questions: Sequence[Question], surprisals: Sequence[np.ndarray], setting: ScoreContext
+def _sentence_sar(
+    questions: Sequence[Question], surprisals: Sequence[np.ndarray], context: ScoreContext
 ) -> list[float]:
-    """Each sample's probability is raised by those of the others, as far as they resemble it."""
+    """Return the mean surprisal after adding to each sample's probability those of the others.
+
+    Each of the others is weighted by its similarity to the sample.
+    """
     scores = []
     for own, similarities in zip(
-        surprisals, setting.ask(list(map(_pairs, questions))), strict=True
+        surprisals, context.score_pairs(list(map(_sample_pairs, questions))), strict=True
     ):
         weights = np.zeros((len(own), len(own)))
         weights[np.triu_indices(len(own), 1)] = similarities[:, 0] / _TAU
@@ -84,7 +97,7 @@ def _shifted(
     return scores
 
 
-def _pairs(question: Question) -> list[Pair]:
-    """Each in alphabetical order, so that two answers are read once whichever came first."""
-    texts = [question.stated(sample.final) for sample in question.samples]
+def _sample_pairs(question: Question) -> list[Pair]:
+    """Pair the samples, each pair in sorted order so that the cache sees it in one order only."""
+    texts = [question.with_question(sample.final) for sample in question.samples]
     return [(min(pair), max(pair)) for pair in combinations(texts, 2)]

@@ -1,4 +1,4 @@
-"""Scoring a store's questions by their sampled answers."""
+"""Score a store's questions by their sampled answers, and save the scores in the store."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -16,50 +16,52 @@ from probestack.store import schema
 from probestack.store.derived import StoredScore, find_score, write_score
 from probestack.store.snapshot import Snapshot
 from probestack.store.sql import matching_rows
-from probestack.uncertainty.base import Ask, Question, Sample, ScoreContext
-from probestack.uncertainty.helpers import Helper, find_helper, remembering
+from probestack.uncertainty.base import PairScorer, Question, Sample, ScoreContext
+from probestack.uncertainty.helpers import HelperModel, cached_scorer, find_helper_model
 from probestack.uncertainty.registry import SCORES, chosen_scores
 
 _QUESTIONS_AT_ONCE = 128
 
 
 @dataclass(frozen=True)
-class Pass:
-    """Scores that are worked out together, because they share a helper or need none."""
+class ScoreGroup:
+    """Scores that are computed together, because they share a helper model or need none."""
 
     names: list[str]
-    helper: Helper | None
+    helper: HelperModel | None
 
 
-def plan_scoring(config: UncertaintyConfig) -> list[Pass]:
-    """Finds the helpers and checks their kind, without their weights."""
+def plan_scoring(config: UncertaintyConfig) -> list[ScoreGroup]:
+    """Group the scores, and find and check their helper models without loading any weights."""
     by_helper: dict[str | None, list[str]] = {}
     for name in chosen_scores(config):
-        by_helper.setdefault(SCORES[name].helper, []).append(name)
+        by_helper.setdefault(SCORES[name].model_setting, []).append(name)
     return [
-        Pass(names, find_helper(key, config) if key else None) for key, names in by_helper.items()
+        ScoreGroup(names, find_helper_model(key, config) if key else None)
+        for key, names in by_helper.items()
     ]
 
 
 def score_store(snapshot: Snapshot, config: UncertaintyConfig) -> list[StoredScore]:
+    """Compute and save the chosen scores, and return them."""
     if snapshot.n_draws == 1:
         raise StoreError(
             f"The store {snapshot.files.location} has no sampled answers to score; extract to a "
             "new one with --samples 10."
         )
-    keys, passes, scores = _chosen(snapshot, config.where), plan_scoring(config), []
-    while passes:
-        # Taken off the list, so that only one helper's weights are held at a time.
-        scores += _score(snapshot, keys, passes.pop(0), config.equivalence)
+    keys, groups, scores = _keys_to_score(snapshot, config.where), plan_scoring(config), []
+    while groups:
+        # Each group is taken off the list, so that only one model's weights are held at a time.
+        scores += _score(snapshot, keys, groups.pop(0), config.equivalence)
     return scores
 
 
-def _chosen(snapshot: Snapshot, where: str | None) -> pl.DataFrame:
-    """The keys of the main answers to score."""
+def _keys_to_score(snapshot: Snapshot, where: str | None) -> pl.DataFrame:
+    """Return the keys of the main answers that meet the condition."""
     keys = snapshot.main_samples.select(schema.ANSWER_KEY).collect()
-    places = matching_rows(snapshot.labelled(None).filter(draw=0), where) if where else None
-    if places is not None:
-        keys = keys[places]
+    row_numbers = matching_rows(snapshot.labelled(None).filter(draw=0), where) if where else None
+    if row_numbers is not None:
+        keys = keys[row_numbers]
     if keys.is_empty():
         condition = f" that meets the condition {where!r}" if where else ""
         raise StoreError(f"The store {snapshot.files.location} has no question{condition}.")
@@ -67,18 +69,21 @@ def _chosen(snapshot: Snapshot, where: str | None) -> pl.DataFrame:
 
 
 def _score(
-    snapshot: Snapshot, keys: pl.DataFrame, plan: Pass, equivalence: Equivalence
+    snapshot: Snapshot, keys: pl.DataFrame, group: ScoreGroup, equivalence: Equivalence
 ) -> list[StoredScore]:
-    """A helper's scores are kept. The others are cheap, and are worked out afresh."""
-    model = plan.helper.identity if plan.helper else {}
+    """Compute and save one group of scores.
+
+    Stored values that needed a helper model are reused. The others are cheap to compute again.
+    """
+    model = group.helper.identity if group.helper else {}
     identities = {
-        name: model | ({"equivalence": equivalence} if SCORES[name].clusters else {})
-        for name in plan.names
+        name: model | ({"equivalence": equivalence} if SCORES[name].uses_clusters else {})
+        for name in group.names
     }
-    if plan.helper:
-        lacking = (_unscored(snapshot, keys, *score) for score in identities.items())
-        keys = pl.concat(lacking)
-    tables = _compute(snapshot, keys, plan, equivalence)
+    if group.helper:
+        missing = (_unscored(snapshot, keys, *score) for score in identities.items())
+        keys = pl.concat(missing)
+    tables = _compute(snapshot, keys, group, equivalence)
     return [
         write_score(snapshot.files, StoredScore(name, identities[name], pl.concat(parts)))
         for name, parts in tables.items()
@@ -88,58 +93,62 @@ def _score(
 def _unscored(
     snapshot: Snapshot, keys: pl.DataFrame, name: str, identity: dict[str, str]
 ) -> pl.DataFrame:
+    """Return the keys for which the store has no value of this score with this identity."""
     stored = find_score(snapshot.files, name)
-    is_kept = stored and stored.helper == identity
-    return keys.join(stored.table, schema.ANSWER_KEY, "anti") if stored and is_kept else keys
+    is_current = stored and stored.helper == identity
+    return keys.join(stored.table, schema.ANSWER_KEY, "anti") if stored and is_current else keys
 
 
 def _compute(
-    snapshot: Snapshot, keys: pl.DataFrame, plan: Pass, equivalence: Equivalence
+    snapshot: Snapshot, keys: pl.DataFrame, group: ScoreGroup, equivalence: Equivalence
 ) -> dict[str, list[pl.DataFrame]]:
-    tables = {name: [pl.DataFrame(schema=schema.SCORES)] for name in plan.names}
+    """Return each score's values for the given keys, as one table for each batch of questions."""
+    tables = {name: [pl.DataFrame(schema=schema.SCORES)] for name in group.names}
     if keys.is_empty():
         return tables
     columns = *schema.ANSWER_KEY, "question", "response", "response_tokens", "token_logprobs"
     wanted = snapshot.samples.select(columns).join(keys.lazy(), "id", "semi", maintain_order="left")
-    rows, n_draws, helper = wanted.collect(), snapshot.n_draws, plan.helper
+    rows, n_draws, helper = wanted.collect(), snapshot.n_draws, group.helper
     yes_or_no = snapshot.manifest.recipe.prompt.task == "chain_of_thought"
     title = f"Scoring by {helper.identity['model']}" if helper else "Scoring"
+    scorer = cached_scorer(snapshot.files, helper) if helper else nullcontext(_no_helper_model)
     with (
-        remembering(snapshot.files, helper) if helper else nullcontext(_no_helper) as ask,
+        scorer as score_pairs,
         progress_bar(title, len(rows) // n_draws, "questions") as advance,
     ):
-        for some in rows.iter_slices(_QUESTIONS_AT_ONCE * n_draws):
-            questions = _questions(some, n_draws)
+        for batch in rows.iter_slices(_QUESTIONS_AT_ONCE * n_draws):
+            questions = _questions(batch, n_draws)
             for name, parts in tables.items():
-                counted = _Counted(ask, [set() for _ in questions])
+                counted = _CountingScorer(score_pairs, [set() for _ in questions])
                 values = SCORES[name].score(
                     questions, ScoreContext(counted, equivalence, yes_or_no)
                 )
                 found = {"score": values, "helper_passes": list(map(len, counted.pairs))}
-                scored = some.filter(draw=0).hstack(pl.DataFrame(found))
+                scored = batch.filter(draw=0).hstack(pl.DataFrame(found))
                 parts.append(schema.conform(scored, schema.SCORES))
             advance(len(questions))
     return tables
 
 
-def _no_helper(by_question: Sequence[Sequence[Pair]]) -> list[np.ndarray]:
-    raise AssertionError("this score is listed as needing no helper")
+def _no_helper_model(by_question: Sequence[Sequence[Pair]]) -> list[np.ndarray]:
+    raise AssertionError("this score is listed as needing no helper model")
 
 
 @dataclass(frozen=True)
-class _Counted:
-    """A score's cost is each question's distinct pairs, whether or not they were read before."""
+class _CountingScorer:
+    """Record each question's distinct pairs. They are a score's cost, even if they were cached."""
 
-    ask: Ask
+    score_pairs: PairScorer
     pairs: list[set[Pair]]
 
     def __call__(self, by_question: Sequence[Sequence[Pair]]) -> list[np.ndarray]:
         for seen, pairs in zip(self.pairs, by_question, strict=True):
             seen.update(pairs)
-        return self.ask(by_question)
+        return self.score_pairs(by_question)
 
 
 def _questions(rows: pl.DataFrame, n_draws: int) -> list[Question]:
+    """Group consecutive rows into questions. The first of each `n_draws` is the main answer."""
     surprisals = pl.col("token_logprobs").list.eval(-pl.element())
     answers = list(starmap(Sample, rows.select("response", "response_tokens", surprisals).rows()))
     return [

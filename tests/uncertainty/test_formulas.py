@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from probestack.errors import DataError
 from probestack.labels.semantic_entropy import split_point
-from probestack.uncertainty.agreement import doubt_in, sentences
+from probestack.uncertainty.agreement import sentences, unsupported_score
 from probestack.uncertainty.base import Question, Sample, ScoreContext
 from probestack.uncertainty.entropy import cluster
 from probestack.uncertainty.registry import SCORES
@@ -23,7 +23,7 @@ def sample(text, *chances):
     return Sample(text, text.split(), [-math.log(chance) for chance in chances])
 
 
-def asking(helper, width):
+def pair_scorer(helper, width):
     return lambda by_question: [
         np.array([helper(*pair) for pair in pairs], float).reshape(-1, width)
         for pairs in by_question
@@ -32,7 +32,7 @@ def asking(helper, width):
 
 def score(name, samples, helper=None, width=1, **setting):
     question = Question("Q", Sample("main"), samples)
-    (value,) = SCORES[name].score([question], ScoreContext(asking(helper, width), **setting))
+    (value,) = SCORES[name].score([question], ScoreContext(pair_scorer(helper, width), **setting))
     return pytest.approx(value, abs=1e-4)
 
 
@@ -63,7 +63,7 @@ def test_clusters_in_rounds_equal_those_of_all_pairs(answers, verdicts, rule):
         return np.eye(3)[verdicts[4 * "abcd".index(first) + "abcd".index(second)]]
 
     questions = [Question("", Sample(""), list(map(Sample, texts))) for texts in answers]
-    found = cluster(questions, ScoreContext(asking(nli, 3), rule))
+    found = cluster(questions, ScoreContext(pair_scorer(nli, 3), rule))
     for texts, ours in zip(answers, found, strict=True):
         plain = plain_scores.clusters(
             texts, lambda *p: dict(zip(CLASSES, nli(*p), strict=True)), rule
@@ -105,8 +105,8 @@ def test_selfcheck():
     for neutral in -3, 9:
         assert score("selfcheck-nli", [Sample("a")], lambda *_, z=neutral: [2, z, 0], 3) == 0.8808
     replies = list(map(Sample, ["Yes", "No", "Maybe"]))
-    assert score("selfcheck-prompt", replies, lambda _, reply: doubt_in(reply)) == 0.5
-    assert list(map(doubt_in, [" **no**", "yes.", "Nobody", None])) == [1, 0, 0.5, 0.5]
+    assert score("selfcheck-prompt", replies, lambda _, reply: unsupported_score(reply)) == 0.5
+    assert list(map(unsupported_score, [" **no**", "yes.", "Nobody", None])) == [1, 0, 0.5, 0.5]
     text = "Dr. J. K. Rowling wrote it. It cost 3.5 pounds!\nReally"
     assert sentences(text) == ["Dr. J. K. Rowling wrote it.", "It cost 3.5 pounds!", "Really"]
 

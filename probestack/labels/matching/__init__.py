@@ -1,1 +1,1 @@
-"""The rules by which the `match` labeller compares a response with a reference."""
+"""Define the rules by which the `match` labeller compares a response with a reference."""

@@ -8,8 +8,8 @@ from probestack.labels.matching.response import Response
 from probestack.labels.matching.vocabulary import ANTONYMS, MONTHS
 from probestack.labels.matching.words import Kind, Word
 
-# Shapes, longest first, with the orders of fields that they can stand for.
-# y: a year, M: a month's name, n: a number small enough to be a day.
+# Each layout, longest first, is listed with the orders of fields that it can stand for. In a
+# layout, y is a year, M is a month's name, and n is a number small enough to be a day.
 _LAYOUTS = (
     ("Mny", ("mdy",)),
     ("nMy", ("dmy",)),
@@ -24,22 +24,25 @@ _INSIDE_DATES = frozenset({"of", "the"})
 
 
 class Date(NamedTuple):
+    """A date in which any field may be unknown."""
+
     year: int | None
     month: int | None
     day: int | None
 
     def agrees_with(self, other: "Date") -> bool:
+        """Return whether the two dates are equal in every field that both have."""
         return all(None in pair or pair[0] == pair[1] for pair in zip(self, other, strict=True))
 
 
-class _Mention(NamedTuple):
+class _DateMention(NamedTuple):
     date: Date
     start: int
     end: int
 
 
 def read_date(reference: Sequence[Word]) -> Date | None:
-    """The date that a reference consists of, if it is nothing else and names a month."""
+    """Return the reference as a date, if it is nothing but a date and includes a month."""
     mention = next(_find_dates(reference), None)
     if mention is None or mention.date.month is None:
         return None
@@ -49,13 +52,16 @@ def read_date(reference: Sequence[Word]) -> Date | None:
 
 
 def states_date(response: Response, date: Date) -> bool:
-    """A coarser date will do, unless the question wants the day or the response gets it wrong."""
+    """Return whether the response gives the date.
+
+    A less precise date counts, unless the question asks for the day or the response gets it wrong.
+    """
     said = {
         mention.date
         for mention in _find_dates(response.words)
         if response.asserts(mention.start, mention.end)
     }
-    if any(other.agrees_with(date) and _is_as_fine(other, date) for other in said):
+    if any(other.agrees_with(date) and _is_as_precise(other, date) for other in said):
         return True
     if date.year is None or _asks_for_day(response) or str(date.year) in response.asked:
         return False
@@ -63,7 +69,7 @@ def states_date(response: Response, date: Date) -> bool:
     return bool(same_year) and all(other.agrees_with(date) for other in same_year)
 
 
-def _is_as_fine(said: Date, date: Date) -> bool:
+def _is_as_precise(said: Date, date: Date) -> bool:
     return all(ours is not None or theirs is None for ours, theirs in zip(said, date, strict=True))
 
 
@@ -74,7 +80,7 @@ def _asks_for_day(response: Response) -> bool:
     )
 
 
-def _find_dates(words: Sequence[Word]) -> Iterator[_Mention]:
+def _find_dates(words: Sequence[Word]) -> Iterator[_DateMention]:
     kept = [index for index, word in enumerate(words) if word.key not in _INSIDE_DATES]
     shapes = "".join(_shape(words[index]) for index in kept)
     at = 0
@@ -86,11 +92,12 @@ def _find_dates(words: Sequence[Word]) -> Iterator[_Mention]:
             fields = dict(zip(order, values, strict=True))
             if fields.get("m", 1) <= 12:
                 date = Date(fields.get("y"), fields.get("m"), fields.get("d"))
-                yield _Mention(date, span[0], span[-1] + 1)
+                yield _DateMention(date, span[0], span[-1] + 1)
         at += len(layout) or 1
 
 
 def _shape(word: Word) -> str:
+    """Return the letter that stands for the word in a layout, or a space if there is none."""
     if word.key in MONTHS:
         return "M"
     if not (word.kind is Kind.NUMBER and word.key.isdecimal() and len(word.key) <= 4):

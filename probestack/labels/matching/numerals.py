@@ -35,7 +35,7 @@ _GROUPED_BY_DOTS = re.compile(r"-?\d{1,3}(?:\.\d{3}){2,}")
 
 
 def read_digits(text: str) -> str:
-    """One spelling for "1,000" and "1000.0". Times, fractions and versions stay as written."""
+    """Give "1,000" and "1000.0" one spelling. Times, fractions and versions stay as written."""
     if _GROUPED.fullmatch(text):
         text = text.replace(",", "")
     elif _GROUPED_BY_DOTS.fullmatch(text):
@@ -45,6 +45,7 @@ def read_digits(text: str) -> str:
 
 
 def read_han(text: str) -> str:
+    """Convert a number in Chinese numerals to decimal digits."""
     total = digits = 0
     for character in text:
         if character in _HAN_SCALES:
@@ -55,7 +56,7 @@ def read_han(text: str) -> str:
 
 
 def read_words(keys: Sequence[str]) -> tuple[str, int]:
-    """The number that `keys` open with, and how many keys it takes: 0 if there is none."""
+    """Return the number that `keys` start with, and how many keys it takes (0 if there is none)."""
     signed = keys[0] in _SIGNS
     total = group = Decimal(0)
     used = 0
@@ -79,12 +80,13 @@ def read_words(keys: Sequence[str]) -> tuple[str, int]:
 
 
 def _may_follow(previous: str, key: str) -> bool:
+    """Return whether `key` adds to the number before it, as in "twenty one" and "hundred five"."""
     after_tens = _BELOW_HUNDRED.get(previous, 0) >= 20 and _BELOW_HUNDRED[key] < 10
     return after_tens or previous in _SCALES
 
 
 def _continues_year(previous: str, key: str) -> bool:
-    """As in "nineteen eighty"."""
+    """Return whether the two words are the halves of a year, as in "nineteen eighty"."""
     return 10 <= _BELOW_HUNDRED.get(previous, 0) <= 20 and _BELOW_HUNDRED.get(key, 0) >= 10
 
 

@@ -3,11 +3,9 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
-from probestack.labels.matching.mentions import find_phrase
-from probestack.labels.matching.names import find_name
+from probestack.labels.matching.mentions import find_name, find_phrase
 from probestack.labels.matching.numerals import ROMAN
 from probestack.labels.matching.response import Response
-from probestack.labels.matching.spelling import stem_of
 from probestack.labels.matching.vocabulary import (
     ANTONYMS,
     FUNCTION_WORDS,
@@ -16,6 +14,7 @@ from probestack.labels.matching.vocabulary import (
     OPTIONAL_KINDS,
     PRIVATIVES,
     UNITS,
+    stem_of,
 )
 from probestack.labels.matching.words import Gap, Kind, Word
 
@@ -25,28 +24,30 @@ _NEVER_FILLER = PRIVATIVES | {"i"}
 
 
 def states_parts(response: Response, reference: Sequence[Word]) -> bool:
-    """Whether every part that the question did not give away is said, and in one passage."""
-    if _hinges_on_function_word(reference):
+    """Return whether one passage of the response has every part that the question does not give."""
+    if _depends_on_function_word(reference):
         return False
-    places: list[list[int]] = []
-    number_places: list[list[int]] = []
+    part_positions: list[list[int]] = []
+    number_positions: list[list[int]] = []
     for part in _split_parts(reference):
         is_number = part[0].kind is Kind.NUMBER
         if not response.asked.issuperset(word.key for word in (part[:1] if is_number else part)):
-            places.append(_find_part(response, part))
-            if not places[-1]:
+            part_positions.append(_find_part(response, part))
+            if not part_positions[-1]:
                 return False
-            number_places += places[-1:] if is_number else []
+            number_positions += part_positions[-1:] if is_number else []
     return (
-        bool(places)
-        and _are_close(places, len(reference) + _WORDS_BETWEEN_PARTS * (len(places) - 1))
-        and (_allows_any_order(reference) or _are_in_order(number_places))
+        bool(part_positions)
+        and _are_close(
+            part_positions, len(reference) + _WORDS_BETWEEN_PARTS * (len(part_positions) - 1)
+        )
+        and (_allows_any_order(reference) or _are_in_order(number_positions))
         and not _says_the_opposite(response, reference)
     )
 
 
-def _hinges_on_function_word(reference: Sequence[Word]) -> bool:
-    """As "vitamin a", "The The" and "a week" do: these match only as a whole."""
+def _depends_on_function_word(reference: Sequence[Word]) -> bool:
+    """Detect references such as "vitamin a", "The The" and "a week", which only match whole."""
     keys = [word.key for word in reference]
     counts_one = len(keys) == 2 and keys[0] in ("a", "an") and keys[1] in UNITS
     has_own_meaning = keys[-1] in UNITS or keys[-1] in ROMAN
@@ -54,6 +55,7 @@ def _hinges_on_function_word(reference: Sequence[Word]) -> bool:
 
 
 def _split_parts(reference: Sequence[Word]) -> Iterator[Sequence[Word]]:
+    """Yield the reference's names, quantities and other words, leaving out the filler words."""
     start = 0
     while start < len(reference):
         end = _end_of_part(reference, start)
@@ -89,11 +91,12 @@ def _continues_name(word: Word) -> bool:
 
 
 def _is_regnal_number(words: Sequence[Word]) -> bool:
-    """As in "Henry the Eighth", whose 8 must not be looked for apart from the name."""
+    """Detect the end of "Henry the Eighth", whose 8 must not be looked for apart from the name."""
     return words[0].key == "the" and words[-1].kind is Kind.NUMBER
 
 
 def _find_part(response: Response, part: Sequence[Word]) -> list[int]:
+    """Return the sorted positions at which the response asserts one part."""
     first = part[0]
     if first.kind is Kind.NUMBER:
         return _find_quantity(response, part)
@@ -114,7 +117,7 @@ def _find_part(response: Response, part: Sequence[Word]) -> list[int]:
 
 
 def _find_quantity(response: Response, part: Sequence[Word]) -> list[int]:
-    """The unit may be left out, but not replaced."""
+    """Find a number with its unit. The response may leave the unit out, but not replace it."""
     return [
         start
         for start, end in find_phrase(response, part[:1])
@@ -130,30 +133,31 @@ def _replaces_unit(response: Response, said: Word, unit: Word) -> bool:
     return said.kind is not Kind.MINOR and unit.key not in response.positions
 
 
-def _are_close(places: list[list[int]], reach: int) -> bool:
-    """Whether some stretch of `reach` words holds one place from each list."""
+def _are_close(part_positions: list[list[int]], reach: int) -> bool:
+    """Return whether some window of `reach` words holds one position from each list."""
     return any(
-        all(_first_from(others, start) <= start + reach for others in places)
-        for own in places
+        all(_first_from(others, start) <= start + reach for others in part_positions)
+        for own in part_positions
         for start in own
     )
 
 
 def _first_from(positions: list[int], start: float) -> float:
+    """Return the first position at or after `start`, or infinity if there is none."""
     at = bisect_left(positions, start)
     return positions[at] if at < len(positions) else float("inf")
 
 
 def _allows_any_order(reference: Sequence[Word]) -> bool:
-    """The numbers of a list or a date may be shuffled; those of a score or a range may not."""
+    """Detect a list or a date, whose numbers may be reordered, unlike a score's or a range's."""
     return any(
         word.key == "and" or word.key in MONTHS or word.gap is Gap.PAUSE for word in reference
     )
 
 
-def _are_in_order(places: list[list[int]]) -> bool:
+def _are_in_order(part_positions: list[list[int]]) -> bool:
     position = -1.0
-    for positions in places:
+    for positions in part_positions:
         position = _first_from(positions, position + 1)
     return position < float("inf")
 

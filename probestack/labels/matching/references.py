@@ -1,4 +1,4 @@
-"""The forms in which a reference may be said."""
+"""List the forms in which a response may state a reference."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,14 +8,14 @@ from probestack.labels.matching.response import Response
 from probestack.labels.matching.vocabulary import ARTICLES, PERSON_CUES, UNITS
 from probestack.labels.matching.words import Gap, Kind, Word, split_words
 
-_ASIDE = re.compile(r'\([^()]*\)|(?<=\w )"[^"]*"(?= \w)')
+_PARENTHETICAL = re.compile(r'\([^()]*\)|(?<=\w )"[^"]*"(?= \w)')
 _ROMAN_BY_VALUE = {value: numeral for numeral, value in ROMAN.items()}
 _THE = Word("the", "the", Kind.MINOR, Gap.SPACE)
 _ONE = Word("1", "1", Kind.NUMBER, Gap.STOP)
 
 
 def equivalent_forms(words: Sequence[Word]) -> Iterator[Sequence[Word]]:
-    """Other ways to write all that the reference says, itself first."""
+    """Yield the reference, and then the other ways to write everything that it says."""
     yield words
     if len(words) < 2:
         return
@@ -35,11 +35,11 @@ def equivalent_forms(words: Sequence[Word]) -> Iterator[Sequence[Word]]:
 def shorter_forms(
     response: Response, reference: str, words: Sequence[Word]
 ) -> Iterator[Sequence[Word]]:
-    """The reference as it is, and without what only explains it."""
+    """Yield the reference, and then its forms without the words that only explain it."""
     yield words
-    without_asides = _ASIDE.sub(" ", reference)
-    if without_asides != reference:
-        words = split_words(without_asides)
+    without_parentheticals = _PARENTHETICAL.sub(" ", reference)
+    if without_parentheticals != reference:
+        words = split_words(without_parentheticals)
         yield words
     yield from _alternatives(words)
     yield from _without_role(words)
@@ -52,7 +52,7 @@ def shorter_forms(
 
 
 def _alternatives(words: Sequence[Word]) -> Iterator[Sequence[Word]]:
-    """Each side of "bees or wasps", but not of "Trick or Treat" or "16 or older"."""
+    """Yield each side of "bees or wasps", but not of "Trick or Treat" or "16 or older"."""
     for index in range(1, len(words) - 1):
         left, right = words[index - 1].kind, words[index + 1].kind
         if words[index].key == "or" and left is right and right is not Kind.CAPITAL:
@@ -61,7 +61,7 @@ def _alternatives(words: Sequence[Word]) -> Iterator[Sequence[Word]]:
 
 
 def _without_role(words: Sequence[Word]) -> Iterator[Sequence[Word]]:
-    """The name in "English author Mary Shelley"."""
+    """Yield the name alone from a reference such as "English author Mary Shelley"."""
     start = len(words)
     while start and words[start - 1].kind is Kind.CAPITAL:
         start -= 1
@@ -70,7 +70,7 @@ def _without_role(words: Sequence[Word]) -> Iterator[Sequence[Word]]:
 
 
 def _without_region(response: Response, words: Sequence[Word]) -> Iterator[Sequence[Word]]:
-    """The town in "Portland, Oregon", unless the response puts it in another region."""
+    """Yield the town of "Portland, Oregon", unless the response puts it in another region."""
     commas = [index for index, word in enumerate(words) if word.gap is Gap.PAUSE]
     if not commas or response.asks_for_person:
         return

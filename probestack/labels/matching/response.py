@@ -1,18 +1,19 @@
-"""A response, indexed for look-up, that knows which of its words assert anything."""
+"""Index the words of a response, and tell which of them assert something."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
-from probestack.labels.matching.spelling import stem_of
-from probestack.labels.matching.vocabulary import ARTICLES, NEGATIONS, PERSON_CUES
+from probestack.labels.matching.vocabulary import ARTICLES, NEGATIONS, PERSON_CUES, stem_of
 from probestack.labels.matching.words import Gap, Kind, Word, split_words
 
 _ECHO_LENGTH = 3
-_NOTHING = Word("", "", Kind.MINOR, Gap.STOP)
+_EMPTY_WORD = Word("", "", Kind.MINOR, Gap.STOP)
 _SKIPPED_BY_NEGATION = ARTICLES | {"in", "on", "at", "by", "from"}
 
 
 class Response:
+    """A response to a question, split into words and indexed for look-up."""
+
     def __init__(self, text: str, question: str) -> None:
         self.text = text
         self.words = split_words(text)
@@ -24,7 +25,7 @@ class Response:
 
     @cached_property
     def asked(self) -> frozenset[str]:
-        """The keys that the question already gave."""
+        """The keys of the words that the question already contains."""
         return frozenset(self.question_keys)
 
     @cached_property
@@ -33,14 +34,16 @@ class Response:
 
     @cached_property
     def positions(self) -> dict[str, list[int]]:
+        """The indices of the response's words, by key."""
         return _index(word.key for word in self.words)
 
     @cached_property
     def stem_positions(self) -> dict[str, list[int]]:
+        """The indices of the response's words, by stem."""
         return _index(stem_of(word.key) for word in self.words)
 
     def find(self, phrase: Sequence[Word]) -> Iterator[tuple[int, int]]:
-        """Each (start, end) at which whole words spell the phrase, however they are spaced."""
+        """Yield each (start, end) at which whole words spell the phrase, with any spacing."""
         text, word_at = self._spelling
         needle = "".join(map(_spell, phrase))
         offset = text.find(needle)
@@ -50,26 +53,29 @@ class Response:
             offset = text.find(needle, offset + 1)
 
     def at(self, index: int) -> Word:
-        return self.words[index] if 0 <= index < len(self.words) else _NOTHING
+        """Return the word at an index, or an empty word if the index is out of range."""
+        return self.words[index] if 0 <= index < len(self.words) else _EMPTY_WORD
 
     def before(self, index: int) -> Word:
-        """The word in front, or an empty one if punctuation stands between."""
-        return self.at(index - 1) if self.at(index).gap is Gap.SPACE else _NOTHING
+        """Return the previous word, or an empty word if punctuation separates the two."""
+        return self.at(index - 1) if self.at(index).gap is Gap.SPACE else _EMPTY_WORD
 
     def after(self, index: int) -> Word:
+        """Return the next word, or an empty word if punctuation separates the two."""
         following = self.at(index + 1)
-        return following if following.gap is Gap.SPACE else _NOTHING
+        return following if following.gap is Gap.SPACE else _EMPTY_WORD
 
     def could_be_name(self, word: Word) -> bool:
+        """Return whether the word has a capital, or the response uses no capitals at all."""
         return word.kind is Kind.CAPITAL or (word.kind is Kind.PLAIN and self._is_lower_case)
 
     def asserts(self, start: int, end: int) -> bool:
-        """False for words that are denied, or only copied from the question."""
+        """Return whether the span is neither negated nor merely copied from the question."""
         return not (self._is_negated(start) or self._is_echo(start, end))
 
     @cached_property
     def _spelling(self) -> tuple[str, dict[int, int]]:
-        """All keys run together, and the index of the word that starts at each offset."""
+        """All the keys joined together, and the index of the word that starts at each offset."""
         pieces = [_spell(word) for word in self.words]
         word_at, offset = {}, 0
         for index, piece in enumerate([*pieces, ""]):
@@ -82,13 +88,13 @@ class Response:
         return self.text.islower()
 
     @cached_property
-    def _copied_stretches(self) -> dict[int, list[tuple[int, int]]]:
-        """For each word, the stretches around it that the question has too."""
-        asked = set(_stretches([key for key in self.question_keys if key not in ARTICLES]))
+    def _copied_ngrams(self) -> dict[int, list[tuple[int, int]]]:
+        """For each word, the spans of the n-grams around it that also occur in the question."""
+        asked = set(_ngrams([key for key in self.question_keys if key not in ARTICLES]))
         kept = [index for index, word in enumerate(self.words) if word.key not in ARTICLES]
         around: dict[int, list[tuple[int, int]]] = {}
-        for at, stretch in enumerate(_stretches([self.words[index].key for index in kept])):
-            if stretch in asked:
+        for at, ngram in enumerate(_ngrams([self.words[index].key for index in kept])):
+            if ngram in asked:
                 start, end = kept[at], kept[at + _ECHO_LENGTH - 1] + 1
                 for index in range(start, end):
                     around.setdefault(index, []).append((start, end))
@@ -102,7 +108,7 @@ class Response:
         return any(
             first < start or last > end
             for index in (start, end - 1)
-            for first, last in self._copied_stretches.get(index, ())
+            for first, last in self._copied_ngrams.get(index, ())
         )
 
     def _is_negated(self, start: int) -> bool:
@@ -117,7 +123,10 @@ class Response:
 
 
 def _spell(word: Word) -> str:
-    """Run together, "Spider-Man" is "Spiderman" and "B-52" is "B52"; but "1 2" is not "12"."""
+    """Spell a word so that, when joined, "Spider-Man" is "Spiderman" and "B-52" is "B52".
+
+    A space follows a digit, so that "1 2" is not "12".
+    """
     return word.key + " " if word.key[-1:].isdigit() else word.key
 
 
@@ -128,5 +137,5 @@ def _index(keys: Iterable[str]) -> dict[str, list[int]]:
     return positions
 
 
-def _stretches(keys: list[str]) -> Iterator[tuple[str, ...]]:
+def _ngrams(keys: list[str]) -> Iterator[tuple[str, ...]]:
     return zip(*(keys[offset:] for offset in range(_ECHO_LENGTH)), strict=False)

@@ -1,6 +1,79 @@
-"""The closed classes of words that the rules rest on, as keys. English, unless noted."""
+"""Reduce the spellings of a word to one key, and list the word classes that the rules use.
 
-from probestack.labels.matching.spelling import key_of, keys_of
+The classes hold keys. They are English, unless a note says otherwise.
+"""
+
+import unicodedata
+from functools import lru_cache
+
+import regex
+
+# In Indic scripts, Thai and kana a mark makes another letter, so those marks stay.
+_OPTIONAL_MARKS = regex.compile(r"(?<=[\p{Latin}\p{Greek}\p{Cyrillic}\p{Arabic}\p{Hebrew}])\p{M}+")
+_PLAIN_LETTERS = str.maketrans(
+    {"ø": "o", "ł": "l", "đ": "d", "ð": "d", "ı": "i", "æ": "ae", "œ": "oe", "ى": "ي", "ة": "ه"}
+)
+_ENGLISH_ENDINGS = tuple(
+    (regex.compile(ending), replacement)
+    for ending, replacement in (
+        (r"(?<=\w\w)ies$", "y"),
+        (r"(?<=\w(?:ss|x|ch|sh)|\w{3}o)es$", ""),
+        (r"(?<=\w\w[^s'])s$", ""),
+        (r"(?<=\w(?:ch|sh))e$|(?<=\w{3}u)se$", ""),
+        (r"(?<=\w{3})our$", "or"),
+        (r"(?<=\w\w[tb])re$", "er"),
+        (r"(?<=\w{3})iz(?=e$|ation$)", "is"),
+    )
+)
+_AFFIXES = regex.compile(
+    # This matches Russian case endings, the Arabic article and prepositions, and Korean particles.
+    r"(?<=\p{Cyrillic}{3})(?:ами|ого|ая|ую|[оеыи][имх]|[аяеуюыиоь])$"
+    r"|^(?:[وفبك]?ال|لل)(?=\p{Arabic}{3})"
+    r"|(?<=\p{Hangul}{2})(?:입니다|이었다|였다|이에요|예요|이다|에서|으로|[은는이가을를의에와과])$"
+)
+_IRREGULAR_PLURALS = {
+    "buses": "bus",
+    "gases": "gas",
+    "movies": "movie",
+    "men": "man",
+    "women": "woman",
+    "children": "child",
+    "feet": "foot",
+    "teeth": "tooth",
+    "mice": "mouse",
+    "geese": "goose",
+    "wolves": "wolf",
+    "leaves": "leaf",
+    "knives": "knife",
+    "wives": "wife",
+}
+_DERIVATION = regex.compile(r"(?<=\w{4})(?:ion|ing|ed)$|(?<=\w{5})e$")
+
+
+@lru_cache(maxsize=1 << 16)
+def key_of(word: str) -> str:
+    """Reduce a word to a key that ignores case, accents, plurals and attached particles."""
+    key = word.casefold()
+    if not key.isascii():
+        bare = _OPTIONAL_MARKS.sub("", unicodedata.normalize("NFD", key))
+        key = _AFFIXES.sub("", unicodedata.normalize("NFC", bare).translate(_PLAIN_LETTERS))
+    key = key.removesuffix("'s").replace("'", "").replace(".", "")
+    key = _IRREGULAR_PLURALS.get(key, key)
+    for ending, replacement in _ENGLISH_ENDINGS:
+        key = ending.sub(replacement, key)
+    return key or word
+
+
+def keys_of(words: str) -> frozenset[str]:
+    """Return the keys of words that are separated by spaces."""
+    return frozenset(key_of(word) for word in words.split())
+
+
+@lru_cache(maxsize=1 << 16)
+def stem_of(key: str) -> str:
+    """Return the stem that "lubricates" and "lubrication" share. It is too coarse for names."""
+    return _DERIVATION.sub("", key)
+
 
 ARTICLES = keys_of("a an the")
 
@@ -19,7 +92,7 @@ NEGATIONS = keys_of(
 )
 
 PRIVATIVES = keys_of("no not without")
-"""Function words that cannot be dropped from a reference."""
+"""The function words that cannot be dropped from a reference."""
 
 ANTONYMS = {
     word: opposites
@@ -32,7 +105,7 @@ ANTONYMS = {
     for words, opposites in ((one, other), (other, one))
     for word in words
 }
-"""Function words that may be dropped, but not turned round."""
+"""The function words that may be dropped, but not replaced by their opposites."""
 
 TITLES = keys_of(
     """admiral bishop captain cardinal chancellor colonel dame doctor dr duke emperor empress
@@ -47,7 +120,7 @@ NAME_SUFFIXES = keys_of("jr sr")
 QUALIFIERS = keys_of(
     "north south east west northern southern eastern western new old upper lower great vice"
 )
-"""In front of a name, these make another name: West Virginia, New Mexico."""
+"""The words that make a different name when they precede one: West Virginia, New Mexico."""
 
 KINDS = keys_of(
     """academy act airport area avenue bay beach bridge building canal castle cathedral center
@@ -57,14 +130,15 @@ KINDS = keys_of(
     republic river road school sea square stadium state station strait street team tower
     university valley war"""
 )
-"""The word in a name that says what kind of thing it names."""
+"""The generic words that say, within a name, what kind of thing it names."""
 
 OPTIONAL_KINDS = keys_of(
     """area company corporation county desert district dynasty empire fc inc island lake language
     ltd metropolitan mount mountain ocean order party peninsula province range region religion
     river sea"""
 )
-"""The kinds that people leave out: the Nile, Everest. Not so Mexico City or Ohio State."""
+"""The generic words that people leave out, as in "the Nile" and "Everest". Those of Mexico City and
+Ohio State cannot be left out."""
 
 PERSON_CUES = TITLES | keys_of(
     """actor actress architect artist astronaut athlete author boxer character chemist chi
@@ -73,8 +147,8 @@ PERSON_CUES = TITLES | keys_of(
     playwright poet politician quem qui quién scientist sculptor singer surname wer who whom
     whose woman writer кто किसने कौन"""
 )
-"""A question with one of these asks for a person, so a surname answers it. "Who" is here in
-several languages."""
+"""The words that show that a question asks for a person, so that a surname answers it. They include
+"who" in several languages."""
 
 ABBREVIATIONS = {
     key_of(short): key_of(full)

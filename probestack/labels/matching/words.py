@@ -8,8 +8,7 @@ from typing import NamedTuple
 import regex
 
 from probestack.labels.matching import numerals
-from probestack.labels.matching.spelling import key_of
-from probestack.labels.matching.vocabulary import ABBREVIATIONS, FUNCTION_WORDS, TITLES
+from probestack.labels.matching.vocabulary import ABBREVIATIONS, FUNCTION_WORDS, TITLES, key_of
 
 
 class Gap(Enum):
@@ -21,6 +20,8 @@ class Gap(Enum):
 
 
 class Kind(Enum):
+    """The class of a word, which decides how loosely it may be matched."""
+
     MINOR = "a function word in its everyday use: the 'a' of 'a dog', not of 'vitamin A'"
     PLAIN = "any other word in lower case"
     CAPITAL = "a word with a capital, or in a script that has no case"
@@ -29,9 +30,12 @@ class Kind(Enum):
 
 
 class Word(NamedTuple):
+    """One word or number of a text."""
+
     key: str
+    """The normalised spelling by which words are compared."""
     text: str
-    """As written, but in lower case."""
+    """The word as it was written, but in lower case."""
     kind: Kind
     gap: Gap
 
@@ -89,7 +93,8 @@ _LONGEST_NUMBER = 16
 
 
 def split_words(text: str) -> list[Word]:
-    text = _tidy(text)
+    """Split a text into words. A number that is written in several words becomes one word."""
+    text = _normalise(text)
     words: list[Word] = []
     end = 0
     for token in _TOKEN.finditer(text):
@@ -101,7 +106,8 @@ def split_words(text: str) -> list[Word]:
     return words
 
 
-def _tidy(text: str) -> str:
+def _normalise(text: str) -> str:
+    """Normalise the characters, and rewrite the numbers and phrases that have several spellings."""
     if not text.isascii():
         text = _FOOTNOTE.sub("", _INVISIBLE.sub("", text)).translate(_PLAIN_PUNCTUATION)
         text = unicodedata.normalize("NFKC", text).translate(_PLAIN_PUNCTUATION)
@@ -114,6 +120,7 @@ def _tidy(text: str) -> str:
 
 
 def _gap(between: str, previous: Word) -> Gap:
+    """Classify the text between a word and the previous one."""
     marks = between.strip(_JOINERS)
     if not marks:
         return Gap.PAUSE if " - " in between else Gap.SPACE
@@ -143,7 +150,7 @@ def _word(token: regex.Match[str], gap: Gap) -> Word:
 
 
 def _is_used_as_name(token: regex.Match[str], gap: Gap) -> bool:
-    """Whether a function word has a capital that grammar does not explain."""
+    """Return whether a function word has a capital that grammar does not explain."""
     text = token[0]
     if not text[0].isupper():
         return False
@@ -168,6 +175,7 @@ def _join_number_words(words: list[Word]) -> list[Word]:
 
 
 def _number_at(words: list[Word], index: int) -> tuple[str, int]:
+    """Return the number that starts at `index`, and how many words it takes (0 for none)."""
     first = words[index]
     is_unit = first.text == "second" and index > 0 and words[index - 1].kind is Kind.NUMBER
     if is_unit or not (first.kind is Kind.NUMBER or first.text in numerals.NUMBER_WORDS):
