@@ -19,11 +19,17 @@ from sklearn.preprocessing import StandardScaler
 from probestack.evaluate.selection import ValidationData, most_accurate, run_values
 from probestack.formats import text_table
 from probestack.methods.features import FUSED, named_scores
-from probestack.methods.rules import InputValues, at_rows, fit_logit, logits_of
+from probestack.methods.rules import InputValues, at_rows, fit_logistic, stack_inputs
 from probestack.metrics import auroc
 from probestack.store.runs import OUT_OF_FOLD_FILE, find_run, finished_run
 from probestack.store.snapshot import Snapshot
-from probestack.train.fusion import FUSED_SCORES, SHARE_POOLED, best_share, feeds, stack
+from probestack.train.fusion import (
+    FUSED_SCORES,
+    POOLED_SHARE,
+    best_probes,
+    fit_stack,
+    is_fusion_input,
+)
 
 OF_ANSWERS = [[name] for name in FUSED_SCORES]
 
@@ -42,7 +48,7 @@ class Scores:
         values, train = run_values(snapshot, run), run.places_in("train")
         out_of_fold, pools = at_rows({name: values[name] for name in FUSED_SCORES}, train), {}
         for number, block in run.spec.probe_blocks.items():
-            if feeds(block, FUSED):
+            if is_fusion_input(block, FUSED):
                 out_of_fold |= (scores := named_scores(run.block_scores(number, OUT_OF_FOLD_FILE)))
                 pools.setdefault((block.component, block.position), []).extend(scores)
         labels = run.rows["hallucinated"].to_numpy()[train]
@@ -50,16 +56,16 @@ class Scores:
             out_of_fold, labels, list(pools.values()), ValidationData.of(snapshot, run, values)
         )
 
-    def best(self, share: float = SHARE_POOLED) -> list[list[str]]:
-        return [best_share(pool, self.out_of_fold, self.labels, share) for pool in self.pools]
+    def best(self, share: float = POOLED_SHARE) -> list[list[str]]:
+        return [best_probes(pool, self.out_of_fold, self.labels, share) for pool in self.pools]
 
     def stacked(self, pools: list[list[str]]) -> np.ndarray:
-        weights = stack(pools, self.out_of_fold, self.labels)
-        return list(weights.values()) @ logits_of(list(weights), self.validation.values)
+        weights = fit_stack(pools, self.out_of_fold, self.labels)
+        return list(weights.values()) @ stack_inputs(list(weights), self.validation.values)
 
     def by_estimator(self, estimator: object, pools: list[list[str]]) -> np.ndarray:
         train, validation = (
-            np.array([logits_of(pool, values).mean(0) for pool in pools]).T
+            np.array([stack_inputs(pool, values).mean(0) for pool in pools]).T
             for values in (self.out_of_fold, self.validation.values)
         )
         scale = StandardScaler().fit(train).transform
@@ -73,10 +79,10 @@ def pooled(scores: Scores, share: float) -> np.ndarray:
 def greedy(scores: Scores, n_sites: int = 20) -> np.ndarray:
     """Adds the probe that, beyond what is chosen, most follows the errors that are left."""
     names, chosen = [name for pool in scores.pools for name in pool], list(FUSED_SCORES)
-    candidates = logits_of(names, scores.out_of_fold)
+    candidates = stack_inputs(names, scores.out_of_fold)
     for _ in range(n_sites):
-        inputs = logits_of(chosen, scores.out_of_fold)
-        weights, bias = fit_logit(inputs, scores.labels)
+        inputs = stack_inputs(chosen, scores.out_of_fold)
+        weights, bias = fit_logistic(inputs, scores.labels)
         errors = scores.labels - 1 / (1 + np.exp(-weights @ inputs - bias))
         basis, _ = np.linalg.qr(np.vstack([inputs, np.ones(len(errors))]).T)
         new = candidates - candidates @ basis @ basis.T
@@ -104,7 +110,7 @@ WAYS: dict[str, Callable[[Scores], np.ndarray]] = {
     "MA": lambda scores: most_accurate(scores.validation).scores(scores.validation.values),
     "answer scores alone": lambda scores: scores.stacked(OF_ANSWERS),
     "pools alone": lambda scores: scores.stacked(scores.best()),
-    "fused": partial(pooled, share=SHARE_POOLED),
+    "fused": partial(pooled, share=POOLED_SHARE),
     "pools of one probe": partial(pooled, share=0),
     "pools of all probes": partial(pooled, share=1),
     "greedy choice of 20 sites": greedy,

@@ -42,22 +42,22 @@ class Column:
     @classmethod
     def of(cls, store: str, run: str) -> "Column":
         evaluation = evaluate_probes(store, name=run)
-        study, sites = run_under_test(evaluation), evaluation.sites
-        scores = {name: study.rules[name].scores(study.trial.values) for name in METHODS}
+        tested, sites = run_under_test(evaluation), evaluation.sites
+        scores = {name: tested.rules[name].scores(tested.held_out.values) for name in METHODS}
         for site, name in zip(sites.iter_rows(named=True), probe_names(sites), strict=True):
             title = f"{COMPONENTS[site['component']]} {POSITIONS[site['position']]}"
-            scores[title] = study.trial.values[name]
+            scores[title] = tested.held_out.values[name]
         return cls(
             "/".join(Path(store).parts[-2:]),
-            {name: resampled_auroc(values, study.trial) for name, values in scores.items()},
+            {name: resampled_auroc(values, tested.held_out) for name, values in scores.items()},
             evaluation.statistics,
             evaluation.methods.filter(method="fused")["calibration_error"].item(),
         )
 
 
-def resampled_auroc(scores: np.ndarray, trial: HeldOutRows) -> np.ndarray:
-    auroc = partial(metrics.auroc, scores, trial.labels)
-    return 100 * np.append(auroc(), metrics.bootstrap(auroc, trial.groups))
+def resampled_auroc(scores: np.ndarray, held_out: HeldOutRows) -> np.ndarray:
+    auroc = partial(metrics.auroc, scores, held_out.labels)
+    return 100 * np.append(auroc(), metrics.bootstrap(auroc, held_out.groups))
 
 
 def cells(figures: Sequence[np.ndarray], sign: str = "") -> list[str]:

@@ -1,7 +1,7 @@
-"""Detection metrics, for many scorers at once. The positive class is `hallucinated`.
+"""Compute detection metrics for many scorers at once. The positive class is `hallucinated`.
 
-`scores` are (..., row) and rise with the positive class; `labels` are boolean (row,). A score at
-or above a threshold predicts the positive class. `weights` are (row, resample): how often each
+`scores` are (..., row) and rise with the positive class; `labels` are boolean (row,). A score at or
+above a threshold predicts the positive class. `weights` are (row, resample), and say how often each
 row was drawn. With them, a result gains a last axis of resamples.
 """
 
@@ -11,19 +11,19 @@ from math import prod
 
 import numpy as np
 
-# Few enough to stay in the processor's cache.
+# This many running sums fit in the processor's cache.
 _RUNNING_SUMS_AT_ONCE = 2**22
 
 _THRESHOLD_BINS = 100
 
-_BINS = 10
+_CALIBRATION_BINS = 10
 
 _RESAMPLES = 1000
 _WEIGHTS_AT_ONCE = 2**21
 
 
 def auroc(scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
-    """Ties count half. NaN where the labels are all alike."""
+    """Return the area under the ROC curve. Ties count half, and one class alone gives NaN."""
     counts = np.ones((len(labels), 1), np.float32) if weights is None else weights
     flat = scores.reshape(prod(scores.shape[:-1]), len(labels))
     at_once = max(1, _RUNNING_SUMS_AT_ONCE // max(1, counts.size))
@@ -42,7 +42,7 @@ def auroc(scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = N
 
 
 def _by_scorer(areas: np.ndarray, scores: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
-    """Shaped as the scorers are, and then by resample if there are weights."""
+    """Reshape areas to the scorers' shape, followed by the resamples if there are weights."""
     return areas.reshape(scores.shape[:-1] + (() if weights is None else weights.shape[1:]))
 
 
@@ -52,10 +52,10 @@ def _wins(
     positive_counts: np.ndarray,
     negative_counts: np.ndarray,
 ) -> np.ndarray:
-    """(scorer, resample): the weight of the pairs in which the positive row scores higher."""
+    """Return the weight of the pairs in which the positive scores higher, as (scorer, resample)."""
     order = np.argsort(negatives, axis=1)
     ranked = np.take_along_axis(negatives, order, axis=1)
-    # (k, scorer, resample): the weight of each scorer's k lowest negatives.
+    # This is the weight of each scorer's k lowest negatives, as (k, scorer, resample).
     below = _running_sums(negative_counts[order.T])
     wins = np.empty(below.shape[1:])
     # Float32 counts exactly up to 2**24.
@@ -72,39 +72,44 @@ def _wins(
 
 
 def _running_sums(values: np.ndarray) -> np.ndarray:
-    """Along the first axis, from zero."""
+    """Return the cumulative sums along the first axis, starting with zero."""
     sums = np.zeros((len(values) + 1, *values.shape[1:]), values.dtype)
     if prod(values.shape[1:]) < 256:
         np.cumsum(values, axis=0, out=sums[1:])
     else:
-        # numpy's own walks down each column in turn, which is several times slower.
+        # numpy's cumsum walks down each column in turn, which is several times slower.
         for index, row in enumerate(values):
             np.add(sums[index], row, out=sums[index + 1])
     return sums
 
 
 def auprc(scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
-    """Average precision, as scikit-learn defines it."""
+    """Return the average precision, as scikit-learn defines it."""
     counts = np.ones((len(labels), 1)) if weights is None else weights
     areas = []
     for row in scores.reshape(-1, len(labels)):
-        hits, flagged = _flagged_at_each_level(row, labels, counts)
+        true_positives, flagged = _flagged_at_each_level(row, labels, counts)
         with np.errstate(invalid="ignore"):
-            gains = np.diff(hits, axis=0) * hits[1:] / np.maximum(1, flagged[1:])
-            areas.append(gains.sum(0, float) / hits[-1])
+            gains = (
+                np.diff(true_positives, axis=0) * true_positives[1:] / np.maximum(1, flagged[1:])
+            )
+            areas.append(gains.sum(0, float) / true_positives[-1])
     return _by_scorer(np.array(areas), scores, weights)
 
 
 def roc_curve(scores: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """One scorer's false and true positive rates, from the origin."""
-    hits, flagged = _flagged_at_each_level(scores, labels, np.ones((len(labels), 1)))
-    return (flagged - hits)[:, 0] / (~labels).sum(), hits[:, 0] / labels.sum()
+    """Return one scorer's false and true positive rates, starting at the origin."""
+    true_positives, flagged = _flagged_at_each_level(scores, labels, np.ones((len(labels), 1)))
+    return (flagged - true_positives)[:, 0] / (~labels).sum(), true_positives[:, 0] / labels.sum()
 
 
 def _flagged_at_each_level(
     scores: np.ndarray, labels: np.ndarray, counts: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """(level, resample): the positives, and all rows, as the threshold falls past each score."""
+    """Count the flagged positives and all flagged rows as the threshold falls past each score.
+
+    Both results are (level, resample).
+    """
     order = np.argsort(-scores)
     ends = np.flatnonzero(np.diff(scores[order], prepend=np.inf, append=-np.inf))
     ranked = counts[order]
@@ -114,39 +119,48 @@ def _flagged_at_each_level(
 def macro_f1(
     predicted: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None
 ) -> np.ndarray:
+    """Return the mean of the two classes' F1 scores."""
     counted = predicted & labels, predicted & ~labels, labels, ~labels
     return _macro_f1(*(weighted_sum(rows, weights) for rows in counted))
 
 
 def _macro_f1(
-    hits: np.ndarray, false_alarms: np.ndarray, n_positive: np.ndarray, n_negative: np.ndarray
+    true_positives: np.ndarray,
+    false_positives: np.ndarray,
+    n_positive: np.ndarray,
+    n_negative: np.ndarray,
 ) -> np.ndarray:
-    errors = n_positive - hits + false_alarms
-    rejections = n_negative - false_alarms
-    halves = [right / np.maximum(1, 2 * right + errors) for right in (hits, rejections)]
-    return halves[0] + halves[1]
+    errors = n_positive - true_positives + false_positives
+    true_negatives = n_negative - false_positives
+    by_class = [
+        right / np.maximum(1, 2 * right + errors) for right in (true_positives, true_negatives)
+    ]
+    return by_class[0] + by_class[1]
 
 
 def best_threshold(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """The histogram bin edge of the scores with the best macro-F1; the lowest, on a tie."""
+    """Return the histogram bin edge with the best macro-F1, or the lowest such edge on a tie."""
     flat = scores.reshape(-1, scores.shape[-1]).astype(np.float64)
     return np.array([_best_edge(row, labels) for row in flat]).reshape(scores.shape[:-1])
 
 
 def _best_edge(scores: np.ndarray, labels: np.ndarray) -> float:
     edges = np.linspace(scores.min(), scores.max(), _THRESHOLD_BINS + 1)
-    hits, false_alarms = (
+    true_positives, false_positives = (
         len(part) - np.searchsorted(np.sort(part), edges)
         for part in (scores[labels], scores[~labels])
     )
-    return edges[_macro_f1(hits, false_alarms, labels.sum(), (~labels).sum()).argmax()]
+    return edges[_macro_f1(true_positives, false_positives, labels.sum(), (~labels).sum()).argmax()]
 
 
 def risk_coverage(
     scores: np.ndarray, labels: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """One scorer's distinct scores, rising. With each: the share of the answers that score no
-    higher, and the share of those that are hallucinated."""
+    """Return one scorer's distinct scores in rising order, with the coverage and risk at each.
+
+    Coverage is the share of the answers that score no higher. Risk is the share of those answers
+    that are hallucinated.
+    """
     levels, level_of_row, counts = np.unique(scores, return_inverse=True, return_counts=True)
     kept = counts.cumsum()
     return levels, kept / len(scores), np.bincount(level_of_row, labels).cumsum() / kept
@@ -155,6 +169,7 @@ def risk_coverage(
 def brier(
     probabilities: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None
 ) -> np.ndarray:
+    """Return the mean squared error of the probabilities."""
     squares = (probabilities - labels) ** 2
     return weighted_sum(squares, weights) / weighted_sum(np.ones(len(labels)), weights)
 
@@ -162,24 +177,28 @@ def brier(
 def calibration_bins(
     probabilities: np.ndarray, labels: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each of one scorer's ten bins of equal mass: mean probability, mean label, and rows.
+    """Return the mean probability, mean label and size of one scorer's ten equal-mass bins.
 
     Equal probabilities share a bin, so that the order of the rows cannot matter.
     """
     n_lower = np.searchsorted(np.sort(probabilities), probabilities)
     _, bins, sizes = np.unique(
-        n_lower * _BINS // len(labels), return_inverse=True, return_counts=True
+        n_lower * _CALIBRATION_BINS // len(labels), return_inverse=True, return_counts=True
     )
     return np.bincount(bins, probabilities) / sizes, np.bincount(bins, labels) / sizes, sizes
 
 
 def calibration_error(probabilities: np.ndarray, labels: np.ndarray) -> float:
-    said, seen, sizes = calibration_bins(probabilities, labels)
-    return float(np.average(np.abs(said - seen), weights=sizes))
+    """Return the expected calibration error over equal-mass bins."""
+    predicted, observed, sizes = calibration_bins(probabilities, labels)
+    return float(np.average(np.abs(predicted - observed), weights=sizes))
 
 
 def bootstrap(statistic: Callable[[np.ndarray], np.ndarray], groups: np.ndarray) -> np.ndarray:
-    """A statistic of weights, as (..., resample). The rows of one group are drawn together."""
+    """Evaluate a statistic of row weights on bootstrap resamples, giving (..., resample).
+
+    The rows of one group are drawn together.
+    """
     _, group_of_row = np.unique(groups, return_inverse=True)
     n_groups = int(group_of_row.max()) + 1
     random, at_once = np.random.default_rng(0), max(1, _WEIGHTS_AT_ONCE // len(groups))
@@ -192,12 +211,12 @@ def bootstrap(statistic: Callable[[np.ndarray], np.ndarray], groups: np.ndarray)
 
 
 def interval(resampled: np.ndarray) -> np.ndarray:
-    """The low and high ends, (2, ...), of the middle 95%. Resamples of one class do not count."""
+    """Return the ends of the middle 95% as (2, ...), ignoring resamples with only one class."""
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         ends = [np.nanquantile(resampled, share, axis=-1) for share in (0.025, 0.975)]
     return np.array(ends)
 
 
 def weighted_sum(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
-    """Over the rows, which are the last axis."""
+    """Sum over the rows, which are the last axis."""
     return values.sum(-1) if weights is None else values.astype(np.float64) @ weights

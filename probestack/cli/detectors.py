@@ -1,4 +1,4 @@
-"""The commands that judge a probe run and put it to use. None imports Dask or Prefect."""
+"""Define the commands that evaluate a probe run and use it. None imports Dask or Prefect."""
 
 import sys
 from pathlib import Path
@@ -14,20 +14,26 @@ def evaluate(
     /,
     *,
     name: str | None = None,
+    by: str | None = None,
     labels: str | None = None,
     on: str | None = None,
-    by: str | None = None,
     json: Switch = False,
 ) -> None:
     """Print a probe run's verdict and tables. Nothing is retrained.
 
+    Example:
+
+    ```sh
+    probestack evaluate runs/trivia --by topic
+    ```
+
     Args:
-        store: A folder or an s3:// URL.
-        name: The probe run. By default the newest.
-        labels: A label set to hold the scores against, in place of the run's.
-        on: Another store of the same model to test on.
+        store: The store's folder or s3:// URL.
+        name: The name of the probe run. The default is the newest.
         by: A column, or an SQL expression over the samples, to break the AUROC down by.
-        json: Print the table of methods as JSON; with --by, each has its breakdown.
+        labels: A label set to evaluate the scores against, instead of the run's.
+        on: Another store of the same model to test on.
+        json: Print the table of methods as JSON. With --by, each method has its breakdown.
     """
     import polars as pl
 
@@ -47,21 +53,27 @@ def report(
     /,
     *other_stores: str,
     out: Path = Path("report.html"),
-    name: str | None = None,
-    labels: str | None = None,
-    by: str | None = None,
     tables: Path | None = None,
+    name: str | None = None,
+    by: str | None = None,
+    labels: str | None = None,
 ) -> None:
     """Write one HTML file about the probe runs of some stores. It works offline.
 
+    Example:
+
+    ```sh
+    probestack report runs/trivia runs/squad --out report.html --tables tables
+    ```
+
     Args:
-        store: A folder or an s3:// URL.
-        other_stores: More of them, to compare. To compare decoders, they need no probe run.
-        out: The file, whose name ends in .html.
-        name: The probe run in each store. By default the newest.
-        labels: A label set to hold the scores against, in place of each run's.
-        by: A column, or an SQL expression over the samples, to break the AUROC down by.
+        store: The store's folder or s3:// URL.
+        other_stores: More stores to compare. A comparison of decoders needs no probe runs.
+        out: The file to write. Its name must end in .html.
         tables: A folder to write each table to, as CSV, Markdown and LaTeX.
+        name: The name of the probe run in each store. The default is the newest.
+        by: A column, or an SQL expression over the samples, to break the AUROC down by.
+        labels: A label set to evaluate the scores against, instead of each run's.
     """
     if out.suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"The report is one HTML file, so --out must end in .html, not be {out}.")
@@ -77,14 +89,20 @@ def report(
     note(f"The report is {out}")
 
 
-def export(store: str, /, *, out: str, name: str | None = None, method: str | None = None) -> None:
+def export(store: str, /, *, out: str, method: str | None = None, name: str | None = None) -> None:
     """Save one method of a probe run as a small folder, which `ask` can use without the store.
 
+    Example:
+
+    ```sh
+    probestack export runs/trivia --out detectors/trivia
+    ```
+
     Args:
-        store: A folder or an s3:// URL.
-        out: A new folder, or an s3:// URL.
-        name: The probe run. By default the newest.
-        method: A method that `evaluate` lists. By default fused.
+        store: The store's folder or s3:// URL.
+        out: The new folder or s3:// URL to save the detector to.
+        method: One of the methods that `evaluate` lists. The default is fused.
+        name: The name of the probe run. The default is the newest.
     """
     from probestack.detector.export import export_detector
     from probestack.store.snapshot import Snapshot
@@ -99,23 +117,29 @@ def ask(
     *more_questions: str,
     context: str | None = None,
     max_error: float | None = None,
+    json: Switch = False,
     skip_early: Switch = False,
     model: str | None = None,
     dtype: Literal["float32", "bfloat16", "float16"] | None = None,
-    json: Switch = False,
 ) -> None:
     """Answer questions, each with the probability that its answer is hallucinated.
 
+    Example:
+
+    ```sh
+    probestack ask detectors/trivia "Who wrote Middlemarch?" --max-error 0.1
+    ```
+
     Args:
-        detector: What `export` wrote.
-        question: In quotes.
-        more_questions: Each in quotes.
+        detector: The folder or s3:// URL that `export` wrote.
+        question: The question, in quotes.
+        more_questions: More questions, each in quotes.
         context: A text that the questions are about.
         max_error: Abstain so that at most this share of answers was wrong on validation rows.
+        json: Print the answers as JSON.
         skip_early: Do not decode an answer that fused-early expects to be hallucinated.
-        model: The model's folder, if it was one and has moved.
-        dtype: What the model computes in. By default the same as for training.
-        json: Print JSON.
+        model: The model's new path, if it is a folder that has moved.
+        dtype: The dtype that the model computes in. The default is that of the training store.
     """
     from probestack.detector.inference import Detector
     from probestack.formats import as_json, text_table

@@ -1,1 +1,1 @@
-"""A trained method as a small folder, and its use on new questions."""
+"""Export a trained method as a small folder, and use it on new questions."""

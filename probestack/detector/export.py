@@ -1,4 +1,4 @@
-"""From a probe run to a detector's folder."""
+"""Export one method of a probe run to a detector's folder."""
 
 from pathlib import Path
 
@@ -21,17 +21,17 @@ from probestack.uncertainty.registry import SCORES
 def export_detector(
     snapshot: Snapshot, out: str, name: str | None = None, method: str | None = None
 ) -> DetectorManifest:
-    """`fused-early` goes along where the run has it, so that decoding can be skipped."""
+    """Save a method, together with `fused-early` if the run has it, so decoding can be skipped."""
     if (decoder := snapshot.manifest.recipe.decoding.decoder) != "greedy":
         raise ConfigError(
             f"A detector decodes greedily, and the answers of {snapshot.files.location} are by "
             f"'{decoder}'; export from a greedy store."
         )
-    study, files = RunUnderTest.of(snapshot, current_run(snapshot, name)), files_at(out)
-    method = _chosen(method, list(study.rules), study.run.name)
+    tested, files = RunUnderTest.of(snapshot, current_run(snapshot, name)), files_at(out)
+    method = _chosen(method, list(tested.rules), tested.run.name)
     if method in SCORES:
         raise ConfigError(f"A detector answers once, and '{method}' needs samples; export another.")
-    rule, early_rule = study.rules[method], study.rules.get(FUSED_EARLY)
+    rule, early_rule = tested.rules[method], tested.rules.get(FUSED_EARLY)
     if rule.calibration and rule.calibration[0] <= 0:
         raise ConfigError(
             f"On the validation rows, '{method}' does not rise with hallucination, so it would "
@@ -40,7 +40,7 @@ def export_detector(
     rules = {"scores": rule} | ({"early_scores": early_rule} if early_rule else {})
     inputs = {name for each in rules.values() for name in each.inputs}.difference(ANSWER_SCORES)
     probes = [
-        part for some in saved_probes(snapshot.manifest, study.run) if (part := some.only(inputs))
+        part for some in saved_probes(snapshot.manifest, tested.run) if (part := some.only(inputs))
     ]
     if inputs != {name for some in probes for name in some.group.names}:
         raise ConfigError(
@@ -49,12 +49,12 @@ def export_detector(
         )
 
     manifest, folder = snapshot.manifest, snapshot.manifest.model_folder
-    measured = compare_methods(study.rules, study.trial)
+    measured = compare_methods(tested.rules, tested.held_out)
     figures = measured.filter(method=method).drop("method", "description", "^over.*$")
-    description = DetectorManifest(
+    detector = DetectorManifest(
         method=method,
-        labels=study.trial.label_set,
-        test_metrics={"rows": len(study.trial.rows)} | figures.row(0, named=True),
+        labels=tested.held_out.label_set,
+        test_metrics={"rows": len(tested.held_out.rows)} | figures.row(0, named=True),
         recipe=manifest.recipe,
         context_tokens=manifest.model.context_tokens,
         model_folder=folder
@@ -62,11 +62,13 @@ def export_detector(
         rule=rule,
         early_rule=early_rule,
     )
-    validation = {key: each.scores(study.evidence.values) for key, each in rules.items()}
-    SavedDetector(description, probes, validation | {"labels": study.evidence.labels}).write(files)
-    note(f"Saved '{method}' of the probe run '{study.run.name}' to {out}.")
-    note(" ".join(verdict(measured, method, study.rules, study.trial, study.evidence.labels)))
-    return description
+    validation = {key: each.scores(tested.validation.values) for key, each in rules.items()}
+    SavedDetector(detector, probes, validation | {"labels": tested.validation.labels}).write(files)
+    note(f"Saved '{method}' of the probe run '{tested.run.name}' to {out}.")
+    note(
+        " ".join(verdict(measured, method, tested.rules, tested.held_out, tested.validation.labels))
+    )
+    return detector
 
 
 def _chosen(method: str | None, methods: list[str], run: str) -> str:

@@ -1,4 +1,4 @@
-"""A detector at work: it answers questions and rates answers, through the one decoding loop."""
+"""Use a detector to answer questions and score answers, through the engine's decoding loop."""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 _ROWS_AT_ONCE = 256
-_JUDGED = {
+_RESULT_COLUMNS = {
     "response": pl.String,
     "score": pl.Float64,
     "probability": pl.Float64,
@@ -40,14 +40,14 @@ Contexts = str | Iterable[str | None] | None
 class Detector:
     """A model with a trained detection method. One thread at a time may use it."""
 
-    def __init__(self, contents: SavedDetector, source: ModelSource, dtype: str | None) -> None:
-        self._description = description = contents.manifest
-        self._validation, self._source, self._dtype = contents.validation, source, dtype
-        self._scorer = Scorer.of(description.rule, contents.probes)
-        early = description.early_rule
-        self._early = Scorer.of(early, contents.probes) if early else None
-        self.method: str = description.method
-        self.test_metrics: dict[str, Any] = dict(description.test_metrics)
+    def __init__(self, saved: SavedDetector, source: ModelSource, dtype: str | None) -> None:
+        self._manifest = manifest = saved.manifest
+        self._validation, self._source, self._dtype = saved.validation, source, dtype
+        self._scorer = Scorer.of(manifest.rule, saved.probes)
+        early = manifest.early_rule
+        self._early = Scorer.of(early, saved.probes) if early else None
+        self.method: str = manifest.method
+        self.test_metrics: dict[str, Any] = dict(manifest.test_metrics)
 
     @classmethod
     def load(
@@ -61,15 +61,15 @@ class Detector:
 
         Args:
             path: The detector's folder, or its s3:// URL.
-            model: The model's folder, if it was one and has moved. Any other model is refused.
-            dtype: What the model computes in. By default the same as for training.
+            model: The model's new path, if it is a folder that has moved. Another model is refused.
+            dtype: The dtype that the model computes in. The default is that of the training store.
         """
-        contents = SavedDetector.read(path)
-        source = _find_model(contents.manifest, files_at(path).location, model, dtype)
-        return cls(contents, source, dtype)
+        saved = SavedDetector.read(path)
+        source = _find_model(saved.manifest, files_at(path).location, model, dtype)
+        return cls(saved, source, dtype)
 
     def __repr__(self) -> str:
-        model, auroc = self._description.recipe.model.name, self.test_metrics["auroc"]
+        model, auroc = self._manifest.recipe.model.name, self.test_metrics["auroc"]
         return f"<Detector {self.method} for {model}, test AUROC {auroc:.3f}>"
 
     def ask(
@@ -83,25 +83,27 @@ class Detector:
         """Answer questions, each with the probability that its answer is hallucinated.
 
         Args:
-            questions: One, or many.
-            contexts: One for all, or one for each.
+            questions: One question, or many.
+            contexts: One context for all the questions, or one for each.
             max_error: Abstain from the most suspect answers, so that at most this share of the
                 others were hallucinated on the validation rows.
             skip_early: Do not decode an answer that `fused-early` expects to be hallucinated.
 
         Returns:
-            `question`, `response` (null after abstaining), `probability`, `flagged` (by the
-            method's threshold), `abstained` and `skipped`.
+            A table with the columns `question`, `response` (null after abstaining), `probability`,
+            `flagged` (by the method's threshold), `abstained` and `skipped`.
         """
-        if self._description.recipe.prompt.task == "statement":
-            raise ConfigError("This detector was trained on statements; rate some with `score`.")
+        if self._manifest.recipe.prompt.task == "statement":
+            raise ConfigError("This detector was trained on statements; pass some to `score`.")
         if skip_early and not self._early:
             raise ConfigError("This detector cannot skip early: its run had no 'fused-early'.")
-        most_allowed = np.inf if max_error is None else self._highest_score(max_error, skip_early)
+        max_score = (
+            np.inf if max_error is None else self._abstention_threshold(max_error, skip_early)
+        )
         rows = as_rows(questions, contexts, None, need_questions=True)
         score, skipped = pl.col("score"), pl.col("skipped")
-        abstained = skipped | (score > most_allowed)
-        return self._judge(rows, skip_early).select(
+        abstained = skipped | (score > max_score)
+        return self._run(rows, skip_early).select(
             question=rows["question"],
             response=pl.when(~abstained).then("response"),
             probability="probability",
@@ -111,14 +113,15 @@ class Detector:
         )
 
     def score(self, questions: Texts, responses: Texts, contexts: Contexts = None) -> np.ndarray:
-        """For answers from elsewhere, the probability that each is hallucinated."""
-        has_questions = self._description.recipe.prompt.task != "statement"
+        """Return the probability that each given answer is hallucinated."""
+        has_questions = self._manifest.recipe.prompt.task != "statement"
         rows = as_rows(
             questions, contexts, [None] if responses is None else responses, has_questions
         )
-        return self._judge(rows, skip_early=False)["probability"].to_numpy(writable=True)
+        return self._run(rows, skip_early=False)["probability"].to_numpy(writable=True)
 
-    def _highest_score(self, max_error: float, skip_early: bool) -> float:
+    def _abstention_threshold(self, max_error: float, skip_early: bool) -> float:
+        """Return the highest score to answer at, to keep the validation error to `max_error`."""
         if not (isinstance(max_error, Real) and 0 < max_error <= 1):
             raise ConfigError(f"Expected max_error as a share from 0 to 1, not {max_error!r}.")
         scores, labels = self._validation["scores"], self._validation["labels"]
@@ -126,23 +129,23 @@ class Detector:
             answered = self._validation["early_scores"] < self._early.rule.threshold
             scores, labels = scores[answered], labels[answered]
         levels, coverage, risks = metrics.risk_coverage(scores, labels)
-        # The least error that each threshold's rows can show: a few right ones prove nothing.
+        # A few right answers prove nothing, so n rows cannot show an error below 1 / n.
         shown = np.maximum(risks, 1 / np.rint(coverage * len(labels)))
         if not len(allowed := np.flatnonzero(shown <= max_error)):
             raise ConfigError(
                 f"No threshold is shown to hold the error to {max_error:g} on the validation "
                 f"rows; give at least {np.ceil(1000 * shown.min(initial=1)) / 1000:g}."
             )
-        # Halfway to the next score, so that rounding does not decide a validation row's fate.
+        # The threshold is halfway to the next score, so rounding cannot move a row across it.
         return float(np.append(levels, np.inf)[allowed[-1] : allowed[-1] + 2].mean())
 
     @cached_property
     def _runners(self) -> "dict[bool, ModelRunner]":
-        """One runner that answers every question, and one that may skip some early."""
+        """The runners by `skip_early`: one answers every question, and one may skip some."""
         from probestack.engine.decoders.base import SkipEarly
         from probestack.engine.runner import ModelRunner, load_model
 
-        recipe = self._description.recipe
+        recipe = self._manifest.recipe
         model = load_model(self._source, self._dtype or recipe.model.dtype)
         prompts = PromptBuilder(recipe.prompt, load_tokenizer(self._source))
         plain = ModelRunner.of(model, prompts, recipe.decoding, self._scorer.capture)
@@ -154,16 +157,16 @@ class Detector:
         )
         return {False: plain, True: ModelRunner(prompts, plain.engine.capturing(capture), decoder)}
 
-    def _judge(self, rows: pl.DataFrame, skip_early: bool) -> pl.DataFrame:
-        runner, description = self._runners[skip_early], self._description
-        require_fit(rows, runner.prompts, description.recipe, description.context_tokens)
+    def _run(self, rows: pl.DataFrame, skip_early: bool) -> pl.DataFrame:
+        runner, manifest = self._runners[skip_early], self._manifest
+        require_fit(rows, runner.prompts, manifest.recipe, manifest.context_tokens)
         early = self._early if skip_early else None
-        # Unless a context is shared, the prefix is kept to what the next call will share too.
+        # Unless the rows share a context, cache only the prefix that the next call will share too.
         shared = len(rows) > 1 and rows["context"].n_unique() == 1 and rows["context"][0]
         runner.engine.longest_prefix = None if shared else runner.prompts.n_fixed_tokens
         try:
             parts = [
-                _judge_some(runner, self._scorer, early, some)
+                _run_batch(runner, self._scorer, early, some)
                 for some in rows.iter_slices(_ROWS_AT_ONCE)
             ]
         except FloatingPointError:
@@ -171,10 +174,10 @@ class Detector:
                 f"The model {self._source.name} gave infinite or undefined values; "
                 "use a wider dtype, such as float32."
             ) from None
-        return pl.concat([pl.DataFrame(schema=_JUDGED), *parts])
+        return pl.concat([pl.DataFrame(schema=_RESULT_COLUMNS), *parts])
 
 
-def _judge_some(
+def _run_batch(
     runner: "ModelRunner", scorer: Scorer, early: Scorer | None, rows: pl.DataFrame
 ) -> pl.DataFrame:
     layers = runner.engine.spec.layers
@@ -185,18 +188,18 @@ def _judge_some(
     if early and skipped.any():
         probabilities = np.where(skipped, early.scores(decoded.activations, layers), probabilities)
     responses = [answer.text.strip() for answer in decoded.answers]
-    return pl.DataFrame([responses, scores, probabilities, skipped], _JUDGED, orient="col")
+    return pl.DataFrame([responses, scores, probabilities, skipped], _RESULT_COLUMNS, orient="col")
 
 
 def _find_model(
-    description: DetectorManifest,
+    manifest: DetectorManifest,
     location: str,
     given: str | PathLike[str] | None,
     dtype: str | None,
 ) -> ModelSource:
-    trained = description.recipe.model
+    trained = manifest.recipe.model
     if given is None and ModelSource(trained.name, trained.revision).is_folder:
-        given = description.model_folder and Path(location, description.model_folder)
+        given = manifest.model_folder and Path(location, manifest.model_folder)
         if not given or not Path(given).is_dir():
             raise ModelError(
                 f"The detector's model is a folder, '{trained.name}', which is not where it was; "
@@ -212,7 +215,7 @@ def _find_model(
 def as_rows(
     questions: Texts, contexts: Contexts, responses: Texts | None, need_questions: bool
 ) -> pl.DataFrame:
-    """Tidied, as a question file's are. One context serves all the questions."""
+    """Check the texts, and normalise them like a question file's. One context may serve all."""
     asked = _column("question", questions)
     if need_questions and (blank := (asked == "").arg_true()).len():
         raise DataError(f"Question {blank[0] + 1} is empty.")

@@ -1,4 +1,4 @@
-"""Comparing detection methods on a probe run's saved predictions."""
+"""Compare detection methods on a probe run's saved predictions."""
 
 from typing import TYPE_CHECKING
 

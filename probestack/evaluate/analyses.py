@@ -1,4 +1,4 @@
-"""Each method's AUROC within each value of a column."""
+"""Analyse the methods further: AUROC by a column, its spread over runs, and their cost."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -20,24 +20,27 @@ from probestack.store.runs import ProbeRun, all_runs
 from probestack.store.snapshot import Snapshot
 from probestack.store.sql import query_tables
 
-_MOST_NUMBERS = 12
-_MOST_VALUES = 40
-# Of each class. Resamples of fewer give an interval that is far too narrow.
-_FEWEST_TO_RESAMPLE = 5
+_MAX_DISTINCT_NUMBERS = 12
+_MAX_VALUES = 40
+# With fewer rows than this in either class, a bootstrap interval is far too narrow.
+_MIN_TO_RESAMPLE = 5
 
 
-def break_down(rules: Mapping[str, DecisionRule], trial: HeldOutRows, by: str) -> pl.DataFrame:
-    """`by` is a column of the samples or of their input, or an SQL expression over them."""
-    scores = np.stack([rule.scores(trial.values) for rule in rules.values()])
+def break_down(rules: Mapping[str, DecisionRule], held_out: HeldOutRows, by: str) -> pl.DataFrame:
+    """Measure each method's AUROC within each value of `by`.
+
+    `by` is a column of the samples or of their input, or an SQL expression over them.
+    """
+    scores = np.stack([rule.scores(held_out.values) for rule in rules.values()])
     parts = []
-    for value, places in _groups(_column(trial.samples(), by)).iter_rows():
-        labels = trial.labels[places]
-        auroc = partial(metrics.auroc, scores[:, places], labels)
-        facts = {"value": value, "rows": len(places), "share_hallucinated": labels.mean()}
-        measured = with_interval("auroc", auroc, trial.groups[places])
-        if min(labels.sum(), (~labels).sum()) < _FEWEST_TO_RESAMPLE:
+    for value, indices in _groups(_column(held_out.samples(), by)).iter_rows():
+        labels = held_out.labels[indices]
+        auroc = partial(metrics.auroc, scores[:, indices], labels)
+        summary = {"value": value, "rows": len(indices), "share_hallucinated": labels.mean()}
+        measured = with_interval("auroc", auroc, held_out.groups[indices])
+        if min(labels.sum(), (~labels).sum()) < _MIN_TO_RESAMPLE:
             measured["auroc_low"][:] = measured["auroc_high"][:] = np.nan
-        parts.append(pl.DataFrame(facts | {"method": list(rules)} | measured))
+        parts.append(pl.DataFrame(summary | {"method": list(rules)} | measured))
     return pl.concat(parts).fill_nan(None)
 
 
@@ -56,24 +59,27 @@ def _column(samples: pl.DataFrame, by: str) -> pl.Series:
 
 
 def _groups(column: pl.Series) -> pl.DataFrame:
-    """Each value as text, with its rows. Many numbers make quartiles; rare values are pooled."""
+    """Return each value as text, with its rows.
+
+    Many distinct numbers are grouped into quartiles, and rare values are pooled.
+    """
     if column.dtype == pl.Struct:
         raise ConfigError("Break down by one column, or join several: concat_ws(' ', a, b).")
     if column.dtype.is_nested():
         raise ConfigError(f"Cannot break down by the lists in '{column.name}'; try its len(...).")
     rows = column.rename("value").to_frame().with_row_index("place").sort("value", nulls_last=True)
     value = pl.col("value")
-    if column.dtype.is_numeric() and column.n_unique() > _MOST_NUMBERS:
+    if column.dtype.is_numeric() and column.n_unique() > _MAX_DISTINCT_NUMBERS:
         rows = rows.with_columns(value=_quartiles(rows["value"]))
     rows = rows.with_columns(value.cast(pl.String).fill_null("(none)"))
     counts = rows.group_by("value", maintain_order=True).len()
-    common = counts.sort("len", descending=True, maintain_order=True)["value"][:_MOST_VALUES]
+    common = counts.sort("len", descending=True, maintain_order=True)["value"][:_MAX_VALUES]
     pooled = pl.when(value.is_in(common.to_list())).then(value).otherwise(pl.lit("(others)"))
     return rows.group_by(pooled, maintain_order=True).agg("place")
 
 
 def _quartiles(numbers: pl.Series) -> pl.Series:
-    """For each number, the range of its quartile, in as many digits as keep the four apart."""
+    """Name each number's quartile by its range, with enough digits to tell the four apart."""
     value = pl.col(numbers.name)
     quartile = (value.rank("min") - 1) * 4 // value.count()
     ends = numbers.to_frame().select(
@@ -88,7 +94,10 @@ def _quartiles(numbers: pl.Series) -> pl.Series:
 
 
 def spread_over(snapshot: Snapshot, run: ProbeRun, shuffles: bool) -> pl.DataFrame | None:
-    """Of the finished repeats with the run itself, or of the shuffles. None if there are none."""
+    """Summarise AUROC over a run and its finished repeats, or over its finished shuffles.
+
+    Return None if the run has no such companions.
+    """
     companions = [
         other
         for other in all_runs(snapshot.files)
@@ -110,35 +119,38 @@ def spread_over(snapshot: Snapshot, run: ProbeRun, shuffles: bool) -> pl.DataFra
 def _aurocs(snapshot: Snapshot, run: ProbeRun) -> dict[str, float]:
     values = run_values(snapshot, run)
     try:
-        trial = own_test_rows(snapshot, run, values, None)
+        held_out = own_test_rows(snapshot, run, values, None)
     except DataError:
         # A split may leave one class in test. The column `runs` shows that it did not count.
         return {}
     rules = choose_rules(ValidationData.of(snapshot, run, values), run.kinds)
     return {
-        name: float(metrics.auroc(rule.scores(trial.values), trial.labels))
+        name: float(metrics.auroc(rule.scores(held_out.values), held_out.labels))
         for name, rule in rules.items()
-        if trial.values.keys() >= set(rule.inputs)
+        if held_out.values.keys() >= set(rule.inputs)
     }
 
 
-def costs(rules: Mapping[str, DecisionRule], trial: HeldOutRows) -> pl.DataFrame:
-    """Means over the test rows: `passes` of the model, and `helper_passes` of any helper.
+def costs(rules: Mapping[str, DecisionRule], held_out: HeldOutRows) -> pl.DataFrame:
+    """Return each method's mean forward passes for a test row.
 
-    The prompt takes one pass and each token of an answer another. Samples share the prompt's.
+    `passes` counts those of the model, and `helper_passes` those of any helper model. The prompt
+    takes one pass, and each token of an answer takes another. Samples share the prompt's pass.
     """
-    lengths = trial.snapshot.samples.select("id", "draw", n=pl.col("response_ids").list.len())
-    sampled = lengths.filter(pl.col("draw") > 0).join(trial.rows.lazy(), "id", "semi")
-    sampling = sampled.select(pl.sum("n")).collect().item() / len(trial.rows)
-    answering = 1 + float(trial.values["length"].mean())
-    helpers = {
-        score.name: score.table.join(trial.rows, schema.ANSWER_KEY, "semi")["helper_passes"].mean()
-        for score in read_scores(trial.snapshot.files)
+    lengths = held_out.snapshot.samples.select("id", "draw", n=pl.col("response_ids").list.len())
+    sampled = lengths.filter(pl.col("draw") > 0).join(held_out.rows.lazy(), "id", "semi")
+    sampling = sampled.select(pl.sum("n")).collect().item() / len(held_out.rows)
+    answering = 1 + float(held_out.values["length"].mean())
+    helper_passes = {
+        score.name: score.table.join(held_out.rows, schema.ANSWER_KEY, "semi")[
+            "helper_passes"
+        ].mean()
+        for score in read_scores(held_out.snapshot.files)
     }
 
     def cost(rule: DecisionRule) -> tuple[float, object]:
-        if rule.inputs[0] in helpers:
-            return answering + sampling, helpers[rule.inputs[0]]
+        if rule.inputs[0] in helper_passes:
+            return answering + sampling, helper_passes[rule.inputs[0]]
         if reads_prompt_only(rule.inputs):
             return 1, 0
         return answering + len(CONTRAST_PAIR) * (CONTRAST in positions_read(rule.inputs)), 0

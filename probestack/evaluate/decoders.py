@@ -1,4 +1,4 @@
-"""What other decoders made of the test questions that a greedy store also has."""
+"""Compare other decoders with greedy decoding, on the test questions that their stores share."""
 
 import warnings
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from probestack.store.labels import label_set_names
 from probestack.store.recipe import Recipe
 from probestack.store.snapshot import Snapshot
 
-_FEW = 100
+_FEW_QUESTIONS = 100
 _COLUMNS: dict[str, CellFormat] = {
     "Store": "{store}",
     "Labels": "{labels}",
@@ -36,29 +36,33 @@ _COLUMNS: dict[str, CellFormat] = {
 def compare_decoders(
     stores: Mapping[str, Snapshot], labels: str | None = None
 ) -> ResultTable | None:
-    """By title. Each is held against the first greedy store that is otherwise alike."""
+    """Compare each store with the first greedy store that differs from it only in its decoder.
+
+    `stores` are keyed by title. Return None if no store can be compared.
+    """
     greedy = {t: s for t, s in stores.items() if s.manifest.recipe.decoding.decoder == "greedy"}
     rows = []
     for title, store in stores.items():
         if title in greedy:
             continue
-        obstacles = {name: _obstacle(store, base, labels) for name, base in greedy.items()}
-        if name := next((name for name, obstacle in obstacles.items() if not obstacle), None):
+        mismatches = {name: _mismatch(store, base, labels) for name, base in greedy.items()}
+        if name := next((name for name, mismatch in mismatches.items() if not mismatch), None):
             rows.append({"store": title} | _compare(store, greedy[name], name, labels))
         elif greedy:
-            reasons = "; nor ".join(f"with {name}: {why}" for name, why in obstacles.items())
+            reasons = "; nor ".join(f"with {name}: {why}" for name, why in mismatches.items())
             message = f"{store.files.location} is not compared {reasons}."
             warnings.warn(message, ProbestackWarning, stacklevel=2)
     if not rows:
         return None
     note = "On the test questions that both stores have. An answer without a verdict is not right."
-    if (fewest := min(int(row["questions"]) for row in rows)) < _FEW:
+    if (fewest := min(int(row["questions"]) for row in rows)) < _FEW_QUESTIONS:
         note += f" Caution: with only {fewest} questions, an interval may be far too narrow."
     return ResultTable("decoders", "Decoders against greedy", pl.DataFrame(rows), _COLUMNS, note)
 
 
-def _obstacle(store: Snapshot, base: Snapshot, labels: str | None) -> str | None:
-    ours, theirs = _task(store.manifest.recipe), _task(base.manifest.recipe)
+def _mismatch(store: Snapshot, base: Snapshot, labels: str | None) -> str | None:
+    """Say why two stores cannot be compared, or return None if they can."""
+    ours, theirs = _shared_settings(store.manifest.recipe), _shared_settings(base.manifest.recipe)
     if differing := [part for part in ours if ours[part] != theirs[part]]:
         return f"its {differing[0]} differs"
     labels = labels or base.manifest.default_labels
@@ -91,8 +95,8 @@ def _compare(store: Snapshot, base: Snapshot, title: str, labels: str | None) ->
     }
 
 
-def _task(recipe: Recipe) -> dict[str, object]:
-    """All that decides an answer besides the decoder."""
+def _shared_settings(recipe: Recipe) -> dict[str, object]:
+    """Return everything besides the decoder that decides an answer."""
     return {
         "model": recipe.model.revision,
         "dtype": recipe.model.dtype,
@@ -103,7 +107,10 @@ def _task(recipe: Recipe) -> dict[str, object]:
 
 
 def _outcomes(store: Snapshot, labels: str) -> pl.DataFrame:
-    """Keyed by question, context and references, since ids may differ from file to file."""
+    """Return the test outcomes by a digest of question, context and references.
+
+    Ids are not used, since they may differ from file to file.
+    """
     rows = store.labelled(labels).filter(draw=0, split="test")
     return (
         rows.unique("input_digest", keep="first", maintain_order=True)

@@ -1,4 +1,4 @@
-"""A probe run's methods and probes, measured on test rows."""
+"""Measure a probe run's methods and probes on test rows."""
 
 import warnings
 from collections.abc import Iterator
@@ -28,26 +28,26 @@ _AFTER_TOKENS = pl.col("position").str.starts_with(AFTER_TOKENS)
 
 
 class Evaluation:
-    """Polars tables, each worked out when it is first read. Printing it gives them as text."""
+    """A run's results as polars tables, computed on first use. Printing it gives them as text."""
 
-    def __init__(self, study: RunUnderTest, by: str | None = None) -> None:
-        self._study = study
-        self.store = study.snapshot.files.location
-        self.model = study.snapshot.manifest.recipe.model.name
-        self.tested_on = study.trial.snapshot.files.location
-        self.run = study.run.name
-        self.labels = study.trial.label_set
+    def __init__(self, tested: RunUnderTest, by: str | None = None) -> None:
+        self._tested = tested
+        self.store = tested.snapshot.files.location
+        self.model = tested.snapshot.manifest.recipe.model.name
+        self.tested_on = tested.held_out.snapshot.files.location
+        self.run = tested.run.name
+        self.labels = tested.held_out.label_set
         self.by = by
-        self.methods = _measured(study.rules, study.trial)
+        self.methods = _measured(tested.rules, tested.held_out)
         self.verdict = verdict(
             self.methods,
-            main_method(list(study.rules)),
-            study.rules,
-            study.trial,
-            study.evidence.labels,
+            main_method(list(tested.rules)),
+            tested.rules,
+            tested.held_out,
+            tested.validation.labels,
         )
-        self.statistics = count_verdicts(study.trial)
-        self.breakdown = None if by is None else break_down(study.rules, study.trial, by)
+        self.statistics = count_verdicts(tested.held_out)
+        self.breakdown = None if by is None else break_down(tested.rules, tested.held_out, by)
 
     def __repr__(self) -> str:
         heading = f"{self.model}, probe run '{self.run}' in {self.store}"
@@ -58,57 +58,59 @@ class Evaluation:
 
     @cached_property
     def _probes(self) -> pl.DataFrame:
-        applied = pl.col("name").is_in(list(self._study.trial.values))
-        return self._study.evidence.probes.filter(applied)
+        applied = pl.col("name").is_in(list(self._tested.held_out.values))
+        return self._tested.validation.probes.filter(applied)
 
     @cached_property
     def probes(self) -> pl.DataFrame:
-        """Every probe, with its interval."""
-        measured = measure_probes(self._probes, self._study.trial, intervals=True)
+        """Every probe's test metrics, with the interval of its AUROC."""
+        measured = measure_probes(self._probes, self._tested.held_out, intervals=True)
         return measured.select(*schema.SITE, "validation_auroc", "^auroc.*$", "macro_f1")
 
     @cached_property
     def sites(self) -> pl.DataFrame:
-        """By kind, component and position: the site that is best on validation, and the mean."""
-        asked = pl.col("kind").is_in(self._study.run.kinds)
+        """The best site on validation and the mean of all, by kind, component and position."""
+        asked = pl.col("kind").is_in(self._tested.run.kinds)
         return self._best_and_mean(self._probes.filter(asked, ~_AFTER_TOKENS))
 
     @cached_property
     def tokens(self) -> pl.DataFrame | None:
-        """The same by the answer tokens seen, from none where `prompt_last` was probed."""
-        probes = self._probes.filter(kind=self._study.evidence.kind)
+        """The best site and the mean by answer tokens seen. `prompt_last` counts as no tokens."""
+        probes = self._probes.filter(kind=self._tested.validation.kind)
         if (after := probes.filter(_AFTER_TOKENS)).is_empty():
             return None
         before = probes.filter(component=after["component"][0], position="prompt_last")
         seen = pl.col("position").str.extract(r"(\d+)").cast(pl.Int64).fill_null(0)
         table = self._best_and_mean(pl.concat([before, after])).with_columns(seen.alias("position"))
-        lengths = self._study.trial.values["length"]
+        lengths = self._tested.held_out.values["length"]
         complete = pl.Series([(lengths <= count).mean() for count in table["position"]])
         return table.rename({"position": "tokens_seen"}).with_columns(share_complete=complete)
 
     @cached_property
     def costs(self) -> pl.DataFrame | None:
-        """Where answers were sampled: each method's AUROC and passes, and any entropy probe's."""
-        if not SCORES.keys() & self._study.rules.keys():
+        """The AUROC and forward passes of each method and entropy probe, if there are samples."""
+        if not SCORES.keys() & self._tested.rules.keys():
             return None
-        measured = [self.methods, *_score_probes(self._study)]
+        measured = [self.methods, *_score_probes(self._tested)]
         return pl.concat(each.select("method", "^auroc.*$", "^.*passes$") for each in measured)
 
     @cached_property
     def repeats(self) -> pl.DataFrame | None:
+        """The spread of AUROC over the run and its repeats on other splits, if it has any."""
         return self._spread(shuffles=False)
 
     @cached_property
     def shuffles(self) -> pl.DataFrame | None:
+        """The spread of AUROC over the control runs with shuffled labels, if there are any."""
         return self._spread(shuffles=True)
 
     def _spread(self, shuffles: bool) -> pl.DataFrame | None:
-        study = self._study
-        return spread_over(study.snapshot, study.run, shuffles) if study.is_plain else None
+        tested = self._tested
+        return spread_over(tested.snapshot, tested.run, shuffles) if tested.is_plain else None
 
     def _best_and_mean(self, probes: pl.DataFrame) -> pl.DataFrame:
-        trial = self._study.trial
-        arrays = measure_probes(probes, trial, intervals=False).group_by(
+        held_out = self._tested.held_out
+        arrays = measure_probes(probes, held_out, intervals=False).group_by(
             _ARRAY, maintain_order=True
         )
         best = arrays.agg(
@@ -117,10 +119,11 @@ class Evaluation:
             mean_auroc=pl.col("auroc").mean(),
             mean_macro_f1=pl.col("macro_f1").mean(),
         )
-        return measure_probes(best, trial, intervals=True).drop("name", "threshold")
+        return measure_probes(best, held_out, intervals=True).drop("name", "threshold")
 
 
 def tables_of(evaluation: Evaluation) -> Iterator[ResultTable]:
+    """Yield an evaluation's tables in the order in which they are printed."""
     labels = f"labels '{evaluation.labels}'"
     yield tables.methods_table(evaluation.methods, labels)
     yield tables.further_metrics_table(evaluation.methods, labels)
@@ -139,8 +142,8 @@ def tables_of(evaluation: Evaluation) -> Iterator[ResultTable]:
         yield tables.shuffles_table(evaluation.shuffles, labels)
 
 
-def _measured(rules: dict[str, DecisionRule], trial: HeldOutRows) -> pl.DataFrame:
-    return compare_methods(rules, trial).hstack(costs(rules, trial))
+def _measured(rules: dict[str, DecisionRule], held_out: HeldOutRows) -> pl.DataFrame:
+    return compare_methods(rules, held_out).hstack(costs(rules, held_out))
 
 
 def _score_probes(tested: RunUnderTest) -> Iterator[pl.DataFrame]:
@@ -148,25 +151,26 @@ def _score_probes(tested: RunUnderTest) -> Iterator[pl.DataFrame]:
     for labeller in (name for name, entry in LABELLERS.items() if entry.scores):
         if other := _comparable_run(tested, labeller):
             rule = other.rules[main_method(list(other.rules))]
-            yield _measured({f"{labeller}-probe": rule}, other.trial)
+            yield _measured({f"{labeller}-probe": rule}, other.held_out)
 
 
 def _comparable_run(tested: RunUnderTest, labels: str) -> RunUnderTest | None:
     """Find the newest other run that was trained on these labels and has the same test rows."""
-    snapshot, trial = tested.snapshot, tested.trial
-    for run in reversed(main_runs(snapshot.files) if trial.snapshot is snapshot else []):
+    snapshot, held_out = tested.snapshot, tested.held_out
+    for run in reversed(main_runs(snapshot.files) if held_out.snapshot is snapshot else []):
         if run.spec.labels != labels or run.name == tested.run.name or run.open_blocks():
             continue
-        if trial.rows.join(run.rows.filter(split="test"), schema.ANSWER_KEY, "anti").is_empty():
+        if held_out.rows.join(run.rows.filter(split="test"), schema.ANSWER_KEY, "anti").is_empty():
             with warnings.catch_warnings(action="ignore", category=ProbestackWarning):
-                other = RunUnderTest.of(snapshot, run, trial.label_set)
-            if len(other.trial.rows) == len(trial.rows):
+                other = RunUnderTest.of(snapshot, run, held_out.label_set)
+            if len(other.held_out.rows) == len(held_out.rows):
                 return other
     return None
 
 
 def run_under_test(evaluation: Evaluation) -> RunUnderTest:
-    return evaluation._study
+    """Return the data behind an evaluation, which is not part of its public interface."""
+    return evaluation._tested
 
 
 def evaluate_probes(
@@ -181,9 +185,9 @@ def evaluate_probes(
 
     Args:
         store: A store, or its path or URL.
-        name: The probe run. By default the newest.
-        labels: A label set to hold the scores against, in place of the run's.
-        on: Another store of the same model, whose test rows take the place of the run's.
+        name: The name of the probe run. The default is the newest.
+        labels: A label set to evaluate the scores against, instead of the run's.
+        on: Another store of the same model, whose test rows are used instead of the run's.
         by: A column, or an SQL expression over the samples, to break the AUROC down by.
     """
     snapshot, other = snapshot_of(store), None if on is None else snapshot_of(on)

@@ -1,4 +1,4 @@
-"""The test rows that a run is tried on: its own, under any labels, or another store's."""
+"""Gather the test rows of an evaluation: the run's own, under any labels, or another store's."""
 
 import warnings
 from collections.abc import Collection, Iterator
@@ -23,15 +23,17 @@ _VERDICT = ["hallucinated", "abstained"]
 
 @dataclass(frozen=True)
 class HeldOutRows:
+    """The rows that a run is tested on, with every input's values for them."""
+
     snapshot: Snapshot
     """The store that the rows are in."""
     label_set: str
     all_rows: pl.DataFrame
-    """Of every split, with or without a verdict."""
+    """The rows of every split, with or without a verdict."""
     rows: pl.DataFrame
     """The test rows with a verdict."""
     values: InputValues
-    """For `rows`."""
+    """The values of the probes and scores for `rows`."""
 
     @cached_property
     def labels(self) -> np.ndarray:
@@ -42,7 +44,7 @@ class HeldOutRows:
         return self.rows["group"].to_numpy()
 
     def samples(self) -> pl.DataFrame:
-        """All that the store holds of `rows`, but for the prompts' tokens."""
+        """Return every stored column of `rows`, except the prompts' tokens."""
         stored = self.snapshot.samples.drop("prompt_ids", "group", "split")
         keys = self.rows.lazy().select(*schema.ANSWER_KEY, "group", "split", "hallucinated")
         return keys.join(stored, schema.ANSWER_KEY, "left", maintain_order="left").collect()
@@ -51,7 +53,7 @@ class HeldOutRows:
 def own_test_rows(
     snapshot: Snapshot, run: ProbeRun, values: InputValues, labels: str | None
 ) -> HeldOutRows:
-    """Other labels change the verdicts that the saved scores are held against, and no more."""
+    """Return the run's own test rows. Other `labels` change the verdicts but not the scores."""
     all_rows = run.all_rows.with_columns(
         place=pl.when(pl.col("hallucinated").is_not_null()).then(pl.cum_count("hallucinated") - 1)
     )
@@ -62,12 +64,12 @@ def own_test_rows(
         all_rows = _without_unscored(all_rows, run)
     rows = all_rows.filter(split="test").drop_nulls("hallucinated")
     _require_both_classes(rows, f"The probe run '{run.name}'", "add test questions and train again")
-    tested = _whole(at_rows(values, rows["place"].to_numpy()))
-    return HeldOutRows(snapshot, labels or run.spec.labels, all_rows, rows, tested)
+    test_values = _fully_scored(at_rows(values, rows["place"].to_numpy()))
+    return HeldOutRows(snapshot, labels or run.spec.labels, all_rows, rows, test_values)
 
 
-def _whole(values: InputValues) -> dict[str, np.ndarray]:
-    """Methods are compared on the same rows, so a score that lacks some does not take part."""
+def _fully_scored(values: InputValues) -> dict[str, np.ndarray]:
+    """Drop the sampling scores that miss some rows, since methods are compared on the same rows."""
     return {
         name: scores
         for name, scores in values.items()
@@ -76,7 +78,7 @@ def _whole(values: InputValues) -> dict[str, np.ndarray]:
 
 
 def _without_unscored(rows: pl.DataFrame, run: ProbeRun) -> pl.DataFrame:
-    """A run has scores only for the rows that had a verdict in its own labels."""
+    """Drop the rows that the run did not score, which had no verdict in its own labels."""
     unscored = pl.col("place").is_null() & pl.col("hallucinated").is_not_null()
     if n_tested := len(rows.filter(unscored, split="test")):
         message = (
@@ -94,9 +96,9 @@ def transfer_test_rows(
     labels: str | None,
     needed: Collection[str] | None = None,
 ) -> HeldOutRows:
-    """The other store's test rows, without the questions that the run trained or chose on.
+    """Score another store's test rows, except the questions in the run's training and validation.
 
-    It has the values of the probes whose sites that store has; of all, or of the `needed` ones.
+    The probes whose sites that store has are applied: all of them, or only those `needed`.
     """
     other.require_model_of(snapshot)
     labels = labels or other.labels_like(run.spec.labels)
@@ -111,7 +113,7 @@ def transfer_test_rows(
     _require_both_classes(rows, subject, "test on a store with other questions")
 
     read, values = store_reader(other, rows["place"].to_numpy()), answer_scores(rows)
-    values |= _whole(sampling_scores(other, rows))
+    values |= _fully_scored(sampling_scores(other, rows))
     for probes in saved_probes(snapshot.manifest, run):
         names = probes.names_within(other.manifest.recipe.capture)
         if usable := probes.only(names if needed is None else names.intersection(needed)):
@@ -129,13 +131,13 @@ def _require_both_classes(rows: pl.DataFrame, subject: str, remedy: str) -> None
 
 @dataclass(frozen=True)
 class RunUnderTest:
-    """What an evaluation is made from."""
+    """A probe run with its methods' decision rules, its validation data and its test rows."""
 
     snapshot: Snapshot
     run: ProbeRun
-    evidence: ValidationData
+    validation: ValidationData
     rules: dict[str, DecisionRule]
-    trial: HeldOutRows
+    held_out: HeldOutRows
 
     @classmethod
     def of(
@@ -145,34 +147,41 @@ class RunUnderTest:
         labels: str | None = None,
         on: Snapshot | None = None,
     ) -> "RunUnderTest":
+        """Choose the rules on validation rows, and keep those that the test rows can feed."""
         values = run_values(snapshot, run)
         if on is None:
-            trial = own_test_rows(snapshot, run, values, labels)
+            held_out = own_test_rows(snapshot, run, values, labels)
         else:
-            trial = transfer_test_rows(snapshot, run, on, labels)
-        evidence = ValidationData.of(snapshot, run, values)
-        rules = choose_rules(evidence, run.kinds)
-        usable = {n: rule for n, rule in rules.items() if trial.values.keys() >= set(rule.inputs)}
-        study = cls(snapshot, run, evidence, usable, trial)
-        for message in study._omissions([name for name in rules if name not in usable]):
+            held_out = transfer_test_rows(snapshot, run, on, labels)
+        validation = ValidationData.of(snapshot, run, values)
+        rules = choose_rules(validation, run.kinds)
+        usable = {
+            n: rule for n, rule in rules.items() if held_out.values.keys() >= set(rule.inputs)
+        }
+        tested = cls(snapshot, run, validation, usable, held_out)
+        for message in tested._omissions([name for name in rules if name not in usable]):
             warnings.warn(message, ProbestackWarning, stacklevel=3)
-        return study
+        return tested
 
-    def _omissions(self, lost: list[str]) -> Iterator[str]:
-        if unscored := [n for n in SCORES if n in self.evidence.values and n not in self.rules]:
+    def _omissions(self, dropped: list[str]) -> Iterator[str]:
+        """Yield a warning for the scores, and one for the probes, that had to be left out."""
+        if unscored := [n for n in SCORES if n in self.validation.values and n not in self.rules]:
             yield (
                 f"Left out {listed(unscored)}, for lack of scores on some test rows or on "
                 "validation rows of both classes; `probestack score` adds them."
             )
-        if n_lacking := len(set(self.evidence.probes["name"]).difference(self.trial.values)):
-            lost = [name for name in lost if name not in SCORES]
+        if n_missing := len(set(self.validation.probes["name"]).difference(self.held_out.values)):
+            dropped = [name for name in dropped if name not in SCORES]
             yield (
-                f"Left out {n_lacking:,} probes{f', and so {listed(lost)}' if lost else ''}: "
-                f"{self.trial.snapshot.files.location} lacks their sites, or they are scikit-learn "
-                "estimators, whose weights are not saved."
+                f"Left out {n_missing:,} probes{f', and so {listed(dropped)}' if dropped else ''}: "
+                f"{self.held_out.snapshot.files.location} lacks their sites, or they are "
+                "scikit-learn estimators, whose weights are not saved."
             )
 
     @property
     def is_plain(self) -> bool:
         """Whether the run is tested on its own rows and labels."""
-        return self.trial.snapshot is self.snapshot and self.trial.label_set == self.run.spec.labels
+        return (
+            self.held_out.snapshot is self.snapshot
+            and self.held_out.label_set == self.run.spec.labels
+        )

@@ -1,4 +1,4 @@
-"""Test metrics with their intervals, as tables."""
+"""Compute tables of test metrics with their bootstrap intervals."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -17,17 +17,18 @@ REFERENCE = "MA"
 def with_interval(
     name: str, metric: Callable[..., np.ndarray], groups: np.ndarray
 ) -> dict[str, np.ndarray]:
-    """`metric` takes the bootstrap's weights, or nothing."""
+    """Return a metric and the ends of its interval. `metric` takes optional bootstrap weights."""
     low, high = metrics.interval(metrics.bootstrap(metric, groups))
     return {name: metric(), f"{name}_low": low, f"{name}_high": high}
 
 
-def compare_methods(rules: Mapping[str, DecisionRule], trial: HeldOutRows) -> pl.DataFrame:
-    labels, names = trial.labels, list(rules)
-    scores = np.stack([rule.scores(trial.values) for rule in rules.values()])
+def compare_methods(rules: Mapping[str, DecisionRule], held_out: HeldOutRows) -> pl.DataFrame:
+    """Return a row of test metrics for each method."""
+    labels, names = held_out.labels, list(rules)
+    scores = np.stack([rule.scores(held_out.values) for rule in rules.values()])
     pairs = list(zip(rules.values(), scores, strict=True))
     predicted = np.stack([row >= rule.threshold for rule, row in pairs])
-    said = np.stack([rule.probabilities(row) for rule, row in pairs])
+    probabilities = np.stack([rule.probabilities(row) for rule, row in pairs])
 
     def gain(weights: np.ndarray | None = None) -> np.ndarray:
         areas = metrics.auroc(scores, labels, weights)
@@ -38,15 +39,15 @@ def compare_methods(rules: Mapping[str, DecisionRule], trial: HeldOutRows) -> pl
         "auroc": partial(metrics.auroc, scores, labels),
         "macro_f1": partial(metrics.macro_f1, predicted, labels),
         "auprc": partial(metrics.auprc, scores, labels),
-        "brier": partial(metrics.brier, said, labels),
+        "brier": partial(metrics.brier, probabilities, labels),
         "over_ma": gain,
     }
     for name, metric in measured.items():
-        columns |= with_interval(name, metric, trial.groups)
+        columns |= with_interval(name, metric, held_out.groups)
     return pl.DataFrame(
         columns
         | {
-            "calibration_error": [metrics.calibration_error(row, labels) for row in said],
+            "calibration_error": [metrics.calibration_error(row, labels) for row in probabilities],
             "mean_risk": [_mean_risk(row, labels) for row in scores],
             "description": [rule.description for rule in rules.values()],
         }
@@ -54,28 +55,28 @@ def compare_methods(rules: Mapping[str, DecisionRule], trial: HeldOutRows) -> pl
 
 
 def _mean_risk(scores: np.ndarray, labels: np.ndarray) -> float:
-    """The area under the risk-coverage curve."""
+    """Return the area under the risk-coverage curve."""
     _, coverage, risk = metrics.risk_coverage(scores, labels)
     return float(risk @ np.diff(coverage, prepend=0))
 
 
-def measure_probes(probes: pl.DataFrame, trial: HeldOutRows, intervals: bool) -> pl.DataFrame:
-    """The probes, which have a `name` and a `threshold`, with their `auroc` and `macro_f1`."""
-    scores = np.array([trial.values[name] for name in probes["name"]])
-    scores = scores.reshape(len(probes), len(trial.labels))
-    auroc = partial(metrics.auroc, scores, trial.labels)
+def measure_probes(probes: pl.DataFrame, held_out: HeldOutRows, intervals: bool) -> pl.DataFrame:
+    """Add the test `auroc` and `macro_f1` to a table of probes with a `name` and a `threshold`."""
+    scores = np.array([held_out.values[name] for name in probes["name"]])
+    scores = scores.reshape(len(probes), len(held_out.labels))
+    auroc = partial(metrics.auroc, scores, held_out.labels)
     predicted = scores >= probes["threshold"].to_numpy()[:, None]
-    columns = with_interval("auroc", auroc, trial.groups) if intervals else {"auroc": auroc()}
+    columns = with_interval("auroc", auroc, held_out.groups) if intervals else {"auroc": auroc()}
     return probes.hstack(
-        pl.DataFrame(columns | {"macro_f1": metrics.macro_f1(predicted, trial.labels)})
+        pl.DataFrame(columns | {"macro_f1": metrics.macro_f1(predicted, held_out.labels)})
     )
 
 
-def count_verdicts(trial: HeldOutRows) -> pl.DataFrame:
-    """Of the main answers."""
+def count_verdicts(held_out: HeldOutRows) -> pl.DataFrame:
+    """Count the main answers of each split by their verdict."""
     verdict, abstained = pl.col("hallucinated"), pl.col("abstained").fill_null(False)
     counts = (
-        trial.all_rows.filter(draw=0)
+        held_out.all_rows.filter(draw=0)
         .group_by("split")
         .agg(
             rows=pl.len(),

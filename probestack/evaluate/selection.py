@@ -1,4 +1,4 @@
-"""What a detection method may look at. It holds no test row."""
+"""Choose each detection method's decision rule on validation rows. No test row is used."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from probestack.methods.rules import (
     DecisionRule,
     InputValues,
     at_rows,
-    fit_logit,
+    fit_logistic,
     run_answer_scores,
 )
 from probestack.metrics import best_threshold
@@ -26,17 +26,17 @@ from probestack.store.snapshot import Snapshot
 from probestack.uncertainty.registry import SCORES
 
 BEST = (pl.col("validation_macro_f1") - pl.col("one_class")).arg_max()
-"""Of some probes. One that predicts a single class is passed over, unless all of them do."""
+"""The index of the best probe. One that predicts a single class is skipped, unless all do."""
 
 
 def run_values(snapshot: Snapshot, run: ProbeRun) -> InputValues:
-    """Every probe's and score's value for each of the run's rows."""
-    of_one_pass = named_scores(run.predictions()) | run_answer_scores(snapshot, run)
-    return of_one_pass | sampling_scores(snapshot, run.rows)
+    """Return the value of every probe and score for each of the run's rows."""
+    single_pass = named_scores(run.predictions()) | run_answer_scores(snapshot, run)
+    return single_pass | sampling_scores(snapshot, run.rows)
 
 
 def sampling_scores(snapshot: Snapshot, rows: pl.DataFrame) -> dict[str, np.ndarray]:
-    """NaN for a row that was not scored."""
+    """Return the scores from sampled answers, with NaN for a row that was not scored."""
     keys = rows.select(schema.ANSWER_KEY)
     return {
         score.name: keys.join(score.table, schema.ANSWER_KEY, "left", maintain_order="left")[
@@ -49,8 +49,10 @@ def sampling_scores(snapshot: Snapshot, rows: pl.DataFrame) -> dict[str, np.ndar
 
 @dataclass(frozen=True)
 class ValidationData:
+    """Everything that a method may use to choose its rule."""
+
     values: InputValues
-    """For the validation rows."""
+    """The values of the probes and scores for the validation rows."""
     labels: np.ndarray
     probes: pl.DataFrame
     """Each probe's `name`, site, threshold and validation metrics."""
@@ -58,14 +60,15 @@ class ValidationData:
     """The kind of probe whose layers are compared."""
     last_layer: int
     fused: dict[str, DecisionRule]
+    """The rules of the fused detectors, which were fitted during training."""
 
     @classmethod
     def of(cls, snapshot: Snapshot, run: ProbeRun, values: InputValues) -> "ValidationData":
-        validation, blocks = run.places_in("validation"), run.spec.blocks
+        indices, blocks = run.places_in("validation"), run.spec.blocks
         probes = run.metrics().drop("^test_.*$").drop_nulls("component")
         return cls(
-            values=at_rows(values, validation),
-            labels=run.rows["hallucinated"].to_numpy()[validation],
+            values=at_rows(values, indices),
+            labels=run.rows["hallucinated"].to_numpy()[indices],
             probes=probes.with_columns(name=pl.Series(probe_names(probes))),
             kind=blocks[0].kind,
             last_layer=snapshot.manifest.model.n_layers - 1,
@@ -77,21 +80,23 @@ class ValidationData:
 
 
 Method = Callable[[ValidationData], DecisionRule | None]
-"""None where the run lacks the probes that the method needs."""
+"""A function that chooses a rule. It returns None if the run lacks the probes that it needs."""
 
 
-def _tuned(rule: DecisionRule, evidence: ValidationData) -> DecisionRule:
-    threshold = best_threshold(rule.scores(evidence.values), evidence.labels)
+def _tuned(rule: DecisionRule, validation: ValidationData) -> DecisionRule:
+    threshold = best_threshold(rule.scores(validation.values), validation.labels)
     return rule.model_copy(update={"threshold": float(threshold)})
 
 
-def _calibrated(rule: DecisionRule, evidence: ValidationData) -> DecisionRule:
-    (slope,), bias = fit_logit(np.arcsinh(rule.scores(evidence.values))[None], evidence.labels)
+def _calibrated(rule: DecisionRule, validation: ValidationData) -> DecisionRule:
+    (slope,), bias = fit_logistic(
+        np.arcsinh(rule.scores(validation.values))[None], validation.labels
+    )
     return rule.model_copy(update={"calibration": (float(slope), bias)})
 
 
 def _best_of(probes: pl.DataFrame, description: str) -> DecisionRule | None:
-    """`description` may hold {component} and {position}."""
+    """Return the rule of the best probe. `description` may contain {component} and {position}."""
     if probes.is_empty():
         return None
     probe = probes.row(probes.select(BEST).item(), named=True)
@@ -103,62 +108,64 @@ def _best_of(probes: pl.DataFrame, description: str) -> DecisionRule | None:
     )
 
 
-def _layer_probes(evidence: ValidationData, **more: Any) -> pl.DataFrame:
-    return evidence.probes.filter(component="residual", position="last", **more)
+def _layer_probes(validation: ValidationData, **more: Any) -> pl.DataFrame:
+    return validation.probes.filter(component="residual", position="last", **more)
 
 
-def _ensemble(evidence: ValidationData) -> pl.DataFrame:
-    """Without the probes that predict one class for the whole validation set."""
-    return _layer_probes(evidence, kind=evidence.kind, one_class=False)
+def _ensemble(validation: ValidationData) -> pl.DataFrame:
+    """Return the layers' probes, except those that predict one class for all validation rows."""
+    return _layer_probes(validation, kind=validation.kind, one_class=False)
 
 
-def answer_score(evidence: ValidationData, name: str) -> DecisionRule:
+def answer_score(validation: ValidationData, name: str) -> DecisionRule:
     rule = DecisionRule(description=ANSWER_SCORES[name].description, inputs=(name,))
-    return _calibrated(_tuned(rule, evidence), evidence)
+    return _calibrated(_tuned(rule, validation), validation)
 
 
-def sampling_score(evidence: ValidationData, name: str) -> DecisionRule | None:
-    """From the validation rows that were scored."""
-    scored = ~np.isnan(evidence.values.get(name, np.full(len(evidence.labels), np.nan)))
-    if len(set(labels := evidence.labels[scored])) < 2:
+def sampling_score(validation: ValidationData, name: str) -> DecisionRule | None:
+    """Tune and calibrate a sampling score on the validation rows that have it."""
+    scored = ~np.isnan(validation.values.get(name, np.full(len(validation.labels), np.nan)))
+    if len(set(labels := validation.labels[scored])) < 2:
         return None
-    evidence = replace(evidence, values={name: evidence.values[name][scored]}, labels=labels)
+    validation = replace(validation, values={name: validation.values[name][scored]}, labels=labels)
     rule = DecisionRule(description=SCORES[name].description, inputs=(name,))
-    return _calibrated(_tuned(rule, evidence), evidence)
+    return _calibrated(_tuned(rule, validation), validation)
 
 
-def last_layer_probe(evidence: ValidationData, kind: str, description: str) -> DecisionRule | None:
-    return _best_of(_layer_probes(evidence, kind=kind, layer=evidence.last_layer), description)
+def last_layer_probe(
+    validation: ValidationData, kind: str, description: str
+) -> DecisionRule | None:
+    return _best_of(_layer_probes(validation, kind=kind, layer=validation.last_layer), description)
 
 
-def most_accurate(evidence: ValidationData) -> DecisionRule | None:
-    return _best_of(_ensemble(evidence), "most accurate layer")
+def most_accurate(validation: ValidationData) -> DecisionRule | None:
+    return _best_of(_ensemble(validation), "most accurate layer")
 
 
-def most_confident(evidence: ValidationData) -> DecisionRule | None:
-    if not (names := tuple(_ensemble(evidence)["name"])):
+def most_confident(validation: ValidationData) -> DecisionRule | None:
+    if not (names := tuple(_ensemble(validation)["name"])):
         return None
     description = f"most confident layer of {len(names)}"
-    return _tuned(DecisionRule(description=description, inputs=names, combine="surest"), evidence)
+    return _tuned(DecisionRule(description=description, inputs=names, combine="surest"), validation)
 
 
-def majority_vote(evidence: ValidationData) -> DecisionRule | None:
-    if (probes := _ensemble(evidence)).is_empty():
+def majority_vote(validation: ValidationData) -> DecisionRule | None:
+    if (probes := _ensemble(validation)).is_empty():
         return None
     rule = DecisionRule(
         description=f"majority vote of the layers ({len(probes)})",
         inputs=tuple(probes["name"]),
         combine="vote",
         cuts=tuple(probes["threshold"]),
-        # At the threshold counts as hallucinated, so a tie goes to that class.
+        # A score at the threshold counts as hallucinated, so a tied vote goes to that class.
         threshold=0.5,
     )
-    return _calibrated(rule, evidence)
+    return _calibrated(rule, validation)
 
 
-def best_site(evidence: ValidationData, kind: str) -> DecisionRule | None:
+def best_site(validation: ValidationData, kind: str) -> DecisionRule | None:
     whole_answers = ~pl.col("position").str.starts_with(AFTER_TOKENS)
-    probes = evidence.probes.filter(whole_answers, kind=kind)
+    probes = validation.probes.filter(whole_answers, kind=kind)
     return _best_of(probes, "best site: {component}, {position}")
 
 
@@ -169,20 +176,20 @@ METHODS: dict[str, Method] = {
     "MA": most_accurate,
     "MC": most_confident,
     "MV": majority_vote,
-    FUSED: lambda evidence: evidence.fused.get(FUSED),
-    FUSED_EARLY: lambda evidence: evidence.fused.get(FUSED_EARLY),
+    FUSED: lambda validation: validation.fused.get(FUSED),
+    FUSED_EARLY: lambda validation: validation.fused.get(FUSED_EARLY),
     **{name: partial(answer_score, name=name) for name in ANSWER_SCORES},
     **{name: partial(sampling_score, name=name) for name in SCORES},
 }
 
 
-def choose_rules(evidence: ValidationData, kinds: Sequence[str]) -> dict[str, DecisionRule]:
-    """The methods that the run allows, and under each kind's name its best site."""
+def choose_rules(validation: ValidationData, kinds: Sequence[str]) -> dict[str, DecisionRule]:
+    """Return the rule of each method that the run supports, and of each kind's best site."""
     methods = METHODS | {kind: partial(best_site, kind=kind) for kind in kinds}
-    return {name: rule for name, method in methods.items() if (rule := method(evidence))}
+    return {name: rule for name, method in methods.items() if (rule := method(validation))}
 
 
 def main_method(names: Sequence[str]) -> str:
-    """The one to headline and to export: by a fixed order, and never by its test figures."""
-    of_probes = [name for name in reversed(names) if name not in {*ANSWER_SCORES, *SCORES}]
-    return next(name for name in (FUSED, "MA", *of_probes, "PE") if name in names)
+    """Pick the method to headline and export. The order is fixed, and ignores test results."""
+    probe_methods = [name for name in reversed(names) if name not in {*ANSWER_SCORES, *SCORES}]
+    return next(name for name in (FUSED, "MA", *probe_methods, "PE") if name in names)

@@ -1,4 +1,4 @@
-"""A titled table, and the forms that it is written in."""
+"""Format a titled table as text, CSV, Markdown and LaTeX."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -11,7 +11,7 @@ import polars as pl
 from probestack.formats import as_csv, printable, text_table
 
 CellFormat = str | Callable[[Mapping[str, Any]], str]
-"""A function of a row, or a format string of its columns, which is empty where one is null."""
+"""A function of a row, or a format string of its columns. A null column gives an empty cell."""
 
 _LATEX_NAMES = {
     "\\": r"\textbackslash{}",
@@ -28,11 +28,13 @@ _LATEX_NAMES = {
 
 @dataclass(frozen=True)
 class ResultTable:
+    """A table of results, with the format of each column that is shown."""
+
     name: str
-    """Of its files."""
+    """The stem of its files' names."""
     title: str
     data: pl.DataFrame
-    """Unrounded, as the CSV has it."""
+    """The unrounded values, as the CSV file has them."""
     columns: Mapping[str, CellFormat]
     note: str = ""
 
@@ -51,7 +53,7 @@ class ResultTable:
         return "\n".join([f"**{markdown_text(self.title)}**", "", *lines, ""])
 
     def latex(self) -> str:
-        """It needs the package booktabs."""
+        """Return the table in LaTeX. It needs the package booktabs."""
         header, *rows = (
             " & ".join(map(_latex_text, r)) + r" \\" for r in (self.columns, *self.rows)
         )
@@ -68,12 +70,12 @@ class ResultTable:
         return "\n".join(lines) + "\n"
 
     def files(self) -> dict[str, str]:
-        """By suffix."""
+        """Return the text of each of the table's files, by suffix."""
         return {"csv": as_csv(self.data), "md": self.markdown(), "tex": self.latex()}
 
 
 def bracketed(name: str, sign: str = "") -> str:
-    """The format string of a metric with its interval."""
+    """Return the format string of a metric followed by its interval in brackets."""
     value, low, high = (f"{{{name}{end}:{sign}.3f}}" for end in ("", "_low", "_high"))
     return f"{value} ({low} to {high})"
 
@@ -81,11 +83,12 @@ def bracketed(name: str, sign: str = "") -> str:
 def _cell(cell: CellFormat, row: Mapping[str, Any]) -> str:
     if callable(cell):
         return cell(row)
-    lacking = any(row[name] is None for name in re.findall(r"\{(\w+)", cell))
-    return "" if lacking else cell.format_map(row)
+    has_null = any(row[name] is None for name in re.findall(r"\{(\w+)", cell))
+    return "" if has_null else cell.format_map(row)
 
 
 def markdown_text(text: str) -> str:
+    """Escape text so that Markdown shows it literally."""
     return re.sub(r"[\\`*_{}\[\]<>|&~$]", r"\\\g<0>", printable(text))
 
 

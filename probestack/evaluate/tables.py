@@ -1,4 +1,4 @@
-"""The tables of an evaluation, as the terminal and the report show them."""
+"""Lay out the tables of an evaluation, for the terminal and the report."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""An evaluation in a few sentences, with whatever should make a reader wary."""
+"""Summarise an evaluation in a few sentences, with any reasons for caution."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,8 +12,8 @@ from probestack.evaluate.measures import REFERENCE
 from probestack.evaluate.table import bracketed
 from probestack.methods.rules import DecisionRule
 
-_FEW = 30
-_FEW_TO_CHOOSE_ON = 10
+_FEW_TEST_ROWS = 30
+_FEW_VALIDATION_ROWS = 10
 _POOR_CALIBRATION = 0.1
 
 
@@ -21,26 +21,26 @@ def verdict(
     methods: pl.DataFrame,
     name: str,
     rules: Mapping[str, DecisionRule],
-    trial: HeldOutRows,
-    chosen_on: np.ndarray,
+    held_out: HeldOutRows,
+    validation_labels: np.ndarray,
 ) -> list[str]:
-    """`chosen_on` are the validation rows' labels."""
+    """Return the sentences about the method with this name."""
     rows = {row["method"]: row for row in methods.iter_rows(named=True)}
-    main, labels = rows[name], trial.labels
+    main, labels = rows[name], held_out.labels
     sentences = [
         f"'{name}' has an AUROC of {bracketed('auroc').format_map(main)} on "
         f"{len(labels):,} test answers, of which {labels.mean():.0%} are hallucinated by the "
-        f"labels '{trial.label_set}'."
+        f"labels '{held_out.label_set}'."
     ]
     if name != REFERENCE and REFERENCE in rows:
         sentences.append(_against_reference(main))
-    _, coverage, risk = metrics.risk_coverage(rules[name].scores(trial.values), labels)
+    _, coverage, risk = metrics.risk_coverage(rules[name].scores(held_out.values), labels)
     half = np.searchsorted(coverage, 0.5)
     sentences.append(
         f"Of the {coverage[half]:.0%} that it trusts most, {risk[half]:.0%} are hallucinated."
     )
-    sentences += _cautions(main, rows["length"], trial)
-    if (n_rarer := min(chosen_on.sum(), (~chosen_on).sum())) < _FEW_TO_CHOOSE_ON:
+    sentences += _cautions(main, rows["length"], held_out)
+    if (n_rarer := min(validation_labels.sum(), (~validation_labels).sum())) < _FEW_VALIDATION_ROWS:
         sentences.append(f"Caution: the rarer class has only {n_rarer} of the validation answers.")
     return sentences
 
@@ -55,11 +55,11 @@ def _against_reference(row: Mapping[str, Any]) -> str:
 
 
 def _cautions(
-    main: Mapping[str, Any], length: Mapping[str, Any], trial: HeldOutRows
+    main: Mapping[str, Any], length: Mapping[str, Any], held_out: HeldOutRows
 ) -> Iterator[str]:
-    if (n_rarer := min(trial.labels.sum(), (~trial.labels).sum())) < _FEW:
+    if (n_rarer := min(held_out.labels.sum(), (~held_out.labels).sum())) < _FEW_TEST_ROWS:
         yield f"Caution: the rarer class has only {n_rarer} of the test answers."
-    if (n_questions := len(set(trial.groups))) < min(_FEW, len(trial.groups)):
+    if (n_questions := len(set(held_out.groups))) < min(_FEW_TEST_ROWS, len(held_out.groups)):
         yield f"Caution: the intervals resample questions, and the test has only {n_questions}."
     if main["auroc_low"] <= 0.5:
         yield "Caution: it is not shown to be better than chance."

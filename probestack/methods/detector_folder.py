@@ -1,4 +1,4 @@
-"""A detector's folder: `detector.json` and `weights.safetensors`."""
+"""Write and read a detector's folder, which holds `detector.json` and `weights.safetensors`."""
 
 from dataclasses import dataclass
 from os import PathLike
@@ -17,11 +17,13 @@ from probestack.store.records import Record, read_committed, sha256
 from probestack.store.runs import WEIGHTS_FILE, weights_file
 
 FORMAT_VERSION = 1
-DESCRIPTION_FILE = "detector.json"
+DETECTOR_FILE = "detector.json"
 _VALIDATION = "validation"
 
 
 class DetectorManifest(Record):
+    """The contents of `detector.json`: the method, its decision rules and the store's recipe."""
+
     format_version: int = FORMAT_VERSION
     method: str
     labels: str
@@ -29,22 +31,25 @@ class DetectorManifest(Record):
     recipe: Recipe
     context_tokens: int
     model_folder: str | None
-    """For a model that is a folder: where it lay, as seen from the detector."""
+    """The path from the detector's folder to the model, if the model is a folder."""
     rule: DecisionRule
     early_rule: DecisionRule | None
+    """The rule of `fused-early`, if the run had it."""
     probes: tuple[ProbeGroup, ...] = ()
     weights_sha256: str = ""
 
 
 @dataclass(frozen=True)
 class SavedDetector:
+    """Everything that a detector's folder holds."""
+
     manifest: DetectorManifest
     probes: list[SavedProbes]
     validation: dict[str, np.ndarray]
-    """For each validation row: `labels`, `scores` and, with an early rule, `early_scores`."""
+    """The validation rows' `labels` and `scores`, and `early_scores` if there is an early rule."""
 
     def write(self, files: Files) -> None:
-        """The description comes last, so a folder that has one is whole."""
+        """Write the folder. The manifest is written last, so a folder that has one is complete."""
         parts = {_VALIDATION: self.validation} | {
             str(number): probes.weights for number, probes in enumerate(self.probes)
         }
@@ -52,7 +57,7 @@ class SavedDetector:
             {f"{part}/{name}": array for part in parts for name, array in parts[part].items()}
         )
         for name in files.names(""):
-            # These very weights are what an interrupted export leaves.
+            # An interrupted export leaves exactly these weights, so they may be written again.
             if name != WEIGHTS_FILE or files.read(name) != weights:
                 raise StoreError(
                     f"{files.location} already holds '{name}', and nothing is overwritten; "
@@ -60,17 +65,18 @@ class SavedDetector:
                 )
         files.write(WEIGHTS_FILE, weights)
         rest = {"probes": tuple(p.group for p in self.probes), "weights_sha256": sha256(weights)}
-        self.manifest.model_copy(update=rest).create(files, DESCRIPTION_FILE)
+        self.manifest.model_copy(update=rest).create(files, DETECTOR_FILE)
 
     @classmethod
     def read(cls, location: str | PathLike[str]) -> "SavedDetector":
+        """Read the detector in a folder or at a URL, and verify its checksums."""
         files = files_at(location)
-        if DESCRIPTION_FILE not in (names := files.names("")):
+        if DETECTOR_FILE not in (names := files.names("")):
             hint = "it is a store, so export one from it" if MANIFEST in names else "check the path"
             raise StoreError(f"There is no detector at {files.location}; {hint}.")
-        refuse_newer_format(files, DESCRIPTION_FILE, FORMAT_VERSION)
+        refuse_newer_format(files, DETECTOR_FILE, FORMAT_VERSION)
         try:
-            manifest = DetectorManifest.read(files, DESCRIPTION_FILE)
+            manifest = DetectorManifest.read(files, DETECTOR_FILE)
             weights = read_committed(files, WEIGHTS_FILE)
             if sha256(weights) != manifest.weights_sha256:
                 raise DamagedStoreError(files.location, WEIGHTS_FILE, "does not match its checksum")

@@ -1,4 +1,4 @@
-"""From activations to what a block's probes read."""
+"""Turn activations into the features that a block's probes read, and name those probes."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -15,24 +15,26 @@ from probestack.store.runs import ProbeBlock
 from probestack.store.snapshot import Snapshot
 
 ActivationReader = Callable[[ArrayName, list[int]], np.ndarray]
-"""Reads some layers of an array as float32 (row, layer, *features)."""
+"""A function that reads some layers of an array as float32 (row, layer, *features)."""
 
 FUSED, FUSED_EARLY = "fused", "fused-early"
 
 
-def store_reader(snapshot: Snapshot, places: np.ndarray) -> ActivationReader:
-    return partial(_read, snapshot, places)
+def store_reader(snapshot: Snapshot, row_indices: np.ndarray) -> ActivationReader:
+    """Return a reader of the activations of these rows of a store."""
+    return partial(_read, snapshot, row_indices)
 
 
 def _read(
-    snapshot: Snapshot, places: np.ndarray, array: ArrayName, layers: list[int]
+    snapshot: Snapshot, row_indices: np.ndarray, array: ArrayName, layers: list[int]
 ) -> np.ndarray:
     if array.tokens_seen is not None:
-        return snapshot.read_after(array.component, array.tokens_seen, layers, places)
-    return snapshot.read(*array, layers, rows=places)
+        return snapshot.read_after(array.component, array.tokens_seen, layers, row_indices)
+    return snapshot.read(*array, layers, rows=row_indices)
 
 
 def is_captured(block: ProbeBlock, capture: CaptureRecipe) -> bool:
+    """Return whether everything that the block reads is captured."""
     return (
         block.component in capture.components
         and set(block.array.stored_positions) <= set(capture.positions)
@@ -41,7 +43,10 @@ def is_captured(block: ProbeBlock, capture: CaptureRecipe) -> bool:
 
 
 def block_features(read: ActivationReader, block: ProbeBlock) -> np.ndarray:
-    """(site, row, feature), by layer and then head; or (1, row, layer, feature)."""
+    """Read a block's features as (site, row, feature), with sites ordered by layer, then head.
+
+    For a probe that reads all layers, the shape is (1, row, layer, feature).
+    """
     component, layers = block.component, list(block.layers)
     if block.position == CONTRAST:
         values = np.concatenate(
@@ -55,6 +60,7 @@ def block_features(read: ActivationReader, block: ProbeBlock) -> np.ndarray:
 
 
 def layer_bytes(manifest: Manifest, block: ProbeBlock, n_rows: int) -> int:
+    """Return the memory that one layer of the block's features takes in float32."""
     return (
         4
         * n_rows
@@ -64,13 +70,13 @@ def layer_bytes(manifest: Manifest, block: ProbeBlock, n_rows: int) -> int:
 
 
 def batches(manifest: Manifest, block: ProbeBlock, n_rows: int) -> list[ProbeBlock]:
-    """The block, cut into the layers that are in memory together."""
+    """Split a block into the groups of layers that are held in memory together."""
     kind, layers = kind_of(block.kind), block.layers
     if kind.reads == "all layers":
         return [block]
     step = max(1, kind.batch_bytes // layer_bytes(manifest, block, n_rows))
-    cuts = (layers[start : start + step] for start in range(0, len(layers), step))
-    return [block.at_layers(cut) for cut in cuts]
+    parts = (layers[start : start + step] for start in range(0, len(layers), step))
+    return [block.at_layers(part) for part in parts]
 
 
 def probe_names(probes: pl.DataFrame) -> list[str]:
@@ -85,16 +91,18 @@ def positions_read(inputs: Iterable[str]) -> set[str | None]:
 
 
 def reads_prompt_only(names: Iterable[str]) -> bool:
+    """Return whether these inputs are all known before the answer is generated."""
     return positions_read(names) == {"prompt_last"}
 
 
 def named_scores(predictions: pl.DataFrame) -> dict[str, np.ndarray]:
+    """Return each probe's scores from a table of predictions, by the probe's name."""
     scores = (row.to_numpy() for row in predictions["scores"])
     return dict(zip(probe_names(predictions), scores, strict=True))
 
 
 def site_shape(manifest: Manifest, block: ProbeBlock) -> tuple[int, ...]:
-    """(layer,) or (layer, head); () for a block that is one probe."""
+    """Return the shape of a block's sites: (layer,), (layer, head), or () for a single probe."""
     if kind_of(block.kind).reads == "all layers":
         return ()
     return len(block.layers), *manifest.model.shapes[block.component][:-1]

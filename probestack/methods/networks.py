@@ -14,13 +14,14 @@ _ROWS_SCORED_AT_ONCE = 1024
 
 
 def linear_logits(weights: dict[str, Tensor], raw: Tensor) -> Tensor:
-    # In float64, since the bias cancels the features' means, which may be in the thousands.
+    """Apply linear or mass-mean probes."""
+    # Float64 is needed because the bias cancels the features' means, which may be in the thousands.
     products = raw.double() @ weights["direction"].double()[..., None]
     return products[..., 0] + weights["bias"][:, None]
 
 
 def saplma_forward(weights: dict[str, Tensor], features: Tensor) -> Tensor:
-    """From standardised (site, row, feature) to logits (site, row)."""
+    """Map standardised features (site, row, feature) to logits (site, row)."""
     for index in range(len(SAPLMA_WIDTHS) + 1):
         inputs = features.relu() if index else features
         features = torch.baddbmm(weights[f"bias_{index}"], inputs, weights[f"weight_{index}"])
@@ -34,12 +35,13 @@ def saplma_logits(weights: dict[str, Tensor], raw: Tensor) -> Tensor:
 def ccs_probabilities(
     directions: Tensor, biases: Tensor, features: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The probabilities of yes and of no, each (site, restart, row)."""
+    """Return the probabilities of "Yes" and of "No", each (site, restart, row)."""
     yes, no = (torch.baddbmm(biases, directions, half.mT) for half in features.chunk(2, dim=-1))
     return yes.sigmoid(), no.sigmoid()
 
 
 def ccs_logits(weights: dict[str, Tensor], raw: Tensor) -> Tensor:
+    """Return the logit of the mean of P(Yes) and 1 - P(No)."""
     features = (raw - weights["mean"][:, None]) * weights["gain"][:, None]
     yes, no = ccs_probabilities(
         weights["direction"][:, None], weights["bias"][:, None, None], features
@@ -48,6 +50,8 @@ def ccs_logits(weights: dict[str, Tensor], raw: Tensor) -> Tensor:
 
 
 class ClapNetwork(nn.Module):
+    """CLAP's network: one encoder block over a learnt summary token and a token for each layer."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.project = nn.Linear(width, _CLAP_WIDTH)
@@ -56,7 +60,7 @@ class ClapNetwork(nn.Module):
         self.output = nn.Linear(_CLAP_WIDTH, 1)
 
     def forward(self, states: Tensor) -> Tensor:
-        """The encoder block for the summary token alone, since no other's output is read."""
+        """Run the encoder block for the summary token alone, since no other output is used."""
         block, summary = self.block, self.summary.expand(len(states), -1, -1)
         tokens = torch.cat([summary, self.project(states)], dim=1)
         attended, _ = block.self_attn(summary, tokens, tokens, need_weights=False)

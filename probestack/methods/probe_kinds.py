@@ -7,15 +7,16 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class ProbeKind:
-    """What is known about a kind of probe without fitting one."""
+    """The properties of a kind of probe that are known without fitting one."""
 
     network: str | None
     """The function in `methods.networks` that applies its saved weights. None if it saves none."""
     n_weights: Callable[[int], int]
-    """About how many numbers a probe of a given width saves."""
+    """A function from the number of features to the approximate number of saved weights."""
     reads: Literal["site", "contrast", "all layers"] = "site"
+    """What one probe reads: a site, a site's contrast pair, or all layers of an array."""
     batch_bytes: int = 0
-    """Several layers are fitted together, until their features take this much memory."""
+    """The memory up to which the features of several layers are fitted together."""
 
 
 PROBE_KINDS = {
@@ -25,7 +26,7 @@ PROBE_KINDS = {
     "ccs": ProbeKind("ccs_logits", lambda width: 5 * width + 1, "contrast", batch_bytes=2**26),
     "clap": ProbeKind("clap_logits", lambda width: 128 * width + 330_241, "all layers"),
 }
-"""Each is fitted by the module of the same name in `probestack.train.solvers`."""
+"""Each kind is fitted by the module of the same name in `probestack.train.solvers`."""
 
 _ESTIMATOR = ProbeKind(None, lambda width: 0)
 

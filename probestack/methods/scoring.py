@@ -1,4 +1,4 @@
-"""Trained probes, applied to activations that their run never saw."""
+"""Apply trained probes to activations from outside their run."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,30 +26,47 @@ from probestack.store.runs import ProbeBlock, ProbeRun
 
 
 class ProbeGroup(StoredFields):
-    """Some of a block's probes."""
+    """A subset of one block's probes, as a detector's manifest describes it."""
 
     block: ProbeBlock
-    """With only the layers that they read."""
+    """The block, reduced to the layers that these probes read."""
     sites_per_layer: int
-    """Zero for one probe that reads all the layers."""
+    """The number of sites in a layer. It is stored as 0, and unused, if a probe reads all layers.
+    """
     names: tuple[str, ...]
     places: tuple[int, ...]
-    """Where each stands among the block's sites."""
+    """The index of each probe among the block's sites."""
 
-    def layers_read(self, place: int) -> tuple[int, ...]:
-        """Return the layers that the probe at this place reads."""
+    def layers_read(self, site_index: int) -> tuple[int, ...]:
+        """Return the layers that the probe with this index among the block's sites reads."""
         if kind_of(self.block.kind).reads == "all layers":
             return self.block.layers
-        return (self.block.layers[place // self.sites_per_layer],)
+        return (self.block.layers[site_index // self.sites_per_layer],)
+
+    def subset(self, kept: Sequence[int]) -> "ProbeGroup":
+        """Return the group of the probes at these indices, with only the layers that they read."""
+        if kind_of(self.block.kind).reads == "all layers":
+            return self
+        layers, heads = np.divmod(np.take(self.places, kept), self.sites_per_layer)
+        used, layers = np.unique(layers, return_inverse=True)
+        return ProbeGroup(
+            block=self.block.at_layers(self.block.layers[n] for n in used),
+            sites_per_layer=self.sites_per_layer,
+            names=tuple(self.names[index] for index in kept),
+            places=(layers * self.sites_per_layer + heads).tolist(),
+        )
 
 
 @dataclass(frozen=True)
 class SavedProbes:
+    """A group of probes with their trained weights."""
+
     group: ProbeGroup
     weights: dict[str, np.ndarray]
-    """Each is (probe, ...)."""
+    """The weight arrays by name, each (probe, ...)."""
 
     def values(self, read: ActivationReader) -> dict[str, np.ndarray]:
+        """Return each probe's probabilities for the rows that `read` gives."""
         import torch
 
         from probestack.methods import networks
@@ -62,34 +79,25 @@ class SavedProbes:
         return dict(zip(self.group.names, scores, strict=True))
 
     def names_within(self, capture: CaptureRecipe) -> set[str]:
-        """Name the probes that read nothing but what is captured."""
+        """Return the names of the probes whose activations are all captured."""
         group = self.group
         return {
             name
-            for name, place in zip(group.names, group.places, strict=True)
-            if is_captured(group.block.at_layers(group.layers_read(place)), capture)
+            for name, site_index in zip(group.names, group.places, strict=True)
+            if is_captured(group.block.at_layers(group.layers_read(site_index)), capture)
         }
 
     def only(self, names: Collection[str]) -> "SavedProbes | None":
-        """Those of these names, which then read no other layer."""
-        group = self.group
-        kept = np.flatnonzero(np.isin(group.names, list(names)))
-        if len(kept) in (0, len(group.names)):
-            return self if len(kept) else None
-        layers, heads = np.divmod(np.take(group.places, kept), group.sites_per_layer)
-        used, layers = np.unique(layers, return_inverse=True)
-        fewer = group.block.at_layers(group.block.layers[n] for n in used)
-        narrowed = ProbeGroup(
-            block=fewer,
-            sites_per_layer=group.sites_per_layer,
-            names=tuple(group.names[index] for index in kept),
-            places=(layers * group.sites_per_layer + heads).tolist(),
-        )
-        return SavedProbes(narrowed, {name: array[kept] for name, array in self.weights.items()})
+        """Keep the named probes and the layers that they read. Return None if none is left."""
+        kept = np.flatnonzero(np.isin(self.group.names, list(names))).tolist()
+        if len(kept) in (0, len(self.group.names)):
+            return self if kept else None
+        weights = {name: array[kept] for name, array in self.weights.items()}
+        return SavedProbes(self.group.subset(kept), weights)
 
 
 def saved_probes(manifest: Manifest, run: ProbeRun) -> Iterator[SavedProbes]:
-    """Block by block. A scikit-learn estimator has saved no weights, and is passed over."""
+    """Yield a run's probes block by block, except scikit-learn estimators, which save nothing."""
     for number, block in run.spec.probe_blocks.items():
         if kind_of(block.kind).network is None:
             continue
@@ -109,6 +117,8 @@ def saved_probes(manifest: Manifest, run: ProbeRun) -> Iterator[SavedProbes]:
 
 @dataclass(frozen=True)
 class Scorer:
+    """A decision rule together with the probes that it reads."""
+
     rule: DecisionRule
     probes: list[SavedProbes]
 
@@ -124,11 +134,11 @@ class Scorer:
     def scores(
         self, activations: Activations, layers: Sequence[int], answers: Sequence[Answer] = ()
     ) -> np.ndarray:
-        """`layers` are those that were captured."""
+        """Score answers from their activations, which were captured at `layers`."""
 
         def read(array: ArrayName, wanted: list[int]) -> np.ndarray:
             values = activations[array][:, [layers.index(n) for n in wanted]]
-            # As a store rounds them. A probe may lean on a feature that varies by a last bit.
+            # Round as a store does, since a probe may use a feature that varies only in one bit.
             return narrowest(values).astype(np.float32)
 
         tokens = [[answer.logprobs for answer in answers], [answer.entropies for answer in answers]]
@@ -140,6 +150,7 @@ class Scorer:
 
 
 def needed_capture(scorers: Sequence[Scorer]) -> CaptureRecipe:
+    """Return the components, positions and layers that any of these scorers reads."""
     blocks = [probes.group.block for scorer in scorers for probes in scorer.probes]
     return CaptureRecipe(
         components=tuple(sorted({block.component for block in blocks})),

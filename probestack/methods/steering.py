@@ -1,4 +1,4 @@
-"""The shifts of inference-time intervention, from a probe run."""
+"""Compute the head shifts of inference-time intervention (ITI) from a probe run."""
 
 import numpy as np
 import polars as pl
@@ -9,7 +9,10 @@ from probestack.store.snapshot import Snapshot
 
 
 def head_shifts(snapshot: Snapshot, run: ProbeRun, n_heads: int) -> dict[int, np.ndarray]:
-    """By layer, (head, feature). Validation rows choose the heads, and training rows fit them."""
+    """Return each layer's shifts as (head, feature).
+
+    The heads are chosen on validation rows, and their shifts are fitted on training rows.
+    """
     probes = run.metrics(kind=run.spec.blocks[0].kind, component="attention", position="last")
     if len(probes := probes.drop_nulls("head")) < n_heads:
         raise StoreError(
@@ -19,19 +22,22 @@ def head_shifts(snapshot: Snapshot, run: ProbeRun, n_heads: int) -> dict[int, np
         )
     best = probes.sort("validation_macro_f1", descending=True, maintain_order=True).head(n_heads)
     rows = run.rows.filter(pl.col("store").is_null(), split="train")
-    places, wrong = snapshot.places_of(rows), rows["hallucinated"].to_numpy()
+    row_indices, wrong = snapshot.places_of(rows), rows["hallucinated"].to_numpy()
     if wrong.all() or not wrong.any():
         raise StoreError(f"{snapshot.files.location} needs training rows of both classes for iti.")
     shifts = {}
     for layer, heads in best.group_by("layer").agg("head").sort("layer").iter_rows():
-        values = snapshot.read("attention", "last", [layer], heads, places)[:, 0]
+        values = snapshot.read("attention", "last", [layer], heads, row_indices)[:, 0]
         shifts[layer] = np.zeros(snapshot.manifest.model.shapes["attention"], np.float32)
         shifts[layer][heads] = shift_towards_right(values, wrong)
     return shifts
 
 
 def shift_towards_right(values: np.ndarray, wrong: np.ndarray) -> np.ndarray:
-    """One deviation along the line between the classes' means. Values are (row, head, feature)."""
+    """Return a shift of one standard deviation from the wrong answers' mean to the right ones'.
+
+    `values` are (row, head, feature), and the deviation is measured along the shift's direction.
+    """
     values = values.astype(np.float64)
     line = values[~wrong].mean(0) - values[wrong].mean(0)
     length = np.linalg.norm(line, axis=-1, keepdims=True)

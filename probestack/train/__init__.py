@@ -1,4 +1,4 @@
-"""Probe solvers, and sweeps of them over a store's sites."""
+"""Train probes of each kind, in a sweep over a store's sites."""
 
 from typing import TYPE_CHECKING
 

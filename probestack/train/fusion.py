@@ -1,7 +1,8 @@
-"""The fused detectors: a logistic regression over pools of linear probes and the answer's scores.
+"""Fit the fused detectors: logistic regressions over pools of linear probes and answer scores.
 
-It is fitted on the training rows, where each probe's score comes from a fold that left the row
-out. So it never sees a score that was fitted to its label. Validation rows only calibrate it.
+The regression is fitted on the training rows, where each probe's score comes from a fold that left
+the row out. It therefore never sees a score that was fitted to the row's own label. Validation rows
+only calibrate it.
 """
 
 from collections.abc import Sequence
@@ -13,67 +14,74 @@ from probestack.methods.rules import (
     DecisionRule,
     InputValues,
     at_rows,
-    fit_logit,
-    logits_of,
+    fit_logistic,
     run_answer_scores,
+    stack_inputs,
 )
 from probestack.metrics import best_threshold
 from probestack.sites import ArrayName
 from probestack.store.runs import OUT_OF_FOLD_FILE, ProbeBlock, ProbeRun
 from probestack.store.snapshot import Snapshot
 
-SHARE_POOLED = 0.1
+POOLED_SHARE = 0.1
 FUSED_SCORES = ("PE", "LN-PE", "token-entropy", "length")
-"""Not the two probabilities. Among unlikely answers they hardly vary, so the weights fitted to them
-would run wild on a likely one."""
+"""The answer scores that are fused.
+
+The two probabilities are left out. They hardly vary among unlikely answers, so the weights fitted
+to them would give extreme scores to a likely answer.
+"""
 
 
 def fuse(snapshot: Snapshot, run: ProbeRun, kind: str) -> tuple[DecisionRule, np.ndarray]:
-    """The rule, and its score for each of the run's rows."""
+    """Fit a fused detector, and return its rule with its score for each of the run's rows."""
     labels = run.rows["hallucinated"].to_numpy()
     train, validation = run.places_in("train"), run.places_in("validation")
-    every_score = run_answer_scores(snapshot, run)
-    of_answers = {name: every_score[name] for name in FUSED_SCORES if kind == FUSED}
-    values, out_of_fold = dict(of_answers), dict(at_rows(of_answers, train))
+    all_answer_scores = run_answer_scores(snapshot, run)
+    answer_inputs = {name: all_answer_scores[name] for name in FUSED_SCORES if kind == FUSED}
+    values, out_of_fold = dict(answer_inputs), dict(at_rows(answer_inputs, train))
     pools: dict[ArrayName, list[str]] = {}
     for number, block in run.spec.probe_blocks.items():
-        if feeds(block, kind):
+        if is_fusion_input(block, kind):
             values |= (scores := named_scores(run.block_scores(number)))
             out_of_fold |= named_scores(run.block_scores(number, OUT_OF_FOLD_FILE))
             pools.setdefault(block.array, []).extend(scores)
 
-    best = [best_share(pool, out_of_fold, labels[train]) for pool in pools.values()]
-    weights = stack([*best, *([name] for name in of_answers)], out_of_fold, labels[train])
+    best = [best_probes(pool, out_of_fold, labels[train]) for pool in pools.values()]
+    weights = fit_stack([*best, *([name] for name in answer_inputs)], out_of_fold, labels[train])
     n_probes = sum(map(len, best))
-    read = f"and {len(of_answers)} answer scores" if of_answers else "of the prompt alone"
+    read = f"and {len(answer_inputs)} answer scores" if answer_inputs else "of the prompt alone"
     description = f"{n_probes:,} probe{'s' * (n_probes > 1)} {read}"
     rule = _calibrated(description, weights, at_rows(values, validation), labels[validation])
     return rule, rule.scores(values)
 
 
-def best_share(
-    pool: Sequence[str], out_of_fold: InputValues, labels: np.ndarray, share: float = SHARE_POOLED
+def best_probes(
+    pool: Sequence[str], out_of_fold: InputValues, labels: np.ndarray, share: float = POOLED_SHARE
 ) -> list[str]:
-    """The probes of least log loss."""
-    losses = np.logaddexp(0, logits_of(pool, out_of_fold) * (1 - 2 * labels)).mean(1)
+    """Return the share of a pool's probes that has the lowest out-of-fold log loss."""
+    losses = np.logaddexp(0, stack_inputs(pool, out_of_fold) * (1 - 2 * labels)).mean(1)
     return [pool[index] for index in np.sort(losses.argsort()[: max(1, round(share * len(pool)))])]
 
 
-def stack(
+def fit_stack(
     pools: Sequence[Sequence[str]], out_of_fold: InputValues, labels: np.ndarray
 ) -> dict[str, float]:
-    """Each input's weight. The members of a pool share one, since they say much the same."""
-    means = np.array([logits_of(pool, out_of_fold).mean(0) for pool in pools])
-    weights, _ = fit_logit(means, labels)
+    """Fit each input's weight. The probes of a pool share one, since they are highly correlated."""
+    means = np.array([stack_inputs(pool, out_of_fold).mean(0) for pool in pools])
+    weights, _ = fit_logistic(means, labels)
     return {name: w / len(pool) for pool, w in zip(pools, weights, strict=True) for name in pool}
 
 
 def _calibrated(
     description: str, weights: dict[str, float], values: InputValues, labels: np.ndarray
 ) -> DecisionRule:
-    """The probes fitted on all the training rows are a little surer than those of the folds."""
+    """Fit a stack's slope, bias and threshold on validation rows.
+
+    Probes that were fitted on all training rows are a little more confident than those of the
+    folds, to which the weights were fitted.
+    """
     raw = np.array(list(weights.values()))
-    (slope,), bias = fit_logit((raw @ logits_of(list(weights), values))[None], labels)
+    (slope,), bias = fit_logistic((raw @ stack_inputs(list(weights), values))[None], labels)
     rule = DecisionRule(
         description=description,
         inputs=tuple(weights),
@@ -84,8 +92,11 @@ def _calibrated(
     return rule.model_copy(update={"threshold": float(best_threshold(rule.scores(values), labels))})
 
 
-def feeds(block: ProbeBlock, fusion: str) -> bool:
-    """A fused detector reads what one pass over the whole answer, or the prompt alone, gives."""
+def is_fusion_input(block: ProbeBlock, fusion: str) -> bool:
+    """Return whether a fused detector reads this block.
+
+    `fused` reads the linear probes of the whole answer, and `fused-early` those of the prompt.
+    """
     if block.kind != "linear" or block.array.tokens_seen is not None:
         return False
     return fusion == FUSED or block.position == "prompt_last"

@@ -11,10 +11,6 @@ from probestack.errors import ConfigError, first_line, listed
 from probestack.methods.probe_kinds import PROBE_KINDS
 
 if TYPE_CHECKING:
-    pass
-
-
-if TYPE_CHECKING:
     from probestack.train.solvers.base import Fit
 
 
@@ -25,13 +21,13 @@ def solver_for(kind: str) -> "Fit":
 
 
 def resolve_kinds(asked: Sequence[Any]) -> dict[str, Any]:
-    """Each kind's name, with its estimator if it is one."""
+    """Map each requested kind's name to its scikit-learn estimator, or to None if built in."""
     kinds: dict[str, Any] = {}
     for item in asked:
         if isinstance(item, str) and item in PROBE_KINDS:
             kinds[item] = None
             continue
-        estimator = _classifier(_build(item) if isinstance(item, str) else item)
+        estimator = _require_classifier(_build_estimator(item) if isinstance(item, str) else item)
         if (name := type(estimator).__name__) in kinds:
             raise ConfigError(f"Two probes would be named {name}; train them as two runs.")
         kinds[name] = estimator
@@ -39,13 +35,16 @@ def resolve_kinds(asked: Sequence[Any]) -> dict[str, Any]:
 
 
 def describe_estimator(estimator: Any) -> str:
-    """The same in every process, so without the addresses that functions are printed with."""
+    """Describe an estimator in the same way in every process, without memory addresses."""
     parameters = ", ".join(f"{name}={value!r}" for name, value in estimator.get_params().items())
     return re.sub(r" at 0x[0-9a-f]+", "", f"{type(estimator).__name__}({parameters})")
 
 
-def _build(text: str) -> Any:
-    """From `module.Class` or `module.Class(name=literal, ...)`. Nothing else in it is run."""
+def _build_estimator(text: str) -> Any:
+    """Build an estimator from `module.Class` or `module.Class(name=literal, ...)`.
+
+    The arguments are parsed as literals and never run.
+    """
     from sklearn.base import BaseEstimator
 
     path, bracket, arguments = text.partition("(")
@@ -66,7 +65,7 @@ def _build(text: str) -> Any:
         raise ConfigError(f"Cannot make the probe {text!r}: {first_line(error)}.") from None
 
 
-def _classifier(estimator: Any) -> Any:
+def _require_classifier(estimator: Any) -> Any:
     scores = hasattr(estimator, "predict_proba") or hasattr(estimator, "decision_function")
     if isinstance(estimator, type) or not (scores and hasattr(estimator, "get_params")):
         raise ConfigError(

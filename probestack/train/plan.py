@@ -1,4 +1,4 @@
-"""Which probes a run trains, cut into blocks."""
+"""Plan which probes a run trains, split them into blocks, and commit the run's spec."""
 
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
@@ -30,7 +30,7 @@ from probestack.store.runs import (
 )
 from probestack.store.shards import table_digest
 from probestack.store.snapshot import Snapshot
-from probestack.train.fusion import feeds
+from probestack.train.fusion import is_fusion_input
 from probestack.train.kinds import describe_estimator, resolve_kinds
 from probestack.train.rows import can_fold, select_rows, shuffled
 
@@ -39,8 +39,8 @@ T = TypeVar("T")
 _LAYERS_PER_BLOCK = 8
 _BASELINE_KINDS = ("linear", "saplma")
 
-# The sites are in the blocks, however they were asked for.
-_SETTINGS = {
+# The sites are not listed here, since the blocks record them however they were specified.
+_RECORDED_SETTINGS = {
     "where",
     "c_values",
     "folds",
@@ -53,23 +53,23 @@ _SETTINGS = {
 
 
 def plan_blocks(manifest: Manifest, config: TrainConfig) -> tuple[Block, ...]:
-    """The chosen kinds at the chosen sites, the paper's baselines, and the fused detectors."""
+    """Plan the chosen kinds at the chosen sites, the paper's baselines and the fused detectors."""
     capture, n_layers = manifest.recipe.capture, manifest.model.n_layers
     stored = dict.fromkeys(CONTRAST if p in CONTRAST_PAIR else p for p in capture.positions)
     components = _chosen("component", config.components, capture.components)
     positions = _chosen("position", config.positions, list(stored))
     layers = _chosen("layer", layer_numbers(config.layers or (), n_layers), capture.layers)
-    # The layers of the first kind that has a probe at each site make MA, MC and MV.
+    # MA, MC and MV are built from the first kind that has a probe at each site.
     kinds = sorted(resolve_kinds(config.probe), key=lambda kind: kind_of(kind).reads != "site")
     blocks: list[ProbeBlock] = []
     if "residual" in components and "last" in positions and kind_of(kinds[0]).reads != "site":
-        blocks += _cut("linear", "residual", "last", layers)
+        blocks += _split_into_blocks("linear", "residual", "last", layers)
     for kind in kinds:
-        # Only that kind is followed token by token.
-        follows = TOKENS in positions and kind == kinds[0] and kind_of(kind).reads == "site"
-        n_tokens = manifest.recipe.decoding.max_new_tokens if follows else 0
+        # Only that first kind is also trained after 1, 2, 4, ... answer tokens.
+        per_token = TOKENS in positions and kind == kinds[0] and kind_of(kind).reads == "site"
+        n_tokens = manifest.recipe.decoding.max_new_tokens if per_token else 0
         arrays = _arrays(kind, components, positions, n_tokens)
-        blocks += [block for array in arrays for block in _cut(kind, *array, layers)]
+        blocks += [block for array in arrays for block in _split_into_blocks(kind, *array, layers)]
     if "residual" in components and "last" in positions and n_layers - 1 in layers:
         blocks += [
             ProbeBlock(kind=kind, component="residual", position="last", layers=(n_layers - 1,))
@@ -79,18 +79,23 @@ def plan_blocks(manifest: Manifest, config: TrainConfig) -> tuple[Block, ...]:
     fusions = (FUSED, FUSED_EARLY) if config.fuse and "linear" in kinds else ()
     return (
         *blocks,
-        *(FusionBlock(kind=f) for f in fusions if any(feeds(block, f) for block in blocks)),
+        *(
+            FusionBlock(kind=f)
+            for f in fusions
+            if any(is_fusion_input(block, f) for block in blocks)
+        ),
     )
 
 
 def _arrays(
     kind: str, components: Sequence[str], positions: Sequence[str], n_tokens: int
 ) -> list[ArrayName]:
+    """List the arrays that probes of this kind are trained on."""
     if kind_of(kind).reads == "contrast":
         if CONTRAST not in positions:
             raise ConfigError(
                 f"The probe '{kind}' needs the position 'contrast'; extract with it among "
-                "--positions, and do not leave it out of the training's."
+                "--positions, and include it in any --positions for training."
             )
         return [ArrayName(component, CONTRAST) for component in components]
     arrays = [ArrayName(c, p) for c in components for p in positions if p not in (TOKENS, CONTRAST)]
@@ -99,12 +104,15 @@ def _arrays(
     ]
     if not arrays:
         raise ConfigError(
-            f"The probe '{kind}' has no use for {listed(positions)}; add a position such as 'last'."
+            f"The probe '{kind}' cannot be trained on {listed(positions)}; "
+            "add a position such as 'last'."
         )
     return arrays
 
 
-def _cut(kind: str, component: str, position: str, layers: tuple[int, ...]) -> Iterator[ProbeBlock]:
+def _split_into_blocks(
+    kind: str, component: str, position: str, layers: tuple[int, ...]
+) -> Iterator[ProbeBlock]:
     step = len(layers) if kind_of(kind).reads == "all layers" else _LAYERS_PER_BLOCK
     for start in range(0, len(layers), step):
         some = layers[start : start + step]
@@ -112,6 +120,7 @@ def _cut(kind: str, component: str, position: str, layers: tuple[int, ...]) -> I
 
 
 def _chosen(what: str, asked: Sequence[T] | None, stored: Sequence[T]) -> tuple[T, ...]:
+    """Return the requested values in stored order, or all stored values if none is requested."""
     for name in asked or ():
         if name not in stored:
             raise ConfigError(
@@ -128,7 +137,7 @@ def count_probes(manifest: Manifest, blocks: Sequence[Block]) -> int:
 
 
 def run_bytes(manifest: Manifest, blocks: Sequence[Block], n_rows: int) -> int:
-    """About what a run takes on disk: each probe's weights, and up to two scores for each row."""
+    """Estimate a run's size on disk: each probe's weights, and up to two scores for each row."""
     return sum(
         4
         * count_probes(manifest, [block])
@@ -141,15 +150,16 @@ def run_bytes(manifest: Manifest, blocks: Sequence[Block], n_rows: int) -> int:
 def begin_runs(
     snapshots: Sequence[Snapshot], config: TrainConfig, may_grow: bool = False
 ) -> list[ProbeRun]:
-    """The run, then its companions. Whatever can be refused is, before any is committed.
+    """Commit the specs of a run and of its repeats and shuffles, and return them in that order.
 
-    With `may_grow`, a name that is taken by the same training on earlier rows gets a suffix.
+    Every check is made before anything is committed. With `may_grow`, the name gets a suffix if the
+    same training on earlier rows already has it.
     """
     labels = config.labels or snapshots[0].manifest.default_labels
     blocks = plan_blocks(snapshots[0].manifest, config)
     _check_stores(snapshots, blocks, config)
     rows, spec = select_rows(snapshots, labels, config), _spec(snapshots, labels, config, blocks)
-    main = _sealed(spec, rows)
+    main = _with_digest(spec, rows)
     name = config.name or f"{labels[:70]}-{main.digest[:8]}"
     earlier = find_run(snapshots[0].files, name) if may_grow else None
     if earlier and earlier.spec.source_digest != main.source_digest:
@@ -161,8 +171,8 @@ def begin_runs(
         resplit = select_rows(snapshots, labels, config.model_copy(update=split_seed))
         runs[f"{name}+split{number}"] = _companion(name, spec, split_seed, resplit)
     for number in range(1, config.shuffles + 1):
-        noise = shuffled(rows, [config.seed, number])
-        runs[f"{name}+shuffle{number}"] = _companion(name, spec, {"shuffle": number}, noise)
+        control = shuffled(rows, [config.seed, number])
+        runs[f"{name}+shuffle{number}"] = _companion(name, spec, {"shuffle": number}, control)
     for each in runs:
         check_name(each, "probe run")
     return [begin_run(snapshots[0].files, each, *work) for each, work in runs.items()]
@@ -195,7 +205,7 @@ def _spec(
     snapshots: Sequence[Snapshot], labels: str, config: TrainConfig, blocks: tuple[Block, ...]
 ) -> RunSpec:
     kinds, others = resolve_kinds(config.probe), snapshots[1:]
-    settings = config.model_dump(mode="json", include=_SETTINGS) | {
+    settings = config.model_dump(mode="json", include=_RECORDED_SETTINGS) | {
         "probe": ",".join(kinds),
         "estimators": [describe_estimator(each) for each in kinds.values() if each is not None],
         "other_recipes": [other.manifest.fingerprint for other in others],
@@ -213,11 +223,12 @@ def _spec(
     )
 
 
-def _sealed(spec: RunSpec, rows: pl.DataFrame) -> RunSpec:
-    of_probes = tuple(block for block in spec.blocks if isinstance(block, ProbeBlock))
-    if of_probes != spec.blocks and not can_fold(rows, spec.settings):
+def _with_digest(spec: RunSpec, rows: pl.DataFrame) -> RunSpec:
+    """Add the digest that identifies the run's work, after dropping fusions that lack folds."""
+    probe_blocks = tuple(block for block in spec.blocks if isinstance(block, ProbeBlock))
+    if probe_blocks != spec.blocks and not can_fold(rows, spec.settings):
         note("Nothing is fused: one class of the training rows has too few questions for folds.")
-        spec = spec.model_copy(update={"blocks": of_probes})
+        spec = spec.model_copy(update={"blocks": probe_blocks})
     work = spec.model_dump(mode="json", include={"labels", "settings", "blocks", "source_digest"})
     digest = digest_of([work, table_digest(rows.drop(schema.TOKEN_SCORES))])
     return spec.model_copy(update={"digest": digest})
@@ -226,5 +237,6 @@ def _sealed(spec: RunSpec, rows: pl.DataFrame) -> RunSpec:
 def _companion(
     name: str, spec: RunSpec, change: dict[str, int], rows: pl.DataFrame
 ) -> tuple[RunSpec, pl.DataFrame]:
+    """Return the spec and the rows of a repeat or a shuffle of the named run."""
     changed = spec.model_copy(update={"settings": spec.settings | change, "companion_of": name})
-    return _sealed(changed, rows), rows
+    return _with_digest(changed, rows), rows

@@ -1,4 +1,4 @@
-"""The rows that a run trains, chooses and tests on."""
+"""Select a run's training, validation and test rows."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,9 +18,9 @@ from probestack.store.sql import matching_rows
 
 
 def select_rows(snapshots: Sequence[Snapshot], labels: str, config: TrainConfig) -> pl.DataFrame:
-    """The rows that meet the condition, store by store. Only the first store gives test rows.
+    """Select the rows that meet the condition, store by store. Only the first gives test rows.
 
-    No store's test question is trained on, so that the run can be tested on any of them.
+    No store's test question is trained on, so that the run can be tested on any of the stores.
     """
     own, *others = snapshots
     if config.with_samples:
@@ -70,30 +70,33 @@ def _rows_of(snapshot: Snapshot, labels: str, config: TrainConfig) -> pl.DataFra
 
 
 def training_folds(rows: pl.DataFrame, settings: Mapping[str, Any]) -> np.ndarray:
-    """(fold, training row): whether the fold leaves the row out."""
+    """Return a (fold, training row) mask of the rows that each fold holds out."""
     folds = assign_folds(rows.filter(split="train")["group"], settings["folds"], settings["seed"])
     return folds == np.arange(settings["folds"])[:, None]
 
 
 def can_fold(rows: pl.DataFrame, settings: Mapping[str, Any]) -> bool:
-    """Whether every fold leaves both classes to fit on."""
+    """Return whether every fold leaves both classes to fit on."""
     rows = rows.drop_nulls("hallucinated")
     labels = rows.filter(split="train")["hallucinated"]
     return all(labels.filter(~fold).n_unique() == 2 for fold in training_folds(rows, settings))
 
 
 def shuffled(rows: pl.DataFrame, seed: Sequence[int]) -> pl.DataFrame:
-    """The verdicts change places within each split, so that nothing is left to be learnt."""
+    """Permute the verdicts within each split, so that there is nothing left to learn."""
     verdicts = rows["hallucinated"]
     source = np.arange(len(rows))
     for number, split in enumerate(SPLITS):
-        places = np.flatnonzero((rows["split"] == split) & verdicts.is_not_null())
-        source[places] = np.random.default_rng([*map(abs, seed), number]).permutation(places)
+        indices = np.flatnonzero((rows["split"] == split) & verdicts.is_not_null())
+        source[indices] = np.random.default_rng([*map(abs, seed), number]).permutation(indices)
     return rows.with_columns(verdicts[source])
 
 
 def _without_overlap(rows: pl.DataFrame) -> pl.DataFrame:
-    """Given splits may overlap, and a question may have moved between them as the store grew."""
+    """Keep a question only in the last of train, validation and test that has it.
+
+    Given splits may overlap, and a question may have moved between splits as the store grew.
+    """
     stage = pl.col("split").cast(pl.Enum(SPLITS)).to_physical()
     kept = rows.filter(stage == stage.max().over("group", "context"))
     if n_dropped := len(rows) - len(kept):

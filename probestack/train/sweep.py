@@ -62,8 +62,11 @@ def train_run(
         _run_tasks(snapshots, runs[0], tasks, cluster)
     else:
         note(f"The probe run '{runs[0].name}' is already trained.")
-    if n_short := len(runs[0].metrics().filter(converged=False)):
-        note(f"{n_short:,} probes did not converge; `converged` in the table `probes` says which.")
+    if n_unconverged := len(runs[0].metrics().filter(converged=False)):
+        note(
+            f"{n_unconverged:,} probes did not converge; `converged` in the table `probes` "
+            "says which."
+        )
     remove_losing_attempts(snapshots[0].files, [run.folder for run in runs])
     return runs[0].name
 
@@ -77,7 +80,7 @@ class BlockTask(Task[None]):
     run_name: str
     number: int
     sweep_id: str
-    """Identifies one call to train, for which a worker keeps the stores open."""
+    """The id of this sweep. A worker keeps the stores open for the tasks of one sweep."""
     n_probes: int
     is_fusion: bool
     estimator: Any = None
@@ -90,7 +93,7 @@ class BlockTask(Task[None]):
         return f"block-{self.number}"
 
     def run(self, report: ReportProgress) -> None:
-        # Imported on the worker, because the driver has no use for the solvers.
+        # These are imported on the worker, because the driver does not need the solvers.
         import torch
 
         from probestack.train.worker import train_block

@@ -1,4 +1,4 @@
-"""What a Dask worker does with a block: read its layers from the stores, fit, and commit."""
+"""Train one block on a worker: read its layers from the stores, fit its probes, and commit."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -29,7 +29,7 @@ from probestack.store.runs import (
     weights_file,
 )
 from probestack.store.snapshot import Snapshot
-from probestack.train.fusion import feeds, fuse
+from probestack.train.fusion import fuse, is_fusion_input
 from probestack.train.kinds import solver_for
 from probestack.train.rows import training_folds
 from probestack.train.solvers.base import FitOptions, LabelledFeatures
@@ -40,7 +40,7 @@ class _OpenRun:
     snapshot: Snapshot
     run: ProbeRun
     readers: list[ActivationReader]
-    """One for each store. The run's rows are in the order of the stores."""
+    """A reader for each store. The run's rows are in the order of the stores."""
 
     def read(self, array: ArrayName, layers: list[int]) -> np.ndarray:
         parts = [read(array, layers) for read in self.readers]
@@ -49,7 +49,7 @@ class _OpenRun:
 
 @lru_cache(maxsize=2)
 def _open(locations: tuple[str, ...], name: str, sweep_id: str) -> _OpenRun:
-    """Once for all of a run's blocks on this worker. The next sweep looks at the stores anew."""
+    """Open the stores once for a run's blocks on this worker. The next sweep reopens them."""
     snapshots = [Snapshot.open(location) for location in locations]
     run = find_run(snapshots[0].files, name)
     assert run is not None
@@ -63,6 +63,7 @@ def _open(locations: tuple[str, ...], name: str, sweep_id: str) -> _OpenRun:
 def train_block(
     locations: tuple[str, ...], name: str, sweep_id: str, number: int, estimator: Any
 ) -> None:
+    """Train and commit the block with this number in the named run."""
     opened = _open(locations, name, sweep_id)
     run, manifest = opened.run, opened.snapshot.manifest
     block = run.spec.blocks[number]
@@ -71,8 +72,10 @@ def train_block(
         table = _table(run, scores[None].astype(np.float32), {"kind": block.kind})
         run.write_block(number, table, {RULE_FILE: rule.model_dump_json().encode()})
         return
-    cuts = batches(manifest, block, len(run.rows))
-    tables, weights = zip(*(_train_layers(opened, cut, estimator) for cut in cuts), strict=True)
+    parts = batches(manifest, block, len(run.rows))
+    tables, weights = zip(
+        *(_train_layers(opened, batch, estimator) for batch in parts), strict=True
+    )
     shape = site_shape(manifest, block) or (1,)
     joined = {
         name: np.concatenate([part[name] for part in weights]).reshape(*shape, *first.shape[1:])
@@ -84,6 +87,7 @@ def train_block(
 def _train_layers(
     opened: _OpenRun, block: ProbeBlock, estimator: Any
 ) -> tuple[pl.DataFrame, dict[str, np.ndarray]]:
+    """Fit the probes of some layers, and return their table and their weights."""
     run, device = opened.run, torch.device("cuda" if torch.cuda.is_available() else "cpu")
     features = torch.from_numpy(block_features(opened.read, block)).to(device)
     labels = torch.tensor(run.rows["hallucinated"].to_numpy(), dtype=torch.float32, device=device)
@@ -96,12 +100,12 @@ def _train_layers(
     shape = site_shape(opened.snapshot.manifest, block)
     layers, *heads = np.indices(shape).reshape(len(shape), -1) if shape else [None]
     out_of_fold = None if fitted.out_of_fold is None else fitted.out_of_fold.sigmoid()
-    facts = {"c": fitted.c, "converged": fitted.converged, "out_of_fold": out_of_fold}
+    details = {"c": fitted.c, "converged": fitted.converged, "out_of_fold": out_of_fold}
     columns = {
         **block.model_dump(exclude={"layers"}),
         "layer": None if layers is None else np.take(block.layers, layers),
         "head": heads[0] if heads else None,
-        **{name: value.cpu().numpy() for name, value in facts.items() if value is not None},
+        **{name: value.cpu().numpy() for name, value in details.items() if value is not None},
     }
     scores = fitted.logits(features).sigmoid().float().cpu().numpy()
     weights = {name: tensor.cpu().numpy() for name, tensor in fitted.weights.items()}
@@ -109,22 +113,22 @@ def _train_layers(
 
 
 def _at_rows(features: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    # In memory a row's sites are side by side, as they were read, so each row is one copy.
+    # A row's sites are contiguous in memory, as they were read, so each row takes one copy.
     return features.transpose(0, 1).index_select(0, rows).transpose(0, 1)
 
 
 def _options(run: ProbeRun, block: ProbeBlock, estimator: Any, device: torch.device) -> FitOptions:
     settings, folds = run.spec.settings, None
-    if FusionBlock(kind=FUSED) in run.spec.blocks and feeds(block, FUSED):
+    if FusionBlock(kind=FUSED) in run.spec.blocks and is_fusion_input(block, FUSED):
         folds = torch.from_numpy(training_folds(run.rows, settings)).to(device)
-    # A baseline that was not asked for stays as its paper has it.
+    # A baseline that was not requested keeps the settings of its paper.
     tuning = ("c_values", "epochs", "learning_rate") if block.kind in run.kinds else ()
     chosen = {key: settings[key] for key in ("seed", *tuning)}
     return FitOptions(**chosen, folds=folds, estimator=estimator)
 
 
-def _table(run: ProbeRun, scores: np.ndarray, known: dict[str, Any]) -> pl.DataFrame:
-    """One row a probe: what is `known` of it, its scores, its threshold and its metrics."""
+def _table(run: ProbeRun, scores: np.ndarray, details: dict[str, Any]) -> pl.DataFrame:
+    """Return a row for each probe, with its `details`, scores, threshold and metrics."""
     labels, validation = run.rows["hallucinated"].to_numpy(), run.places_in("validation")
     threshold = metrics.best_threshold(scores[:, validation], labels[validation])
     predicted = scores >= threshold[:, None]
@@ -135,5 +139,5 @@ def _table(run: ProbeRun, scores: np.ndarray, known: dict[str, Any]) -> pl.DataF
         columns[f"{split}_auroc"] = metrics.auroc(scores[:, rows], labels[rows])
         columns[f"{split}_macro_f1"] = metrics.macro_f1(predicted[:, rows], labels[rows])
     return pl.DataFrame(
-        dict.fromkeys(schema.METRICS) | known | columns | {"scores": scores, "logits": None}
+        dict.fromkeys(schema.METRICS) | details | columns | {"scores": scores, "logits": None}
     )

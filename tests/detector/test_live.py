@@ -74,9 +74,9 @@ def test_with_a_real_model_ask_and_score_give_the_stored_score(tmp_path):
 def test_score_gives_each_methods_probabilities(trained_store, tmp_path, method):
     detector = Detector.load(export(trained_store, tmp_path, method))
     evaluation = evaluate_probes(trained_store)
-    study = run_under_test(evaluation)
-    rule, rows = study.rules[detector.method], study.trial.samples()
-    expected = rule.probabilities(rule.scores(study.trial.values))
+    tested = run_under_test(evaluation)
+    rule, rows = tested.rules[detector.method], tested.held_out.samples()
+    expected = rule.probabilities(rule.scores(tested.held_out.values))
     np.testing.assert_allclose(detector.score(*rows["question", "response"]), expected, atol=1e-3)
     measured = evaluation.methods.filter(method=detector.method)
     assert detector.test_metrics["auroc"] == measured["auroc"].item()

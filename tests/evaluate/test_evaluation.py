@@ -69,12 +69,12 @@ def test_one_class_probes_are_left_out_and_a_tied_vote_means_hallucinated():
         }
     )
     values = dict(zip("012", np.array([[0.9, 0.2], [0.3, 0.4], [0.01, 0.01]]), strict=True))
-    evidence = ValidationData(values, np.array([True, False]), probes, "linear", 2, fused={})
-    vote = METHODS["MV"](evidence)
+    validation = ValidationData(values, np.array([True, False]), probes, "linear", 2, fused={})
+    vote = METHODS["MV"](validation)
     assert (vote.scores(values) >= vote.threshold).tolist() == [True, False]
-    assert METHODS["MA"](evidence).scores(values).tolist() == [0.3, 0.4]
-    assert METHODS["MC"](evidence).scores(values).tolist() == [0.9, 0.2]
-    assert METHODS["NLP"](evidence) is None
+    assert METHODS["MA"](validation).scores(values).tolist() == [0.3, 0.4]
+    assert METHODS["MC"](validation).scores(values).tolist() == [0.9, 0.2]
+    assert METHODS["NLP"](validation) is None
 
 
 def test_the_table_of_sites(trained_store):

@@ -54,7 +54,7 @@ def test_sites_in_one_batch_do_not_disturb_each_other():
 
 
 def test_running_out_of_iterations_is_reported(monkeypatch):
-    monkeypatch.setattr("probestack.train.solvers.logistic._MOST_ITERATIONS", 3)
+    monkeypatch.setattr("probestack.train.solvers.logistic._MAX_ITERATIONS", 3)
     features, labels = (torch.tensor(a).float() for a in make_data("separable", 200, 20))
     solution = solve(
         SiteFeatures.of(standardise(features[None])[0]), labels, torch.tensor([1e-6, 100.0])
@@ -110,7 +110,7 @@ def test_stopping_past_the_best_c_chooses_as_the_whole_path_does(width):
 def test_a_site_that_suffices_is_left_with_its_large_c_unsolved():
     features, labels = (torch.tensor(a).float() for a in make_data("separable", 200, 20))
     sites, path = SiteFeatures.of(standardise(features[None])[0]), torch.tensor([1e-6, 100.0])
-    early = solve(sites, labels, path, suffices=lambda solution: solution.converged[:, 0])
+    early = solve(sites, labels, path, is_done=lambda solution: solution.converged[:, 0])
     assert early.converged.tolist() == [[True, False]]
     assert solve(sites, labels, path).converged.all()
 

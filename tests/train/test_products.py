@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from probestack.train.solvers import linear, logistic
-from probestack.train.solvers.products import Plain, products_of
+from probestack.train.solvers.products import PlainProducts, products_of
 from tests.support.objective import worst_gap
 
 
 def plain_products(features):
-    return Plain(features.mT.contiguous())
+    return PlainProducts(features.mT.contiguous())
 
 
 @pytest.mark.parametrize("make", [products_of, plain_products])

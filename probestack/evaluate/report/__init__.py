@@ -1,1 +1,1 @@
-"""One HTML file that holds its evaluations, charts and scripts, and loads nothing."""
+"""Build the report: one HTML file that holds its tables, charts and scripts, and loads nothing."""

@@ -1,4 +1,4 @@
-"""The report's charts, as Vega-Lite specifications with their data inside."""
+"""Build the report's charts as Vega-Lite specifications that contain their data."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,8 +15,8 @@ from probestack.methods.features import FUSED_EARLY
 from probestack.sites import AFTER_TOKENS
 
 _DATA = alt.NamedData("rows")
-_MOST_POINTS = 200
-# Okabe and Ito's, which colour-blind readers can tell apart.
+_MAX_POINTS = 200
+# This is Okabe and Ito's palette, whose colours colour-blind readers can tell apart.
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]
 
 
@@ -47,6 +47,7 @@ def _auroc(field: str = "auroc") -> alt.Y:
 
 
 def site_charts(probes: pl.DataFrame, kind: str) -> list[Chart]:
+    """Draw AUROC by layer, and by attention head if heads were probed."""
     sites = probes.filter(~pl.col("position").str.starts_with(AFTER_TOKENS), kind=kind)
     if (sites := sites.drop_nulls("layer")).is_empty():
         return []
@@ -94,6 +95,7 @@ def _by_position(rows: pl.DataFrame) -> alt.Facet:
 
 
 def token_chart(tokens: pl.DataFrame) -> Chart:
+    """Draw AUROC against the number of answer tokens seen."""
     base = alt.Chart(_DATA, width=420, height=190).encode(
         x=alt.X("tokens_seen:O", title="Answer tokens seen", axis=alt.Axis(labelAngle=0))
     )
@@ -104,7 +106,7 @@ def token_chart(tokens: pl.DataFrame) -> Chart:
 
 
 def cost_chart(costs: pl.DataFrame) -> Chart:
-    """Points are numbered, since many methods cost the same and their names would collide."""
+    """Draw AUROC against cost. Points are numbered, since the names of close ones would collide."""
     rows = costs.with_columns(cost=pl.col("passes") + pl.col("helper_passes"))
     rows = rows.sort("auroc", descending=True, maintain_order=True).with_row_index("rank", 1)
     rows = rows.with_columns(name=pl.format("{}  {}", "rank", "method"))
@@ -131,13 +133,14 @@ def cost_chart(costs: pl.DataFrame) -> Chart:
     return _chart("AUROC against cost", note, points + numbers, rows)
 
 
-def method_charts(study: RunUnderTest) -> list[Chart]:
-    shown = dict.fromkeys([main_method(list(study.rules)), REFERENCE, "PE", FUSED_EARLY])
-    labels, roc, calibration, risk = study.trial.labels, {}, {}, {}
-    for name in filter(study.rules.__contains__, shown):
-        scores = study.rules[name].scores(study.trial.values)
+def method_charts(tested: RunUnderTest) -> list[Chart]:
+    """Draw the ROC, calibration and risk-coverage curves of the main method and its baselines."""
+    shown = dict.fromkeys([main_method(list(tested.rules)), REFERENCE, "PE", FUSED_EARLY])
+    labels, roc, calibration, risk = tested.held_out.labels, {}, {}, {}
+    for name in filter(tested.rules.__contains__, shown):
+        scores = tested.rules[name].scores(tested.held_out.values)
         roc[name] = metrics.roc_curve(scores, labels)
-        probabilities = study.rules[name].probabilities(scores)
+        probabilities = tested.rules[name].probabilities(scores)
         calibration[name] = metrics.calibration_bins(probabilities, labels)[:2]
         risk[name] = metrics.risk_coverage(scores, labels)[1:]
     mean = labels.mean()
@@ -155,12 +158,12 @@ def _curves(
     curves: dict[str, tuple[np.ndarray, np.ndarray]],
     x_title: str,
     y_title: str,
-    guide: tuple[float, float],
+    baseline: tuple[float, float],
     points: bool = False,
 ) -> Chart:
-    """`guide` is the height of the dashed line at each end."""
+    """Draw a curve for each method. `baseline` is the height of the dashed line at each end."""
     rows = pl.concat(
-        pl.DataFrame({"method": name, "x": x, "y": y})[_thinned(len(x))].with_row_index("step")
+        pl.DataFrame({"method": name, "x": x, "y": y})[_subsample(len(x))].with_row_index("step")
         for name, (x, y) in curves.items()
     )
     percent = alt.Axis(format="%", tickCount=5)
@@ -168,7 +171,7 @@ def _curves(
         alt.X("x:Q", title=x_title, axis=percent, scale=alt.Scale(domain=[0, 1])),
         alt.Y("y:Q", title=y_title, axis=percent),
     )
-    ends = alt.InlineData([{"x": x, "y": float(y)} for x, y in enumerate(guide)])
+    ends = alt.InlineData([{"x": x, "y": float(y)} for x, y in enumerate(baseline)])
     dashed = alt.Chart(ends).mark_line(color="#9aa0a6", strokeDash=[4, 4], strokeWidth=1)
     lines = alt.Chart(_DATA, width=250, height=250).mark_line(point=points, strokeWidth=1.8)
     lines = lines.encode(
@@ -180,11 +183,12 @@ def _curves(
     return _chart(title, "", dashed.encode(*axes) + lines, rows)
 
 
-def _thinned(n_points: int) -> np.ndarray:
-    return np.unique(np.linspace(0, n_points - 1, _MOST_POINTS).round().astype(int))
+def _subsample(n_points: int) -> np.ndarray:
+    return np.unique(np.linspace(0, n_points - 1, _MAX_POINTS).round().astype(int))
 
 
 def transfer_chart(cells: pl.DataFrame) -> Chart:
+    """Draw a heat map of AUROC by the store trained on and the store tested on."""
     base = alt.Chart(_DATA, width=alt.Step(130), height=alt.Step(44)).encode(
         x=alt.X("tested_on:N", title="Tested on", sort=None, axis=alt.Axis(labelAngle=-20)),
         y=alt.Y("trained_on:N", title="Trained on", sort=None),

@@ -1,4 +1,4 @@
-"""The tables that only the report has: across stores, and across label sets."""
+"""Build the tables that only the report has, which compare stores and label sets."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -18,7 +18,7 @@ from probestack.store.snapshot import Snapshot
 
 
 def overview(evaluations: Mapping[str, Evaluation]) -> ResultTable:
-    """The paper's first table: methods by stores."""
+    """Tabulate each method's AUROC in each store, as the paper's first table does."""
     parts = [
         each.methods.select("method", pl.selectors.starts_with("auroc").name.suffix(f"_{number}"))
         for number, each in enumerate(evaluations.values(), 1)
@@ -35,24 +35,26 @@ def overview(evaluations: Mapping[str, Evaluation]) -> ResultTable:
 
 
 def transfer(evaluations: Mapping[str, Evaluation]) -> ResultTable | None:
-    """Each store's main method on each store of its model. None if no two share a model."""
+    """Test each store's main method on each store of its model. Return None if none share one."""
     rows = []
-    for (source, trained), (target, tested) in product(evaluations.items(), repeat=2):
-        study, other = run_under_test(trained), run_under_test(tested).snapshot
-        if study.snapshot.manifest.recipe.model.revision != other.manifest.recipe.model.revision:
+    for (source, trained), (target, evaluation) in product(evaluations.items(), repeat=2):
+        tested, other = run_under_test(trained), run_under_test(evaluation).snapshot
+        if tested.snapshot.manifest.recipe.model.revision != other.manifest.recipe.model.revision:
             continue
-        # No test question may be left that was not trained on.
+        # A pair is skipped if all of the target's test questions were trained on.
         with suppress(DataError):
-            name, trial = main_method(list(study.rules)), study.trial
-            inputs = study.rules[name].inputs
+            name, held_out = main_method(list(tested.rules)), tested.held_out
+            inputs = tested.rules[name].inputs
             if source != target:
-                trial = transfer_test_rows(study.snapshot, study.run, other, tested.labels, inputs)
-            if not trial.values.keys() >= set(inputs):
+                held_out = transfer_test_rows(
+                    tested.snapshot, tested.run, other, evaluation.labels, inputs
+                )
+            if not held_out.values.keys() >= set(inputs):
                 continue
-            measured = compare_methods({name: study.rules[name]}, trial)
-            facts = {"labels": tested.labels, "rows": len(trial.rows)}
+            measured = compare_methods({name: tested.rules[name]}, held_out)
+            details = {"labels": evaluation.labels, "rows": len(held_out.rows)}
             figures = measured.select("method", "^auroc.*$").row(0, named=True)
-            rows.append({"trained_on": source, "tested_on": target} | facts | figures)
+            rows.append({"trained_on": source, "tested_on": target} | details | figures)
     if len(rows) == len(evaluations):
         return None
     names = "trained_on", "tested_on", "labels", "rows", "method"
@@ -67,6 +69,7 @@ def transfer(evaluations: Mapping[str, Evaluation]) -> ResultTable | None:
 
 
 def label_agreement(snapshot: Snapshot) -> ResultTable | None:
+    """Tabulate the agreement of each pair of label sets. Return None if there is only one set."""
     verdicts = {
         name: snapshot.labelled(name).filter(draw=0).select("hallucinated").collect().to_series()
         for name in label_set_names(snapshot.files)

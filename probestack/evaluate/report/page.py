@@ -1,4 +1,4 @@
-"""Putting the report together, and writing it."""
+"""Assemble the report, and write it."""
 
 import base64
 import hashlib
@@ -25,6 +25,8 @@ from probestack.store.snapshot import Snapshot
 
 @dataclass(frozen=True)
 class Report:
+    """The contents of a report: a section for each store, and the comparisons between stores."""
+
     sections: list[Section]
     overview: ResultTable | None
     transfer: ResultTable | None
@@ -38,7 +40,7 @@ class Report:
         untrained: Sequence[Snapshot] = (),
         labels: str | None = None,
     ) -> "Report":
-        """Stores that have no probe run take part only in the comparison of decoders."""
+        """Build a report. `untrained` stores have no probe run, and only compare decoders."""
         by_title, several = titled(evaluations), len(evaluations) > 1
         stores = [*(run_under_test(each).snapshot for each in evaluations), *untrained]
         return cls(
@@ -53,6 +55,7 @@ class Report:
     def of_stores(
         cls, locations: Sequence[str], name: str | None, labels: str | None, by: str | None
     ) -> "Report":
+        """Evaluate the stores at these locations, and build their report."""
         stores = [Snapshot.open(location) for location in locations]
         decoders = {store.manifest.recipe.decoding.decoder for store in stores}
         compared = "greedy" in decoders and len(decoders) > 1
@@ -102,5 +105,5 @@ def _asset(name: str) -> str:
 
 @cache
 def _script() -> str:
-    """Ours, bundled with the copies of Vega, Vega-Lite and Vega-Embed inside vl-convert."""
+    """Bundle the report's script with vl-convert's copies of Vega, Vega-Lite and Vega-Embed."""
     return vl_convert.javascript_bundle(_asset("report.js"))

@@ -16,11 +16,11 @@ function element(tag, textContent, className = "") {
 function answerCell(answer) {
   const cell = element("td", "");
   const tokens = element("div", "", "tokens");
-  answer.chances.forEach((chance, index) => {
+  answer.token_probabilities.forEach((probability, index) => {
     // A store may lack the tokens' text.
     const token = element("span", answer.tokens?.[index] ?? "\u2003");
-    token.title = `probability ${chance}`;
-    token.style.background = `rgb(230 159 0 / ${0.08 + 0.7 * (1 - chance)})`;
+    token.title = `probability ${probability}`;
+    token.style.background = `rgb(230 159 0 / ${0.08 + 0.7 * (1 - probability)})`;
     tokens.append(token);
   });
   // Single tokens cannot spell a character that takes several, nor show a cut at a stop string.

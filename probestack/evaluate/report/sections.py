@@ -1,4 +1,4 @@
-"""What the report shows of one store."""
+"""Build the report's section about one store."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,15 +19,15 @@ from probestack.evaluate.selection import main_method
 from probestack.evaluate.table import ResultTable
 from probestack.formats import as_csv
 
-_MOST_ANSWERS = 5000
-_MOST_REFERENCES = 5
-_LONGEST_TEXT = 4000
+_MAX_ANSWERS = 5000
+_MAX_REFERENCES = 5
+_MAX_TEXT_LENGTH = 4000
 
 
 @dataclass(frozen=True)
 class Section:
     title: str
-    facts: list[str]
+    details: list[str]
     verdict: list[str]
     main: dict[str, Any]
     """The headline method's row of metrics."""
@@ -41,56 +41,59 @@ class Section:
 
     @classmethod
     def of(cls, title: str, evaluation: Evaluation) -> "Section":
-        study = run_under_test(evaluation)
-        name, recipe = main_method(list(study.rules)), study.snapshot.manifest.recipe
+        tested = run_under_test(evaluation)
+        name, recipe = main_method(list(tested.rules)), tested.snapshot.manifest.recipe
         by_tokens = [] if evaluation.tokens is None else [token_chart(evaluation.tokens)]
         by_cost = [] if evaluation.costs is None else [cost_chart(evaluation.costs)]
         return cls(
             title=title,
-            facts=[
+            details=[
                 f"{recipe.model.name} at {recipe.model.revision[:19]}, {recipe.model.dtype}",
                 recipe.prompt.describe(),
                 recipe.decoding.describe(),
                 f"probe run '{evaluation.run}'",
             ],
-            verdict=[*evaluation.verdict, *_cautions(study)],
+            verdict=[*evaluation.verdict, *_cautions(tested)],
             main=evaluation.methods.row(by_predicate=pl.col("method") == name, named=True),
             tables=list(tables_of(evaluation)),
-            agreement=label_agreement(study.snapshot),
-            site_charts=by_cost + site_charts(evaluation.probes, study.evidence.kind) + by_tokens,
-            method_charts=method_charts(study),
+            agreement=label_agreement(tested.snapshot),
+            site_charts=by_cost
+            + site_charts(evaluation.probes, tested.validation.kind)
+            + by_tokens,
+            method_charts=method_charts(tested),
             probes_csv=as_csv(evaluation.probes.with_columns(pl.selectors.float().round(4))),
-            answers=_answers(study, name),
-            n_tested=len(study.trial.rows),
+            answers=_answers(tested, name),
+            n_tested=len(tested.held_out.rows),
         )
 
 
-def _cautions(study: RunUnderTest) -> list[str]:
-    """What the terminal gets as warnings."""
+def _cautions(tested: RunUnderTest) -> list[str]:
+    """Return the cautions that the terminal shows as warnings."""
     found = {
-        "Caution: the store is unfinished.": study.snapshot.unfinished,
-        "Caution: its rows or labels have changed since training.": study.snapshot.is_stale(
-            study.run
+        "Caution: the store is unfinished.": tested.snapshot.unfinished,
+        "Caution: its rows or labels have changed since training.": tested.snapshot.is_stale(
+            tested.run
         ),
     }
     return [sentence for sentence, holds in found.items() if holds]
 
 
-def _answers(study: RunUnderTest, method: str) -> list[dict[str, Any]]:
-    rule = study.rules[method]
-    scores = rule.scores(study.trial.values)
-    samples = study.trial.samples().with_columns(
+def _answers(tested: RunUnderTest, method: str) -> list[dict[str, Any]]:
+    """Return the rows of the searchable table of test answers."""
+    rule = tested.rules[method]
+    scores = rule.scores(tested.held_out.values)
+    samples = tested.held_out.samples().with_columns(
         probability=rule.probabilities(scores).round(3), flagged=scores >= rule.threshold
     )
-    chances = pl.element().cast(float).exp().round(3)
+    probabilities = pl.element().cast(float).exp().round(3)
     return (
-        samples.head(_MOST_ANSWERS)
+        samples.head(_MAX_ANSWERS)
         .select(
-            pl.col("id", "question", "response").str.head(_LONGEST_TEXT),
-            pl.col("references").list.head(_MOST_REFERENCES),
+            pl.col("id", "question", "response").str.head(_MAX_TEXT_LENGTH),
+            pl.col("references").list.head(_MAX_REFERENCES),
             *("hallucinated", "probability", "flagged"),
             tokens="response_tokens",
-            chances=pl.col("token_logprobs").list.eval(chances),
+            token_probabilities=pl.col("token_logprobs").list.eval(probabilities),
         )
         .to_dicts()
     )

@@ -1,4 +1,4 @@
-"""What can be said of a report without drawing it."""
+"""Title, summarise and fingerprint a report without drawing it."""
 
 from collections.abc import Sequence
 from pathlib import PurePosixPath
@@ -13,7 +13,7 @@ from probestack.store.snapshot import Snapshot
 
 
 def titles(snapshots: Sequence[Snapshot]) -> list[str]:
-    """Without the stores' paths, since a report is passed around."""
+    """Give each store a unique title. It holds no path, since reports are shared."""
     found = [
         f"{PurePosixPath(each.manifest.recipe.model.name).name} on "
         f"{PurePosixPath(each.files.location).name}"
@@ -23,6 +23,7 @@ def titles(snapshots: Sequence[Snapshot]) -> list[str]:
 
 
 def titled(evaluations: Sequence[Evaluation]) -> dict[str, Evaluation]:
+    """Key the evaluations by their stores' titles."""
     return dict(
         zip(
             titles([run_under_test(each).snapshot for each in evaluations]),
@@ -33,7 +34,7 @@ def titled(evaluations: Sequence[Evaluation]) -> dict[str, Evaluation]:
 
 
 def summary(evaluations: Sequence[Evaluation]) -> str:
-    """Markdown: each store's verdict and first table."""
+    """Return each store's verdict and first table, in Markdown."""
     return "\n".join(
         f"## {markdown_text(title)}\n\n{markdown_text(' '.join(each.verdict))}\n\n"
         + next(tables_of(each)).markdown()
@@ -42,7 +43,7 @@ def summary(evaluations: Sequence[Evaluation]) -> str:
 
 
 def source_digest(evaluations: Sequence[Evaluation], untrained: Sequence[Snapshot] = ()) -> str:
-    """Equal for reports that would be equal."""
+    """Hash everything that a report is built from, so that equal digests mean equal reports."""
     stores = [*(run_under_test(each).snapshot for each in evaluations), *untrained]
     return digest_of(
         [build_name(), titles(stores), *map(_sources, evaluations), *map(_contents, stores)]

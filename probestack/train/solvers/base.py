@@ -1,4 +1,4 @@
-"""What every kind of probe takes and gives. A probe never sees a test row's label."""
+"""Define the inputs and outputs of every solver. A solver never sees a test row's label."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,17 +12,19 @@ from torch.nn.functional import softplus
 @dataclass(frozen=True)
 class LabelledFeatures:
     features: Tensor
-    """(site, row, feature)"""
+    """The raw features, as (site, row, feature)."""
     labels: Tensor
-    """(row,): 1.0 for hallucinated, else 0.0."""
+    """The labels, as (row,): 1.0 for hallucinated and 0.0 for right."""
 
 
 @dataclass(frozen=True)
 class FitOptions:
+    """The settings of a fit. Where one is None, the solver uses its own default."""
+
     c_values: tuple[float, ...] | None = None
     seed: int = 0
     folds: Tensor | None = None
-    """(fold, row): the training rows that each fold holds out."""
+    """A (fold, row) mask of the training rows that each fold holds out."""
     epochs: int | None = None
     learning_rate: float | None = None
     estimator: Any = None
@@ -30,40 +32,42 @@ class FitOptions:
 
 @dataclass(frozen=True)
 class FittedProbes:
-    """One probe for each site."""
+    """The result of a fit, with one probe for each site."""
 
     weights: dict[str, Tensor]
-    """What is saved; each is (site, ...)."""
+    """The tensors to save, each (site, ...)."""
     logits: Callable[[Tensor], Tensor]
-    """From raw features (site, row, feature) to (site, row)."""
+    """The function from raw features (site, row, feature) to logits (site, row)."""
     c: Tensor | None = None
     converged: Tensor | None = None
     out_of_fold: Tensor | None = None
-    """(site, row): each training row's logit, from a probe that was fitted without it."""
+    """Each training row's logit from a probe that was fitted without it, as (site, row)."""
 
 
 class Fit(Protocol):
+    """The signature of each solver's `fit`."""
+
     def __call__(
         self, train: LabelledFeatures, validation: LabelledFeatures, options: FitOptions
     ) -> FittedProbes: ...
 
 
 def log_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    """The mean over the rows, which are the last axis."""
+    """Return the mean log loss over the rows, which are the last axis."""
     return softplus(logits * (1 - 2 * labels)).mean(-1)
 
 
 def standardise(features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the scaled features, their mean, and what to multiply by after taking it away.
+    """Return the standardised features, their mean, and their inverse standard deviation (gain).
 
-    A constant feature is multiplied by 0, so that no other value of it can sway a probe.
+    A constant feature gets a gain of 0, so that no other value of it can affect a probe.
     """
     first = features[:, :1]
-    # From the first row, not from zero: a constant is then exactly 0, and large means lose less.
+    # Subtracting the first row makes a constant exactly 0, and keeps precision for large means.
     centred = features - first
     shift = centred.mean(1, keepdim=True)
     centred -= shift
-    # In parts, whose squares need no large array.
+    # Squaring in parts avoids a large temporary array.
     squares = [part.square().sum(1, keepdim=True) for part in centred.chunk(16, 1)]
     variance = torch.stack(squares).sum(0) / centred.shape[1]
     gain = variance.rsqrt().masked_fill_(variance == 0, 0)

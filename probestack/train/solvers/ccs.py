@@ -1,6 +1,7 @@
-"""Contrast-consistent search (Burns et al., 2023), for many sites and restarts at once.
+"""Fit contrast-consistent search (Burns et al., 2023) for many sites and restarts at once.
 
-A row's features are its state after "Yes", then its state after "No". Labels only fix the sign.
+A row's features are its state after "Yes", followed by its state after "No". The labels only decide
+the sign.
 """
 
 from functools import partial
@@ -18,18 +19,19 @@ WEIGHT_DECAY = 0.01
 
 
 def loss(yes: Tensor, no: Tensor) -> Tensor:
-    """Low where the two probabilities sum to one, and are far from a half."""
+    """Return the CCS loss, which is low if the probabilities sum to one and are far from a half."""
     return ((yes + no - 1).square() + yes.minimum(no).square()).mean(-1)
 
 
 def initial_weights(width: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Directions (restart, feature) and biases (restart, 1), as `nn.Linear` draws them."""
+    """Draw directions (restart, feature) and biases (restart, 1) as `nn.Linear` does."""
     drawn = (2 * torch.rand(RESTARTS, width + 1, generator=generator) - 1) / width**0.5
     return drawn[:, :-1], drawn[:, -1:]
 
 
 def fit(train: LabelledFeatures, validation: LabelledFeatures, options: FitOptions) -> FittedProbes:
-    # This centres the two halves separately, so the word itself is no feature.
+    """Keep each site's restart with the lowest training loss."""
+    # This centres the two halves separately, so a probe cannot just detect "Yes" or "No".
     features, mean, gain = standardise(train.features)
     start = initial_weights(features.shape[2] // 2, torch.Generator().manual_seed(options.seed))
     directions, biases = (

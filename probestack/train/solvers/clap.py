@@ -1,6 +1,6 @@
-"""Cross-layer attention probing (Suresh et al., 2025): one probe that reads every layer.
+"""Fit cross-layer attention probing (Suresh et al., 2025), one probe that reads every layer.
 
-Features are (1, row, layer, feature).
+Its features are (1, row, layer, feature).
 """
 
 import threading
@@ -30,37 +30,38 @@ _generator_in_use = threading.Lock()
 
 
 def fit(train: LabelledFeatures, validation: LabelledFeatures, options: FitOptions) -> FittedProbes:
-    """Of all learning rates and epochs, the one of least validation loss is kept."""
+    """Keep the weights with the lowest validation loss over all learning rates and epochs."""
     features, mean, gain = (part[0] for part in standardise(train.features))
     best: dict[str, Tensor] = {}
-    least_loss = torch.inf
+    best_loss = torch.inf
     with _generator_in_use, torch.random.fork_rng():
         for rate in [options.learning_rate] if options.learning_rate else LEARNING_RATES:
             torch.manual_seed(options.seed)
             for state in _epochs(features, train.labels, rate, options.epochs or EPOCHS):
                 weights = {name: part[None].clone() for name, part in state.items()}
                 weights |= {"mean": mean, "gain": gain}
-                # The batches were balanced, so the classes' true odds are put back.
+                # The batches were balanced, so the bias is corrected by the classes' true odds.
                 weights["output.bias"] += train.labels.mean().logit()
                 loss = log_loss(clap_logits(weights, validation.features), validation.labels).item()
-                if loss < least_loss or not best:
-                    best, least_loss = weights, loss
+                if loss < best_loss or not best:
+                    best, best_loss = weights, loss
     return FittedProbes(best, partial(clap_logits, best))
 
 
 def _epochs(
     features: Tensor, labels: Tensor, rate: float, n_epochs: int
 ) -> Iterator[dict[str, Tensor]]:
+    """Train on class-balanced batches, and yield the network's state after each epoch."""
     network = ClapNetwork(features.shape[-1]).to(features.device)
     groups = [
         {"params": [parameter], "weight_decay": 0 if "bias" in name else WEIGHT_DECAY}
         for name, parameter in network.named_parameters()
     ]
     optimiser = torch.optim.AdamW(groups, rate, fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, partial(_share_of_rate, n_epochs))
-    chances = torch.where(labels.bool(), 1 / labels.sum(), 1 / (1 - labels).sum())
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, partial(_rate_multiplier, n_epochs))
+    sampling_weights = torch.where(labels.bool(), 1 / labels.sum(), 1 / (1 - labels).sum())
     for _ in range(n_epochs):
-        for rows in chances.multinomial(len(labels), replacement=True).split(BATCH_ROWS):
+        for rows in sampling_weights.multinomial(len(labels), replacement=True).split(BATCH_ROWS):
             optimiser.zero_grad()
             log_loss(network(features[rows]), labels[rows]).backward()
             optimiser.step()
@@ -68,8 +69,8 @@ def _epochs(
         yield network.state_dict()
 
 
-def _share_of_rate(n_epochs: int, epoch: int) -> float:
-    """It rises from a tenth over the first tenth of the epochs, then falls as a cosine."""
+def _rate_multiplier(n_epochs: int, epoch: int) -> float:
+    """Warm up from 0.1 over the first tenth of the epochs, and then decay as a cosine."""
     warm_up = n_epochs // 10
     if epoch < warm_up:
         return 0.1 + 0.9 * epoch / warm_up

@@ -1,6 +1,6 @@
-"""Any scikit-learn classifier as a probe: a copy for each site, on standardised features.
+"""Fit a copy of any scikit-learn classifier at each site, on standardised features.
 
-It saves no weights, since that would take a pickle.
+No weights are saved, since that would need a pickle.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from sklearn.base import clone
 from torch import Tensor
 
 from probestack.errors import ConfigError, first_line
-from probestack.methods.rules import fit_logit
+from probestack.methods.rules import fit_logistic
 from probestack.train.solvers.base import FitOptions, FittedProbes, LabelledFeatures, standardise
 
 
@@ -21,10 +21,14 @@ def fit(train: LabelledFeatures, validation: LabelledFeatures, options: FitOptio
     def scaled(raw: Tensor) -> np.ndarray:
         return ((raw - mean) * gain).cpu().numpy()
 
-    labels, held_labels = (rows.labels.cpu().numpy().astype(int) for rows in (train, validation))
+    labels, validation_labels = (
+        rows.labels.cpu().numpy().astype(int) for rows in (train, validation)
+    )
     pairs = zip(features.cpu().numpy(), scaled(validation.features), strict=True)
     try:
-        fitted = [_fit_one(site, labels, held, held_labels, options) for site, held in pairs]
+        fitted = [
+            _fit_one(site, labels, unseen, validation_labels, options) for site, unseen in pairs
+        ]
     except (ValueError, TypeError) as error:
         raise ConfigError(
             f"The probe {type(options.estimator).__name__} cannot be fitted: {first_line(error)}."
@@ -40,11 +44,11 @@ def fit(train: LabelledFeatures, validation: LabelledFeatures, options: FitOptio
 def _fit_one(
     features: np.ndarray,
     labels: np.ndarray,
-    held_features: np.ndarray,
-    held_labels: np.ndarray,
+    validation_features: np.ndarray,
+    validation_labels: np.ndarray,
     options: FitOptions,
 ) -> Callable[[np.ndarray], Tensor]:
-    """The function from features to logits."""
+    """Fit one site's classifier, and return its function from features to logits."""
     estimator = clone(options.estimator)
     unseeded = {
         name: options.seed
@@ -53,8 +57,10 @@ def _fit_one(
     }
     estimator.set_params(**unseeded).fit(features, labels)
     if hasattr(estimator, "predict_proba"):
-        # Some, such as nearest neighbours, find fault with their settings only now.
-        estimator.predict_proba(held_features[:1])
+        # Some classifiers, such as nearest neighbours, check their settings only when predicting.
+        estimator.predict_proba(validation_features[:1])
         return lambda rows: torch.tensor(estimator.predict_proba(rows)[:, 1]).logit(eps=1e-7)
-    (slope,), bias = fit_logit(estimator.decision_function(held_features)[None], held_labels)
+    (slope,), bias = fit_logistic(
+        estimator.decision_function(validation_features)[None], validation_labels
+    )
     return lambda rows: torch.tensor(slope * estimator.decision_function(rows) + bias)

@@ -1,4 +1,4 @@
-"""L2 logistic regression for many sites and many values of C at once. It imports only torch.
+"""Solve L2 logistic regression for many sites and values of C at once, using only torch.
 
 Each problem minimises scikit-learn's objective, `C * sum(log loss) + |w|^2 / 2`, with a free bias.
 The method is nonlinear conjugate gradients, preconditioned by the leading eigenvectors of the
@@ -15,13 +15,13 @@ from torch.nn.functional import logsigmoid
 
 from probestack.train.solvers.products import Products, products_of
 
-# How far the objective may stay above its least value, as a share of it.
+# The objective may stay above its minimum by this share of it.
 _TOLERANCE = 5e-5
-_MOST_ITERATIONS = 3000
-# A check costs a logarithm a row and, on a GPU, a wait for the device.
+_MAX_ITERATIONS = 3000
+# A check costs a logarithm for each row and, on a GPU, a wait for the device.
 _ITERATIONS_BETWEEN_CHECKS = 3
-_MOST_EIGENVECTORS = 64
-_ITERATIONS_TO_FULL_CAUTION = 200
+_MAX_EIGENVECTORS = 64
+_ITERATIONS_TO_FULL_DAMPING = 200
 # Dropping solved sites copies the others, so it waits until this share or less is still open.
 _OPEN_SHARE_TO_DROP_AT = 0.7
 
@@ -29,11 +29,11 @@ _OPEN_SHARE_TO_DROP_AT = 0.7
 @dataclass(frozen=True)
 class Solution:
     weights: Tensor
-    """(site, c, feature)"""
+    """The weights, as (site, c, feature)."""
     biases: Tensor
-    """(site, c)"""
+    """The biases, as (site, c)."""
     converged: Tensor
-    """(site, c)"""
+    """Whether each problem met the tolerance, as (site, c)."""
 
 
 def solve(
@@ -41,67 +41,70 @@ def solve(
     labels: Tensor,
     c_values: Tensor,
     left_out: Tensor | None = None,
-    suffices: Callable[[Solution], Tensor] = lambda solution: solution.converged.all(1),
+    is_done: Callable[[Solution], Tensor] = lambda solution: solution.converged.all(1),
 ) -> Solution:
-    """`labels` are 0 or 1. `c_values` are (c,) or (site, c), and ascend. `left_out` is (c, row):
-    the rows that each of a site's problems does without. `suffices` says which sites need no more
-    work, given the solution so far."""
+    """Solve the problem of each site and each value of C.
+
+    `labels` are 0 or 1. `c_values` are (c,) or (site, c), in ascending order. `left_out` is a (c,
+    row) mask of the rows that each of a site's problems ignores. Given the solution so far,
+    `is_done` says which sites need no more work.
+    """
     state = _State.start(sites, labels, c_values, left_out)
     parameters = state.parameters.clone()
     converged = torch.zeros_like(parameters[..., 0], dtype=torch.bool)
     solution = Solution(parameters[..., :-1], parameters[..., -1], converged)
-    for iteration in range(1, _MOST_ITERATIONS + 1):
-        curvature = _turn(state, sites, labels)
+    for iteration in range(1, _MAX_ITERATIONS + 1):
+        curvature = _update_direction(state, sites, labels)
         if iteration % _ITERATIONS_BETWEEN_CHECKS == 0:
             done = state.is_near_optimum(labels)
-            places = sites.numbers, slice(-done.shape[1], None)
-            parameters[places], converged[places] = state.parameters, done
-            open_sites, done = ~suffices(solution)[sites.numbers].cpu(), done.cpu()
+            index = sites.indices, slice(-done.shape[1], None)
+            parameters[index], converged[index] = state.parameters, done
+            open_sites, done = ~is_done(solution)[sites.indices].cpu(), done.cpu()
             if not open_sites.any():
                 break
-            # What is solved leaves the batch: whole sites, and the small values of C.
+            # Solved problems leave the batch, both whole sites and the small values of C.
             if open_sites.float().mean() <= _OPEN_SHARE_TO_DROP_AT:
                 sites, curvature = sites.only(open_sites), curvature[open_sites]
                 state = state.only(open_sites)
             if n_solved := int(done.all(0).cumprod(0).sum()):
                 larger = slice(None), slice(n_solved, None)
                 state, curvature = state.only(larger), curvature[larger]
-        _advance(state, sites, curvature, min(1, iteration / _ITERATIONS_TO_FULL_CAUTION))
+        _take_step(state, sites, curvature, min(1, iteration / _ITERATIONS_TO_FULL_DAMPING))
     return solution
 
 
 @dataclass(frozen=True)
 class SiteFeatures:
-    """The features, and the leading part of each site's Gram matrix X'X."""
+    """The features of some sites, with the leading eigenpairs of each site's Gram matrix X'X."""
 
-    numbers: Tensor
+    indices: Tensor
     features: Products
     eigenvectors: Tensor
-    """(site, feature, rank)"""
+    """The eigenvectors, as (site, feature, rank)."""
     eigenvalues: Tensor
-    """(site, 1, rank), ascending. The least stands in for all the directions left out."""
+    """The ascending eigenvalues, as (site, 1, rank). The smallest stands in for all the others."""
 
     @classmethod
     def of(cls, features: Tensor) -> "SiteFeatures":
-        """`features` are (site, row, feature), and centred."""
+        """Prepare centred features of shape (site, row, feature)."""
         n_sites, n_rows, width = features.shape
         products = products_of(features)
-        if width <= 2 * _MOST_EIGENVECTORS:
+        if width <= 2 * _MAX_EIGENVECTORS:
             values, vectors = _eigen_of_gram(features)
         else:
             # Evenly spaced rows already lean towards the leading directions, with no random draw.
-            rank = min(_MOST_EIGENVECTORS, n_rows)
+            rank = min(_MAX_EIGENVECTORS, n_rows)
             sample = features[:, :: n_rows // rank][:, :rank]
             basis = torch.linalg.qr(products.over_rows(products.over_features(sample)).mT).Q
             values, rotation = _eigen_of_gram(products.over_features(basis.mT).mT)
             vectors = basis @ rotation
-        numbers = torch.arange(n_sites, device=features.device)
-        return cls(numbers, products, vectors, values.clamp(min=0)[:, None])
+        indices = torch.arange(n_sites, device=features.device)
+        return cls(indices, products, vectors, values.clamp(min=0)[:, None])
 
     def only(self, kept: Tensor) -> "SiteFeatures":
         features = self.features.of_sites(kept)
         return SiteFeatures(
-            self.numbers[kept], features, self.eigenvectors[kept], self.eigenvalues[kept]
+            self.indices[kept], features, self.eigenvectors[kept], self.eigenvalues[kept]
         )
 
     def precondition(self, gradient: Tensor, curvature: Tensor, penalty: Tensor) -> Tensor:
@@ -122,7 +125,10 @@ def _eigen_of_gram(features: Tensor) -> tuple[Tensor, Tensor]:
 
 @dataclass
 class _State:
-    """Each is (site, c, ...). The objective is divided by C, and the bias is the last parameter."""
+    """The solver's state, in tensors of shape (site, c, ...).
+
+    The objective is divided by C, and the bias is the last parameter.
+    """
 
     penalty: Tensor
     parameters: Tensor
@@ -130,7 +136,7 @@ class _State:
     gradient: Tensor
     direction: Tensor
     descent: Tensor
-    """The gradient times its preconditioned self: about twice the gap to the optimum."""
+    """The gradient times the preconditioned gradient, about twice the gap to the optimum."""
 
     @classmethod
     def start(
@@ -144,7 +150,7 @@ class _State:
         penalty = (1 / c_values)[..., None].expand(n_sites, -1, -1)
         logits = parameters[..., -1:].repeat(1, 1, n_rows)
         if left_out is not None:
-            # A row that is infinitely sure of its own label adds no loss, slope or curvature.
+            # An infinite logit on the side of a row's label adds no loss, gradient or curvature.
             logits = torch.where(left_out, (2 * labels - 1) * torch.inf, logits)
         return cls(penalty, parameters, logits, gradient, direction, torch.ones_like(penalty))
 
@@ -164,8 +170,8 @@ def _dot(left: Tensor, right: Tensor) -> Tensor:
     return (left * right).sum(-1, keepdim=True)
 
 
-def _turn(state: _State, sites: SiteFeatures, labels: Tensor) -> Tensor:
-    """Set the gradient and the next direction. Returns each row's curvature."""
+def _update_direction(state: _State, sites: SiteFeatures, labels: Tensor) -> Tensor:
+    """Update the gradient and the search direction, and return each row's curvature."""
     probability = state.logits.sigmoid()
     curvature = torch.addcmul(probability, probability, probability, value=-1)
     residual = probability.sub_(labels)
@@ -179,23 +185,24 @@ def _turn(state: _State, sites: SiteFeatures, labels: Tensor) -> Tensor:
     scaled = torch.cat([scaled_weights, by_bias / total], -1)
 
     descent = _dot(gradient, scaled)
-    # Polak and Ribière's rule, which starts afresh where it would turn negative.
-    keep = (descent - _dot(state.gradient, scaled)) / state.descent
-    state.direction = keep.nan_to_num_(0, 0).clamp_(min=0) * state.direction - scaled
+    # This is the Polak-Ribière formula, with a restart where it would be negative.
+    beta = (descent - _dot(state.gradient, scaled)) / state.descent
+    state.direction = beta.nan_to_num_(0, 0).clamp_(min=0) * state.direction - scaled
     state.gradient, state.descent = gradient, descent
     return curvature
 
 
-def _advance(state: _State, sites: SiteFeatures, curvature: Tensor, caution: float) -> None:
+def _take_step(state: _State, sites: SiteFeatures, curvature: Tensor, damping: float) -> None:
     """Take a damped Newton step along the direction."""
     weights, bias = state.direction[..., :-1], state.direction[..., -1:]
     change = sites.features.over_features(weights).add_(bias)
-    bend = curvature.mul_(change).mul_(change).sum(-1, keepdim=True)
-    bend += state.penalty * _dot(weights, weights)
-    step = (-_dot(state.gradient, state.direction) / bend).nan_to_num_(0, 0, 0)
-    # The loss's curvature grows at most exponentially along a line, so with full caution this
-    # step is sure to descend. That is timid, and easy problems end long before it applies.
-    reach = (caution * step.abs() * change.abs().amax(-1, keepdim=True)).clamp_(min=1e-6)
-    step *= reach.log1p() / reach
+    second_derivative = curvature.mul_(change).mul_(change).sum(-1, keepdim=True)
+    second_derivative += state.penalty * _dot(weights, weights)
+    step = (-_dot(state.gradient, state.direction) / second_derivative).nan_to_num_(0, 0, 0)
+    # The loss's curvature grows at most exponentially along a line, so with full damping this
+    # step is sure to descend. Such steps are short, so damping sets in gradually, and easy
+    # problems converge long before it is full.
+    max_logit_change = (damping * step.abs() * change.abs().amax(-1, keepdim=True)).clamp_(min=1e-6)
+    step *= max_logit_change.log1p() / max_logit_change
     state.parameters.addcmul_(step, state.direction)
     state.logits.addcmul_(step, change)

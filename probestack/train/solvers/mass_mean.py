@@ -1,4 +1,4 @@
-"""The mass-mean probe (Marks and Tegmark, 2023): the line between the two classes' means."""
+"""Fit mass-mean probes (Marks and Tegmark, 2023): the line between the two classes' means."""
 
 from functools import partial
 
@@ -9,7 +9,7 @@ from probestack.train.solvers.base import FitOptions, FittedProbes, LabelledFeat
 
 
 def fit(train: LabelledFeatures, validation: LabelledFeatures, options: FitOptions) -> FittedProbes:
-    """The logit is that of two normal distributions, of one variance, along the line."""
+    """Scale the logit as if the classes were normal along the line, with equal variance."""
     wrong = train.labels.bool()
     classes = train.features[:, ~wrong], train.features[:, wrong]
     low, high = (rows.mean(1, keepdim=True) for rows in classes)

@@ -1,7 +1,8 @@
-"""The two products of a site's features that the solver spends its time in. It imports only torch.
+"""Compute the two matrix products that take most of the logistic solver's time.
 
-Their other side has only a few rows, so a CPU's usual routine spends most of its time rearranging
-the features. oneDNN lets that be done once.
+The features are multiplied by a matrix with only a few rows, so a CPU's usual routine spends most
+of its time rearranging the features. With oneDNN they are reordered only once. This module imports
+only torch.
 """
 
 from dataclasses import dataclass
@@ -10,32 +11,34 @@ from itertools import compress
 import torch
 from torch import Tensor
 
-# Only a hint for the layout, which serves any number of rows.
+# This is only a hint, since the layout works for any number of rows.
 _USUAL_ROWS = 8
-# oneDNN reads features in strips of about this width, so a head's rows serve as they are.
+# oneDNN reads features in strips of about this width, so a head's rows need no reordering.
 _STRIP_WIDTH = 128
 
 
 @dataclass(frozen=True)
-class Plain:
+class PlainProducts:
+    """The products as ordinary batched matrix multiplications, on any device."""
+
     features: Tensor
-    """(site, feature, row): the layout in which both products are fastest."""
+    """The features as (site, feature, row), the layout in which both products are fastest."""
 
     def over_features(self, weights: Tensor) -> Tensor:
-        """From (site, k, feature) to (site, k, row)."""
+        """Multiply weights (site, k, feature) by the features, giving (site, k, row)."""
         return weights.contiguous() @ self.features
 
     def over_rows(self, values: Tensor) -> Tensor:
-        """From (site, k, row) to (site, k, feature)."""
+        """Multiply values (site, k, row) by the features, giving (site, k, feature)."""
         return values @ self.features.mT
 
-    def of_sites(self, kept: Tensor) -> "Plain":
-        return Plain(self.features[kept])
+    def of_sites(self, kept: Tensor) -> "PlainProducts":
+        return PlainProducts(self.features[kept])
 
 
 @dataclass(frozen=True)
-class LaidOut:
-    """The same, from a copy of each site's features for each product."""
+class ReorderedProducts:
+    """The same products through oneDNN, with a reordered copy of the features for each."""
 
     by_row: list[Tensor]
     by_feature: list[Tensor]
@@ -46,27 +49,31 @@ class LaidOut:
     def over_rows(self, values: Tensor) -> Tensor:
         return _multiply(values, self.by_feature)
 
-    def of_sites(self, kept: Tensor) -> "LaidOut":
-        return LaidOut(list(compress(self.by_row, kept)), list(compress(self.by_feature, kept)))
+    def of_sites(self, kept: Tensor) -> "ReorderedProducts":
+        return ReorderedProducts(
+            list(compress(self.by_row, kept)), list(compress(self.by_feature, kept))
+        )
 
 
-Products = Plain | LaidOut
+Products = PlainProducts | ReorderedProducts
 
 
 def products_of(features: Tensor) -> Products:
-    """`features` are (site, row, feature)."""
+    """Choose the fastest products for features of shape (site, row, feature)."""
     if features.is_cpu and features.dtype == torch.float32 and torch.backends.mkldnn.is_available():
         features = features.contiguous()
         narrow = features.shape[2] <= _STRIP_WIDTH
-        return LaidOut(_lay_out(features), list(features.mT) if narrow else _lay_out(features.mT))
-    return Plain(features.mT.contiguous())
+        return ReorderedProducts(
+            _reorder(features), list(features.mT) if narrow else _reorder(features.mT)
+        )
+    return PlainProducts(features.mT.contiguous())
 
 
-def _lay_out(matrices: Tensor) -> list[Tensor]:
+def _reorder(matrices: Tensor) -> list[Tensor]:
     return [torch.ops.mkldnn._reorder_linear_weight(matrix, _USUAL_ROWS) for matrix in matrices]
 
 
-def _multiply(left: Tensor, laid_out: list[Tensor]) -> Tensor:
+def _multiply(left: Tensor, reordered: list[Tensor]) -> Tensor:
     product = torch.ops.mkldnn._linear_pointwise.default
-    pairs = zip(left.contiguous(), laid_out, strict=True)
+    pairs = zip(left.contiguous(), reordered, strict=True)
     return torch.stack([product(rows, matrix, None, "none", [], "") for rows, matrix in pairs])

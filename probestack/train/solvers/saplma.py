@@ -1,4 +1,4 @@
-"""SAPLMA's network (Azaria and Mitchell, 2023), trained for many sites at once."""
+"""Fit SAPLMA's network (Azaria and Mitchell, 2023) for many sites at once."""
 
 from functools import partial
 from itertools import pairwise
@@ -21,7 +21,7 @@ LEARNING_RATE = 1e-3
 
 
 def initial_weights(n_sites: int, width: int, generator: torch.Generator) -> dict[str, Tensor]:
-    """As `nn.Linear` draws them. All sites start alike, so none depends on its neighbours."""
+    """Draw weights as `nn.Linear` does. All sites start alike, so batching changes no result."""
     weights = {}
     for index, (n_in, n_out) in enumerate(pairwise((width, *SAPLMA_WIDTHS, 1))):
         for name, shape in (f"weight_{index}", (n_in, n_out)), (f"bias_{index}", (1, n_out)):
@@ -31,9 +31,9 @@ def initial_weights(n_sites: int, width: int, generator: torch.Generator) -> dic
 
 
 def fit(train: LabelledFeatures, validation: LabelledFeatures, options: FitOptions) -> FittedProbes:
-    """Each site keeps its weights from the epoch of least validation loss."""
+    """Keep each site's weights from the epoch with its lowest validation loss."""
     features, mean, gain = standardise(train.features)
-    held_out = (validation.features - mean) * gain
+    scaled_validation = (validation.features - mean) * gain
     n_sites, n_rows, width = features.shape
     generator = torch.Generator().manual_seed(options.seed)
     best = {
@@ -43,7 +43,7 @@ def fit(train: LabelledFeatures, validation: LabelledFeatures, options: FitOptio
     weights = {name: tensor.clone().requires_grad_() for name, tensor in best.items()}
     rate = options.learning_rate or LEARNING_RATE
     optimiser = torch.optim.Adam(weights.values(), lr=rate, fused=True)
-    least_loss = features.new_full((n_sites,), torch.inf)
+    best_loss = features.new_full((n_sites,), torch.inf)
 
     for _ in range(options.epochs or EPOCHS):
         for rows in (
@@ -55,10 +55,10 @@ def fit(train: LabelledFeatures, validation: LabelledFeatures, options: FitOptio
             ).sum().backward()
             optimiser.step()
         with torch.no_grad():
-            loss = log_loss(saplma_forward(weights, held_out), validation.labels)
-            better = (loss < least_loss)[:, None, None]
+            loss = log_loss(saplma_forward(weights, scaled_validation), validation.labels)
+            better = (loss < best_loss)[:, None, None]
             best = {name: torch.where(better, weights[name], best[name]) for name in best}
-            least_loss = least_loss.fmin(loss)
+            best_loss = best_loss.fmin(loss)
 
     saved = {**best, "mean": mean[:, 0], "gain": gain[:, 0]}
     return FittedProbes(saved, partial(saplma_logits, saved))
