@@ -29,7 +29,7 @@ class Job:
     max_new_tokens: int
 
     def arguments(self, prompts: Prompts, capturing: bool = False) -> dict[str, Any]:
-        """Make the arguments of `generate`. It never reads its last token, so capture needs one more."""
+        """Make arguments for `generate`, with a spare token since it never reads its last."""
         rows = [torch.tensor(prompt, device=self.model.device) for prompt in prompts]
         ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
         return {

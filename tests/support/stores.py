@@ -101,7 +101,7 @@ def write_experiment(folder, model, text, n_rows=245):
 
 
 def saved_scores(store, name):
-    """Return the scores of `fused` or a probe such as `linear/mlp/last/1`, in the samples' order."""
+    """Return the scores of a probe such as `linear/mlp/last/1`, in the samples' order."""
     site = "concat_ws('/', kind, component, position, layer, head)"
     saved = store.sql(f"select id, score from predictions where {site} = '{name}'")
     return store.samples().join(saved, "id", maintain_order="left")["score"].to_numpy()
