@@ -27,10 +27,14 @@ class StopCriteria:
     end_ids: frozenset[int]
     strings: tuple[str, ...]
     to_text: Callable[[list[int]], str]
+    skip_leading_space: bool = False
+    """Whether a stop string that is only white space counts only after the answer has begun."""
 
     def first_stop(self, text: str) -> int | None:
         """Return the index at which the first stop string begins, or None if there is none."""
-        return min((text.find(stop) for stop in self.strings if stop in text), default=None)
+        n_skipped = len(text) - len(text.lstrip()) if self.skip_leading_space else 0
+        found = (text.find(stop, n_skipped if stop.isspace() else 0) for stop in self.strings)
+        return min((index for index in found if index >= 0), default=None)
 
     def may_be_stopping(self, text: str) -> bool:
         """Say whether the text ends in what could be the start of a stop string."""

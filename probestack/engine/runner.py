@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import psutil
@@ -78,10 +77,11 @@ class ModelRunner:
 def _stop_criteria(
     model: PreTrainedModel, prompts: PromptBuilder, decoding: DecodingRecipe
 ) -> StopCriteria:
-    tokenizer = prompts.tokenizer
+    detokenizer = prompts.detokenizer
     return StopCriteria(
         decoding.max_new_tokens,
-        loading.end_token_ids(model, tokenizer) | prompts.end_of_turn_ids(),
+        loading.end_token_ids(model, prompts.tokenizer) | prompts.end_of_turn_ids(),
         decoding.stop,
-        partial(tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False),
+        detokenizer.text if decoding.keep_leading_space else detokenizer.standalone_text,
+        skip_leading_space=decoding.keep_leading_space,
     )

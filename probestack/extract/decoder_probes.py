@@ -41,7 +41,7 @@ class DecoderProbes:
         """Return what a plan should say about these probes. Those of another model are refused."""
         self.recipe.model.require_same(self.origin, recipe.model.name, recipe.model.revision)
         notes = [f"The decoder has the probes of {self.origin}."]
-        if self.recipe.prompt != recipe.prompt:
+        if self.recipe.prompt.wording != recipe.prompt.wording:
             notes.append("Caution: they were trained under another prompt.")
         if n_seen := len(self.seen_groups.intersection(rows.filter(split="test")["group"])):
             notes.append(

@@ -13,6 +13,7 @@ from probestack.errors import DataError, listed
 from probestack.extract.decoder_probes import DecoderProbes, load_decoder_probes
 from probestack.extract.drift import INPUT_KEY, drift_notes, with_digests
 from probestack.extract.labelling import extraction_label_sets
+from probestack.extract.notes import control_token_notes, leading_space_notes
 from probestack.extract.recipe import native_dtype_here, resolve_recipe
 from probestack.extract.sizing import Sizing, estimate_sizes
 from probestack.extract.worker import ExtractionJob
@@ -115,14 +116,16 @@ def plan_extraction(
     rows = _of_splits(rows, config.extract.splits)
     in_store = _stored_rows(Snapshot(files, manifest, read_commits(files)))
     missing = _missing_rows(rows, in_store)
+    notes = [*questions.notes, *drift_notes(in_store, rows, questions.rows["id"])]
     if len(missing):
         prompts = PromptBuilder(recipe.prompt, load_tokenizer(source))
         require_fit(missing, prompts, recipe, info.context_tokens)
-    notes = (*questions.notes, *drift_notes(in_store, rows, questions.rows["id"]))
+        notes += control_token_notes(missing, prompts)
+    notes += leading_space_notes(rows, recipe)
     notes += probes.notes_for(recipe, rows) if probes else ()
     sizing = estimate_sizes(manifest, config.extract)
     return ExtractionPlan(
-        config, files, manifest, source, rows, len(missing), label_sets, sizing, notes, probes
+        config, files, manifest, source, rows, len(missing), label_sets, sizing, (*notes,), probes
     )
 
 

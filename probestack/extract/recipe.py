@@ -25,6 +25,7 @@ from probestack.store.recipe import (
     ModelRecipe,
     PromptRecipe,
     Recipe,
+    depends_on_leading_space,
 )
 
 T = TypeVar("T")
@@ -44,7 +45,7 @@ def resolve_recipe(
     """Return the recipe that the settings ask for, with every default filled in.
 
     An existing store keeps the dtype and the examples that it began with, unless the settings ask
-    for others.
+    for others. It always keeps its ways of tokenising and of stopping, which may be release 1's.
     """
     settings = config.extract
     task = settings.task or infer_task(rows)
@@ -56,6 +57,9 @@ def resolve_recipe(
     same_shots = stored and (stored.prompt.task, stored.prompt.shots) == (task, shots)
     dtype = settings.dtype or (stored.model.dtype if stored else default_dtype())
     decoder = _decoder_settings(config, stored).for_model(info.n_layers)
+    stop = _or_default(settings.stop, defaults.stop)
+    escapes = stored.prompt.escape_control_tokens if stored else chat
+    keeps_space = stored.decoding.keep_leading_space if stored else depends_on_leading_space(stop)
     return Recipe(
         model=ModelRecipe(name=source.name, revision=source.revision, dtype=dtype),
         prompt=PromptRecipe(
@@ -71,10 +75,12 @@ def resolve_recipe(
             examples=stored.prompt.examples
             if stored and same_shots
             else _examples(task, shots, rows),
+            escape_control_tokens=escapes,
         ),
         decoding=DecodingRecipe(
             max_new_tokens=_or_default(settings.max_new_tokens, max_new_tokens),
-            stop=_or_default(settings.stop, defaults.stop),
+            stop=stop,
+            keep_leading_space=keeps_space,
             decoder=settings.decoder_name,
             guide=probes_digest,
             **decoder.recipe_fields(),

@@ -1,6 +1,6 @@
 """Extract one shard on a worker: tokenise its rows, generate their answers, and commit them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -11,6 +11,7 @@ from probestack.cluster.workers import ReportProgress, Task
 from probestack.config.decoding import DECODERS
 from probestack.engine.requests import Answer, Request
 from probestack.errors import ModelError
+from probestack.models.detokenizer import Detokenizer
 from probestack.models.prompts import PromptBuilder
 from probestack.models.source import ModelSource, load_tokenizer
 from probestack.sites import Activations
@@ -74,7 +75,7 @@ def _generate(
     runner = runner_for(job)
     requests = requests_for(rows, runner.prompts, job.recipe)
     generation = runner.generate(requests, report)
-    samples = _samples(rows, requests, generation.answers, runner.engine.stop.to_text)
+    samples = _samples(rows, requests, generation.answers, runner.prompts.detokenizer)
     return samples, generation.activations
 
 
@@ -119,11 +120,11 @@ def _samples(
     rows: pl.DataFrame,
     requests: list[Request],
     answers: list[Answer],
-    to_text: Callable[[list[int]], str],
+    detokenizer: Detokenizer,
 ) -> pl.DataFrame:
     """Join the input rows with their answers, giving one row for each draw."""
     tokens, numbers = pl.List(pl.Int32), pl.List(pl.Float32)
-    pieces = [[to_text([token]) for token in answer.ids] for answer in answers]
+    pieces = [detokenizer.token_texts(answer.ids) for answer in answers]
     draws = pl.DataFrame({"draw": range(len(answers) // len(rows))})
     given = pl.when(pl.col("draw") == 0).then("response")
     return rows.join(draws, how="cross", maintain_order="left_right").with_columns(

@@ -11,6 +11,8 @@ import polars as pl
 
 from probestack.config.extract import placeholders
 from probestack.errors import DataError, listed
+from probestack.models.control_tokens import ControlTokens
+from probestack.models.detokenizer import Detokenizer
 from probestack.sites import CONTRAST_PAIR
 from probestack.store.recipe import PromptRecipe, Recipe
 
@@ -38,14 +40,18 @@ class PromptBuilder:
     tokenizer: Any
 
     def text(self, question: str, context: str | None = None) -> str:
-        """Return the whole prompt for a question, with the instruction and the examples."""
+        """Return the whole prompt for a question, with the instruction and the examples.
+
+        It may hold escaped control tokens, so only `encode` can tokenise it.
+        """
         recipe = self.recipe
         asked = [
             self._fill_template(example.question, example.context) for example in recipe.examples
         ]
         asked.append(self._fill_template(question, context))
         asked[0] = "\n\n".join(filter(None, [recipe.instruction, asked[0]]))
-        solved = list(zip(asked, (example.answer for example in recipe.examples), strict=False))
+        answers = (self._escaped(example.answer) for example in recipe.examples)
+        solved = list(zip(asked, answers, strict=False))
         if not recipe.chat:
             return "\n\n".join([*(self._with_answer(*pair) for pair in solved), asked[-1]])
         # The instruction is not a system message, since not every template takes one.
@@ -70,6 +76,21 @@ class PromptBuilder:
         )
 
     @cached_property
+    def _sample_conversation(self) -> str:
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _ANSWER_MARKER}]
+        return self.tokenizer.apply_chat_template(turns, tokenize=False)
+
+    @cached_property
+    def control_tokens(self) -> ControlTokens:
+        # Some templates build a token from parts, so that only their output spells it.
+        template_text = self._chat_template + self._sample_conversation if self.recipe.chat else ""
+        return ControlTokens(self.tokenizer, template_text)
+
+    @cached_property
+    def detokenizer(self) -> Detokenizer:
+        return Detokenizer(self.tokenizer)
+
+    @cached_property
     def opens_thinking(self) -> bool:
         """Whether the prompt ends in the tag that the model would otherwise write itself."""
         return self.text("").rstrip().endswith("<think>")
@@ -81,15 +102,17 @@ class PromptBuilder:
         """
         if not self.recipe.chat:
             return set()
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _ANSWER_MARKER}]
-        after = self.tokenizer.apply_chat_template(turns, tokenize=False).rpartition(
-            _ANSWER_MARKER
-        )[2]
+        after = self._sample_conversation.rpartition(_ANSWER_MARKER)[2]
         first = self.tokenizer.encode(after.strip(), add_special_tokens=False)[:1]
         return set(first) & set(self.tokenizer.added_tokens_decoder)
 
+    def _escaped(self, text: str) -> str:
+        """Escape text from the data. The user's template and instruction keep their tokens."""
+        return self.control_tokens.escape(text) if self.recipe.escape_control_tokens else text
+
     def _fill_template(self, question: str, context: str | None) -> str:
-        text = self.recipe.template.format(question=question, context=context or "")
+        question, context = self._escaped(question), self._escaped(context or "")
+        text = self.recipe.template.format(question=question, context=context)
         if context and "context" not in placeholders(self.recipe.template):
             return f"Context: {context}\n{text}"
         return text
@@ -101,9 +124,7 @@ class PromptBuilder:
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Tokenise prompts that `text` returned."""
         # A chat template writes its own start token.
-        return self.tokenizer(texts, add_special_tokens=not self.recipe.chat, verbose=False)[
-            "input_ids"
-        ]
+        return self.control_tokens.encode(texts, add_special_tokens=not self.recipe.chat)
 
     def tokenize(self, rows: pl.DataFrame) -> list[TokenizedRow]:
         """Tokenise each row's prompt as a whole, and its given answer if it has one."""
@@ -133,12 +154,12 @@ class PromptBuilder:
             return None
         if not response:
             return []
-        whole = self._with_answer(prompt, response)
+        whole = self._with_answer(prompt, self._escaped(response))
         (joined,) = self.encode([whole])
         if joined[: len(ids)] == ids:
             return joined[len(ids) :]
         # A token would span the boundary. The prompt keeps the tokens that generation would see.
-        return self.tokenizer.encode(whole[len(prompt) :], add_special_tokens=False, verbose=False)
+        return self.control_tokens.encode([whole[len(prompt) :]])[0]
 
 
 def require_fit(

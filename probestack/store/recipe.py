@@ -1,6 +1,6 @@
 """Define a recipe: everything that decides the values in a store's rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from pydantic import create_model
@@ -48,6 +48,14 @@ class PromptRecipe(StoredFields):
     template: str
     shots: int
     examples: tuple[Example, ...]
+    escape_control_tokens: bool = False
+    """Whether a control token that the data spells stays text. Only a chat prompt sets this, and
+    release 1 never did."""
+
+    @property
+    def wording(self) -> dict[str, Any]:
+        """The fields that decide the prompt's text. Two prompts are the same if these are."""
+        return self.model_dump(exclude={"escape_control_tokens"})
 
     def describe(self) -> str:
         """Summarise the prompt in a phrase, as in `short_answer, plain text, 5 examples`."""
@@ -80,12 +88,21 @@ class DecodingRecipe(_DecoderFields):
 
     guide: str | None = None
     """A hash of the trained probes that guide the decoder, if it uses any."""
+    keep_leading_space: bool = False
+    """Whether the white space that an answer starts with is kept. It then cannot end the answer by
+    itself, and stop strings see the space of a first SentencePiece token. This is set only if
+    `depends_on_leading_space` holds, and release 1 never set it."""
 
     def describe(self) -> str:
         """Name the decoder and its settings, as in `cad (strength 1)`."""
         chosen = self.model_dump(include=set(stored_decoder_fields()), exclude_defaults=True)
         parts = [f"{key.replace('_', ' ')} {_shown(value)}" for key, value in chosen.items()]
         return f"{self.decoder} ({', '.join(parts)})" if parts else self.decoder
+
+
+def depends_on_leading_space(stop: Iterable[str]) -> bool:
+    """Say whether `keep_leading_space` can change where these stop strings end an answer."""
+    return any(string.isspace() or string.startswith(" ") for string in stop)
 
 
 def _shown(value: object) -> str:
@@ -115,6 +132,20 @@ class Recipe(StoredFields):
     def fingerprint(self) -> str:
         """The recipe's hash. It omits fields at their default, so a later release can add some."""
         return digest_of(self._fields(exclude_defaults=True))
+
+    @property
+    def release_1_behaviours(self) -> tuple[str, ...]:
+        """The ways in which this recipe may answer otherwise than a new one with its settings."""
+        prompt, decoding = self.prompt, self.decoding
+        behaviours = {
+            "a control token's spelling in a row becomes that token": (
+                prompt.chat and not prompt.escape_control_tokens
+            ),
+            "leading white space can end an answer": (
+                depends_on_leading_space(decoding.stop) and not decoding.keep_leading_space
+            ),
+        }
+        return tuple(behaviour for behaviour, applies in behaviours.items() if applies)
 
     def _fields(self, exclude_defaults: bool = False) -> dict[str, dict[str, Any]]:
         unnamed = {"model": {"name"}}

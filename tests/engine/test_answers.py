@@ -3,7 +3,7 @@ import pytest
 from probestack.engine.requests import Answer, StopCriteria
 
 
-def grow(pieces, stops=("\n",), limit=10, logprobs=None):
+def grow(pieces, stops=("\n",), limit=10, logprobs=None, skip_leading_space=False):
     """Token i has the bytes `pieces[i]`."""
     pieces = [piece if isinstance(piece, bytes) else piece.encode() for piece in pieces]
     rule = StopCriteria(
@@ -11,6 +11,7 @@ def grow(pieces, stops=("\n",), limit=10, logprobs=None):
         frozenset({99}),
         stops,
         lambda ids: b"".join(pieces[i] for i in ids).decode(errors="replace"),
+        skip_leading_space,
     )
     answer, provisional = Answer(), []
     for token in range(len(pieces)):
@@ -52,3 +53,17 @@ def test_the_limit_keeps_an_unfinished_stop_string():
 def test_the_first_of_equally_unlikely_tokens_is_the_least_likely():
     assert grow("ab", logprobs=[-1.0, -2.0])[0].newest_is_least_likely()
     assert not grow("ab", logprobs=[-2.0, -2.0])[0].newest_is_least_likely()
+
+
+@pytest.mark.parametrize(
+    ("pieces", "stops", "text", "n_tokens"),
+    [
+        (["\n", "Paris", "\n"], ("\n",), "\nParis", 2),
+        ([" ", "\n\n", " \nParis\nQ"], ("\n",), " \n\n \nParis", 3),
+        (["\n", "\n", "a", "\n", "\n"], ("\n\n", "\nQ:"), "\n\na", 3),
+        (["\n", "\n", "Q", ":"], ("\n\n", "\nQ:"), "\n", 1),
+    ],
+)
+def test_leading_white_space_does_not_end_an_answer_by_itself(pieces, stops, text, n_tokens):
+    answer, _ = grow(pieces, stops, skip_leading_space=True)
+    assert (answer.text, answer.ids, answer.finish_reason) == (text, [*range(n_tokens)], "stop")

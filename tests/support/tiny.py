@@ -1,5 +1,7 @@
 """Tiny random models of every supported family. They need only torch and transformers."""
 
+import io
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -71,6 +73,35 @@ def tiny_tokenizer():
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", pad_token="<pad>"
     )
+
+
+def save_sentencepiece_model(folder, name="llama", model_type="bpe"):
+    """Save a tiny model whose only tokenizer file is a newly trained `tokenizer.model`."""
+    import sentencepiece
+
+    lines = [
+        "What is the capital of France? It is Paris.",
+        "Q: Which planet is the largest? A: Jupiter, of course.",
+        "The user asks a question, and the assistant gives a short answer.",
+    ]
+    trained = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(lines * 5),
+        model_writer=trained,
+        model_type=model_type,
+        vocab_size=360,
+        hard_vocab_limit=False,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    n_tokens = len(sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue()))
+    save_tiny_model(folder, name, vocab_size=n_tokens, bos_token_id=1, eos_token_id=2)
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    (folder / "tokenizer.model").write_bytes(trained.getvalue())
+    return folder
 
 
 def save_tiny_model(folder, name="llama", seed=0, **overrides):
