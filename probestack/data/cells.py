@@ -11,6 +11,12 @@ from typing import Any
 # This is below the csv module's own limit, which could only be raised for the whole process.
 MAX_CELL_CHARACTERS = 100_000
 TOO_LONG = f"a cell has more than {MAX_CELL_CHARACTERS:,} characters; shorten it or remove the row"
+# This is half of Python's default recursion limit, so that printing or comparing a cell is safe.
+MAX_DEPTH = 500
+TOO_DEEP = f"lists or objects are nested more than {MAX_DEPTH} deep; flatten them or remove the row"
+
+NUL_OR_SURROGATE = re.compile(r"[\x00\ud800-\udfff]")
+"""The characters that Arrow and DuckDB cannot take in a name or in SQL."""
 
 _BOOLEANS = dict.fromkeys(("1", "1.0", "true", "t", "yes", "y"), True) | dict.fromkeys(
     ("0", "0.0", "false", "f", "no", "n"), False
@@ -26,10 +32,13 @@ def name_key(name: str) -> str:
     return re.sub(r"[^\w.]|_", "", name.casefold()).strip(".")
 
 
-def shown(cell: Any) -> str:
+def shown(cell: Any, most: int = 60) -> str:
     """Quote a cell for an error message, shortening it if it is long."""
-    text = repr(cell)
-    return text if len(text) <= 60 else f"{text[:57]}..."
+    try:
+        text = repr(cell)
+    except RecursionError:
+        return f"a {type(cell).__name__} that is nested more than {MAX_DEPTH} deep"
+    return text if len(text) <= most else f"{text[: most - 3]}..."
 
 
 def tidied(text: str) -> str:

@@ -2,19 +2,23 @@
 
 import csv
 import io
+import os
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 import polars as pl
+import pyarrow as pa
 
+from probestack.config.base import expand_home
 from probestack.data.cells import TOO_LONG, shown
 from probestack.data.grid import HEADER_SEARCH_ROWS, GridRow, Header, grid_table
 from probestack.data.json_rows import read_json
-from probestack.data.table import InputTable
+from probestack.data.table import POLARS_ERRORS, InputTable
 from probestack.data.workbook import read_workbook
-from probestack.errors import ConfigError, DataError, listed
+from probestack.errors import ConfigError, DataError, first_line, listed
 
 _DELIMITED = (".csv", ".tsv", ".tab", ".txt")
 _JSON = (".json", ".jsonl", ".ndjson")
@@ -26,6 +30,18 @@ _DELIMITERS = "\t,;|"
 _SAMPLE_CHARACTERS = 100_000
 # A row with only these characters is blank, a horizontal rule, a Markdown fence or DOS's end mark.
 _DECORATION = " \t\n\xa0-=:`\x1a"
+# Arrow reads a schema of at most 100 levels, and a list takes two of them.
+_TOO_DEEP_FOR_PARQUET = (
+    "lists are nested more than 49 deep, or objects more than 98 deep; flatten or remove "
+    "that column"
+)
+
+
+def input_path(path: str | Path) -> Path:
+    """Expand a leading `~` or `~user`, unless a file's own name starts with the tilde."""
+    literal = Path(path)
+    is_literal = literal.parts[:1] != ("~",) and os.path.lexists(literal)
+    return literal if is_literal else expand_home(path)
 
 
 def read_table(
@@ -71,25 +87,38 @@ def refuse_repeated_ids(table: InputTable, ids: Sequence[str | None], advice: st
 def _read_text(path: Path, encoding: str | None) -> str:
     try:
         return path.read_text(encoding=encoding or "utf-8-sig")
-    except LookupError:
-        raise ConfigError(
-            f"'{encoding}' is not a known encoding; set --encoding to one such as cp1252 or utf-16."
-        ) from None
     except UnicodeError as error:
         raise DataError(
             f"{path}: the text is not {encoding or 'UTF-8'} ({error}); save the file as UTF-8, or "
             "name its encoding with --encoding, such as cp1252 or utf-16."
         ) from None
+    except (LookupError, ValueError):
+        raise ConfigError(
+            f"{encoding!r} is not a known encoding; set --encoding to one such as cp1252 or utf-16."
+        ) from None
 
 
 def _read_parquet(path: Path) -> InputTable:
     try:
+        _validate_parquet(path)
         return InputTable.from_frame(str(path), pl.read_parquet(path, glob=False))
-    except pl.exceptions.PolarsError as error:
-        reason = str(error).partition("\n")[0]
+    except (*POLARS_ERRORS, pa.ArrowException, OSError, ValueError) as error:
+        if "too deeply nested" in str(error):
+            raise DataError(f"{path}: {_TOO_DEEP_FOR_PARQUET}.") from None
         raise DataError(
-            f"{path}: cannot be read as Parquet ({reason}); check that the file is complete."
+            f"{path}: cannot be read as Parquet ({first_line(error)}); check that the file is "
+            "complete."
         ) from None
+
+
+def _validate_parquet(path: Path) -> None:
+    """Decode the file with Arrow, which raises an error where polars could crash the process."""
+    from pyarrow.parquet import ParquetFile
+
+    # polars has some types that Arrow lacks, such as 128-bit integers.
+    with suppress(pa.ArrowNotImplementedError), path.open("rb") as file:
+        for batch in ParquetFile(file).iter_batches(use_threads=False):
+            batch.validate(full=True)
 
 
 def read_delimited(name: str, text: str, header: Header) -> InputTable:

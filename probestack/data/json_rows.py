@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from probestack.data.cells import CellError, name_key, shown
+from probestack.data.cells import TOO_DEEP, CellError, name_key, shown
 from probestack.data.grid import Header
 from probestack.data.table import InputTable
 from probestack.errors import DataError, listed
@@ -40,7 +40,9 @@ def _parse_values(name: str, text: str) -> tuple[list[Any], list[int]]:
                 f"{name}, line {error.lineno}, character {error.colno}: not valid JSON "
                 f"({error.msg}: {shown(text[error.pos : error.pos + 20])}); correct it there."
             ) from None
-        except (ValueError, RecursionError) as error:
+        except RecursionError:
+            raise DataError(f"{name}, from line {line}: {TOO_DEEP}.") from None
+        except ValueError as error:
             raise DataError(f"{name}, from line {line}: {error}.") from None
         values.append(value)
         lines.append(line)

@@ -54,13 +54,17 @@ class QuestionSet:
         return rows.filter(pl.int_range(pl.len()).over("source") < limit)
 
 
-def read_questions(data: DataConfig) -> QuestionSet:
-    """Read every input of `data`. Bad input raises `DataError` or `ConfigError`."""
+def read_questions(data: DataConfig, *, as_release_1: bool = False) -> QuestionSet:
+    """Read every input of `data`. Bad input raises `DataError` or `ConfigError`.
+
+    Pass `as_release_1` to resume a store that release 1 made, so that it keeps its rows. A column
+    name with a NUL character is then accepted, and `where` selects the rows that it selected in
+    release 1. A note says so wherever that differs from the right reading.
+    """
     with _garbage_collection_paused():
         sources = data.sources().items()
-        return _assemble(
-            [part for split, source in sources for part in open_source(source, split)], data
-        )
+        parts = [part for split, source in sources for part in open_source(source, split)]
+        return _assemble(parts, data, as_release_1)
 
 
 @contextmanager
@@ -75,11 +79,11 @@ def _garbage_collection_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _assemble(parts: list[Part], data: DataConfig) -> QuestionSet:
+def _assemble(parts: list[Part], data: DataConfig, as_release_1: bool) -> QuestionSet:
     frames: list[pl.DataFrame] = []
     notes: list[str] = []
     for part in parts:
-        frame, part_notes = _read_part(part)
+        frame, part_notes = _read_part(part, as_release_1)
         notes += part_notes
         if any(frame["id"].is_in(earlier["id"].implode()).any() for earlier in frames):
             frame = frame.with_columns(id=f"{part.split}:" + pl.col("id"))
@@ -95,11 +99,11 @@ def _assemble(parts: list[Part], data: DataConfig) -> QuestionSet:
     )
 
 
-def _read_part(part: Part) -> tuple[pl.DataFrame, list[str]]:
+def _read_part(part: Part, as_release_1: bool) -> tuple[pl.DataFrame, list[str]]:
     options = part.options
     if part.split and options.split_column is None:
         options = options.model_copy(update={"split_column": ""})
-    readings = [question_rows(table, options) for table in part.tables]
+    readings = [question_rows(table, options, as_release_1=as_release_1) for table in part.tables]
     rows = _join([frame for frame, _ in readings]).with_columns(
         pl.col("split").fill_null(pl.lit(part.split, pl.String)),
         source=pl.lit(part.split or _WHOLE_SET),

@@ -4,9 +4,10 @@ import ast
 import json
 import re
 import warnings
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from probestack.data.cells import CellError, as_text, name_key, plain, shown
+from probestack.data.cells import MAX_DEPTH, TOO_DEEP, CellError, as_text, name_key, shown
 
 # These fields hold the answers in TriviaQA, SQuAD and similar sets. The canonical one comes first.
 _ANSWER_FIELDS = ("value", "text", "answer", "aliases", "normalizedaliases")
@@ -18,6 +19,10 @@ _ITEM = re.compile(f"{_QUOTED}|{_BARE}", re.DOTALL)
 _LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM.pattern})(?:\s*+,\s*+|\s++|(?=\])))*+\]", re.DOTALL)
 _OPENS_LIKE_DATA = re.compile(r"""\[[\s\[{]*+['"]|\{\s*+(['"])\w++\1\s*+:""")
 _WORDS = {"true": True, "false": False, "none": None, "null": None, "nan": None}
+_TOO_DEEP_FOR_PYTHON = (
+    "lists or objects in Python's notation are nested more than 200 deep; flatten them or remove "
+    "the row"
+)
 
 
 def parse_references(cell: Any, separator: str | None = None) -> tuple[str, ...]:
@@ -27,24 +32,35 @@ def parse_references(cell: Any, separator: str | None = None) -> tuple[str, ...]
         if not separator and not text.startswith(("[", "{")):
             return (text,)
         cell = _parse_text(text, separator)
-    return as_references(cell)
+    return as_references(cell, _unpack_cell)
 
 
-def as_references(value: Any, boolean_synonyms: bool = False) -> tuple[str, ...]:
-    """Convert a value, or any nesting of lists of values, to the text of each answer in order.
+def as_references(value: Any, unpack: Callable[[Any], str | Iterable[Any]]) -> tuple[str, ...]:
+    """Flatten a value, or any nesting of values, to the text of each answer in order.
 
-    An empty answer is kept as "", so that an index into the answers still holds. A boolean becomes
-    "yes" or "no", and with `boolean_synonyms` also "true" or "false".
+    `unpack` returns the text of a single answer, or else the values that a container holds.
     """
-    if isinstance(value, str):
-        return (as_text(value) or "",)
-    value = plain(value)
-    if isinstance(value, dict):
-        value = _answer_fields(value)
-    if isinstance(value, list | tuple | set | frozenset):
-        return tuple(text for item in value for text in as_references(item, boolean_synonyms))
-    synonyms = [str(value).lower()] if boolean_synonyms and isinstance(value, bool) else []
-    return (as_text(value) or "", *synonyms)
+    texts = []
+    stack = [iter((value,))]
+    while stack:
+        for item in stack[-1]:
+            unpacked = unpack(item)
+            if not isinstance(unpacked, str):
+                if len(stack) > MAX_DEPTH:
+                    raise CellError(TOO_DEEP)
+                stack.append(iter(unpacked))
+                break
+            texts.append(unpacked)
+        else:
+            stack.pop()
+    return tuple(texts)
+
+
+def _unpack_cell(value: Any) -> str | Iterable[Any]:
+    """Unpack a value of a file. An empty answer is kept as "", so that an index still holds."""
+    if isinstance(value, (list, tuple)):
+        return value
+    return _answer_fields(value) if isinstance(value, dict) else as_text(value) or ""
 
 
 def _parse_text(text: str, separator: str | None) -> Any:
@@ -68,8 +84,11 @@ def _parse_literal(text: str) -> Any:
             # Python warns about unknown escapes such as \d.
             with warnings.catch_warnings(action="ignore"):
                 return parse(text)
-        except (ValueError, SyntaxError, TypeError, RecursionError):
-            continue
+        except RecursionError:
+            raise CellError(TOO_DEEP) from None
+        except (ValueError, SyntaxError, TypeError, MemoryError, OverflowError) as error:
+            if "too many nested" in str(error):
+                raise CellError(_TOO_DEEP_FOR_PYTHON) from None
     raise CellError(
         f"{shown(text)} opens like a list or an object but is neither valid JSON nor Python; "
         """write it as ["first", "second"]"""

@@ -1,6 +1,6 @@
 """Convert one table's rows to the schema that all question sets share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,13 +8,20 @@ import polars as pl
 import pyarrow as pa
 
 from probestack.config.data import ReadOptions
-from probestack.data.cells import CellError, as_boolean, as_passage, as_text, shown
+from probestack.data.cells import (
+    NUL_OR_SURROGATE,
+    CellError,
+    as_boolean,
+    as_passage,
+    as_text,
+    shown,
+)
 from probestack.data.columns import Roles, choose_columns
+from probestack.data.conditions import matching_rows
 from probestack.data.files import refuse_repeated_ids
 from probestack.data.references import parse_references
 from probestack.data.table import InputTable
-from probestack.errors import ConfigError, DataError, listed
-from probestack.store.sql import connect_offline
+from probestack.errors import DataError, listed
 
 INPUT_PREFIX = "input."
 SPLIT_NAMES = {
@@ -25,26 +32,26 @@ SPLIT_NAMES = {
 _BOOLEAN_WORDS = {"true": "yes", "false": "no"}
 
 
-def question_rows(table: InputTable, options: ReadOptions) -> tuple[pl.DataFrame, tuple[str, ...]]:
+def question_rows(
+    table: InputTable, options: ReadOptions, *, as_release_1: bool = False
+) -> tuple[pl.DataFrame, tuple[str, ...]]:
     """Return a table's rows in the shared schema, and the notes made while reading them.
 
     Missing ids and splits are null. The other plain columns follow, prefixed by `INPUT_PREFIX`.
+    `read_questions` explains `as_release_1`.
     """
     if not len(table):
         raise DataError(f"{table.name}: expected rows of questions but found none.")
+    table = _check_names(table, as_release_1)
     roles = choose_columns(table, options)
     table = table.with_note(", ".join(f"{role} from '{column}'" for role, column in roles.items()))
-    try:
+    with table.refusing_surrogates():
         if options.where:
-            table = _matching(table, options.where)
+            table = matching_rows(table, options.where, as_release_1=as_release_1)
         for role in ("response", "question"):
             table = _without_empty(table, roles, role)
         rows = _read_roles(table, roles, options)
-        others = _plain_columns(table, without=list(roles.values()))
-    except UnicodeEncodeError as error:
-        raise DataError(
-            f"{table.name}: {shown(error.object)} holds half of a \\u escape pair; correct it."
-        ) from None
+        others = table.plain_columns(without=list(roles.values()))
     used = {*others.columns, *roles.values(), *(path.partition(".")[0] for path in roles.values())}
     if dropped := [name for name in table.columns if name and name not in used]:
         table = table.with_note(f"not kept, being nested or too long: {listed(dropped)}")
@@ -53,6 +60,21 @@ def question_rows(table: InputTable, options: ReadOptions) -> tuple[pl.DataFrame
     return rows.with_columns(
         column.alias(INPUT_PREFIX + column.name) for column in others
     ), table.notes
+
+
+def _check_names(table: InputTable, as_release_1: bool) -> InputTable:
+    """Refuse a column name that Arrow cannot hold, since no query could read it from a store."""
+    name = next(filter(NUL_OR_SURROGATE.search, table.columns), None)
+    if name is None:
+        return table
+    problem = f"the column name {shown(name)} holds " + (
+        "a NUL character" if "\0" in name else "half of a \\u escape pair"
+    )
+    if as_release_1:
+        return table.with_note(f"{problem}, and is accepted only because the store already exists")
+    raise DataError(
+        f"{table.name}: {problem}; rename the column, or set --encoding if the file is UTF-16."
+    )
 
 
 def _read_roles(table: InputTable, roles: Roles, options: ReadOptions) -> pl.DataFrame:
@@ -86,31 +108,6 @@ def _as_split(cell: Any) -> str:
             "pass --split-column '' to ignore the column"
         )
     return split
-
-
-def _plain_columns(table: InputTable, without: Sequence[str] = ()) -> pl.DataFrame:
-    columns = [table.plain_column(name) for name in table.columns if name and name not in without]
-    return pl.DataFrame([column for column in columns if column is not None])
-
-
-def _matching(table: InputTable, condition: str) -> InputTable:
-    """Keep the rows that meet an SQL condition on the table's plain columns."""
-    import duckdb
-
-    columns = _plain_columns(table)
-    try:
-        with connect_offline() as database:
-            met = database.from_arrow(columns.to_arrow()).select(f"({condition}) IS TRUE").pl()
-    except duckdb.Error as error:
-        reason = str(error).partition("\n")[0].rstrip(".!")
-        raise ConfigError(
-            f"{table.name}: --where {shown(condition)} failed ({reason}); write an SQL condition "
-            f"on the columns {listed(columns.columns, most=30)}."
-        ) from None
-    kept = table.filter(met.to_series().to_list()) if met.height == len(table) else None
-    if not kept:
-        raise DataError(f"{table.name}: no row meets --where {shown(condition)}; loosen it.")
-    return kept.with_note(f"{len(kept):,} of {len(table):,} rows meet the condition")
 
 
 def _without_empty(table: InputTable, roles: Roles, role: str) -> InputTable:

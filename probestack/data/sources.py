@@ -11,7 +11,7 @@ import polars as pl
 
 from probestack.config.data import Source
 from probestack.data.columns import expected_header
-from probestack.data.files import read_table
+from probestack.data.files import input_path, read_table
 from probestack.data.hub import PRESETS, Preset, dataset_table, find_preset, load_splits
 from probestack.data.rows import SPLIT_NAMES
 from probestack.data.table import InputTable
@@ -57,7 +57,7 @@ def _locate(source: Source, preset: Preset | None) -> tuple[str, Any]:
         return f"The {type(source.path).__name__}", source.path
     if preset:
         return preset.hub_id, load_splits(preset.hub_id, source.subset)
-    path = Path(source.path).expanduser() if source.path.startswith("~/") else Path(source.path)
+    path = input_path(source.path)
     if path.is_file():
         return str(path), [path]
     if path.is_dir():

@@ -1,17 +1,21 @@
 """Hold a table as it was read from its file, before any column is given a role."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any, Self, TypeVar
 
 import polars as pl
 
-from probestack.data.cells import CellError, as_text, name_key
-from probestack.errors import DataError, listed
+from probestack.data.cells import MAX_DEPTH, TOO_DEEP, CellError, as_text, name_key, shown
+from probestack.errors import DataError, first_line, listed
 
 T = TypeVar("T")
 Column = Sequence[Any] | pl.Series
+
+POLARS_ERRORS = (pl.exceptions.PolarsError, pl.exceptions.PanicException)
+"""What polars raises for malformed data. A panic is not an `Exception`."""
 
 
 @dataclass(frozen=True)
@@ -79,12 +83,25 @@ class InputTable:
         name = max((name for name in self.columns if f"{path}.".startswith(f"{name}.")), key=len)
         cells = self.columns[name]
         if isinstance(cells, pl.Series):
-            # If it were simply widened to 64 bits, 3.14 would be written 3.140000104904175.
-            narrow = cells.dtype == pl.Float32
-            cells = (cells.cast(pl.String).cast(pl.Float64) if narrow else cells).to_list()
-        for field in path.removeprefix(name).split(".")[1:]:
-            cells = [_field_of(cell, field) for cell in cells]
+            cells = self._as_list(name, cells)
+        try:
+            for field in path.removeprefix(name).split(".")[1:]:
+                cells = [_field_of(cell, field) for cell in cells]
+        except CellError as error:
+            raise DataError(f"{self.name}, column '{name}': {error}.") from None
         return cells
+
+    def _as_list(self, name: str, cells: pl.Series) -> list[Any]:
+        # If it were simply widened to 64 bits, 3.14 would be written 3.140000104904175.
+        narrow = cells.dtype == pl.Float32
+        try:
+            return (cells.cast(pl.String).cast(pl.Float64) if narrow else cells).to_list()
+        except (*POLARS_ERRORS, ValueError, OverflowError) as error:
+            # Python has no date beyond the year 9999, for example.
+            raise DataError(
+                f"{self.name}, column '{name}': a value cannot be read ({first_line(error)}); "
+                "correct it, or remove the column."
+            ) from None
 
     def convert(self, path: str, read_cell: Callable[[Any], T]) -> list[T]:
         """Convert every cell of a column. The error for a bad cell names its row and column."""
@@ -115,6 +132,21 @@ class InputTable:
         except CellError:
             return None
 
+    def plain_columns(self, without: Sequence[str] = ()) -> pl.DataFrame:
+        """Return every named column that `plain_column` can give, except those in `without`."""
+        columns = [self.plain_column(name) for name in self.columns if name and name not in without]
+        return pl.DataFrame([column for column in columns if column is not None])
+
+    @contextmanager
+    def refusing_surrogates(self) -> Iterator[None]:
+        """Explain polars' failure to take text with a lone surrogate, which JSON can spell."""
+        try:
+            yield
+        except UnicodeEncodeError as error:
+            raise DataError(
+                f"{self.name}: {shown(error.object)} holds half of a \\u escape pair; correct it."
+            ) from None
+
     def filter(self, keep: Sequence[bool]) -> Self:
         columns = {
             name: cells.filter(pl.Series(keep))
@@ -128,14 +160,17 @@ class InputTable:
         return replace(self, notes=(*self.notes, f"{self.name}: {remark}."))
 
 
-def _paths_in(path: str, cell: Any) -> Iterator[str]:
-    if isinstance(cell, list):
-        for item in cell:
-            yield from _paths_in(path, item)
-    elif isinstance(cell, dict):
-        for field, value in cell.items():
-            yield f"{path}.{field}"
-            yield from _paths_in(f"{path}.{field}", value)
+def _paths_in(name: str, cell: Any) -> Iterator[str]:
+    """Yield the path of each field in a cell, depth first. A stack allows any depth."""
+    stack = [(name, cell)]
+    while stack:
+        path, value = stack.pop()
+        if path != name:
+            yield path
+        if isinstance(value, list):
+            stack += [(path, item) for item in reversed(value) if isinstance(item, list | dict)]
+        elif isinstance(value, dict):
+            stack += [(f"{path}.{field}", item) for field, item in reversed(value.items())]
 
 
 def _paths_of_type(path: str, dtype: Any) -> Iterator[str]:
@@ -147,7 +182,13 @@ def _paths_of_type(path: str, dtype: Any) -> Iterator[str]:
             yield from _paths_of_type(f"{path}.{field.name}", field.dtype)
 
 
-def _field_of(cell: Any, field: str) -> Any:
-    if isinstance(cell, list):
-        return [_field_of(item, field) for item in cell]
-    return cell.get(field) if isinstance(cell, dict) else None
+def _field_of(cell: Any, field: str, depth: int = 1) -> Any:
+    if not isinstance(cell, list):
+        return cell.get(field) if isinstance(cell, dict) else None
+    if depth > MAX_DEPTH:
+        raise CellError(TOO_DEEP)
+    values = []
+    # A comprehension would take a second stack frame for each level.
+    for item in cell:
+        values.append(_field_of(item, field, depth + 1))
+    return values

@@ -10,6 +10,9 @@ from probestack.data.grid import HEADER_SEARCH_ROWS, GridRow, Header, grid_table
 from probestack.data.table import InputTable
 from probestack.errors import DataError, listed
 
+# This is Excel's own limit. A damaged row number could otherwise stand for billions of empty rows.
+_MAX_ROWS = 1_048_576
+
 
 @dataclass
 class _Sheet:
@@ -71,6 +74,8 @@ def _read_sheet(worksheet: Any) -> _Sheet:
     # Some programs record too small a size, and the rows beyond it would be lost.
     worksheet.reset_dimensions()
     for number, cells in enumerate(worksheet.iter_rows(), start=1):
+        if number > _MAX_ROWS:
+            raise ValueError(f"a sheet has more than {_MAX_ROWS:,} rows")
         sheet.dates += [cell.coordinate for cell in cells if cell.data_type == "d"]
         sheet.errors += [cell.coordinate for cell in cells if cell.data_type == "e"]
         row = tuple(map(_value, cells))
