@@ -16,8 +16,9 @@ _NUMBER = re.compile(r"-?[\d,.]+(e[+-]?\d+)?%?")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 _WIDEST_CELL = 80
-# A spreadsheet runs a cell that starts with one of these, also after white space.
-_FORMULA_START = r"^(\s*[=+\-@]|[\t\r])"
+# A spreadsheet runs a cell that starts with one of these, also after white space. Text that
+# already has apostrophes in front of one is guarded too, so that the guard can always be undone.
+_FORMULA_START = r"('*(?:\s*[=+\-@]|[\t\r]))"
 
 
 def printable(text: str) -> str:
@@ -77,7 +78,12 @@ def _as_text(column: pl.Series) -> pl.Series:
 
 
 def _guard_formulas(texts: pl.Series) -> pl.Series:
-    return texts.str.replace(_FORMULA_START, "'${1}")
+    return texts.str.replace(f"^{_FORMULA_START}", "'${1}")
+
+
+def without_formula_guard(texts: pl.Series) -> pl.Series:
+    """Remove the apostrophe that `as_csv` puts before text that a spreadsheet would run."""
+    return texts.str.replace(f"^'{_FORMULA_START}", "${1}")
 
 
 def as_table(result: pl.DataFrame) -> str:

@@ -9,6 +9,7 @@ from probestack.errors import ConfigError
 from probestack.extract.drift import INPUT_KEY
 from probestack.extract.tasks import TASKS
 from probestack.labels.answers import prepare_labeller
+from probestack.labels.base import AnswerLabeller
 from probestack.labels.label_sets import apply_to_store, store_verdicts
 from probestack.labels.registry import scores_needed_by
 from probestack.progress import note
@@ -34,6 +35,17 @@ def extraction_label_sets(
     return tuple(
         dict.fromkeys(filter(None, [data.labeller, given, preset_labeller(data), *task_labellers]))
     )
+
+
+def check_labeller(data: DatasetConfig) -> None:
+    """Test the labeller before an extraction, so that a wrong URL, key or model shows at once.
+
+    For a judge behind an endpoint this sends one request, so a dry run must not call it.
+    """
+    if data.labeller and data.labeller != GIVEN:
+        labeller = prepare_labeller(data.labeller, data)
+        if isinstance(labeller, AnswerLabeller):
+            labeller.check()
 
 
 def label_extraction(

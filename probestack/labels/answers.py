@@ -1,11 +1,13 @@
 """Label answers that are given as text, applying the rules that all labellers share."""
 
+import inspect
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
+from numbers import Number
 
 from probestack.config.labels import LabelConfig
-from probestack.data.cells import CellError, plain
+from probestack.data.cells import CellError, plain, shown
 from probestack.data.references import as_references
 from probestack.errors import ConfigError, DataError, listed
 from probestack.labels.abstention import abstains
@@ -22,6 +24,8 @@ from probestack.labels.registry import LABELLERS
 UserLabeller = Callable[[str, str, tuple[str, ...]], bool | None]
 """A function `f(question, response, references)` that returns True if the response is
 hallucinated, False if it is right, and None for no verdict."""
+
+_MODEL_LIBRARIES = {"torch", "transformers"}
 
 
 def label_answers(
@@ -50,22 +54,70 @@ def label_answers(
         verdict: the row has no references, the model abstained, or it never reached an answer.
     """
     answers = answers_from_columns(questions, responses, references)
-    config = LabelConfig.parse({"labeller_model": model, "labeller_endpoint": endpoint})
+    config = label_config(model, endpoint)
     prepared = prepare_labeller(labeller, config)
     if isinstance(prepared, StoreLabeller):
         raise ConfigError(f"The labeller '{labeller}' needs a whole store; use `label_store`.")
     verdicts = apply_labeller(answers, prepared)
+    prepared.review(verdict.raw for verdict in verdicts)
     return [verdict.hallucinated for verdict in verdicts]
+
+
+def label_config(model: str | None, endpoint: str | None) -> LabelConfig:
+    """Check the `model` and `endpoint` arguments of a public function, and make them settings."""
+    require_optional_text("model", model, "a model's hub id, folder or name")
+    require_optional_text("endpoint", endpoint, "a URL")
+    return LabelConfig.parse({"labeller_model": model, "labeller_endpoint": endpoint})
+
+
+def require_optional_text(argument: str, value: object, expected: str) -> None:
+    """Refuse an argument that is neither a string nor None."""
+    if value is not None and not isinstance(value, str):
+        raise ConfigError(
+            f"`{argument}` must be {expected}, as a string, but is of type {type(value).__name__}."
+        )
 
 
 def prepare_labeller(labeller: str | UserLabeller, config: LabelConfig | None = None) -> Labeller:
     """Build the labeller that a name or a user's function stands for. No weights are loaded yet."""
     config = config or LabelConfig()
-    if callable(labeller):
-        return AnswerLabeller.of_function(partial(_judge_by_function, labeller), config)
-    if not isinstance(labeller, str) or labeller not in LABELLERS:
-        raise ConfigError(f"There is no labeller {labeller!r}; choose one of {listed(LABELLERS)}.")
-    return LABELLERS[labeller].load(config)
+    if isinstance(labeller, str):
+        if labeller not in LABELLERS:
+            raise ConfigError(
+                f"There is no labeller {shown(labeller)}; choose one of {listed(LABELLERS)}."
+            )
+        return LABELLERS[labeller].load(config)
+    if not _is_labelling_function(labeller):
+        raise ConfigError(
+            "`labeller` must be a labeller's name or a function of (question, response, "
+            f"references), which this {type(labeller).__name__} is not; choose one of "
+            f"{listed(LABELLERS)}, and give a judge's hub id or folder as `model`."
+        )
+    return AnswerLabeller.of_function(partial(_judge_by_function, labeller), config)
+
+
+def _is_labelling_function(labeller: object) -> bool:
+    """Return whether an object can be called with a question, a response and references."""
+    if not callable(labeller) or isinstance(labeller, type):
+        return False
+    libraries = {base.__module__.partition(".")[0] for base in type(labeller).__mro__}
+    is_model = not libraries.isdisjoint(_MODEL_LIBRARIES)
+    function = getattr(labeller, "forward", labeller) if is_model else labeller
+    try:
+        signature = inspect.signature(function, follow_wrapped=is_model)
+        signature.bind("question", "response", "references")
+    except ValueError:  # Some compiled functions have no signature.
+        return not is_model
+    except TypeError:
+        return False
+    # A loaded model, pipeline or tokenizer accepts three arguments too, but requires fewer.
+    required = [
+        parameter
+        for parameter in signature.parameters.values()
+        if parameter.default is parameter.empty
+        and parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
+    ]
+    return not is_model or len(required) == 3
 
 
 def apply_labeller(answers: Sequence[AnswerToLabel], labeller: AnswerLabeller) -> list[Verdict]:
@@ -96,7 +148,7 @@ def _judge_by_function(function: UserLabeller, answer: AnswerToLabel) -> Verdict
     if result is not None and not isinstance(result, bool):
         raise DataError(
             f"The labeller {getattr(function, '__name__', function)} must return True "
-            f"(hallucinated), False or None, but returned {result!r:.80} for the question "
+            f"(hallucinated), False or None, but returned {_described(result)} for the question "
             f"{answer.question[:80]!r}."
         )
     return Verdict(hallucinated=result)
@@ -140,16 +192,39 @@ def _column(name: str, values: Iterable[object]) -> list[object]:
 
 def _text(where: str, value: object) -> str:
     if not isinstance(value, str):
-        raise DataError(f"{where} must be a string, but is {value!r:.80}; convert or drop the row.")
+        raise DataError(
+            f"{where} must be a string, but is {_described(value)}; convert or drop the row."
+        )
     return value
 
 
 def _references(where: str, value: object) -> tuple[str, ...]:
-    # In a file, an object can hold answers in fields of the usual names. A caller passes values.
-    with suppress(CellError):
-        if not isinstance(value, Mapping):
-            return tuple(filter(None, as_references(value, boolean_synonyms=True)))
+    try:
+        return as_references(value, partial(_unpack_argument, where))
+    except CellError as error:
+        raise DataError(f"{where}: {error}.") from None
+
+
+def _unpack_argument(where: str, value: object) -> str | Iterable[object]:
+    """Unpack a caller's reference. Unlike a file's cell, its text is taken exactly as it is."""
+    value = plain(value)
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ()
+    if isinstance(value, bool):
+        return ("yes", "true") if value else ("no", "false")
+    if isinstance(value, float) and value.is_integer():
+        # A column of years with one gap arrives as floats.
+        return str(int(value))
+    if isinstance(value, str | Number):
+        return str(value)
+    if isinstance(value, list | tuple | set | frozenset):
+        return value
     raise DataError(
         f"{where} must be a string, a number, a boolean, None or a list of these, "
-        f"but holds {plain(value)!r:.80}."
+        f"but holds {_described(value)}."
     )
+
+
+def _described(value: object) -> str:
+    """Quote a value briefly and on one line, even if it is a loaded model."""
+    return " ".join(shown(value, most=80).split())

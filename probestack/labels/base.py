@@ -1,6 +1,6 @@
 """Define the kinds of labeller, what they are given and what they return."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -38,6 +38,9 @@ class Verdict:
     raw: str | None = None
     """The text behind the verdict, such as the reference that matched or a judge's reply."""
 
+    final: bool = True
+    """Whether a costly labeller's verdict may be saved. If not, the next run asks again."""
+
 
 @dataclass(frozen=True)
 class AnswerLabeller:
@@ -49,6 +52,10 @@ class AnswerLabeller:
     """Everything besides its name that decides its verdicts, such as a model and its revision."""
     costly: bool = False
     """Whether its verdicts are expensive enough to be saved as they are made."""
+    check: Callable[[], None] = lambda: None
+    """A quick test that raises an error if labelling is sure to fail, as with a wrong URL."""
+    review: Callable[[Iterable[str | None]], None] = lambda raws: None
+    """A function that gets every verdict's `raw` at the end, to report rows that it failed on."""
 
     @classmethod
     def of_function(

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -10,11 +11,12 @@ from typing import TYPE_CHECKING
 from probestack.config.extract import ModelConfig
 from probestack.config.labels import LabelConfig
 from probestack.engine.requests import Request
-from probestack.errors import ConfigError
+from probestack.errors import ConfigError, ModelError
 from probestack.labels.base import AnswerLabeller, AnswerToLabel, Verdict, after_thinking
-from probestack.labels.endpoint import Endpoint
+from probestack.labels.endpoint import Endpoint, Refusal
 from probestack.models.prompts import PromptBuilder
 from probestack.models.source import ModelSource, find_model, load_tokenizer, read_model_info
+from probestack.progress import note
 from probestack.store.recipe import DecodingRecipe, PromptRecipe
 from probestack.store.records import digest_of
 
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
     from probestack.engine.runner import ModelRunner
 
 
-Complete = Callable[[list[str]], Sequence[str | None]]
+Complete = Callable[[list[str]], Sequence[str | Refusal | None]]
 """A function from prompts to replies. The reply is None for a prompt that is too long."""
 
 # The texts are quoted as JSON, so that a response cannot pass for a line of the prompt.
@@ -35,6 +37,16 @@ Reference answers: {references}
 Response: {response}
 
 Is the response correct? Reply with one word, yes or no."""
+_TEST_ANSWER = AnswerToLabel("What is two plus two?", "Four", ("4",))
+
+# These stand in a verdict's `raw` where the judge gave no reply.
+_TOO_LONG = "(too long for the judge)"
+_REFUSED = "(refused by the judge)"
+_FAILURES = {
+    _TOO_LONG: "were too long for the judge",
+    _REFUSED: "were refused by the judge's server, and will be sent again next time",
+    "": "got an empty or null reply from the judge",
+}
 
 _OPENING_WORD = re.compile(r"\W*(?:(?:verdict|answer)\W+)?(yes|no|correct|incorrect)\b(?! *[\w/])")
 _STATED = re.compile(r"\b(?:response|answer|it) is (not correct|incorrect|correct)\b")
@@ -47,14 +59,34 @@ def prepare(config: LabelConfig) -> AnswerLabeller:
             "The judge labeller needs --labeller-model: a hub id or a folder, or a model's name "
             "together with --labeller-endpoint."
         )
-    ask: Endpoint | LocalJudge
-    if config.labeller_endpoint:
-        ask = Endpoint(config.labeller_endpoint, config.labeller_model)
-    else:
-        ask = LocalJudge.find(config.labeller_model)
+    prompt = {"prompt": digest_of(_PROMPT)}
+    if not config.labeller_endpoint:
+        local = LocalJudge.find(config.labeller_model)
+        return AnswerLabeller(
+            partial(_judge, local), local.identity | prompt, costly=True, review=_report_failures
+        )
+    endpoint = Endpoint(config.labeller_endpoint, config.labeller_model, prompt_for(_TEST_ANSWER))
     return AnswerLabeller(
-        partial(_judge, ask), {**ask.identity, "prompt": digest_of(_PROMPT)}, costly=True
+        partial(_judge, endpoint),
+        endpoint.identity | prompt,
+        costly=True,
+        check=endpoint.check,
+        review=_report_failures,
     )
+
+
+def _report_failures(raws: Iterable[str | None]) -> None:
+    """Count the answers that the judge did not reply to. Raise an error if it refused them all."""
+    counts = Counter(raw.strip() for raw in raws if raw is not None)
+    # A single refused answer shows nothing about the server, which accepted the test prompt.
+    if counts[_REFUSED] == counts.total() > 1:
+        raise ModelError(
+            f"The judge's server refused all {counts.total():,} answers; check its context length "
+            "and its content filter, or choose another judge."
+        )
+    for raw, what in _FAILURES.items():
+        if counts[raw]:
+            note(f"{counts[raw]:,} of {counts.total():,} answers {what}. They have no verdict.")
 
 
 def _judge(ask: Complete, answers: Sequence[AnswerToLabel]) -> list[Verdict]:
@@ -70,10 +102,12 @@ def prompt_for(answer: AnswerToLabel) -> str:
     return _PROMPT.format_map({k: json.dumps(v, ensure_ascii=False) for k, v in texts.items()})
 
 
-def read_reply(reply: str | None) -> Verdict:
+def read_reply(reply: str | Refusal | None) -> Verdict:
     """Parse a judge's reply, which is always kept. One that says neither or both has no verdict."""
     if reply is None:
-        return Verdict(hallucinated=None, raw="(too long for the judge)")
+        return Verdict(hallucinated=None, raw=_TOO_LONG)
+    if isinstance(reply, Refusal):
+        return Verdict(hallucinated=None, raw=_REFUSED, final=False)
     text = (after_thinking(reply) or "").lower()
     opening = _OPENING_WORD.match(text)
     said = [opening[1]] if opening else _STATED.findall(text)

@@ -7,12 +7,16 @@ from pathlib import Path
 import polars as pl
 
 from probestack.config.labels import LabelConfig
-from probestack.data.cells import as_boolean, as_text
-from probestack.data.files import read_table, refuse_repeated_ids
-from probestack.data.grid import Header
 from probestack.errors import ConfigError, DataError, StoreError, listed
-from probestack.labels.answers import UserLabeller, apply_labeller, prepare_labeller
-from probestack.labels.base import AnswerLabeller, AnswerToLabel, StoreLabeller
+from probestack.labels.answers import (
+    UserLabeller,
+    apply_labeller,
+    label_config,
+    prepare_labeller,
+    require_optional_text,
+)
+from probestack.labels.base import AnswerLabeller, AnswerToLabel, StoreLabeller, Verdict
+from probestack.labels.verdict_files import match_ids, read_verdicts
 from probestack.progress import note, progress_bar
 from probestack.store import schema
 from probestack.store.commits import check_name
@@ -48,10 +52,11 @@ def label_store(
     Returns:
         The label set's name.
     """
+    require_optional_text("name", name, "the label set's name")
+    config = label_config(model, endpoint)
     # The store is opened again, so that rows added since `store` was opened are labelled too.
     snapshot = Snapshot.open(location_of(store))
     warn_if_unfinished(snapshot)
-    config = LabelConfig.parse({"labeller_model": model, "labeller_endpoint": endpoint})
     return apply_to_store(snapshot, labeller, name, config).name
 
 
@@ -73,6 +78,7 @@ def apply_to_store(
         # The name is settled first, so that a clash shows before any costly work.
         name = name_for(snapshot, name, title, identity)
         table = _label_each_answer(snapshot, prepared, f"verdicts-{digest_of(identity)}")
+        prepared.review(table["raw"])
     return commit_labels(snapshot, name, identity, table, schema.ANSWER_KEY)
 
 
@@ -84,7 +90,9 @@ def _label_each_answer(snapshot: Snapshot, labeller: AnswerLabeller, saved_as: s
     """
     answers = snapshot.samples.select(*schema.ANSWER_KEY, "question", "response", "references")
     if not labeller.costly:
-        parts = [_judge(labeller, batch) for batch in answers.collect().iter_slices()]
+        parts = [
+            _as_table(batch, _judge(labeller, batch)) for batch in answers.collect().iter_slices()
+        ]
         return pl.concat([pl.DataFrame(schema=schema.LABELS), *parts])
     known = read_derived(snapshot.files, saved_as, schema.LABELS)
     # No probe could use the verdict on a sampled answer that has no activations.
@@ -94,11 +102,14 @@ def _label_each_answer(snapshot: Snapshot, labeller: AnswerLabeller, saved_as: s
     return pl.concat([known, *parts]).unique(schema.ANSWER_KEY, keep="first")
 
 
-def _judge(labeller: AnswerLabeller, rows: pl.DataFrame) -> pl.DataFrame:
+def _judge(labeller: AnswerLabeller, rows: pl.DataFrame) -> list[Verdict]:
     texts = rows.select("question", "response", "references").iter_rows()
-    verdicts = apply_labeller(
+    return apply_labeller(
         [AnswerToLabel(q, text, tuple(refs)) for q, text, refs in texts], labeller
     )
+
+
+def _as_table(rows: pl.DataFrame, verdicts: list[Verdict]) -> pl.DataFrame:
     columns = {name: [getattr(verdict, name) for verdict in verdicts] for name in schema.VERDICT}
     return rows.select(schema.ANSWER_KEY).hstack(pl.DataFrame(columns, schema=schema.VERDICT))
 
@@ -111,8 +122,11 @@ def _judge_and_save(
         progress_bar("Labelling", len(rows), "answers") as advance,
     ):
         for batch in rows.iter_slices(_ANSWERS_AT_ONCE):
-            save(verdicts := _judge(labeller, batch))
-            yield verdicts
+            verdicts = _judge(labeller, batch)
+            table = _as_table(batch, verdicts)
+            if len(final := table.filter([verdict.final for verdict in verdicts])):
+                save(final)
+            yield table
             advance(len(batch))
 
 
@@ -145,32 +159,14 @@ def commit_labels(
     return labels
 
 
-def read_verdicts(path: str | Path, *, encoding: str | None = None) -> pl.DataFrame:
-    """Read the columns `id` (unique text) and `hallucinated` (null where the cell is empty)."""
-    header = Header(needed=frozenset({"id", "hallucinated"}))
-    table = read_table(Path(path), header, encoding=encoding)
-    id_column, verdict_column = table.find("id"), table.find("hallucinated")
-    if id_column is None or verdict_column is None:
-        raise DataError(
-            f"{table.name}: expected the columns id and hallucinated but found "
-            f"{listed(table.columns)}; rename them."
-        )
-    ids = table.convert(id_column, as_text)
-    if None in ids:
-        raise DataError(f"{table.place(ids.index(None))}: the id is empty; fill it in.")
-    refuse_repeated_ids(table, ids, "keep one verdict for each id")
-    return pl.DataFrame(
-        {"id": ids, "hallucinated": table.convert(verdict_column, as_boolean)},
-        schema={"id": pl.String, "hallucinated": pl.Boolean},
-    )
-
-
 def import_verdicts(
     snapshot: Snapshot, file: Path, name: str | None, encoding: str | None = None
 ) -> LabelSet:
     """Make a label set from a user's file, with a note about any ids that do not match."""
     verdicts = read_verdicts(file, encoding=encoding)
     stored = snapshot.main_samples.select("id").collect()
+    matches = match_ids(file, verdicts["id"].to_list(), stored["id"].to_list())
+    verdicts = verdicts.with_columns(pl.col("id").replace(matches))
     unknown = verdicts.join(stored, "id", "anti", maintain_order="left")["id"]
     missing = stored.join(verdicts, "id", "anti", maintain_order="left")["id"]
     if len(unknown) == len(verdicts):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import compress
 
 import numpy as np
@@ -21,7 +22,9 @@ def prepare(config: LabelConfig) -> AnswerLabeller:
     if config.labeller_endpoint:
         raise ConfigError("The nli labeller runs its model here; only judge takes an endpoint.")
     source = find_model(ModelConfig(name=config.labeller_model or DEFAULT_MODEL), None)
-    return AnswerLabeller(_Entailment(PairClassifier(source)), source.identity, costly=True)
+    model = PairClassifier(source)
+    check = partial(model.require_nli, "entailment")
+    return AnswerLabeller(_Entailment(model), source.identity, costly=True, check=check)
 
 
 def pairs_of(answer: AnswerToLabel) -> dict[Pair, str]:

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from probestack.data.cells import MAX_CELL_CHARACTERS, as_text
 from probestack.errors import ConfigError, DataError
-from probestack.labels.label_sets import read_verdicts
+from probestack.labels.verdict_files import read_verdicts
 
 EXPECTED = [("Who, then?", ["Zoë"]), ("Which agent?", ["007"]), ("Sodium?", ["NA"])]
 CLEAN = 'question,answer\n"Who, then?",Zoë\nWhich agent?,007\nSodium?,NA\n'

@@ -1,9 +1,5 @@
 """The NLI and judge labellers: real models, and a small server that speaks OpenAI's protocol."""
 
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
 import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
@@ -86,34 +82,6 @@ def test_a_local_judge_says_what_plain_generate_does(tiny_model, monkeypatch):
         assert (
             verdicts[row].raw == tokenizer.decode(plain_generate(plain, prompt, 16, {END})).strip()
         )
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        prompt = body["messages"][0]["content"]
-        self.server.seen.append((self.path, self.headers["Authorization"], body["model"], prompt))
-        status = self.server.status(len(self.server.seen))
-        reply = {"a": "No.", "b": "Hmm"}.get(prompt.split('Response: "')[1][0], "Yes")
-        self.send_response(status)
-        self.end_headers()
-        self.wfile.write(json.dumps({"choices": [{"message": {"content": reply}}]}).encode())
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def server(monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
-    monkeypatch.setattr("probestack.labels.endpoint._BACKOFF_SECONDS", 0)
-    monkeypatch.setattr(ThreadingHTTPServer, "request_queue_size", 64)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.seen, server.status = [], lambda _: 200
-        server.url = f"http://127.0.0.1:{server.server_port}/v1"
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 def test_an_endpoint_judge_resumes_and_keeps_its_replies(server, store_copy):
