@@ -1,11 +1,8 @@
 """Define the `probestack` command. Each subcommand imports what it needs, to start quickly."""
 
 import atexit
-import errno
 import gc
 import inspect
-import io
-import os
 import shlex
 import signal
 import sys
@@ -19,10 +16,12 @@ from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
 
 from probestack.cli import detectors, pipeline, stores
-from probestack.config.base import explain
+from probestack.cli.streams import guarded_streams
+from probestack.config.base import explain, shortened
 from probestack.errors import ProbestackError, ProbestackWarning, UnfinishedError
 
 _INTERRUPTED = 130
+_MAX_MESSAGE = 500
 
 _OVERVIEW = """Detect hallucinations from inside a language model.
 
@@ -66,21 +65,28 @@ def _description(command: Callable[..., None]) -> str:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Run a command. A user's mistake ends in a message and a non-zero status, with no
-    traceback."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")
+    """Run a command. A user's mistake ends in a message and a non-zero status, with no traceback.
+
+    A command runs to its end and keeps its own status, even if nothing reads its output.
+    """
     # Otherwise the garbage collector spends a second at exit on Prefect's and torch's objects.
     atexit.register(gc.freeze)
+    with guarded_streams() as stdout:
+        _run(arguments)
+        stdout.flush()
+        # A reader such as `head` closes the pipe when it has enough, which is not a failure.
+        if stdout.error and not isinstance(stdout.error, BrokenPipeError):
+            _fail(f"The command ended, but its output was lost: {stdout.error.strerror}.")
+
+
+def _run(arguments: Sequence[str] | None) -> None:
     try:
         with warnings.catch_warnings(), _signals_as_interrupts():
             warnings.simplefilter("always", ProbestackWarning)
             warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
             build_app()(arguments)
-            sys.stdout.flush()
     except CycloptsError as error:
-        cause = error.__cause__
-        _fail(f"{explain(cause)}." if isinstance(cause, ValidationError) else str(error), 2)
+        _fail(_usage_message(error), 2)
     except UnfinishedError as error:
         given = sys.argv[1:] if arguments is None else arguments
         _fail(error.resumed_by(shlex.join(["probestack", *given])))
@@ -89,10 +95,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt:
         _fail("Interrupted; the same command resumes from what is committed.", _INTERRUPTED)
     except OSError as error:
-        if error.errno != errno.EPIPE:
-            _fail(f"{error}.")
-        # The reader, such as `head`, has closed the pipe. Python would complain when it flushes.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _fail(f"{shortened(str(error), _MAX_MESSAGE)}.")
+
+
+def _usage_message(error: CycloptsError) -> str:
+    if isinstance(error.__cause__, ValidationError):
+        return f"{explain(error.__cause__)}."
+    return shortened(str(error), _MAX_MESSAGE)
 
 
 @contextmanager

@@ -1,11 +1,20 @@
 """Declare where a question set comes from, how its columns are read, and how it is split."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, model_validator
 
-from probestack.config.base import Settings, without_credentials
+from probestack.config.base import (
+    MAX_INT64,
+    MAY_HOLD_NUL,
+    MAY_HOLD_RAW_BYTES,
+    Settings,
+    briefly,
+    exists,
+    without_credentials,
+)
 
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[str, ...] = get_args(Split)
@@ -13,16 +22,16 @@ PRESET_NAMES = ("triviaqa", "nq", "strategyqa")
 
 
 def _check_path(value: Any) -> Any:
-    if isinstance(value, Path):
+    if isinstance(value, os.PathLike):
         # As text, a relative path could be taken for a preset or a hub id.
-        return str(value.absolute())
+        return str(Path(os.fsdecode(value)).absolute())
     if value is None or _is_table(value):
         return value
     if isinstance(value, str) and value.strip():
         return without_credentials(value)
-    found = repr(value) if isinstance(value, str) else f"a {type(value).__name__}"
     raise ValueError(
-        f"expected a file, a folder, a hub id, a preset, or a polars or datasets table, not {found}"
+        "expected a file, a folder, a hub id, a preset, or a polars or datasets table, "
+        f"not {briefly(value)}"
     )
 
 
@@ -36,9 +45,10 @@ def _is_table(value: Any) -> bool:
 DataPath = Annotated[
     Any,
     BeforeValidator(_check_path),
+    MAY_HOLD_RAW_BYTES,
     WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "null"}]}),
 ]
-Limit = Annotated[int | None, Field(gt=0)]
+Limit = Annotated[int | None, Field(gt=0, le=MAX_INT64)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -52,7 +62,7 @@ class ReadOptions(Settings):
     """Read the right answers from this column. It may hold text, a number, a boolean, or a list of
     them."""
 
-    references_separator: Annotated[str | None, Field(min_length=1)] = None
+    references_separator: Annotated[str | None, Field(min_length=1), MAY_HOLD_NUL] = None
     """Split a cell that holds several right answers at this text, such as ";"."""
 
     reference_index_column: str | None = None
@@ -105,7 +115,9 @@ class Source(ReadOptions):
     @model_validator(mode="before")
     @classmethod
     def _accept_bare_path(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str | Path) or _is_table(value) else value
+        return (
+            {"path": value} if isinstance(value, str | os.PathLike) or _is_table(value) else value
+        )
 
     @field_validator("path")
     @classmethod
@@ -182,6 +194,6 @@ class DataConfig(ReadOptions):
 
 
 def _under(folder: Path, path: Any) -> Any:
-    if isinstance(path, str) and path not in PRESET_NAMES and (folder / path).exists():
+    if isinstance(path, str) and path not in PRESET_NAMES and exists(folder / path):
         return str((folder / path).absolute())
     return path

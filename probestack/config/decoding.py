@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Optional, Self, TypeVar
 
-from pydantic import Field, NonNegativeInt, PositiveInt, create_model
+from pydantic import Field, PositiveInt, create_model
 from pydantic.fields import FieldInfo
 
-from probestack.config.base import Address, Settings, numbers
+from probestack.config.base import MAX_INT64, Address, Index, Settings, numbers
 from probestack.errors import ConfigError, listed
 
 DEFAULT_DECODER = "greedy"
@@ -31,7 +31,6 @@ class Neutral:
 NOT_IN_RECIPE = object()
 """Marks a setting that the decoding recipe leaves out, such as a path."""
 
-_Strength = Annotated[float, Field(allow_inf_nan=False)]
 _SampleCount = Annotated[int, Field(ge=0, le=255), Neutral(0)]
 
 
@@ -73,7 +72,7 @@ class SamplingSettings(DecoderSettings):
     samples: _SampleCount = 0
     """Store this many sampled answers beside the main one."""
 
-    temperature: Annotated[float, Field(ge=0.01, allow_inf_nan=False), Neutral(1.0)] = 1.0
+    temperature: Annotated[float, Field(ge=0.01), Neutral(1.0)] = 1.0
     """Sample the answers at this temperature."""
 
     top_k: PositiveInt | None = None
@@ -93,7 +92,7 @@ class SamplingSettings(DecoderSettings):
 class ItiSettings(DecoderSettings):
     """Shift some attention heads towards the right answers."""
 
-    strength: _Strength = 15.0
+    strength: float = 15.0
     """Shift each head by this many standard deviations."""
 
     probe_store: Annotated[Address, NOT_IN_RECIPE]
@@ -103,7 +102,7 @@ class ItiSettings(DecoderSettings):
     probe_run: Annotated[str | None, NOT_IN_RECIPE] = None
     """Use this probe run of that store. The default is the newest."""
 
-    heads: Annotated[PositiveInt, Neutral(0)] = 48
+    heads: Annotated[int, Field(gt=0, le=MAX_INT64), Neutral(0)] = 48
     """Shift this many heads."""
 
 
@@ -111,11 +110,11 @@ class ItiSettings(DecoderSettings):
 class DolaSettings(DecoderSettings):
     """Prefer the tokens that the last layer favours over an early layer."""
 
-    early_layers: Annotated[tuple[NonNegativeInt, ...], numbers, Neutral(())] = ()
+    early_layers: Annotated[tuple[Annotated[Index, Field(ge=0)], ...], numbers, Neutral(())] = ()
     """Take an early exit after each of these numbers of blocks; 0 is the embeddings, and a single
     exit gives static DoLa. The default is the even layers of the lower half."""
 
-    repetition_penalty: Annotated[float, Field(ge=1, allow_inf_nan=False), Neutral(1.0)] = 1.2
+    repetition_penalty: Annotated[float, Field(ge=1), Neutral(1.0)] = 1.2
     """Apply this penalty to tokens that are already in the prompt or the answer."""
 
     def for_model(self, n_layers: int) -> Self:
@@ -131,7 +130,7 @@ class CadSettings(DecoderSettings):
 
     compares_contexts = True
 
-    strength: _Strength = 1.0
+    strength: float = 1.0
     """Give this weight to the difference that the context makes."""
 
 
@@ -139,7 +138,7 @@ class CadSettings(DecoderSettings):
 class OperaSettings(DecoderSettings):
     """Search with beams, and penalise attention that piles up on one token of the answer."""
 
-    strength: _Strength = 1.0
+    strength: float = 1.0
     """Give this weight to the over-trust penalty; 0 gives plain beam search."""
 
     beams: Annotated[int, Field(ge=1, le=16), Neutral(1)] = 5

@@ -1,17 +1,27 @@
 """Read an experiment file, and derive the settings of each model's store on each data set."""
 
+import io
 import re
 import tomllib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import product
+from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from probestack.config.base import Address, Settings
+from probestack.config.base import (
+    Address,
+    Settings,
+    as_location,
+    briefly,
+    exists,
+    expand_home,
+    shortened,
+)
 from probestack.config.cluster import ClusterConfig
 from probestack.config.data import DataConfig
 from probestack.config.decoding import settings_left_behind
@@ -23,6 +33,14 @@ from probestack.errors import ConfigError
 S = TypeVar("S", bound=Settings)
 
 _PROBE_PATHS = "probe_store", "detector"
+
+_MAX_FILE_BYTES = 4 * 2**20
+_MAX_STORES = 10_000
+# This matches a dotted key of over 100 parts. The parser's time and memory grow with their square.
+_DEEP_KEY = re.compile(
+    r"""(?:^|[\[{,])[ \t]*+(?:(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){100}""",
+    re.MULTILINE,
+)
 
 
 class DatasetConfig(LabelConfig, ExtractConfig, DataConfig):
@@ -45,7 +63,7 @@ class StoreConfig:
 class Experiment(Settings):
     """The contents of an experiment file. Every model is run on every data set."""
 
-    out: Annotated[Address, BeforeValidator(str), Field(min_length=1)]
+    out: Annotated[Address, BeforeValidator(as_location), Field(min_length=1)]
     """Write the stores under this folder or s3:// URL, each to `<out>/<model>/<data set>`."""
 
     models: Annotated[tuple[ModelConfig, ...], Field(min_length=1)]
@@ -65,8 +83,19 @@ class Experiment(Settings):
     def _check_data_names(cls, data: dict[str, DatasetConfig]) -> dict[str, DatasetConfig]:
         for name in data:
             if not re.fullmatch(r"\w[\w.-]*", name):
-                raise ValueError(f"{name!r} names a folder, so use only letters, digits, . _ and -")
+                raise ValueError(
+                    f"{briefly(name)} names a folder, so use only letters, digits, . _ and -"
+                )
         return data
+
+    @model_validator(mode="after")
+    def _limit_stores(self) -> Self:
+        if (n_stores := len(self.models) * len(self.data)) > _MAX_STORES:
+            raise ValueError(
+                f"the models and data sets make {n_stores:,} stores, and the limit is "
+                f"{_MAX_STORES:,}; divide them among several experiments"
+            )
+        return self
 
     @model_validator(mode="after")
     def _check_folders_differ(self) -> Self:
@@ -90,8 +119,8 @@ class Experiment(Settings):
     def anchored(self) -> Self:
         """Return a copy with absolute paths, for a run that starts in another directory."""
         here = Path.cwd()
-        out = self.out if "://" in self.out else str(here / Path(self.out).expanduser())
-        logs = {"logs": str(here / Path(self.cluster.slurm.logs).expanduser())}
+        out = self.out if "://" in self.out else str(here / expand_home(self.out))
+        logs = {"logs": str(here / expand_home(self.cluster.slurm.logs))}
         cluster = self.cluster.model_copy(
             update={"slurm": self.cluster.slurm.model_copy(update=logs)}
         )
@@ -124,18 +153,39 @@ class Experiment(Settings):
         return self.model_copy(update={"cluster": cluster})
 
     @classmethod
-    def read(cls, path: Path, **overrides: Any) -> Self:
+    def read(cls, path: str | PathLike[str], **overrides: Any) -> Self:
         """Read an experiment file, with `overrides` in place of its top-level keys.
 
         Inputs are looked for beside the file first. `out` is relative to the working directory.
         """
-        try:
-            values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        except OSError as error:
-            raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
-        except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-            raise ConfigError(f"{path} is not valid TOML: {error}.") from None
-        return cls.parse(values | overrides, where=str(path))._with_inputs_under(path.parent)
+        file = expand_home(path)
+        return cls.parse(_read_toml(file) | overrides, where=str(file))._with_inputs_under(
+            file.parent
+        )
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > _MAX_FILE_BYTES:
+        raise ConfigError(
+            f"{path} is too large: an experiment file has at most {_MAX_FILE_BYTES >> 20} MiB."
+        )
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
+        values = None if _DEEP_KEY.search(text) else tomllib.loads(text)
+    except RecursionError:
+        values = None
+    except ValueError as error:
+        raise ConfigError(f"{path} is not valid TOML: {shortened(str(error), 200)}.") from None
+    if values is None:
+        raise ConfigError(
+            f"{path} is nested too deeply; an experiment file needs only a few levels."
+        )
+    return values
 
 
 def _apply_overrides(*layers: ExtractConfig) -> tuple[ExtractConfig, dict[str, Any]]:
@@ -150,8 +200,10 @@ def _apply_overrides(*layers: ExtractConfig) -> tuple[ExtractConfig, dict[str, A
             left_behind = settings_left_behind(values, layer.decoder)
             values = {key: value for key, value in values.items() if key not in left_behind}
             dropped |= left_behind
-        values |= layer.model_dump(include=set(ExtractConfig.model_fields), exclude_none=True)
-    return ExtractConfig(**values), dropped
+        given = {key: getattr(layer, key) for key in ExtractConfig.model_fields}
+        values |= {key: value for key, value in given.items() if value is not None}
+    # The values are valid already, and are shared between the stores instead of being copied.
+    return ExtractConfig.model_construct(**values), dropped
 
 
 def _folder_name(model: ModelConfig) -> str:
@@ -163,5 +215,5 @@ def _folder_name(model: ModelConfig) -> str:
 def _with_paths_under(folder: Path, settings: S, *keys: str) -> S:
     """Make each of the named settings an absolute path, if it names something under `folder`."""
     paths = {key: folder / name for key in keys if (name := getattr(settings, key))}
-    found = {key: str(path.absolute()) for key, path in paths.items() if path.exists()}
+    found = {key: str(path.absolute()) for key, path in paths.items() if exists(path)}
     return settings.model_copy(update=found)

@@ -1,12 +1,22 @@
 """Declare how a model is prompted and decoded, and which activations are captured."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Mapping
 from string import Formatter
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from probestack.config.base import Settings, many, numbers
+from probestack.config.base import (
+    MAX_INT64,
+    MAY_HOLD_NUL,
+    Index,
+    Settings,
+    as_location,
+    briefly,
+    many,
+    numbers,
+)
 from probestack.config.data import Split
 from probestack.config.decoding import DecodingConfig
 from probestack.errors import ConfigError
@@ -22,10 +32,14 @@ POSITIONS: tuple[Position, ...] = get_args(Position)
 DEFAULT_POSITIONS = POSITIONS[:4]
 
 Count = Annotated[int | None, Field(gt=0)]
-Layers = Annotated[tuple[int, ...] | None, numbers]
+"""A positive number. One that is used in arrays needs an upper limit of its own."""
+Layers = Annotated[tuple[Index, ...] | None, numbers]
 Positions = Annotated[tuple[Position, ...] | None, many]
 Components = Annotated[tuple[Component, ...] | None, many]
 _Stop = Annotated[str, Field(min_length=1)]
+
+_MAX_PADDING = 100_000
+_FORMAT_WIDTH = re.compile(r"(?:.?[<>=^])?[-+ ]?z?#?(\d*)", re.DOTALL)
 
 
 class PromptAndCaptureConfig(Settings):
@@ -42,22 +56,24 @@ class PromptAndCaptureConfig(Settings):
     """Let a chat model think first, if its template offers the choice, and allow 1,024 more tokens
     for that. It is off by default."""
 
-    shots: Annotated[int | None, Field(ge=0)] = None
+    shots: Annotated[int | None, Field(ge=0, le=MAX_INT64)] = None
     """Put this many solved examples in the prompt. The default is 5, or 6 for chain of thought, or
     none for chat."""
 
-    instruction: str | None = None
+    instruction: Annotated[str | None, MAY_HOLD_NUL] = None
     """Put this line above the examples, or give "" for none."""
 
-    template: str | None = None
+    template: Annotated[str | None, MAY_HOLD_NUL] = None
     """Write each question with this template, which holds {question} and optionally {context}."""
 
-    max_new_tokens: Count = None
+    max_new_tokens: Annotated[int | None, Field(gt=0, le=MAX_INT64)] = None
     """End an answer after this many tokens. The default is 32, or 64 for chat, or 256 for chain of
     thought."""
 
     stop: Annotated[
-        tuple[_Stop, ...] | None, BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)
+        tuple[_Stop, ...] | None,
+        BeforeValidator(lambda v: (v,) if isinstance(v, str) else v),
+        MAY_HOLD_NUL,
     ] = None
     """End an answer at any of these strings. The default is a new line, or a blank line for chain
     of thought, or none for chat."""
@@ -82,7 +98,7 @@ class PromptAndCaptureConfig(Settings):
     batch_size: Count = None
     """Decode at most this many rows at once. The default is 256, if memory allows."""
 
-    shard_size: Count = None
+    shard_size: Annotated[Count, AfterValidator(lambda n: n and min(n, MAX_INT64))] = None
     """Put at most this many questions in a shard. The default is 256, or as many as fit in 1
     GiB."""
 
@@ -99,6 +115,7 @@ class PromptAndCaptureConfig(Settings):
             )
         if "question" not in found:
             raise ValueError("expected {question} somewhere in it")
+        _check_formats(template)
         return template
 
 
@@ -109,7 +126,7 @@ class ExtractConfig(DecodingConfig, PromptAndCaptureConfig):
 class ModelConfig(ExtractConfig):
     """A model, and the extraction settings that apply to it alone."""
 
-    name: Annotated[str, Field(min_length=1)]
+    name: Annotated[str, Field(min_length=1), BeforeValidator(as_location)]
     """Load the model from this hub id or folder."""
 
     revision: str | None = None
@@ -118,12 +135,27 @@ class ModelConfig(ExtractConfig):
     @model_validator(mode="before")
     @classmethod
     def _accept_bare_name(cls, value: Any) -> Any:
-        return value if isinstance(value, dict | cls) else {"name": str(value)}
+        return value if isinstance(value, Mapping | cls) else {"name": value}
 
 
 def placeholders(template: str) -> set[str]:
     """Return the names that stand in braces in a template."""
     return {name for _, name, _, _ in Formatter().parse(template) if name is not None}
+
+
+def _check_formats(template: str) -> None:
+    """Refuse a format, as in `{question:>20}`, that would fail on a text or fill the memory."""
+    specs = [spec for _, _, spec, _ in Formatter().parse(template) if spec]
+    for spec in specs:
+        if "{" in spec:
+            raise ValueError(f"expected no braces inside a placeholder, as in {briefly(spec)}")
+    widths = (found[1] for spec in specs if (found := _FORMAT_WIDTH.match(spec)))
+    if sum(float(width or 0) for width in widths) > _MAX_PADDING:
+        raise ValueError(f"expected placeholders that pad to at most {_MAX_PADDING:,} characters")
+    try:
+        template.format(question="", context="")
+    except ValueError as error:
+        raise ValueError(f"a placeholder cannot format a text ({error})") from None
 
 
 def layer_numbers(layers: Collection[int], n_layers: int) -> tuple[int, ...]:

@@ -2,10 +2,20 @@
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat
 
 from probestack.config.base import Settings, many
-from probestack.config.extract import Components, Count, Layers, Positions
+from probestack.config.extract import Components, Layers, Positions
+
+_SMALLEST_C = 1e-38
+_RunCount = Annotated[int, Field(ge=0, le=100_000)]
+
+
+def _check_c(value: float) -> float:
+    """Refuse a C so small that the solver, which divides by it in float32, would overflow."""
+    if value < _SMALLEST_C:
+        raise ValueError(f"expected at least {_SMALLEST_C}, not {value}")
+    return value
 
 
 def _as_probes(value: Any) -> list[Any]:
@@ -17,13 +27,13 @@ def _as_probes(value: Any) -> list[Any]:
 
 def _split_kinds(text: str) -> list[str]:
     """Split a list of probe kinds at the commas that are outside an estimator's brackets."""
-    parts, depth = [""], 0
-    for character in text:
+    parts, start, depth = [], 0, 0
+    for index, character in enumerate(text):
         depth += (character == "(") - (character == ")")
         if character == "," and not depth:
-            parts.append("")
-        else:
-            parts[-1] += character
+            parts.append(text[start:index])
+            start = index + 1
+    parts.append(text[start:])
     return [part.strip() for part in parts if part.strip()] or [text]
 
 
@@ -58,7 +68,9 @@ class TrainConfig(Settings):
     """Also fit on the sampled answers to the training questions. Validation and testing still use
     only the main answers."""
 
-    c_values: Annotated[tuple[PositiveFloat, ...] | None, many] = None
+    c_values: Annotated[
+        tuple[Annotated[PositiveFloat, AfterValidator(_check_c)], ...] | None, many
+    ] = None
     """Choose a linear probe's C from these values. The default is eight that suit its width."""
 
     folds: Annotated[int, Field(ge=2, le=20)] = 4
@@ -67,7 +79,7 @@ class TrainConfig(Settings):
     fuse: bool = True
     """Fuse the linear probes and the answer's token scores into one detector."""
 
-    epochs: Count = None
+    epochs: Annotated[int | None, Field(gt=0, le=10**9)] = None
     """Train saplma, ccs and clap for this many epochs. Their defaults are 5, 1,000 and 50."""
 
     learning_rate: PositiveFloat | None = None
@@ -77,10 +89,10 @@ class TrainConfig(Settings):
     resplit_seed: int | None = None
     """Ignore the stored splits, and split the questions 64:16:20 by this seed."""
 
-    repeats: NonNegativeInt = 0
+    repeats: _RunCount = 0
     """Train again on this many other splits, to show how much the figures depend on the split."""
 
-    shuffles: NonNegativeInt = 0
+    shuffles: _RunCount = 0
     """Train again on this many shuffles of the labels, as a control that should find nothing."""
 
     seed: int = 0

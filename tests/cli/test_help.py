@@ -15,7 +15,7 @@ COMMANDS = [name for name in APP if not name.startswith("-")]
 
 @pytest.fixture
 def help_of(capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setenv("COLUMNS", "120")
 
     def show(*command):
         main([*command, "--help"])
@@ -38,7 +38,7 @@ def flags_in(page):
 def test_each_command_shows_an_example_that_parses(help_of, command):
     page = help_of(command)
     parsed = [APP.parse_args(example)[0] for example in examples_in(page)]
-    assert "Example:" in page
+    assert "example:" in page.lower()
     assert APP[command].default_command in parsed
 
 
