@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import date
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -23,9 +24,7 @@ from probestack.errors import ConfigError
 MAX_INT64 = 2**63 - 1
 """The limit of a count that is used in arrays and tables."""
 
-MAX_VALUES = 10_000
-"""The most values that a list or a table of settings may have."""
-
+_MAX_VALUES = 10_000
 # Python turns at most 4,300 digits into text, and one is spared for a sign or a sum.
 _MAX_DIGITS = 4_299
 _TOO_MANY_DIGITS = 10**_MAX_DIGITS
@@ -51,8 +50,11 @@ class Settings(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _limit_length(cls, value: Any) -> Any:
-        if isinstance(value, list | tuple | dict):
-            _require_at_most(MAX_VALUES, len(value))
+        """Refuse a long list before pydantic copies it. An iterator may even be endless."""
+        if isinstance(value, range | Iterator):
+            value = list(islice(value, _MAX_VALUES + 1))
+        if isinstance(value, list | tuple | set | dict):
+            _require_at_most(_MAX_VALUES, len(value))
         return value
 
     @field_validator("*")
@@ -156,7 +158,7 @@ def as_location(value: Any) -> str:
 def _as_many(value: Any) -> Any:
     if value is None:
         return None
-    items = value[: MAX_VALUES + 1] if isinstance(value, list | tuple | range) else [value]
+    items = value if isinstance(value, list | tuple) else [value]
     if not items:
         raise ValueError("expected at least one value")
     parts = [
@@ -164,7 +166,7 @@ def _as_many(value: Any) -> Any:
         for item in items
         for part in (item.split(",") if isinstance(item, str) else [item])
     ]
-    _require_at_most(MAX_VALUES, len(parts))
+    _require_at_most(_MAX_VALUES, len(parts))
     return parts
 
 

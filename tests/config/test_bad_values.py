@@ -62,6 +62,8 @@ REFUSED = [
     ("extract.sample_seed", -(10**4299), "at most 4,299 digits"),
     ("extract.top_k", "9" * 4300, "at most 4,299 digits"),
     ("extract.stop", ["x"] * 10_001, "at most 10,000 values"),
+    ("extract.stop", range(10**5), "at most 10,000 values"),
+    ("models", map(str, range(10**5)), "at most 10,000 values"),
     ("train.seed", 10**5000, "at most 4,299 digits"),
     ("train.epochs", 10**9 + 1, "less than or equal to 1000000000"),
     ("train.repeats", 10**6, "less than or equal to 100000"),
