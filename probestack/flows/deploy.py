@@ -6,7 +6,7 @@ from typing import Any
 from probestack.config.experiment import Experiment
 from probestack.errors import ClusterError, ConfigError, first_line, listed
 from probestack.flows.experiment import FLOW_NAME, plan_experiment
-from probestack.flows.server import quiet_prefect, require_server
+from probestack.flows.server import quiet_prefect, require_server, user_settings
 from probestack.progress import note
 
 
@@ -15,17 +15,16 @@ def deploy_experiment(
 ) -> None:
     """Register a deployment. Without a work pool, serve it here until interrupted."""
     quiet_prefect()
-    from prefect import serve
-    from prefect.settings import get_current_settings
-    from prefect.types.entrypoint import EntrypointType
-
-    from probestack.flows.deployed import experiment_flow
-
-    if not get_current_settings().api.url:
+    if not user_settings().api.url:
         raise ClusterError(
             "A deployment needs a long-running Prefect server; start one with "
             "`prefect server start`, and set PREFECT_API_URL to its address."
         )
+    from prefect import serve
+    from prefect.types.entrypoint import EntrypointType
+
+    from probestack.flows.deployed import experiment_flow
+
     require_server()
     if work_pool:
         _require_pool(work_pool)

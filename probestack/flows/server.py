@@ -5,17 +5,48 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial, partialmethod
+from typing import TYPE_CHECKING, TypeVar
+from unittest.mock import patch
 
-from probestack.errors import ClusterError
+from pydantic import BaseModel, ValidationError
+
+from probestack.config.base import explain
+from probestack.errors import ClusterError, ConfigError, first_line
+
+if TYPE_CHECKING:
+    from prefect.settings import Settings as PrefectSettings
+
+_Section = TypeVar("_Section", bound=BaseModel)
 
 _STARTUP_SECONDS = 180
+_QUIET = {"DO_NOT_TRACK": "1", "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL"}
+_CLIENT_SECTIONS = "api", "client", "cloud", "flows", "results", "tasks"
+"""The sections of Prefect's settings that say how to reach a server, or name things on one."""
 
 
-def quiet_prefect() -> None:
-    """Turn off Prefect's telemetry and console log. Call this before Prefect is imported."""
-    os.environ.setdefault("DO_NOT_TRACK", "1")
-    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+def quiet_prefect() -> list[str]:
+    """Turn off Prefect's telemetry and console log. Call this before Prefect is imported.
+
+    Returns the names of the environment variables that were added.
+    """
+    added = [name for name in _QUIET if name not in os.environ]
+    os.environ.update({name: _QUIET[name] for name in added})
+    return added
+
+
+def user_settings() -> "PrefectSettings":
+    """Return the user's Prefect settings, which Prefect reads when it is first imported."""
+    try:
+        from prefect.context import get_settings_context
+    except ValueError as error:
+        reason = explain(error) if isinstance(error, ValidationError) else first_line(error)
+        raise ConfigError(
+            f"Prefect cannot read its settings ({reason}); check your PREFECT_ variables, your "
+            "Prefect profile, and any prefect.toml, pyproject.toml or .env in this folder."
+        ) from None
+    return get_settings_context().settings
 
 
 @contextmanager
@@ -24,25 +55,22 @@ def prefect_server() -> Iterator[None]:
 
     This yields at once, so that planning can go on while the server starts.
     """
-    quiet_prefect()
-    from prefect import settings
-    from prefect.events.worker import EventsWorker
+    with ExitStack() as stack:
+        for name in quiet_prefect():
+            stack.callback(os.environ.pop, name, None)
+        if not user_settings().api.url:
+            from prefect.events.worker import EventsWorker
 
-    if settings.get_current_settings().api.url:
+            url = stack.enter_context(_private_server())
+            stack.enter_context(_private_settings(url))
+            stack.enter_context(_without_proxies())
+            stack.callback(EventsWorker.drain_all, timeout=5)
         yield
-        return
-    with (
-        _private_server() as url,
-        settings.temporary_settings({"api.url": url, "logging.to_api.enabled": False}),
-    ):
-        try:
-            yield
-        finally:
-            EventsWorker.drain_all(timeout=5)
 
 
 @contextmanager
 def _private_server() -> Iterator[str]:
+    """Start the server's process, and yield the URL of its API."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
         process = subprocess.Popen(
@@ -51,13 +79,60 @@ def _private_server() -> Iterator[str]:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             pass_fds=[listener.fileno()],
-            # The user's own server settings, their database above all, are not for this one.
-            env={name: value for name, value in os.environ.items() if "PREFECT_" not in name},
             # Ctrl-C does not reach a new session, so an interrupted flow can still report its end.
             start_new_session=True,
         )
     with process:
         yield f"http://127.0.0.1:{port}/api"
+
+
+@contextmanager
+def _private_settings(url: str) -> Iterator[None]:
+    """Point Prefect's clients at `url`, without the user's credentials, headers or blocks."""
+    from prefect.context import SettingsContext, get_settings_context
+
+    # `temporary_settings` would read the user's files again, and merge their headers back in.
+    context = get_settings_context()
+    settings = context.settings.model_copy(deep=True)
+    for name in _CLIENT_SECTIONS:
+        setattr(settings, name, _with_defaults(getattr(settings, name)))
+    settings.api.url, settings.api.ssl_cert_file = url, None
+    settings.logging.to_api.enabled = False
+    # This check makes a plain HTTP client, which would use a proxy.
+    settings.client.server_version_check_enabled = False
+    with SettingsContext(profile=context.profile, settings=settings):
+        yield
+
+
+def _with_defaults(section: _Section) -> _Section:
+    """Return a copy of a section of Prefect's settings in which each has its default value."""
+    defaults = {
+        name: _with_defaults(value)
+        if isinstance(value := getattr(section, name), BaseModel)
+        else field.get_default(call_default_factory=True, validated_data={})
+        for name, field in type(section).model_fields.items()
+    }
+    return section.model_copy(update=defaults)
+
+
+@contextmanager
+def _without_proxies() -> Iterator[None]:
+    """Make Prefect's HTTP clients and its events websocket connect directly.
+
+    Prefect has no setting for this. NO_PROXY is not enough, since httpx refuses to make any client
+    while a proxy is set that it has no support for, such as a SOCKS one. The environment is left
+    alone, so that the hub and a judge are still reached through the proxy.
+    """
+    from prefect.client.base import PrefectHttpxAsyncClient, PrefectHttpxSyncClient
+    from prefect.events import clients
+
+    with ExitStack() as stack:
+        for client in PrefectHttpxAsyncClient, PrefectHttpxSyncClient:
+            direct = partialmethod(client.__init__, trust_env=False)
+            stack.enter_context(patch.object(client, "__init__", direct))
+        connect = partial(vars(clients)["websocket_connect"], proxy=None)
+        stack.enter_context(patch.object(clients, "websocket_connect", connect))
+        yield
 
 
 def require_server() -> None:
@@ -68,5 +143,6 @@ def require_server() -> None:
         if error := client.api_healthcheck():
             raise ClusterError(
                 f"No Prefect server answers at {client.api_url} ({error}); if that is your "
-                "PREFECT_API_URL, start the server, or unset it to use a temporary one."
+                "PREFECT_API_URL, start the server, name its host in NO_PROXY if a proxy is in the "
+                "way, or unset it to use a temporary one."
             )
