@@ -1,16 +1,21 @@
 """Show notes and progress bars. They go to stderr, so that stdout holds only results."""
 
+import errno
 import logging
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 _SECONDS_BETWEEN_LOG_LINES = 30
+_READER_GONE = errno.EPIPE, errno.EIO
+"""The errors of writing to a pipe or a terminal whose other end has closed."""
 
 NOTES = logging.getLogger("probestack.notes")
 """The logger that also receives every note, so that a flow run can record them."""
@@ -18,9 +23,24 @@ NOTES.propagate = False
 
 
 def note(message: str) -> None:
-    """Print a message for the user on stderr."""
-    print(message, file=sys.stderr, flush=True)
+    """Print a message for the user on stderr. It is dropped if stderr is closed or broken."""
+    # Given None, `print` would write to stdout.
+    if sys.stderr is not None:
+        with _ignoring_broken_stderr():
+            print(message, file=sys.stderr, flush=True)
     NOTES.info(message)
+
+
+@contextmanager
+def _ignoring_broken_stderr() -> Iterator[None]:
+    with suppress(OSError, ValueError):
+        try:
+            yield
+        except OSError as error:
+            if error.errno in _READER_GONE:
+                # Otherwise Python's last flush would fail too, and make the exit status 120.
+                with Path(os.devnull).open("w") as null:
+                    os.dup2(null.fileno(), sys.stderr.fileno())
 
 
 def size_text(n_bytes: float) -> str:
@@ -81,11 +101,13 @@ def progress_bar(title: str, total: int, unit: str) -> Iterator[Callable[[int], 
             note(f"{title}: {meter}")
 
     if not bar.disable:
-        bar.start()
+        with _ignoring_broken_stderr():
+            bar.start()
     try:
         yield advance
     finally:
         if not bar.disable:
-            bar.stop()
+            with _ignoring_broken_stderr():
+                bar.stop()
     meter.done = total
     note(f"{title}: {meter}")
