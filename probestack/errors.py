@@ -1,6 +1,25 @@
 """Define the errors that a user can act on. The command line prints them without a traceback."""
 
+import re
 from collections.abc import Iterable
+
+# Libraries' errors are recognised by name, since importing the libraries would take seconds.
+_TRANSIENT_CLASSES = {
+    *("CancelledError", "BrokenExecutor"),  # concurrent.futures and asyncio
+    *("KilledWorker", "ClosedClientError", "NoWorkerError"),  # Dask
+    *("OutOfMemoryError", "AcceleratorError", "CudaError"),  # torch
+    *("TimeoutException", "NetworkError", "RemoteProtocolError", "ProxyError"),  # httpx
+    *("ConnectionError", "HTTPClientError", "IncompleteReadError"),  # botocore
+    *("APIConnectionError", "ConnectionClosed"),  # openai and websockets
+    *("IOException", "OutOfMemoryException"),  # DuckDB
+}
+_TRANSIENT_HTTP_STATUSES = 408, 429, 500, 502, 503, 504
+_DEVICE_FAILURE = re.compile(
+    r"\b(CUDA|HIP|cuDNN|NCCL|MIOpen)( \w+)? (error|failure|failed)|(BLAS|DNN|SOLVER)_STATUS_"
+    r"|out of memory|CPUAllocator|bad_alloc|can(no|')t allocate memory|can't start new thread",
+    re.IGNORECASE,
+)
+"""Matches the messages with which a plain RuntimeError reports a failed device or allocation."""
 
 
 class ProbestackError(Exception):
@@ -70,8 +89,24 @@ def first_line(error: Exception) -> str:
 
 
 def is_transient(error: BaseException) -> bool:
-    """Return whether a retry may succeed. Our own errors are mistakes, which would recur."""
-    return isinstance(error, TransientError) or not isinstance(error, ProbestackError)
+    """Return whether a retry may succeed, because the cause lies outside the program and its input.
+
+    That holds for errors of files, networks, workers, devices and memory, and for no others.
+    """
+    if isinstance(error, ProbestackError):
+        return isinstance(error, TransientError)
+    if isinstance(error, OSError | MemoryError):
+        return True
+    if isinstance(error, RuntimeError) and _DEVICE_FAILURE.search(str(error)):
+        return True
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    names = {base.__name__ for base in type(error).__mro__}
+    return status in _TRANSIENT_HTTP_STATUSES or not names.isdisjoint(_TRANSIENT_CLASSES)
+
+
+def is_bug(error: Exception) -> bool:
+    """Return whether an error is neither ours nor transient, so that its traceback is needed."""
+    return not (isinstance(error, ProbestackError) or is_transient(error))
 
 
 def is_worker_death(error: BaseException) -> bool:

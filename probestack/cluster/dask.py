@@ -12,7 +12,7 @@ from weakref import WeakSet
 from distributed import Client, Future, Security, as_completed, get_worker
 
 from probestack.build import build_name
-from probestack.cluster import local
+from probestack.cluster import gpus, local
 from probestack.cluster.checks import (
     FileHashes,
     check_memory,
@@ -29,6 +29,7 @@ from probestack.cluster.resources import (
 from probestack.cluster.slurm import SlurmJobs, job_memory, slurm_jobs
 from probestack.cluster.worker_state import compute, import_without_gc, release
 from probestack.cluster.workers import Cluster, Result, SharedFile, Task, Workers
+from probestack.config.base import expand_home
 from probestack.config.cluster import LOCAL, SLURM, ClusterConfig
 from probestack.errors import ClusterError, first_line
 from probestack.progress import note
@@ -160,9 +161,7 @@ class DaskCluster(Cluster):
             return self._reuse_client(address) or self._connect(address, self._security()), None
         if config.scheduler == SLURM:
             return self._start_jobs(request)
-        spec = local.worker_environments(
-            config, request, local.visible_gpus(), self._initial_memory
-        )
+        spec = local.worker_environments(config, request, gpus.visible_gpus(), self._initial_memory)
         if not (client := self._reuse_client(spec)):
             client = self._connect(self._stack.enter_context(local.local_cluster(spec)))
         return client, len(spec)
@@ -201,7 +200,9 @@ class DaskCluster(Cluster):
             "tls_client_cert": config.tls_cert,
             "tls_client_key": config.tls_key,
         }
-        given: dict[str, Any] = {name: path for name, path in files.items() if path}
+        given: dict[str, Any] = {
+            name: str(expand_home(path)) for name, path in files.items() if path
+        }
         return Security(require_encryption=True, **given) if given else None
 
     def _connect(self, target: Any, security: Security | None = None) -> Client:

@@ -16,6 +16,7 @@ import dask
 from dask.system import CPU_COUNT
 from distributed import Nanny, Scheduler, SpecCluster
 
+from probestack.cluster.gpus import gpu_sets, gpu_settings
 from probestack.cluster.resources import (
     ALL_CORES,
     DASK_SETTINGS,
@@ -25,31 +26,15 @@ from probestack.cluster.resources import (
     thread_settings,
 )
 from probestack.config.cluster import WorkerConfig
-from probestack.errors import ConfigError
 
 LOOPBACK = "127.0.0.1"
-# These are the device files of NVIDIA's driver, of AMD's, and of either one under WSL.
-_GPU_DEVICES = "/dev/nvidiactl", "/dev/kfd", "/dev/dxg"
-
-
-def visible_gpus() -> list[str]:
-    """Return the name that CUDA_VISIBLE_DEVICES would use for each visible GPU."""
-    if not any(map(os.path.exists, _GPU_DEVICES)):
-        return []  # This saves the seconds that importing torch takes.
-    import torch
-
-    count = torch.cuda.device_count()
-    named = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return (
-        [name.strip() for name in named.split(",")][:count] if named else [*map(str, range(count))]
-    )
 
 
 def worker_environments(
     config: WorkerConfig, request: ResourceRequest, gpus: list[str], memory: int
 ) -> list[dict[str, str]]:
     """Return each worker's environment variables, which divide the cores and GPUs among them."""
-    devices = _gpu_sets(gpus, config.gpus_per_worker if request.stage == "extract" else 1)
+    devices = gpu_sets(gpus, config.gpus_per_worker if request.stage == "extract" else 1)
     n_in_memory = max(1, memory // request.worker_bytes)
     # A model on a GPU leaves host memory free, but training reads each layer through it.
     n_on_gpus = len(devices) if request.stage == "extract" else min(len(devices), n_in_memory)
@@ -58,18 +43,9 @@ def worker_environments(
     request.require_memory(memory // count, f"each of {count}", f"lower --workers to {n_in_memory}")
     return [
         thread_settings(max(1, CPU_COUNT // count))
-        | ({"CUDA_VISIBLE_DEVICES": devices[index % len(devices)]} if devices else {})
+        | (gpu_settings(devices[index % len(devices)]) if devices else {})
         for index in range(count)
     ]
-
-
-def _gpu_sets(gpus: list[str], size: int) -> list[str]:
-    if 0 < len(gpus) < size:
-        raise ConfigError(
-            f"Each worker is to have {size} GPUs, and {len(gpus)} can be seen; "
-            "lower gpus_per_worker, or check CUDA_VISIBLE_DEVICES."
-        )
-    return [",".join(gpus[start : start + size]) for start in range(0, len(gpus) - size + 1, size)]
 
 
 @contextmanager

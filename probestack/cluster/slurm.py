@@ -31,6 +31,8 @@ from probestack.cluster.resources import (
     ResourceRequest,
     thread_settings,
 )
+from probestack.cluster.slurm_gpus import job_directives
+from probestack.config.base import expand_home
 from probestack.config.cluster import SlurmConfig, SlurmJob, walltime_seconds
 from probestack.errors import ClusterError, first_line
 
@@ -114,14 +116,13 @@ def job_options(job: SlurmJob, memory: int) -> dict[str, Any]:
     seconds = walltime_seconds(job.walltime)
     margin = min(_MAX_MARGIN_SECONDS, seconds // 3)
     environment = thread_settings(job.cores) | MALLOC_SETTINGS | _WORKER_SETTINGS
-    gpus = [f"--gres=gpu:{job.gpus}"] if job.gpus else []
     return {
         "queue": job.partition,
         "account": job.account,
         "walltime": job.walltime,
         "job_cpu": job.cores,
         "memory": f"{memory}B",
-        "job_extra_directives": [*gpus, *(job.options or ())],
+        "job_extra_directives": job_directives(job),
         "job_script_prologue": [
             *(f"export {name}={shlex.quote(value)}" for name, value in environment.items()),
             *(job.setup or ()),
@@ -150,7 +151,7 @@ def slurm_jobs(config: SlurmConfig, job: SlurmJob, request: ResourceRequest) -> 
         raise ClusterError(
             "There is no sbatch here; run on a login node, or pass --scheduler local."
         )
-    logs = Path(config.logs).expanduser().absolute()
+    logs = expand_home(config.logs).absolute()
     if shlex.quote(str(logs)) != str(logs):
         raise ClusterError(f"A job cannot log to {logs}; set `logs` to a path of plain characters.")
     name = f"probestack-{request.stage}-{secrets.token_hex(4)}"

@@ -11,6 +11,8 @@ from importlib import import_module
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from probestack.errors import is_bug
+
 T = TypeVar("T")
 
 _cached: dict[Hashable, Any] = {}
@@ -54,19 +56,25 @@ def compute(work: Callable[..., T], *arguments: Any) -> T:
     OpenMP keeps a thread pool for each thread that calls it. With two pools it finds the cores
     oversubscribed, and sleeps between operations, which slows small ones by a fifth.
     """
-    if threading.current_thread() is threading.main_thread():
-        return work(*arguments)
+    on_main_thread = threading.current_thread() is threading.main_thread()
     try:
+        if on_main_thread:
+            return work(*arguments)
         with _compute_lock:
             _work_queue().put((result := Future[T](), partial(work, *arguments)))
             return result.result()
+    except KeyboardInterrupt as interrupt:
+        # A notebook keeps the last traceback, whose frames would pin the model.
+        raise interrupt.with_traceback(None) from None
     except Exception as error:
-        _clear_locals(error)
+        # The locals of a bug in the calling process are kept for a debugger.
+        if not (on_main_thread and is_bug(error)):
+            clear_locals(error)
         raise
 
 
-def _clear_locals(error: BaseException | None) -> None:
-    """Clear the locals of a traceback, since Dask keeps the error and they would pin the model."""
+def clear_locals(error: BaseException | None) -> None:
+    """Clear the locals of a traceback, since they pin the model while the error is kept."""
     while error:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__

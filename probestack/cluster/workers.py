@@ -6,6 +6,7 @@ from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, contextmanager
 from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
+from probestack.cluster import gpus
 from probestack.cluster.resources import ResourceRequest, available_memory
 from probestack.cluster.worker_state import release
 from probestack.config.cluster import ClusterConfig
@@ -119,6 +120,9 @@ class InProcessCluster(Cluster):
         self, request: ResourceRequest, shared: Iterable[SharedFile] = ()
     ) -> Iterator[Workers]:
         request.require_memory(available_memory(), "this machine", "free some")
+        if request.stage == "extract" and self.config.gpus_per_worker > 1:
+            # This refuses too few GPUs. The model is spread over the first of the sets.
+            gpus.gpu_sets(gpus.visible_gpus(), self.config.gpus_per_worker)
         workers = InProcessWorkers(capacity=1)
         try:
             yield workers

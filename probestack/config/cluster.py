@@ -7,7 +7,6 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
-    NonNegativeInt,
     PositiveInt,
     model_validator,
 )
@@ -19,6 +18,7 @@ LOCAL, IN_PROCESS, SLURM = "local", "in-process", "slurm"
 Stage = Literal["extract", "train"]
 
 _TIME = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)")
+_GPUS = re.compile(r"(?:gpu:)?(?:(?P<type>\w[\w.+-]*):)?(?P<count>[0-9]{1,6})")
 
 
 def walltime_seconds(walltime: str) -> int:
@@ -44,6 +44,16 @@ def _check_scheduler(scheduler: str) -> str:
             f"not {scheduler!r}"
         )
     return scheduler.strip()
+
+
+def _parse_gpus(gpus: object) -> int | str:
+    """Return a number of GPUs as an integer, and a type with a number as "type:number"."""
+    if isinstance(gpus, bool | float) and gpus % 1 == 0:
+        gpus = int(gpus)
+    if not (match := _GPUS.fullmatch(str(gpus).strip())):
+        raise ValueError(f'expected a number, or a type and a number as in "a100:2", not {gpus!r}')
+    count = int(match["count"])
+    return f"{match['type']}:{count}" if match["type"] and count else count
 
 
 # TOML reads 04:00:00 without quotes as a time of day.
@@ -73,8 +83,9 @@ class SlurmJob(Settings):
     memory: Annotated[str, Field(pattern=r"(?i)^\d+(\.\d+)? ?[MGT](i?B)?$")] | None = None
     """The memory, such as "64GB". The default is twice what the work is calculated to need."""
 
-    gpus: NonNegativeInt | None = None
-    """The number of GPUs, none by default. With several, the model is spread over them."""
+    gpus: Annotated[int | str, BeforeValidator(_parse_gpus)] | None = None
+    """The number of GPUs, or their type and number as in "a100:2". The default is none. With
+    several, the model is spread over them."""
 
     options: _Lines | None = None
     """Further options of sbatch, such as "--constraint=a100"."""
@@ -167,8 +178,3 @@ class ClusterConfig(WorkerConfig):
         return SlurmJob.of_layers(
             _DEFAULT_JOB, for_spreading, self.slurm, getattr(self.slurm, stage)
         )
-
-    @property
-    def extraction_gpus(self) -> int:
-        """Return the largest number of GPUs that a worker spreads a model over."""
-        return (self.scheduler == SLURM and self.job_for("extract").gpus) or self.gpus_per_worker

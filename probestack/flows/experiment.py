@@ -1,21 +1,23 @@
 """Run a whole experiment: for each model and data set, extract, label, train and evaluate."""
 
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from os import PathLike
-from pathlib import Path
+from os import PathLike, fspath
 from typing import Any
 
 from probestack.cluster.factory import open_cluster
+from probestack.cluster.worker_state import clear_locals
 from probestack.cluster.workers import Cluster
+from probestack.config.base import expand_home
 from probestack.config.experiment import Experiment
 from probestack.config.labels import UncertaintyConfig
 from probestack.errors import (
     ConfigError,
-    ProbestackError,
     UnfinishedError,
     describe,
+    is_bug,
     is_transient,
     listed,
 )
@@ -75,7 +77,12 @@ def _as_experiment(config: str | PathLike[str] | Mapping[str, Any] | Experiment)
         return config
     if isinstance(config, Mapping):
         return Experiment.parse(config, where="The experiment")
-    return Experiment.read(Path(config))
+    if isinstance(config, str | PathLike) and isinstance(fspath(config), str):
+        return Experiment.read(expand_home(config))
+    raise ConfigError(
+        "`config` must be the path of an experiment file, or a dictionary with the same keys, "
+        f"not {type(config).__name__}."
+    )
 
 
 def plan_experiment(experiment: Experiment, show: Callable[[str], None]) -> list[ExtractionPlan]:
@@ -112,13 +119,16 @@ class _ActiveStores:
             self._errors[plan.config.out] = error
             if len(self._plans) > 1:
                 note(f"{plan.config.out} failed, and the rest go on: {describe(error)}.")
+                if is_bug(error):
+                    note("".join(traceback.format_exception(error)).rstrip())
+                clear_locals(error)
 
     def raise_errors(self) -> None:
         """Raise one error that names every store that failed, if any did."""
         if not self._errors:
             return
         first, by_reason = next(iter(self._errors.values())), dict[str, list[str]]()
-        if len(self._plans) == 1 and isinstance(first, ProbestackError) and not is_transient(first):
+        if len(self._plans) == 1 and not is_transient(first):
             raise first
         for out, error in self._errors.items():
             by_reason.setdefault(describe(error), []).append(out)
@@ -126,7 +136,8 @@ class _ActiveStores:
             f"{listed(locations)}: {reason}." for reason, locations in by_reason.items()
         )
         count = f"{len(self._errors)} of {len(self._plans)}"
-        raise UnfinishedError(f"{count} stores failed. {reasons}") from first
+        cause = next(filter(is_bug, self._errors.values()), first)
+        raise UnfinishedError(f"{count} stores failed. {reasons}") from cause
 
 
 def run_plans(
@@ -182,7 +193,7 @@ def publish_report(
         from probestack.evaluate.report.page import Report
 
         report = Report.of(evaluations, untrained)
-        files.write(_REPORT, report.html().encode())
+        files.replace(_REPORT, report.html().encode())
         if report.decoders:
             note(report.decoders.text())
     create_markdown_artifact(summary(evaluations), "probestack-report", "Verdicts and methods")
@@ -190,7 +201,7 @@ def publish_report(
 
 
 def _is_current(files: Files, digest: str) -> bool:
-    """Return whether the stored report is of these very results, and is complete."""
+    """Return whether the stored report is of these results, and was not cut short by release 1."""
     with suppress(FileNotFoundError):
         page = files.read(_REPORT)
         return digest.encode() in page[:_HEAD_BYTES] and page.rstrip().endswith(_REPORT_END)

@@ -4,13 +4,14 @@ The tasks wait in the driver, so workers need neither Prefect nor a route to its
 """
 
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import cache, partial
 from itertools import filterfalse
-from typing import Any
 
 from probestack.cluster.factory import open_cluster
 from probestack.cluster.resources import ResourceRequest
+from probestack.cluster.slurm_gpus import job_gpus
 from probestack.cluster.workers import Cluster, ReportProgress, SharedFile, Task
 from probestack.config.cluster import SLURM, ClusterConfig
 from probestack.config.experiment import StoreConfig
@@ -27,9 +28,10 @@ from probestack.extract.labelling import label_extraction
 from probestack.extract.plan import ExtractionPlan, plan_extraction
 from probestack.extract.recipe import native_dtype_here
 from probestack.extract.worker import ShardTask
+from probestack.flows.answer_check import warn_of_unusable_answers
 from probestack.flows.preview import preview
 from probestack.flows.server import prefect_server
-from probestack.flows.tasks import as_task, run_flow
+from probestack.flows.tasks import as_task, run_flow, run_tasks
 from probestack.labels.registry import scores_needed_by
 from probestack.progress import note, progress_bar
 from probestack.store.commits import remove_losing_attempts
@@ -81,7 +83,7 @@ def plan_stores(stores: Sequence[StoreConfig], config: ClusterConfig) -> list[Ex
     def default_dtype() -> str:
         if config.scheduler == SLURM:
             # Asking a worker would mean waiting in the queue.
-            return "bfloat16" if config.job_for("extract").gpus else "float32"
+            return job_gpus(config.job_for("extract")).default_dtype
         if config.address is None:
             return native_dtype_here()
         with (
@@ -107,7 +109,7 @@ def extract(plan: ExtractionPlan, cluster: Cluster) -> Snapshot:
     if shards := plan.claim():
         _extract_shards(plan, shards, cluster)
     remove_losing_attempts(plan.files, ["", "plans", "commits", "shards"])
-    snapshot = Snapshot(plan.files, plan.manifest, read_commits(plan.files))
+    snapshot = _snapshot(plan)
     if n_missing := len(plan.lacking(snapshot.commits)):
         raise StoreError(
             f"Another run on {plan.files.location} withdrew {n_missing:,} of this run's rows; "
@@ -117,10 +119,10 @@ def extract(plan: ExtractionPlan, cluster: Cluster) -> Snapshot:
 
 
 def _extract_shards(plan: ExtractionPlan, shards: Sequence[Shard], cluster: Cluster) -> None:
-    from prefect.task_runners import ThreadPoolTaskRunner
-
+    config = cluster.config
+    n_gpus = job_gpus(config.job_for("extract")).count if config.scheduler == SLURM else 0
     # The model is downloaded once, here, and not by every worker at the same time.
-    job = replace(plan.job, source=plan.source.fetched(), n_gpus=cluster.config.extraction_gpus)
+    job = replace(plan.job, source=plan.source.fetched(), n_gpus=n_gpus or config.gpus_per_worker)
     shared = [SharedFile(job.location, plan_path(max(numbered_records(plan.files, "plans"))))]
     if job.source.is_folder:
         shared.append(SharedFile(job.source.path, "config.json"))
@@ -129,42 +131,48 @@ def _extract_shards(plan: ExtractionPlan, shards: Sequence[Shard], cluster: Clus
     with (
         cluster.workers(request, shared) as workers,
         progress_bar("Extracting", n_answers, "rows") as workers.on_progress,
-        ThreadPoolTaskRunner[Any](max_workers=workers.capacity) as runner,
     ):
-        runs, retries = {}, cluster.config.retries
-        try:
-            for shard in shards:
-                body = partial(workers.run, ShardTask(job, shard))
-                subject = f"{plan.title} shard {shard.number:05d}"
-                task = as_task("extract", subject, body, retries, lambda: workers.stopped)
-                runs[runner.submit(task, {})] = shard.number
-            _wait_for_shards(runs, job.location)
-        finally:
-            # The runner waits for its tasks, and those may still be waiting for the workers.
-            workers.stop()
+        tasks = (
+            as_task(
+                "extract",
+                f"{plan.title} shard {shard.number:05d}",
+                partial(workers.run, ShardTask(job, shard)),
+                config.retries,
+                is_stopped=lambda: workers.stopped,
+            )
+            for shard in shards
+        )
+        with closing(run_tasks(tasks, workers)) as outcomes:
+            _wait_for_shards(plan, ((shards[index], error) for index, error in outcomes))
 
 
-def _wait_for_shards(runs: dict[Any, int], location: str) -> None:
+def _wait_for_shards(
+    plan: ExtractionPlan, outcomes: Iterable[tuple[Shard, Exception | None]]
+) -> None:
     """Wait for the shards. A permanent error is raised at once, and transient ones at the end."""
-    from prefect.futures import as_completed
-
-    failed, n_consecutive = dict[int, Exception](), 0
-    for run in as_completed(list(runs)):
-        try:
-            run.result()
+    failed, n_consecutive, answers_checked = dict[int, Exception](), 0, False
+    for shard, error in outcomes:
+        if error is None:
             n_consecutive = 0
-        except Exception as error:
-            if not is_transient(error):
-                raise
-            failed[runs[run]] = error
-            if (n_consecutive := n_consecutive + 1) == _MAX_CONSECUTIVE_FAILURES:
-                break
+            if not answers_checked and shard.rows["response"].has_nulls():
+                answers_checked = True
+                warn_of_unusable_answers(_snapshot(plan))
+            continue
+        if not is_transient(error):
+            raise error
+        failed[shard.number] = error
+        if (n_consecutive := n_consecutive + 1) == _MAX_CONSECUTIVE_FAILURES:
+            break
     if failed:
         numbers, first = listed(f"{number:05d}" for number in sorted(failed)), failed[min(failed)]
         raise UnfinishedError(
-            f"In {location}, the shard{'s' * (len(failed) > 1)} {numbers} kept failing: "
+            f"In {plan.files.location}, the shard{'s' * (len(failed) > 1)} {numbers} kept failing: "
             f"{describe(first)}."
         ) from first
+
+
+def _snapshot(plan: ExtractionPlan) -> Snapshot:
+    return Snapshot(plan.files, plan.manifest, read_commits(plan.files))
 
 
 def label(

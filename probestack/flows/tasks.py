@@ -3,11 +3,12 @@
 import logging
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 from uuid import UUID
 
+from probestack.cluster.workers import Workers
 from probestack.errors import describe, is_transient
 from probestack.flows.server import require_server
 from probestack.progress import NOTES, note
@@ -34,7 +35,9 @@ def run_flow(name: str, run_name: str, body: Callable[[], T]) -> T:
     signal.siginterrupt(signal.SIGINT, True)
     require_server()
     try:
-        return flow(name=name, flow_run_name=lambda: run_name, persist_result=False)(run)()
+        # The tasks retry what is transient, so the user's default for flows would only repeat bugs.
+        as_flow = flow(name=name, flow_run_name=lambda: run_name, retries=0, persist_result=False)
+        return as_flow(run)()
     finally:
         # Prefect has recorded the interruption as a crash, so the state is corrected here.
         for run_id in cancelled:
@@ -77,6 +80,38 @@ def as_task(
         cache_policy=NO_CACHE,
         persist_result=False,
     )(run)
+
+
+def run_tasks(
+    tasks: Iterable[Any], workers: Workers
+) -> Generator[tuple[int, Exception | None], None, None]:
+    """Run Prefect tasks that wait for the workers, and yield each one's index and any error.
+
+    Tasks that must take turns run on the calling thread, where Ctrl-C interrupts them at once.
+    Closing the generator early cancels the tasks that are not done.
+    """
+    from prefect.futures import as_completed
+    from prefect.task_runners import ThreadPoolTaskRunner
+
+    if workers.capacity == 1:
+        yield from enumerate(map(_error_of, tasks))
+        return
+    with ThreadPoolTaskRunner[Any](max_workers=workers.capacity) as runner:
+        try:
+            indices: dict[Any, int] = {runner.submit(task, {}): n for n, task in enumerate(tasks)}
+            for future in as_completed(list(indices)):
+                yield indices[future], _error_of(future.result)
+        finally:
+            # The runner waits for its tasks, and those may still be waiting for the workers.
+            workers.stop()
+
+
+def _error_of(call: Callable[[], object]) -> Exception | None:
+    try:
+        call()
+    except Exception as error:
+        return error
+    return None
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from probestack.cluster import local
+from probestack.cluster import gpus, local
 from probestack.cluster.factory import open_cluster
 from probestack.cluster.resources import ResourceRequest
 from probestack.config.cluster import ClusterConfig
@@ -14,6 +14,22 @@ from probestack.errors import ClusterError, ConfigError
 @pytest.fixture(autouse=True)
 def machine(monkeypatch):
     monkeypatch.setattr(local, "CPU_COUNT", 8)
+
+
+@pytest.fixture
+def fake_gpus(monkeypatch):
+    """Sets what torch reports, and the variables that select GPUs, such as `CUDA="0,1"`."""
+
+    def fake(count, hip=None, **variables):
+        monkeypatch.setattr(gpus, "_GPU_DEVICES", ["/dev/null"])
+        monkeypatch.setattr("torch.cuda.device_count", lambda: count)
+        monkeypatch.setattr("torch.version.hip", hip)
+        for prefix in "CUDA", "HIP", "ROCR":
+            monkeypatch.delenv(f"{prefix}_VISIBLE_DEVICES", raising=False)
+        for prefix, value in variables.items():
+            monkeypatch.setenv(f"{prefix}_VISIBLE_DEVICES", value)
+
+    return fake
 
 
 @pytest.mark.parametrize(
@@ -42,15 +58,13 @@ def test_cpu_workers_share_the_cores_and_fit_in_memory(workers, n_tasks, worker_
         ({"gpus_per_worker": 2}, "train", ["5", "GPU-ab", "1", "0", "7"]),
     ],
 )
-def test_the_visible_gpus_are_dealt_out(monkeypatch, settings, stage, expected):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5, GPU-ab,1,0,7")
-    monkeypatch.setattr("torch.cuda.device_count", lambda: 5)
-    monkeypatch.setattr(local, "_GPU_DEVICES", ["/dev/null"])
+def test_the_visible_gpus_are_dealt_out(fake_gpus, settings, stage, expected):
+    fake_gpus(5, CUDA="5, GPU-ab,1,0,7")
     config, request = (
         ClusterConfig(**settings),
         ResourceRequest(stage, 50, 500 if stage == "extract" else 10),
     )
-    found = local.worker_environments(config, request, local.visible_gpus(), memory=100)
+    found = local.worker_environments(config, request, gpus.visible_gpus(), memory=100)
     assert [environment["CUDA_VISIBLE_DEVICES"] for environment in found] == expected
 
 
@@ -82,7 +96,7 @@ def test_too_few_gpus_for_one_worker():
 
 @pytest.mark.servers
 def test_real_workers_get_their_gpus_and_stay_for_the_next_stage(monkeypatch):
-    monkeypatch.setattr(local, "visible_gpus", lambda: ["3", "6"])
+    monkeypatch.setattr(gpus, "visible_gpus", lambda: ["3", "6"])
     found = []
     with open_cluster(ClusterConfig()) as cluster:
         for stage in "extract", "train":
@@ -110,3 +124,42 @@ def test_a_script_needs_no_main_guard_and_keeps_its_environment(tmp_path):
     threads, unchanged = result.stdout.split()
     assert (result.stderr, unchanged) == ("", "True")
     assert 1 <= int(threads) <= os.cpu_count()
+
+
+@pytest.mark.parametrize(
+    ("hip", "variables", "count", "expected"),
+    [
+        (None, {"CUDA": "MIG-a,MIG-b,MIG-c"}, 1, ["MIG-a", "MIG-b", "MIG-c"]),
+        (None, {"CUDA": "MIG-a,MIG-b"}, 0, []),
+        (None, {"CUDA": "2,-1,3", "HIP": "5"}, 1, ["2"]),
+        ("7.0", {"HIP": "4,6"}, 2, ["4", "6"]),
+        ("7.0", {"HIP": "4,6", "CUDA": "0,1,2"}, 2, ["4", "6"]),
+        ("7.0", {"ROCR": "4,GPU-ab"}, 2, ["0", "1"]),
+        ("7.0", {"ROCR": "4,5,6", "HIP": "2,0"}, 2, ["2", "0"]),
+        # Torch counts all three here, but the runtime applies both variables.
+        ("7.0", {"ROCR": "4,5,6", "CUDA": "1"}, 3, ["1"]),
+    ],
+)
+def test_each_worker_is_pinned_on_mig_and_rocm(fake_gpus, hip, variables, count, expected):
+    fake_gpus(count, hip, **variables)
+    request = ResourceRequest("extract", 50, 500)
+    found = local.worker_environments(ClusterConfig(), request, gpus.visible_gpus(), memory=100)
+    for name in "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES":
+        assert [environment[name] for environment in found if name in environment] == expected
+    assert not any("ROCR_VISIBLE_DEVICES" in environment for environment in found)
+
+
+@pytest.mark.parametrize("scheduler", ["local", "in-process"])
+@pytest.mark.parametrize(
+    ("names", "message"), [("MIG-a,MIG-b", "only 1 of these MIG"), ("0", "2 GPUs, and 1 can")]
+)
+def test_a_model_is_not_spread_over_gpus_that_a_process_cannot_see(
+    fake_gpus, scheduler, names, message
+):
+    fake_gpus(1, CUDA=names)
+    cluster = open_cluster(ClusterConfig(scheduler=scheduler, gpus_per_worker=2))
+    with (
+        pytest.raises(ConfigError, match=message),
+        cluster.workers(ResourceRequest("extract", 1, 1)),
+    ):
+        pass

@@ -14,7 +14,7 @@ def experiment_file(tiny_model, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def complete(experiment_file, prefect_url, scheduler):
-    """That experiment to its end, on the workers that are already up."""
+    """Runs that experiment to its end, on the workers that are already up."""
     cluster = {"scheduler": scheduler}
     return lambda out: run_experiment(Experiment.read(experiment_file, out=out, cluster=cluster))
 
@@ -33,12 +33,18 @@ def dask(tmp_path_factory):
 
 
 @pytest.fixture
-def experiment(tiny_model, tmp_path, scheduler, prefect_url):
-    """A smaller one, as a dictionary."""
+def experiment(tiny_model, tmp_path, prefect_url):
+    """A smaller experiment, as a dictionary, which runs in this process."""
     return {
         "out": tmp_path / "out",
         "models": [tiny_model],
         "extract": {"dtype": "float32", "shard_size": 50, "positions": "last"},
         "data": {"sums": {"path": labelled_questions(100), **LABELLED}},
-        "cluster": {"scheduler": scheduler},
+        "cluster": {"scheduler": "in-process"},
     }
+
+
+@pytest.fixture
+def dask_experiment(experiment, scheduler):
+    """The smaller experiment, on the workers that are already up."""
+    return experiment | {"cluster": {"scheduler": scheduler}}

@@ -63,7 +63,7 @@ def test_a_served_deployment_runs_to_its_report_and_can_be_cancelled(
         told = f"{deployment!r} {run!r} {logs!r} {contents(tmp_path)}"
         assert not any(secret in told for secret in SECRETS.values())
 
-        edited = {"out": str(tmp_path / "other"), "cluster": {"workers": 1}}
+        edited = {"out": str(tmp_path / "other"), "cluster": {"scheduler": "local", "workers": 1}}
         run = client.create_flow_run_from_deployment(deployment.id, parameters=edited)
         wait_for_work(process, tmp_path / "other" / STORE, "commits")
         family = descendants(process)
@@ -150,7 +150,7 @@ def test_a_run_that_finds_another_at_work_skips(scheduled, tmp_path):
         (["--work-pool", "absent"], "no work pool 'absent'"),
         (["--name", "a/b"], "Cannot deploy as"),
         (["--out", "s3://key:hidden@bucket/x"], "must hold no user, password"),
-        (["--scheduler", "slrum"], "expected local, slurm or an address"),
+        (["--scheduler", "slrum"], "expected local, in-process, slurm or an address"),
     ],
 )
 def test_a_mistake_is_refused_before_anything_is_registered(

@@ -89,11 +89,11 @@ def test_a_mistake_in_the_last_store_is_found_before_the_first_is_run(experiment
     assert not (tmp_path / "out").exists()
 
 
-def test_a_workers_error_comes_back_as_it_was_raised(experiment, tiny_model, tmp_path):
+def test_a_workers_error_comes_back_as_it_was_raised(dask_experiment, tiny_model, tmp_path):
     broken = shutil.copytree(tiny_model, tmp_path / "broken")
     (broken / "model.safetensors").write_bytes(b"cut short")
     with pytest.raises(ModelError, match="Cannot load the weights"):
-        run_experiment(experiment | {"models": [broken]})
+        run_experiment(dask_experiment | {"models": [broken]})
 
 
 def test_a_scheduler_that_is_not_there(experiment, monkeypatch):
@@ -121,3 +121,14 @@ def test_a_mistake_in_the_training_settings_is_found_by_a_dry_run(experiment, tr
     with pytest.raises(ProbestackError, match=message):
         run_experiment(experiment | {"train": train}, dry_run=True)
     run_experiment(experiment | {"train": {"where": "input.topic = 'odd'"}}, dry_run=True)
+
+
+@pytest.mark.parametrize("config", [None, 3, b"experiment.toml", ["experiment.toml"], object()])
+def test_a_config_of_the_wrong_type_is_named(config):
+    with pytest.raises(ProbestackError, match=f"`config` must be .* not {type(config).__name__}"):
+        run_experiment(config)
+
+
+def test_a_path_in_an_unknown_users_home_is_refused():
+    with pytest.raises(ProbestackError, match="unknown user"):
+        run_experiment("~nobody-here/experiment.toml")

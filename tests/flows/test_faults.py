@@ -72,10 +72,10 @@ def test_a_transient_error_is_retried(
     assert task == "train" or ["again in 0.01 s" in notes[0], "in 0.03 s" in notes[1]] == [True] * 2
 
 
-def test_a_mistake_is_not_retried(experiment, scheduler, tmp_path):
+def test_a_mistake_is_not_retried(dask_experiment, scheduler, tmp_path):
     fault = failing(tmp_path / "log", ModelError("A mistake."), only="shards/00000")
     with on_workers(scheduler, *fault), pytest.raises(ModelError, match="A mistake"):
-        run_experiment(experiment)
+        run_experiment(dask_experiment)
     assert len((tmp_path / "log").read_text().splitlines()) == 1
 
 
@@ -128,20 +128,20 @@ def alive():
     return count
 
 
-def test_an_error_does_not_keep_its_model_in_memory(experiment, scheduler, alive):
+def test_an_error_does_not_keep_its_model_in_memory(dask_experiment, scheduler, alive):
     def fail(*_):
         raise MemoryError
 
     # One shard, so that no other is still at work when the run ends.
-    experiment["extract"]["shard_size"] = 1000
+    dask_experiment["extract"]["shard_size"] = 1000
     with on_workers(scheduler, "probestack.engine.batch.Step", fail) as client:
         with pytest.raises(ModelError, match="Even one row"):
-            run_experiment(experiment)
+            run_experiment(dask_experiment)
         assert set(client.run(alive).values()) == {0}
 
 
 def test_a_worker_loads_each_model_once_and_holds_one_at_a_time(
-    experiment, scheduler, alive, tmp_path
+    dask_experiment, scheduler, alive, tmp_path
 ):
     def record(source, *_):
         import os
@@ -149,11 +149,11 @@ def test_a_worker_loads_each_model_once_and_holds_one_at_a_time(
         with (tmp_path / "log").open("a") as file:
             print(os.getpid(), source.name, alive(), file=file)
 
-    experiment["models"].append(save_tiny_model(tmp_path / "other", seed=1))
-    experiment["data"]["more"] = {"path": labelled_questions(90), "shots": 1, **LABELLED}
-    experiment["train"] = {"components": "mlp", "layers": 0}
+    dask_experiment["models"].append(save_tiny_model(tmp_path / "other", seed=1))
+    dask_experiment["data"]["more"] = {"path": labelled_questions(90), "shots": 1, **LABELLED}
+    dask_experiment["train"] = {"components": "mlp", "layers": 0}
     with on_workers(scheduler, "probestack.engine.runner.load_model", record) as client:
-        run_experiment(experiment)
+        run_experiment(dask_experiment)
         assert set(client.run(alive).values()) == {0}
     loads = [tuple(line.split()) for line in (tmp_path / "log").read_text().splitlines()]
     assert len(set(loads)) == len(loads)
@@ -163,7 +163,8 @@ def test_a_worker_loads_each_model_once_and_holds_one_at_a_time(
 def test_a_run_that_is_cancelled_in_prefect_leaves_no_process(
     experiment_file, prefect_url, tmp_path
 ):
-    process = start("run", experiment_file, "--out", tmp_path, PREFECT_API_URL=prefect_url)
+    flags = "--out", tmp_path, "--scheduler", "local", "--workers", 1
+    process = start("run", experiment_file, *flags, PREFECT_API_URL=prefect_url)
     wait_for_work(process, tmp_path / STORE, "commits")
     family = descendants(process)
     # Frozen, so that the run cannot end by itself first.
@@ -177,3 +178,11 @@ def test_a_run_that_is_cancelled_in_prefect_leaves_no_process(
     finish(process, 130)
     wait_until(lambda: not any(map(is_alive, family)), seconds=30)
     assert flow_run_named(tmp_path).state.is_cancelled()
+
+
+def test_a_bug_on_a_worker_fails_at_once_with_its_traceback(dask_experiment, scheduler, tmp_path):
+    fault = failing(tmp_path / "log", KeyError("a bug"), only="shards/00000")
+    with on_workers(scheduler, *fault), pytest.raises(KeyError) as raised:
+        run_experiment(dask_experiment)
+    assert len((tmp_path / "log").read_text().splitlines()) == 1
+    assert raised.traceback[-1].name == "before"

@@ -118,9 +118,9 @@ def test_a_worker_too_small_for_a_layer_is_found_before_training(store_copy, das
     wait_until(lambda: len(dask.client.nthreads()) == 2)
 
 
-def test_a_worker_that_cannot_see_the_store_is_found_first(experiment, tmp_path, monkeypatch):
+def test_a_worker_that_cannot_see_the_store_is_found_first(dask_experiment, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # Like a folder on a node's own disk, this path means another place to each process.
     with pytest.raises(ClusterError, match="cannot see /proc/self/cwd/out/tiny-llama/sums"):
-        run_experiment(experiment | {"out": "/proc/self/cwd/out"})
+        run_experiment(dask_experiment | {"out": "/proc/self/cwd/out"})
     assert not list(tmp_path.glob("out/*/*/shards"))
