@@ -15,6 +15,7 @@ from probestack.config.labels import UncertaintyConfig
 from probestack.config.train import TrainConfig
 from probestack.errors import UnfinishedError, listed
 from probestack.flows.experiment import FLOW_NAME, plan_experiment, run_plans
+from probestack.flows.extraction import check_before_extraction
 from probestack.flows.tasks import logging_notes
 from probestack.progress import note
 from probestack.store.files import files_at
@@ -55,10 +56,10 @@ def experiment_flow(
         if busy:
             note(message := f"Another run is writing to {listed(busy)}.")
             return Completed(name="Skipped", message=message)
+        plans = plan_experiment(experiment, note)
+        check_before_extraction(plans)
         try:
-            run_plans(
-                experiment, plan_experiment(experiment, note), open_cluster(experiment.cluster)
-            )
+            run_plans(experiment, plans, open_cluster(experiment.cluster))
         except UnfinishedError as error:
             command = shlex.join(["prefect", "deployment", "run", f"{FLOW_NAME}/{deployment.name}"])
             raise UnfinishedError(error.resumed_by(command)) from error

@@ -24,7 +24,14 @@ from probestack.errors import (
 from probestack.evaluate.evaluation import Evaluation, evaluate_probes
 from probestack.evaluate.report.summary import source_digest, summary
 from probestack.extract.plan import ExtractionPlan
-from probestack.flows.extraction import extract, label, plan_stores, scoring_for, start_workers
+from probestack.flows.extraction import (
+    check_before_extraction,
+    extract,
+    label,
+    plan_stores,
+    scoring_for,
+    start_workers,
+)
 from probestack.flows.preview import preview
 from probestack.flows.server import prefect_server
 from probestack.flows.tasks import as_task, run_flow
@@ -68,6 +75,7 @@ def run_experiment(
 
     with prefect_server(), open_cluster(experiment.cluster) as cluster:
         plans = plan_experiment(experiment, note)
+        check_before_extraction(plans)
         start_workers(plans, cluster)
         return run_flow(FLOW_NAME, experiment.out, body)
 

@@ -24,7 +24,7 @@ from probestack.errors import (
     is_transient,
     listed,
 )
-from probestack.extract.labelling import label_extraction
+from probestack.extract.labelling import check_labeller, label_extraction
 from probestack.extract.plan import ExtractionPlan, plan_extraction
 from probestack.extract.recipe import native_dtype_here
 from probestack.extract.worker import ShardTask
@@ -64,6 +64,7 @@ def run_extraction(store: StoreConfig, config: ClusterConfig, dry_run: bool = Fa
     with prefect_server(), open_cluster(config) as cluster:
         (plan,) = plan_stores([store], config)
         preview([plan], show=note)
+        check_before_extraction([plan])
         start_workers([plan], cluster)
         run_flow("probestack-extract", store.out, body)
 
@@ -93,6 +94,16 @@ def plan_stores(stores: Sequence[StoreConfig], config: ClusterConfig) -> list[Ex
             return workers.run(_NativeDtypeTask())
 
     return [plan_extraction(store, default_dtype) for store in stores]
+
+
+def check_before_extraction(plans: Sequence[ExtractionPlan]) -> None:
+    """Try the labeller of each store that has rows to extract.
+
+    This may send a request, so it is not a part of planning, which a dry run does too.
+    """
+    for plan in plans:
+        if plan.n_lacking:
+            check_labeller(plan.config.data)
 
 
 def start_workers(plans: Sequence[ExtractionPlan], cluster: Cluster) -> None:
