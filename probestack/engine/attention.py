@@ -71,8 +71,8 @@ class Step:
         self.n_decoding = n_decoding
         self._offsets = self._tensor(packed.offsets)
         self.positions = self._offsets + (0 if prefix is None else prefix.shape[3])
-        self.last_tokens_on_host = torch.tensor([indices[-1] for indices in packed.indices])
-        self.last_tokens = self.last_tokens_on_host.to(cache.data.device)
+        self.last_token_list = [indices[-1] for indices in packed.indices]
+        self.last_tokens = self._tensor(self.last_token_list)
 
         # Each token of each row gets an entry, since a shared token is cached in every row's slot.
         lengths = [len(indices) for indices in packed.indices]

@@ -107,8 +107,8 @@ class Batch:
             logits = self.model(
                 input_ids=torch.tensor([packed.ids], device=self.model.device),
                 position_ids=step.positions[None],
-                # The indices stay on the host, since the last layer may be on another GPU.
-                logits_to_keep=step.last_tokens_on_host,
+                # accelerate would move a tensor to the first GPU, and the last one indexes by it.
+                logits_to_keep=step.last_token_list,
                 use_cache=False,
                 step=step,
             ).logits

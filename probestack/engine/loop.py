@@ -16,7 +16,7 @@ from probestack.engine.packing import n_shared
 from probestack.engine.requests import Answer, Budget, Request, StopCriteria
 from probestack.engine.strategy import GREEDY, Strategy
 from probestack.errors import ModelError, first_line
-from probestack.models.loading import is_out_of_memory
+from probestack.models.checkpoint import is_out_of_memory
 from probestack.sites import TOKENS, Activations, ArrayName
 
 OnRowsDone = Callable[[int], object]
@@ -88,19 +88,24 @@ class Engine:
     def _decode(
         self, requests: Sequence[Request], strategy: Strategy, on_rows_done: OnRowsDone
     ) -> Generation:
-        """Decode all requests. When memory runs out, restart the unfinished in smaller batches."""
+        """Decode all requests. When memory runs out, restart the unfinished in smaller batches.
+
+        The next call starts with the full budget again, since the cause, such as one long row or
+        another process, may have passed.
+        """
         n_captured = sum(request.captured for request in requests)
         values = torch.empty(n_captured, len(self.spec.reductions), self.spec.width)
         done: dict[int, Row] = {}
+        budget = self.budget
         while len(done) < len(requests):
             max_running = 1
             try:
                 prefix = self._shared_prefix(requests)
                 all_groups = _sequence_groups(requests, len(prefix.ids))
                 groups = [group for group in all_groups if group[0].index not in done]
-                max_running, n_tokens = self._batch_shape(groups, strategy)
+                max_running, n_tokens = self._batch_shape(groups, strategy, budget)
                 for finished in self._decode_rows(
-                    prefix, groups, max_running, n_tokens, values, strategy
+                    prefix, groups, max_running, n_tokens, values, strategy, budget
                 ):
                     done |= {row.index: row for row in finished}
                     on_rows_done(len(finished))
@@ -112,7 +117,7 @@ class Engine:
                         f"Even one row at a time does not fit in memory ({first_line(error)}); "
                         "raise gpus_per_worker, use fewer workers, or shorten prompts and answers."
                     ) from None
-                self.budget = halved(self.budget, max_running * strategy.slots_per_request)
+                budget = halved(budget, max_running * strategy.slots_per_request)
         rows = [done[index] for index in range(len(requests))]
         return Generation([row.answer for row in rows], self._split_into_arrays(values, rows))
 
@@ -124,6 +129,7 @@ class Engine:
         n_tokens: int,
         values: Tensor,
         strategy: Strategy,
+        budget: Budget,
     ) -> Iterator[list[Row]]:
         """Yield the rows as they finish, after writing their positions into `values`."""
         n_slots = max_running * strategy.slots_per_request
@@ -131,8 +137,8 @@ class Engine:
         batch = Batch(self.model, self.spec, prefix, n_slots, n_tokens, forward_hooks)
         waiting = deque(sorted(_prefill_units(groups, max_running), key=_admission_order))
         while waiting or batch.rows:
-            admitted = self._admit(waiting, max_running - len({row.index for row in batch.rows}))
-            logits = batch.forward(admitted)
+            n_free = max_running - len({row.index for row in batch.rows})
+            logits = batch.forward(_admit(waiting, n_free, budget))
             strategy.advance(batch, logits.float(), self.stop)
             if finished := batch.remove_finished(values):
                 yield finished
@@ -153,7 +159,9 @@ class Engine:
         batch.forward([Row(0, ids)])
         return Prefix(ids, batch.cache.data[:, :, 0], batch.capture.prompt_max[0].clone())
 
-    def _batch_shape(self, groups: Sequence[_SequenceGroup], strategy: Strategy) -> tuple[int, int]:
+    def _batch_shape(
+        self, groups: Sequence[_SequenceGroup], strategy: Strategy, budget: Budget
+    ) -> tuple[int, int]:
         """Return how many requests the budget allows at once, and how many tokens a slot needs."""
         n_tokens = max(
             len(row.own_prompt)
@@ -162,21 +170,9 @@ class Engine:
             for row in group
         )
         token_bytes = self.spec.architecture.cache_values_per_token() * self.model.dtype.itemsize
-        affordable = self.budget.slot_bytes // (n_tokens * token_bytes + self.spec.slot_bytes)
-        max_running = min(self.budget.rows, affordable) // strategy.slots_per_request
+        affordable = budget.slot_bytes // (n_tokens * token_bytes + self.spec.slot_bytes)
+        max_running = min(budget.rows, affordable) // strategy.slots_per_request
         return min(len(groups), max(1, max_running)), n_tokens
-
-    def _admit(self, waiting: deque[list[_SequenceGroup]], n_free: int) -> list[Row]:
-        """Take as many waiting requests as the free slots and the prefill budget allow."""
-        admitted: list[_SequenceGroup] = []
-        n_tokens = 0.0
-        while waiting and len(admitted) + len(waiting[0]) <= n_free:
-            if admitted:
-                n_tokens += _prefill_cost([admitted[-1][-1], *waiting[0][0]])
-            if n_tokens > self.budget.prompt_tokens:
-                break
-            admitted += waiting.popleft()
-        return [row for group in admitted for row in group]
 
     def _split_into_arrays(self, values: Tensor, rows: Sequence[Row]) -> Activations:
         states = dict(zip(self.spec.reductions, values.unbind(1), strict=True))
@@ -221,6 +217,19 @@ def _prefill_units(
                 unit = []
             unit.append(group)
         yield unit
+
+
+def _admit(waiting: deque[list[_SequenceGroup]], n_free: int, budget: Budget) -> list[Row]:
+    """Take as many waiting requests as the free slots and the prefill budget allow."""
+    admitted: list[_SequenceGroup] = []
+    n_tokens = 0.0
+    while waiting and len(admitted) + len(waiting[0]) <= n_free:
+        if admitted:
+            n_tokens += _prefill_cost([admitted[-1][-1], *waiting[0][0]])
+        if n_tokens > budget.prompt_tokens:
+            break
+        admitted += waiting.popleft()
+    return [row for group in admitted for row in group]
 
 
 def _admission_order(unit: Sequence[_SequenceGroup]) -> tuple[int, list[int]]:

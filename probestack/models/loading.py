@@ -4,13 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils import logging
 
-from probestack.errors import ModelError, first_line, listed
-
-_TOO_LARGE = "raise gpus_per_worker, or use a narrower dtype"
+from probestack.errors import ModelError
+from probestack.models.checkpoint import TOO_LARGE, load_checkpoint
 
 
 def best_device() -> torch.device:
@@ -33,29 +30,16 @@ def load_weights(
 
     With several GPUs, the layers are spread over them, and the first keeps the KV cache.
     """
-    # Every worker would draw a bar of its own over the run's.
-    logging.disable_progress_bar()
-    try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=getattr(torch, dtype),
-            attn_implementation=attention,
-            trust_remote_code=False,
-            output_loading_info=True,
-            **_placement(device, n_gpus),
-        )
-    except (OSError, ImportError, RuntimeError, SafetensorError) as error:
-        hint = f"; {_TOO_LARGE}" if is_out_of_memory(error) else ""
-        raise ModelError(
-            f"Cannot load the weights in {folder}: {first_line(error)}{hint}."
-        ) from None
-    model, report = loaded
-    if missing := sorted(report["missing_keys"]):
-        # Transformers would fill them with random numbers.
-        raise ModelError(f"The weights in {folder} lack {listed(missing, 3)}; save them whole.")
+    model = load_checkpoint(
+        AutoModelForCausalLM,
+        folder,
+        dtype=getattr(torch, dtype),
+        attn_implementation=attention,
+        **_placement(device, n_gpus),
+    )
     if any(parameter.device.type != device.type for parameter in model.parameters()):
-        raise ModelError(f"The weights in {folder} do not fit {n_gpus} GPUs; {_TOO_LARGE}.")
-    return model.eval()
+        raise ModelError(f"The weights in {folder} do not fit {n_gpus} GPUs; {TOO_LARGE}.")
+    return model
 
 
 def _placement(device: torch.device, n_gpus: int) -> dict[str, Any]:
@@ -73,8 +57,3 @@ def end_token_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) ->
     declared = model.generation_config.eos_token_id
     ids = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
     return frozenset(token for token in ids if token is not None)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    # On a CPU, torch raises a plain RuntimeError.
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "CPUAllocator" in str(error)

@@ -85,12 +85,12 @@ class PairClassifier:
     def _model(self) -> Any:
         import torch
         from transformers import AutoModelForSequenceClassification
-        from transformers.utils import logging
 
+        from probestack.models.checkpoint import load_checkpoint
         from probestack.models.loading import best_device
 
-        logging.disable_progress_bar()
-        model = AutoModelForSequenceClassification.from_pretrained(
-            self.source.weights_folder(), dtype=torch.float32, trust_remote_code=False
+        folder = self.source.weights_folder()
+        model: Any = load_checkpoint(
+            AutoModelForSequenceClassification, folder, dtype=torch.float32
         )
-        return model.to(best_device()).eval()
+        return model.to(best_device())

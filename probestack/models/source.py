@@ -7,18 +7,24 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from probestack.config.base import expand_home
 from probestack.config.extract import COMPONENTS, ModelConfig
 from probestack.errors import ModelError, first_line
+from probestack.models import hub
 from probestack.store.recipe import ModelInfo, ModelRecipe
 from probestack.store.records import sha256
 
-# Other JSON files are left out, so that results saved beside a model do not change its hash.
+# These files and the weights make up a folder's hash, which stores hold, so neither list may
+# change. Other JSON files are left out, so that results saved beside a model do not change it.
 _CONFIG_FILES = [
     *("*config.json", "*.index.json", "chat_template.json", "*.jinja"),
     *("tokenizer*.json", "*_tokens*.json", "tekken.json", "vocab.*", "merges.txt", "*.model"),
 ]
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 _HASHED = "sha256:"
+
+# A tekken.json does not say which tokens start and end a text. Mistral's models all use these.
+_TEKKEN_TOKENS: dict[str, Any] = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
 
 
 @dataclass(frozen=True)
@@ -46,13 +52,12 @@ class ModelSource:
 
     def settings_folder(self) -> Path:
         """Return a folder with the configuration and tokenizer, though perhaps not the weights."""
-        return self._local_folder() or _download(self.path, self.revision, _CONFIG_FILES)
+        return self._local_folder() or hub.download_config(self.path, self.revision)
 
     def _local_folder(self) -> Path | None:
         if self.is_folder:
             return Path(self.path)
-        shared = self.download and any(any(Path(self.download).glob(p)) for p in _WEIGHT_FILES)
-        return Path(self.download) if self.download and shared else None
+        return Path(self.download) if self.download and _has_weights(Path(self.download)) else None
 
     def fetched(self) -> "ModelSource":
         """Download the weights if need be, and return a source that knows where they are."""
@@ -61,19 +66,21 @@ class ModelSource:
     def weights_folder(self) -> Path:
         """Return a folder with the whole model, downloading the weights if need be."""
         folder = self.settings_folder()
-        for pattern in _WEIGHT_FILES:
-            if not self._local_folder():
-                _download(self.path, self.revision, [pattern])
-            if any(folder.glob(pattern)):
-                return folder
-        raise ModelError(
-            f"The model {self.path} has no weights: expected {' or '.join(_WEIGHT_FILES)}."
-        )
+        if not self._local_folder():
+            hub.download_weights(self.path, self.revision)
+        if not _has_weights(folder):
+            expected = " or ".join(_WEIGHT_FILES)
+            raise ModelError(f"The model {self.path} has no weights: expected {expected}.")
+        return folder
+
+
+def _has_weights(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES)
 
 
 def find_model(model: ModelConfig, stored: ModelRecipe | None) -> ModelSource:
     """Pin a revision. A store's own hub model keeps its commit, and the hub is not asked."""
-    folder = Path(model.name).expanduser()
+    folder = expand_home(model.name)
     if folder.is_dir():
         source = ModelSource(str(folder.resolve()), _HASHED + _hash_folder(folder))
         source.weights_folder()
@@ -83,7 +90,7 @@ def find_model(model: ModelConfig, stored: ModelRecipe | None) -> ModelSource:
     same = stored and stored.name == model.name and model.revision in (None, stored.revision)
     if stored and same and not stored.revision.startswith(_HASHED):
         return ModelSource(model.name, stored.revision)
-    return ModelSource(model.name, _download(model.name, model.revision, ["config.json"]).name)
+    return ModelSource(model.name, hub.resolve_commit(model.name, model.revision))
 
 
 def _hash_folder(folder: Path) -> str:
@@ -101,29 +108,23 @@ def _hash_file(path: Path, changed_at: int) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    try:
-        with disable_progress_bars():
-            folder = snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
-            )
-    except (OSError, ValueError) as error:
-        raise ModelError(
-            f"The model '{name}' is not a folder, and cannot be fetched from the Hugging Face hub "
-            f"({first_line(error)}); check its name, your connection and your access to it."
-        ) from None
-    return Path(folder)
-
-
 def load_tokenizer(source: ModelSource) -> Any:
+    """Load the model's tokenizer, with the same interface whichever files it comes from."""
     from transformers import AutoTokenizer
 
+    folder = source.settings_folder()
+    only_tekken = (folder / "tekken.json").exists() and not (folder / "tokenizer.json").exists()
     try:
-        tokenizer = AutoTokenizer.from_pretrained(source.settings_folder(), trust_remote_code=False)
-    except (OSError, ValueError) as error:
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder,
+            trust_remote_code=False,
+            # Where mistral-common is installed, transformers would pick Mistral's own class, which
+            # has neither the chat template nor a table of added tokens.
+            mistral_format=False,
+            **_TEKKEN_TOKENS if only_tekken else {},
+        )
+    # The tokenizers library raises a bare Exception for a file that it cannot parse.
+    except Exception as error:
         raise ModelError(
             f"Cannot load the tokenizer of {source.path}: {first_line(error)}."
         ) from None
@@ -143,7 +144,7 @@ def read_model_info(source: ModelSource) -> ModelInfo:
     folder = source.settings_folder()
     try:
         model_type = json.loads((folder / "config.json").read_bytes())["model_type"]
-    except (OSError, ValueError, KeyError):
+    except (OSError, ValueError, KeyError, TypeError):
         raise ModelError(
             f"{source.path} is not a transformers model: it has no config.json with a model_type."
         ) from None

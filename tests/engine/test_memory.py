@@ -1,16 +1,21 @@
-"""Running out of memory, by an injected error."""
+"""Running out of memory, by an injected error, and spreading a model over devices."""
+
+from itertools import groupby
 
 import numpy as np
 import pytest
 import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
 from probestack import open_store
 from probestack.cluster.worker_state import release
 from probestack.engine.batch import Batch
 from probestack.engine.loop import default_budget
+from probestack.engine.requests import Request
 from probestack.errors import ModelError
 from probestack.models import loading
-from probestack.models.loading import is_out_of_memory
+from probestack.models.checkpoint import is_out_of_memory
+from tests.support.engine import make_engine, random_prompts
 from tests.support.stores import assert_same_rows, extract_here, questions
 
 POSITIONS = ("last", "least_likely", "max", "tokens")
@@ -18,7 +23,7 @@ POSITIONS = ("last", "least_likely", "max", "tokens")
 
 @pytest.fixture(autouse=True)
 def fresh_model():
-    """A decoder remembers the budget that it has come down to."""
+    """A worker's runner remembers the prefix that it has read, which would change the counts."""
     release()
     yield
     release()
@@ -37,7 +42,9 @@ def limit_batches(monkeypatch, fits):
     return tried
 
 
-def test_a_batch_is_split_until_it_fits_and_stays_so(tiny_model, tmp_path, monkeypatch):
+def test_a_batch_is_split_until_it_fits_and_recovers_for_the_next_shard(
+    tiny_model, tmp_path, monkeypatch
+):
     settings = {"shots": 0, "positions": POSITIONS, "batch_size": 16}
     extract_here(tiny_model, questions(80), tmp_path / "whole", 40, **settings)
     release()
@@ -45,7 +52,9 @@ def test_a_batch_is_split_until_it_fits_and_stays_so(tiny_model, tmp_path, monke
     tried = limit_batches(monkeypatch, lambda batch, n: n < 12 or batch.n_slots <= 5)
     extract_here(tiny_model, questions(80), tmp_path / "split", 40, **settings)
     assert_same_rows(tmp_path / "split", tmp_path / "whole", exactly=False)
-    assert (tried[1], tried[11:14], max(tried[13:])) == (16, [16, 8, 4], 4)
+    assert (tried[1], tried[11:14]) == (16, [16, 8, 4])
+    # Each of the two shards starts with the full batch, and stays small once it has been split.
+    assert [size for size, _ in groupby(tried) if size > 1] == [16, 8, 4, 16, 8, 4]
     lengths = open_store(tmp_path / "split").samples()["response_ids"].list.len()
     assert np.all(lengths.to_numpy() <= 6)
 
@@ -76,3 +85,12 @@ def test_a_model_is_spread_over_no_more_gpus_than_it_was_given(monkeypatch):
     gpu = torch.device("cuda")
     assert loading._placement(gpu, 1) == {"device_map": gpu}
     assert loading._placement(gpu, 2)["max_memory"] == {0: 100, 1: 101}
+
+
+def test_the_logits_are_picked_wherever_accelerate_sends_the_inputs(tiny_model):
+    """The meta device stands for the first GPU, and the model's own for the last."""
+    engine, requests = make_engine(tiny_model), list(map(Request, random_prompts(3)))
+    expected = [answer.ids for answer in engine.generate(requests).answers]
+    hook = AlignDevicesHook("meta", skip_keys=["input_ids", "position_ids"])
+    add_hook_to_module(engine.model, hook)
+    assert [answer.ids for answer in engine.generate(requests).answers] == expected
