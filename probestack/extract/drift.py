@@ -1,12 +1,18 @@
 """Report how the input differs from the rows that a store already holds."""
 
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
 import polars as pl
 
 from probestack.errors import DataError, listed
 from probestack.store.records import sha256
+from probestack.store.shards import SAMPLES_FILE, ShardCommit
+from probestack.store.snapshot import Snapshot
 
 INPUT_KEY = ["id", "input_digest"]
 _MIN_ROWS_OF_ANOTHER_SET = 10
+_BOOLEAN_WORDS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
 
 def with_digests(rows: pl.DataFrame) -> pl.DataFrame:
@@ -56,3 +62,60 @@ def _refuse_moved_ids(differing: pl.DataFrame, unmatched: pl.DataFrame) -> None:
             f"'{moved['id'][0]}', which is '{moved['id_now'][0]}'; keep each row's id, unique "
             "across the files, or write to another store."
         )
+
+
+def edited_column_notes(snapshot: Snapshot, rows: pl.DataFrame) -> list[str]:
+    """Report stored rows that differ from the input only in the columns under `input`.
+
+    A column is compared only if a row was stored with it and the input still has it.
+    """
+    edits = []
+    for stored in _stored_inputs(snapshot):
+        both = stored.join(rows.select(*INPUT_KEY, now="input"), INPUT_KEY, maintain_order="left")
+        before, now = _columns(both["input"]), _columns(both["now"])
+        for name in (name for name in before if name in now):
+            edited = both.filter(_differs(before[name], now[name]))
+            edits += [edited.select("id", column=pl.lit(name))] if len(edited) else []
+    if not edits:
+        return []
+    ids, names = (column.unique(maintain_order=True) for column in pl.concat(edits))
+    return [
+        f"{len(ids):,} stored rows have been edited in the input (the column"
+        f"{'s' * (len(names) > 1)} {listed(names, 5)}), and stay in the store as they are: "
+        f"{listed(ids, 5)}."
+    ]
+
+
+def _stored_inputs(snapshot: Snapshot) -> list[pl.DataFrame]:
+    """Return the stored rows, in one table for each set of columns and types under `input`.
+
+    In a single table, a column that a shard was stored without would look like an empty one.
+    """
+
+    def read(shard: ShardCommit) -> pl.DataFrame:
+        samples = shard.scan_table(snapshot.files, SAMPLES_FILE)
+        return samples.filter(draw=0).select(*INPUT_KEY, "input").collect()
+
+    by_type = defaultdict(list)
+    with ThreadPoolExecutor() as pool:
+        for table in pool.map(read, snapshot.shards):
+            by_type[str(table.schema["input"])].append(table)
+    return [pl.concat(tables) for tables in by_type.values()]
+
+
+def _columns(inputs: pl.Series) -> dict[str, pl.Series]:
+    return inputs.struct.unnest().to_dict() if inputs.dtype == pl.Struct else {}
+
+
+def _differs(before: pl.Series, now: pl.Series) -> pl.Series:
+    """Compare two columns' values. New rows can widen a type, so that 1990 becomes "1990"."""
+    if before.dtype == now.dtype:
+        return before.ne_missing(now)
+    # At most one of the two is text, so equal values are the same number or boolean.
+    same = (_as_numbers(before) == _as_numbers(now)).fill_null(False)
+    return ~(same | (before.is_null() & now.is_null()))
+
+
+def _as_numbers(column: pl.Series) -> pl.Series:
+    words = column.cast(pl.String).str.to_lowercase()
+    return words.replace(_BOOLEAN_WORDS).cast(pl.Float64, strict=False)

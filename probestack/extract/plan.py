@@ -11,7 +11,7 @@ from probestack.config.experiment import StoreConfig
 from probestack.data.questions import read_questions
 from probestack.errors import DataError, listed
 from probestack.extract.decoder_probes import DecoderProbes, load_decoder_probes
-from probestack.extract.drift import INPUT_KEY, drift_notes, with_digests
+from probestack.extract.drift import INPUT_KEY, drift_notes, edited_column_notes, with_digests
 from probestack.extract.labelling import extraction_label_sets
 from probestack.extract.notes import control_token_notes, leading_space_notes
 from probestack.extract.recipe import native_dtype_here, resolve_recipe
@@ -114,9 +114,11 @@ def plan_extraction(
     if rows.is_empty():
         raise DataError("Every row serves as an example in the prompt; lower --shots.")
     rows = _of_splits(rows, config.extract.splits)
-    in_store = _stored_rows(Snapshot(files, manifest, read_commits(files)))
+    snapshot = Snapshot(files, manifest, read_commits(files))
+    in_store = _stored_rows(snapshot)
     missing = _missing_rows(rows, in_store)
     notes = [*questions.notes, *drift_notes(in_store, rows, questions.rows["id"])]
+    notes += edited_column_notes(snapshot, rows)
     if len(missing):
         prompts = PromptBuilder(recipe.prompt, load_tokenizer(source))
         require_fit(missing, prompts, recipe, info.context_tokens)
