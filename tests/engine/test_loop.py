@@ -155,5 +155,7 @@ def test_the_cache_stays_within_its_budget(llama):
 def test_large_attention_scores_keep_their_order_in_half_precision():
     """The scores are 4096 and 4100, which bfloat16 cannot tell apart."""
     keys, values = torch.tensor([[[64, 0], [64, 4]], [[0, 0], [1, 1]]], dtype=torch.bfloat16)
-    output, _ = attention._softmax_part(torch.tensor([[[64.0, 1.0]]]), keys, values, None, None)
+    output, _ = attention._partial_attention(
+        torch.tensor([[[64.0, 1.0]]]), keys, values, None, None
+    )
     assert output[0, 0, 0].item() == pytest.approx(1 / (1 + np.exp(-4)), abs=0.01)

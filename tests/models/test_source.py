@@ -79,8 +79,11 @@ def test_a_damaged_tokenizer_is_explained(tiny_model, tmp_path):
 
 
 def tekken():
-    """Return a tekken.json with five control tokens, followed by one token for each byte."""
-    controls = "<unk>", "<s>", "</s>", "[INST]", "[/INST]"
+    """Return a tekken.json with 20 ids for control tokens, followed by one token for each byte."""
+    controls = (
+        *("<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]"),
+        *("[TOOL_RESULTS]", "[/TOOL_RESULTS]", "[TOOL_CALLS]", "<pad>", "[PREFIX]", "[SUFFIX]"),
+    )
     sizes = {"num_vocab_tokens": 256, "default_vocab_size": 276, "default_num_special_tokens": 20}
     return {
         "config": {"pattern": r"\s+|\S+", "version": "v3", **sizes},
