@@ -1,7 +1,7 @@
 """Filter an input table's rows by the SQL condition of `--where`."""
 
 import re
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
 
 import polars as pl
@@ -22,6 +22,9 @@ _LIST_TABLE_FUNCTIONS = """
     select tree->>'error_message', json_extract_string(tree, '$..function.function_name')
     from (select json_serialize_sql(?) as tree)
 """
+# DuckDB takes many seconds to work out the type of a list that is nested hundreds deep.
+_MAX_LITERAL_DEPTH = 50
+_DEPTH_CHANGES = {"[": 1, "{": 1, "]": -1, "}": -1}
 _ROW_NUMBER = "probestack_row_number"
 
 
@@ -42,6 +45,7 @@ def matching_rows(table: InputTable, condition: str, *, as_release_1: bool) -> I
     is_misread = False
     try:
         with connect_offline() as database:
+            _require_parsable(condition)
             _require_read_only(database, condition)
             if as_release_1:
                 met = _evaluate_as_release_1(database, columns, condition)
@@ -51,7 +55,7 @@ def matching_rows(table: InputTable, condition: str, *, as_release_1: bool) -> I
         if len(met) != len(table):
             raise _ConditionError("it does not give one value for each row")
     except (duckdb.Error, _ConditionError) as error:
-        reason = str(error).partition("\n")[0].rstrip(".!")
+        reason = str(error).partition("\n")[0][:300].rstrip(".!")
         raise ConfigError(
             f"{table.name}: --where {shown(condition)} failed ({reason}); write an SQL condition "
             f"on the columns {listed(columns.columns, most=30)}."
@@ -72,10 +76,28 @@ def _as_expression(condition: str) -> str:
     return f"({condition}\n) IS TRUE"
 
 
-def _require_read_only(database: "duckdb.DuckDBPyConnection", condition: str) -> None:
-    """Parse the condition without running it, and refuse anything in it that does not only read."""
+def _tokens(condition: str) -> list[str]:
+    """Split a condition into SQL tokens, each with the white space that follows it."""
+    import duckdb
+
+    # The tokeniser counts in bytes.
+    encoded = condition.encode()
+    starts = [0, *(start for start, _ in duckdb.tokenize(condition)), len(encoded)]
+    return [encoded[start:end].decode() for start, end in pairwise(starts)]
+
+
+def _require_parsable(condition: str) -> None:
     if NUL_OR_SURROGATE.search(condition):
         raise _ConditionError("it holds a NUL character or invalid Unicode")
+    depths = accumulate(_DEPTH_CHANGES.get(token[:1], 0) for token in _tokens(condition))
+    if max(depths) > _MAX_LITERAL_DEPTH:
+        raise _ConditionError(
+            f"its lists or structs are nested more than {_MAX_LITERAL_DEPTH} deep"
+        )
+
+
+def _require_read_only(database: "duckdb.DuckDBPyConnection", condition: str) -> None:
+    """Parse the condition without running it, and refuse anything in it that does not only read."""
     query = f"SELECT {_as_expression(condition)}"
     [(error, functions)] = database.execute(_LIST_TABLE_FUNCTIONS, [query]).fetchall()
     if error:
@@ -124,17 +146,11 @@ def _with_sql_names(condition: str, sql_names: dict[str, str]) -> str:
     SQL ignores case, so DuckDB renames the second of `Topic` and `topic` to `topic_1`, and would
     take both spellings for the first.
     """
-    import duckdb
-
     if all(name == sql_name for name, sql_name in sql_names.items()):
         return condition
-    # The tokeniser counts in bytes.
-    encoded = condition.encode()
-    starts = [0, *(start for start, _ in duckdb.tokenize(condition)), len(encoded)]
-    tokens = [encoded[start:end].decode() for start, end in pairwise(starts)]
     return "".join(
         token if following.startswith("(") else _sql_name(token, sql_names)
-        for token, following in pairwise([*tokens, ""])
+        for token, following in pairwise([*_tokens(condition), ""])
     )
 
 

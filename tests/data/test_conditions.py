@@ -44,10 +44,11 @@ def test_a_condition_reads_the_column_and_row_that_it_names(path, pairs, conditi
         ("true); copy (select 1) to 'out.csv'; select (true", "failed"),
         ("exists (from enable_logging(storage = 'file', storage_path = 'log'))", "only read"),
         ("exists (from range(1), query('from enable_profiling()'))", "only read"),
+        ("[" * 51 + "1" + "]" * 51, "nested more than 50 deep"),
         ("true\0", "NUL"),
         ("topic = '\udc80'", "invalid Unicode"),
     ],
-    ids=ascii,
+    ids=lambda value: ascii(value)[:30],
 )
 def test_an_ambiguous_or_writing_condition_is_refused(path, read, condition, message):
     with pytest.raises(ConfigError, match=message):

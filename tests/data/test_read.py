@@ -90,6 +90,7 @@ def test_limits_apply_to_each_source_after_the_examples_are_dropped(read):
     assert limited["question"].to_list() == [f"Question {number}?" for number in (1, 2, 5, 6, 7)]
     assert read(numbered(0, 5), limit=3).limited().height == 3
     assert read(numbered(0, 5)).limited().height == 5
+    assert read(numbered(0, 5), limit=2**64).limited().height == 5
 
 
 @pytest.mark.parametrize(
