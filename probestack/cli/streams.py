@@ -52,7 +52,7 @@ def guarded_streams() -> Iterator[GuardedStream]:
     stderr = GuardedStream(sys.stderr or _reopened(_STDERR_DESCRIPTOR))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    with redirect_stdout(stdout), redirect_stderr(stderr):  # type: ignore[type-var]
+    with redirect_stdout(stdout), redirect_stderr(stderr):
         try:
             yield stdout
         finally:
