@@ -9,8 +9,9 @@ import errno
 import io
 import re
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
+from datetime import UTC, datetime
 
 import polars as pl
 from pydantic import Field
@@ -30,6 +31,11 @@ COMMITTED_MARK = "committed"
 """The name of an empty file in a winning attempt. It tells a deleted record from a crash."""
 
 ATTEMPT_FOLDER = re.compile(r"(?P<stem>(?:.+/)?(?:\d+|spec))-[0-9a-f]{12}")
+
+SET_ASIDE = "set-aside"
+"""The folder that holds what was taken out of a store. Readers ignore it."""
+
+VALID_NAME = re.compile(r"\w[\w.+-]{0,99}")
 
 _PERMANENT_ERRORS = (
     errno.ENOSPC,
@@ -75,7 +81,7 @@ def record_path(stem: str) -> str:
 def is_committed(files: Files, stem: str) -> bool:
     try:
         files.read(record_path(stem))
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return False
     return True
 
@@ -150,8 +156,27 @@ def remove_losing_attempts(files: Files, folders: Iterable[str]) -> None:
             path = f"{folder}/{name}".lstrip("/")
             attempt = ATTEMPT_FOLDER.fullmatch(path)
             is_stale_draft = name.endswith(TEMPORARY_SUFFIX) and name.rsplit(".", 2)[0] in present
-            if is_stale_draft or (attempt and _has_lost(files, attempt)):
+            has_lost = attempt and _has_lost(files, attempt)
+            if has_lost and COMMITTED_MARK in files.names(path):
+                # It was committed once, and its record has since been deleted or overwritten.
+                files.move(path, f"{new_set_aside_folder()}/{path}")
+            elif has_lost or is_stale_draft:
                 files.remove(path)
+
+
+def new_set_aside_folder() -> str:
+    """Return an unused folder for things taken out of the store, named by the time in UTC."""
+    return f"{SET_ASIDE}/{datetime.now(UTC):%Y-%m-%dT%H%M%S}.{secrets.token_hex(3)}"
+
+
+def marked_attempts(
+    files: Files, folder: str, without: Collection[str] = ()
+) -> Iterator[tuple[str, str]]:
+    """Yield the stem and the path of each attempt in a folder that is marked as committed."""
+    for path in (f"{folder}/{name}" for name in files.names(folder)):
+        attempt = ATTEMPT_FOLDER.fullmatch(path)
+        if attempt and path not in without and COMMITTED_MARK in files.names(path):
+            yield attempt["stem"], path
 
 
 def _has_lost(files: Files, attempt: re.Match[str]) -> bool:
@@ -161,7 +186,9 @@ def _has_lost(files: Files, attempt: re.Match[str]) -> bool:
 
 def check_name(name: str, what: str) -> str:
     """Return the name of a label set or probe run, after checking that it can name a folder."""
-    if not re.fullmatch(r"\w[\w.+-]{0,99}", name):
+    if not isinstance(name, str):
+        raise StoreError(f"Expected the name of a {what} as text, not {type(name).__name__}.")
+    if not VALID_NAME.fullmatch(name):
         raise StoreError(
             f"{name!r} cannot name a {what}; use up to 100 letters, digits and . _ + - signs."
         )
@@ -175,7 +202,7 @@ def newest_record(files: Files, folder: str) -> str | None:
     """
     newest = max(numbered_records(files, folder), default=-1)
     for attempt in filter(None, map(ATTEMPT_FOLDER.fullmatch, files.names(folder))):
-        number = int(attempt["stem"])
+        number = int(attempt["stem"]) if attempt["stem"].isdecimal() else -1
         if number > newest and COMMITTED_MARK in files.names(f"{folder}/{attempt[0]}"):
             newest = number
     return None if newest < 0 else record_path(f"{folder}/{newest:05d}")

@@ -20,6 +20,7 @@ from probestack.store.commits import (
 )
 from probestack.store.files import Files
 from probestack.store.records import numbered_records
+from probestack.store.strays import own_names
 
 PART_FILE = "part.parquet"
 _SECONDS_BETWEEN_SAVES = 15
@@ -93,7 +94,9 @@ def find_score(files: Files, name: str) -> StoredScore | None:
 
 def read_scores(files: Files) -> list[StoredScore]:
     names = (
-        name.removeprefix(_PREFIX) for name in files.names("derived") if name.startswith(_PREFIX)
+        name.removeprefix(_PREFIX)
+        for name in own_names(files, "derived")
+        if name.startswith(_PREFIX)
     )
     return [score for name in names if (score := find_score(files, name))]
 

@@ -1,8 +1,10 @@
 """Define the file operations that a store needs, and implement them for a local folder."""
 
+import errno
 import os
 import secrets
 import shutil
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
@@ -11,6 +13,8 @@ from probestack.config.base import expand_home, without_credentials
 from probestack.errors import StoreError
 
 TEMPORARY_SUFFIX = ".tmp"
+
+_UNSUPPORTED = errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS
 
 
 class Files(Protocol):
@@ -45,17 +49,27 @@ class Files(Protocol):
     def remove(self, path: str) -> None:
         """Remove a file or a whole folder, if it is there."""
 
+    def move(self, path: str, target: str) -> None:
+        """Move a file or a whole folder, if it is there, to a path that is not taken."""
+
+    def require_atomic_create(self) -> None:
+        """Refuse a place where `create` cannot work. The check is cheap, and leaves nothing."""
+
     def free_bytes(self) -> int | None:
         """Return the free space in bytes, or None where there is no limit."""
 
 
 def files_at(location: str | os.PathLike[str]) -> Files:
     """Return the files in a folder, or at a `file://` or `s3://` URL."""
-    scheme, is_url, rest = str(location).partition("://")
+    given = os.fspath(location) if isinstance(location, os.PathLike) else location
+    if not isinstance(given, str) or "\0" in given:
+        found = repr(given) if isinstance(given, str) else type(given).__name__
+        raise StoreError(f"Expected the location as a folder's path or an s3:// URL, not {found}.")
+    scheme, is_url, rest = given.partition("://")
     if not is_url:
-        return LocalFiles(Path(location))
+        return LocalFiles(Path(given))
     try:
-        without_credentials(str(location))
+        without_credentials(given)
     except ValueError as error:
         raise StoreError(f"For a store, {error}.") from None
     if scheme == "file":
@@ -63,7 +77,7 @@ def files_at(location: str | os.PathLike[str]) -> Files:
     if scheme == "s3":
         from probestack.store.s3 import S3Files
 
-        return S3Files(str(location))
+        return S3Files(given)
     raise StoreError(f"A store lives in a folder or at an s3:// URL, not at '{location}'.")
 
 
@@ -108,7 +122,7 @@ class LocalFiles:
         draft = f"{path}.{secrets.token_hex(6)}{TEMPORARY_SUFFIX}"
         try:
             self.write(draft, data)
-            os.link(self._root / draft, target)
+            self._link(self._root / draft, target)
         except (FileExistsError, FileNotFoundError):
             # A missing draft means that the winner has already removed it.
             if not target.exists():
@@ -118,6 +132,27 @@ class LocalFiles:
             self.remove(draft)
         _sync_folder(target.parent)
         return True
+
+    def _link(self, source: Path, target: Path) -> None:
+        try:
+            os.link(source, target)
+        except OSError as error:
+            if error.errno not in (*_UNSUPPORTED, errno.EPERM):
+                raise
+            raise StoreError(
+                f"The file system of {self.location} has no hard links ({error.strerror}), which "
+                "a safe commit needs; FAT, exFAT, SMB and mounted buckets often have none. Write "
+                "to a local disk, NFS or Lustre and copy the result, or use an s3:// URL."
+            ) from None
+
+    def require_atomic_create(self) -> None:
+        # Any other failure is left to the first real write, since there may be none to make.
+        with (
+            suppress(OSError),
+            tempfile.TemporaryDirectory(prefix=".", dir=self._nearest_folder()) as folder,
+        ):
+            Path(folder, "file").touch()
+            self._link(Path(folder, "file"), Path(folder, "link"))
 
     def replace(self, path: str, data: bytes | memoryview) -> None:
         target, draft = self._root / path, f"{path}.{secrets.token_hex(6)}{TEMPORARY_SUFFIX}"
@@ -150,9 +185,19 @@ class LocalFiles:
             with suppress(FileNotFoundError, NotADirectoryError):
                 target.unlink()
 
+    def move(self, path: str, target: str) -> None:
+        source, destination = self._root / path, self._root / target
+        if os.path.lexists(source):
+            _make_folder(destination.parent)
+            shutil.move(source, destination)
+            _sync_folder(destination.parent)
+            _sync_folder(source.parent)
+
     def free_bytes(self) -> int:
-        nearest = next(folder for folder in (self._root, *self._root.parents) if folder.exists())
-        return shutil.disk_usage(nearest).free
+        return shutil.disk_usage(self._nearest_folder()).free
+
+    def _nearest_folder(self) -> Path:
+        return next(folder for folder in (self._root, *self._root.parents) if folder.exists())
 
 
 def _make_folder(folder: Path) -> None:
@@ -167,5 +212,9 @@ def _sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        # Some network and FUSE mounts cannot sync a folder, and offer no other way.
+        if error.errno not in (*_UNSUPPORTED, errno.EINVAL):
+            raise
     finally:
         os.close(descriptor)

@@ -8,6 +8,7 @@ from probestack.errors import StoreError, listed
 from probestack.store import schema
 from probestack.store.commits import Commit, check_name, commit_version, newest_record
 from probestack.store.files import Files
+from probestack.store.strays import own_names
 
 LABELS_FILE = "labels.parquet"
 
@@ -27,7 +28,7 @@ class LabelSet:
 
 
 def label_set_names(files: Files) -> list[str]:
-    return [name for name in files.names("labels") if newest_record(files, f"labels/{name}")]
+    return [name for name in own_names(files, "labels") if newest_record(files, f"labels/{name}")]
 
 
 def find_label_set(files: Files, name: str) -> LabelSet | None:

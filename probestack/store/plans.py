@@ -43,13 +43,29 @@ def plan_path(first_shard: int) -> str:
     return f"plans/{first_shard:05d}.json"
 
 
+def read_plans(files: Files) -> dict[int, Plan]:
+    """Read every plan, by the number of its first shard."""
+    return {first: Plan.read(files, plan_path(first)) for first in numbered_records(files, "plans")}
+
+
+def fingerprint_problem(fingerprint: str, manifest: Manifest) -> str | None:
+    """Say what is wrong with a record that holds this fingerprint, if it is not the store's."""
+    if fingerprint == manifest.fingerprint:
+        return None
+    return (
+        f"comes from a store with other settings (its fingerprint is {fingerprint}, and the "
+        f"manifest's is {manifest.fingerprint})"
+    )
+
+
 def planned_shards(files: Files) -> dict[int, PlannedShard]:
     """Read the shards of all plans, by number."""
-    return {
-        first + offset: shard
-        for first in numbered_records(files, "plans")
-        for offset, shard in enumerate(Plan.read(files, plan_path(first)).shards)
-    }
+    return shards_of(read_plans(files))
+
+
+def shards_of(plans: dict[int, Plan]) -> dict[int, PlannedShard]:
+    """Return the shards of these plans, by number."""
+    return {n: each for first, plan in plans.items() for n, each in enumerate(plan.shards, first)}
 
 
 def even_shards(n_rows: int, max_rows: int) -> list[int]:
@@ -70,6 +86,9 @@ def claim_shards(
             pass
     except OSError as error:
         raise unwritable(files, "a plan", error) from None
+    if shards:
+        # A store that was copied here already has its plans, so nothing has been linked yet.
+        files.require_atomic_create()
     return shards
 
 

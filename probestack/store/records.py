@@ -60,13 +60,18 @@ class Record(StoredFields):
     @classmethod
     def read(cls, files: Files, path: str) -> Self:
         """Read a record, and check its checksum and its path."""
-        data = read_committed(files, path)
-        if data[-_TRAILER_LENGTH:] != _checksum_trailer(data[:-_TRAILER_LENGTH]):
-            raise damaged(files, path, "does not match its checksum" if data else "is empty")
-        fields = json.loads(data)
+        fields = read_fields(files, path)
         if fields["path"] != path:
             raise damaged(files, path, f"holds the record of {fields['path']}")
         return cls.model_validate(fields)
+
+
+def read_fields(files: Files, path: str) -> dict[str, Any]:
+    """Read a record's fields and check its checksum, but not its path."""
+    data = read_committed(files, path)
+    if data[-_TRAILER_LENGTH:] != _checksum_trailer(data[:-_TRAILER_LENGTH]):
+        raise damaged(files, path, "does not match its checksum" if data else "is empty")
+    return json.loads(data)
 
 
 def _checksum_trailer(body: bytes) -> bytes:

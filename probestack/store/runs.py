@@ -17,6 +17,7 @@ from probestack.store import schema
 from probestack.store.commits import Attempt, Commit, check_name, commit, is_committed, record_path
 from probestack.store.files import Files
 from probestack.store.records import StoredFields, numbered_records
+from probestack.store.strays import own_names
 
 ROWS_FILE = "rows.parquet"
 METRICS_FILE = "metrics.parquet"
@@ -132,7 +133,8 @@ class ProbeRun:
         return [
             number
             for number in numbered_records(self.files, self.folder)
-            if all(getattr(self.spec.blocks[number], key, None) == wanted[key] for key in wanted)
+            if number < len(self.spec.blocks)
+            and all(getattr(self.spec.blocks[number], key, None) == wanted[key] for key in wanted)
         ]
 
     def places_in(self, split: str) -> np.ndarray:
@@ -208,8 +210,7 @@ def find_run(files: Files, name: str) -> ProbeRun | None:
 
 def all_runs(files: Files) -> list[ProbeRun]:
     """Return all runs, oldest first."""
-    names = [name for name in files.names("probes") if not name.startswith(".")]
-    runs = filter(None, (find_run(files, name) for name in names))
+    runs = filter(None, (find_run(files, name) for name in own_names(files, "probes")))
     return sorted(runs, key=lambda run: run.spec.created)
 
 

@@ -1,5 +1,6 @@
 """Keep a store in an S3 bucket. Credentials and the endpoint come from boto3's usual places."""
 
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,12 +9,29 @@ from probestack.errors import StoreError, TransientError
 
 try:
     import boto3
+    import botocore.session
+    from boto3.s3.transfer import TransferConfig
     from botocore.config import Config
     from botocore.exceptions import BotoCoreError, ClientError, HTTPClientError
     from botocore.exceptions import ConnectionError as Unreachable
     from botocore.handlers import add_expect_header
 except ImportError:
     raise StoreError("A store on S3 needs boto3; install probestack with its 's3' extra.") from None
+
+# One put holds at most 5 GB. Larger objects than the threshold go in parts.
+_TRANSFER = TransferConfig(
+    multipart_threshold=64 * 2**20,
+    multipart_chunksize=64 * 2**20,
+    preferred_transfer_client="classic",
+)
+
+# Many S3-compatible servers refuse the checksums that boto3 adds by default, and a store has its
+# own. Only the default changes here: each entry is (key in the AWS configuration file, environment
+# variable, default, conversion), so a user's own setting still wins.
+_CHECKSUM_DEFAULTS = {
+    name: (name, f"AWS_{name.upper()}", "when_required", None)
+    for name in ("request_checksum_calculation", "response_checksum_validation")
+}
 
 
 class S3Files:
@@ -25,7 +43,8 @@ class S3Files:
         self._prefix = f"{prefix}/" if prefix else ""
         with self._store_errors():
             settings = Config(max_pool_connections=32, retries={"mode": "standard"})
-            self._client = boto3.Session().client("s3", config=settings)
+            session = botocore.session.Session(session_vars=_CHECKSUM_DEFAULTS)
+            self._client = boto3.Session(botocore_session=session).client("s3", config=settings)
         # After "Expect: 100-continue", a refused or empty put can stall its connection.
         self._client.meta.events.unregister("before-call.s3", add_expect_header)
 
@@ -57,7 +76,7 @@ class S3Files:
 
     def write(self, path: str, data: bytes | memoryview) -> None:
         with self._store_errors():
-            self._client.put_object(**self._object(path), Body=bytes(data))
+            self._client.upload_fileobj(io.BytesIO(data), **self._object(path), Config=_TRANSFER)
 
     def replace(self, path: str, data: bytes | memoryview) -> None:
         # An object never appears in part.
@@ -97,6 +116,22 @@ class S3Files:
         with self._store_errors():
             for key in [*(f"{path}/{name}" for name in self._list(f"{path}/")), path]:
                 self._client.delete_object(**self._object(key))
+
+    def move(self, path: str, target: str) -> None:
+        parent, _, name = path.rpartition("/")
+        suffixes = [f"/{inner}" for inner in self._list(f"{path}/")]
+        if not suffixes and name in self.names(parent):
+            suffixes = [""]
+        # All is copied before anything is deleted, so that an interruption loses nothing.
+        with self._store_errors():
+            for suffix in suffixes:
+                source = self._object(path + suffix)
+                self._client.copy(source, **self._object(target + suffix), Config=_TRANSFER)
+            for suffix in suffixes:
+                self._client.delete_object(**self._object(path + suffix))
+
+    def require_atomic_create(self) -> None:
+        """Do nothing, since `create_store` tests the server's conditional puts."""
 
     def free_bytes(self) -> None:
         return None

@@ -16,6 +16,7 @@ from probestack.store import schema
 from probestack.store.arrays import ArrayEntry, read_chunk, write_arrays
 from probestack.store.commits import Attempt, Commit, commit, record_path
 from probestack.store.files import Files
+from probestack.store.manifest import MANIFEST, Manifest
 from probestack.store.records import digest_of, numbered_records, sha256
 
 SAMPLES_FILE = "samples.parquet"
@@ -28,6 +29,8 @@ class ShardCommit(Commit):
     rows: int
     """The number of input rows, however many draws each has. It is zero for a withdrawn shard."""
     digest: str = ""
+    fingerprint: str = ""
+    """The fingerprint of the store that the shard was written to. Release 1 did not record it."""
     arrays: dict[str, ArrayEntry] = Field(default_factory=dict)
     versions: dict[str, str] = Field(default_factory=dict)
 
@@ -92,6 +95,7 @@ def write_shard(
         return ShardCommit(
             rows=len(main_answers),
             digest=rows_digest(main_answers),
+            fingerprint=Manifest.read(files, MANIFEST).fingerprint,
             arrays=arrays,
             versions=versions,
         )

@@ -2,7 +2,7 @@
 
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from os import PathLike
 
@@ -12,10 +12,11 @@ import polars as pl
 from probestack.errors import ProbestackWarning, StoreError, listed
 from probestack.sites import TOKENS, ArrayName
 from probestack.store import schema
+from probestack.store.consistency import foreign_records, repeating_shards
 from probestack.store.files import Files, files_at
 from probestack.store.labels import find_label_set, label_set_names, read_label_set
 from probestack.store.manifest import MANIFEST, Manifest, find_manifest
-from probestack.store.plans import planned_shards
+from probestack.store.plans import PlannedShard, read_plans, shards_of
 from probestack.store.runs import ProbeRun
 from probestack.store.shards import (
     SAMPLES_FILE,
@@ -37,6 +38,14 @@ class Snapshot:
     files: Files
     manifest: Manifest
     commits: dict[int, ShardCommit]
+    planned: dict[int, PlannedShard] = field(init=False)
+
+    def __post_init__(self) -> None:
+        """Read the plans, and refuse a store that has been mixed with another."""
+        plans = read_plans(self.files)
+        for error in foreign_records(self.files, self.manifest, plans, self.commits):
+            raise error
+        object.__setattr__(self, "planned", shards_of(plans))
 
     @classmethod
     def open(cls, location: str | PathLike[str]) -> "Snapshot":
@@ -67,8 +76,7 @@ class Snapshot:
     @cached_property
     def unfinished(self) -> str | None:
         """A sentence that says what is missing, or None if every planned shard is committed."""
-        planned = planned_shards(self.files)
-        missing = {n: shard.rows for n, shard in planned.items() if n not in self.commits}
+        missing = {n: shard.rows for n, shard in self.planned.items() if n not in self.commits}
         if self.commits and not missing:
             return None
         return (
@@ -79,8 +87,12 @@ class Snapshot:
 
     @cached_property
     def samples(self) -> pl.LazyFrame:
+        """The rows of every shard. Reading them refuses a store in which a row is repeated."""
         with ThreadPoolExecutor() as pool:
             parts = list(pool.map(lambda s: s.scan_table(self.files, SAMPLES_FILE), self.shards))
+        numbers = [number for number, shard in self.commits.items() if not shard.is_withdrawal]
+        for error in repeating_shards(self.files, dict(zip(numbers, parts, strict=True))):
+            raise error
         empty = pl.LazyFrame(schema={**schema.SAMPLES, "input": pl.Null})
         # The schemas may differ, because a growing question file may gain columns under `input`.
         return pl.concat([empty, *parts], how="diagonal_relaxed")
@@ -191,6 +203,8 @@ class Snapshot:
         heads: list[int] | None,
         rows: np.ndarray | None,
     ) -> np.ndarray:
+        # Repeated rows show only in the samples, which are read and checked once.
+        _ = self.samples
         stored = self.manifest.recipe.capture.layers
         wanted = Slice(
             ArrayName(component, position), [stored.index(n) for n in layers], heads, rows
@@ -206,9 +220,9 @@ class Snapshot:
     def require(self, what: str, asked: object) -> None:
         """Check that a `component`, `position` or `layer` was captured."""
         stored = getattr(self.manifest.recipe.capture, f"{what}s")
-        if asked not in stored:
+        if not isinstance(asked, str | int) or asked not in stored:
             raise StoreError(
-                f"The store {self.files.location} has no {what} {asked!r}; "
+                f"The store {self.files.location} has no {what} {asked!r:.60}; "
                 f"it has {listed(stored, most=130)}."
             )
 

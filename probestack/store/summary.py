@@ -6,6 +6,7 @@ from probestack.store.derived import describe_score, read_scores
 from probestack.store.labels import describe_labels, label_set_names, read_label_set
 from probestack.store.runs import ProbeRun, all_runs
 from probestack.store.snapshot import Snapshot
+from probestack.store.strays import find_strays
 
 
 def summarise(snapshot: Snapshot) -> str:
@@ -38,7 +39,9 @@ def summarise(snapshot: Snapshot) -> str:
         default = " (the default)" * (name == manifest.default_labels)
         lines.append(describe_labels(read_label_set(files, name), snapshot.samples) + default)
     lines += map(describe_score, read_scores(files))
-    return "\n".join([*lines, *(_describe_run(snapshot, run) for run in all_runs(files))])
+    lines += (_describe_run(snapshot, run) for run in all_runs(files))
+    lines += (f"Ignored: {path} {problem}" for path, problem in find_strays(files).items())
+    return "\n".join(lines)
 
 
 def _counts(snapshot: Snapshot, column: str) -> str:

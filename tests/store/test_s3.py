@@ -1,5 +1,6 @@
 """Stores on a real S3 server: SeaweedFS, on loopback."""
 
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,10 +9,17 @@ import pytest
 from probestack import open_store
 from probestack.errors import DamagedStoreError, StoreError
 from probestack.flows import run_experiment
+from probestack.store import s3
 from probestack.store.files import files_at
 from probestack.store.verify import find_faults, repair
 from tests.support.s3 import s3_server
-from tests.support.stores import LABELLED, assert_same_rows, extract_here, labelled_questions
+from tests.support.stores import (
+    LABELLED,
+    assert_same_rows,
+    contents,
+    extract_here,
+    labelled_questions,
+)
 
 
 @pytest.fixture(params=["folder", "s3"])
@@ -100,7 +108,7 @@ def server(tmp_path_factory):
 
 @pytest.fixture
 def s3_url(server, monkeypatch, tmp_path):
-    for name, value in server.items():
+    for name, value in (server | {"AWS_EC2_METADATA_DISABLED": "true"}).items():
         monkeypatch.setenv(name, value)
     return f"s3://stores/{tmp_path.name}"
 
@@ -112,3 +120,58 @@ def test_a_server_that_ignores_conditional_puts_is_refused(s3_url, tiny_model, m
     with pytest.raises(StoreError, match="ignores conditional puts"):
         extract_here(tiny_model, labelled_questions(5), s3_url)
     assert files_at(s3_url).walk() == []
+
+
+def test_files_and_folders_are_moved_alike(files):
+    for path in "a/b/c", "a/b/d/e", "a/bc":
+        files.write(path, path.encode())
+    for path in "a/b", "a/bc", "never":
+        files.move(path, f"z/{path}")
+    assert files.walk() == ["z/a/b/c", "z/a/b/d/e", "z/a/bc"]
+    assert files.read("z/a/b/d/e") == b"a/b/d/e"
+
+
+def test_a_copied_run_is_set_aside(s3_url, old_store):
+    shutil.copytree(old_store / "probes/first", old_store / "probes/first copy")
+    files, stored = files_at(s3_url), contents(old_store)
+    for path, data in stored.items():
+        files.write(path.relative_to(old_store).as_posix(), data)
+    assert [fault.path for fault in find_faults(files)] == ["probes/first copy"]
+    repair(files, find_faults(files))
+    assert (find_faults(files), files.names("probes")) == ([], ["first"])
+    assert sorted(map(files.read, files.walk())) == sorted(stored.values())
+
+
+def sent_requests(files):
+    """Return a list that collects each request which the client sends from now on."""
+    requests = []
+    events = files._client.meta.events
+    events.register("before-send.s3", lambda request, **_: requests.append(request))
+    return requests
+
+
+def test_a_large_object_goes_in_parts(s3_url, monkeypatch):
+    for setting in "multipart_threshold", "multipart_chunksize":
+        monkeypatch.setattr(s3._TRANSFER, setting, 5 * 2**20)
+    files, data = files_at(s3_url), os.urandom(11 * 2**20)
+    requests = sent_requests(files)
+    files.write("large", memoryview(data))
+    assert sum("partNumber" in request.url for request in requests) == 3
+    files.move("large", "moved")
+    assert (files.walk(), files.read("moved") == data) == (["moved"], True)
+
+
+@pytest.mark.parametrize("asked_in", [None, "environment", "file"])
+def test_checksums_are_sent_only_if_the_user_asks(s3_url, monkeypatch, tmp_path, asked_in):
+    setting = "request_checksum_calculation"
+    (tmp_path / "config").write_text(f"[default]\n{setting} = when_supported\n")
+    if asked_in == "file":
+        monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    if asked_in == "environment":
+        monkeypatch.setenv(f"AWS_{setting.upper()}", "when_supported")
+    requests = sent_requests(files := files_at(s3_url))
+    files.write("a", b"1")
+    files.create("b", b"2")
+    assert files.read("a") == b"1"
+    has_checksum = [any("checksum" in name.lower() for name in r.headers) for r in requests]
+    assert has_checksum == [bool(asked_in), bool(asked_in), False]

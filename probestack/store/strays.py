@@ -1,0 +1,43 @@
+"""Tell the store's own probe runs, label sets and derived tables from copied or renamed folders.
+
+Each record names its own path, so the records in such a stray folder all name another. Readers pass
+over a stray folder, and `verify --repair` sets it aside.
+"""
+
+import re
+from contextlib import suppress
+
+from probestack.errors import DamagedStoreError
+from probestack.store.commits import VALID_NAME
+from probestack.store.files import Files
+from probestack.store.records import read_fields
+
+_PARENTS = "derived", "labels", "probes"
+_RECORD_NAME = re.compile(r"(\d+|spec)\.json")
+
+
+def own_names(files: Files, parent: str) -> list[str]:
+    """List the names in `probes`, `labels` or `derived`, leaving out the stray folders."""
+    names = filter(VALID_NAME.fullmatch, files.names(parent))
+    return [name for name in names if not _stray_problem(files, parent, name)]
+
+
+def find_strays(files: Files) -> dict[str, str]:
+    """Return the path of each stray folder, with a phrase that says what is wrong with it."""
+    return {
+        f"{parent}/{name}": problem
+        for parent in _PARENTS
+        for name in files.names(parent)
+        if (problem := _stray_problem(files, parent, name))
+    }
+
+
+def _stray_problem(files: Files, parent: str, name: str) -> str | None:
+    """Say why a folder is a stray. For one of the store's own, this reads only one record."""
+    folder, origin = f"{parent}/{name}", None
+    for record in filter(_RECORD_NAME.fullmatch, files.names(folder)):
+        with suppress(DamagedStoreError):
+            origin = read_fields(files, f"{folder}/{record}")["path"].rpartition("/")[0]
+        if origin == folder:
+            return None
+    return origin and f"is a copy of {origin}, or was renamed from it"
