@@ -1,6 +1,8 @@
 """Define the commands that inspect questions and stores. None imports torch or Prefect."""
 
+import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -44,7 +46,7 @@ def questions(
     rows = found.limited()
     present = [c for c in ("context", "response", "hallucinated") if rows[c].is_not_null().any()]
     for batch in rows.select("id", "question", "references", *present).iter_slices():
-        sys.stdout.write(batch.write_ndjson())
+        print(batch.write_ndjson(), end="")
 
 
 def query(
@@ -53,6 +55,7 @@ def query(
     /,
     *,
     format: Literal["table", "csv", "json"] = "table",
+    out: Path | None = None,
     labels: str | None = None,
 ) -> None:
     """Run SQL over the tables samples, labels, scores, probes and predictions.
@@ -67,12 +70,20 @@ def query(
         store: The store's folder or s3:// URL.
         sql: A query in DuckDB's dialect.
         format: The format in which to print the result.
+        out: A .csv, .json, .jsonl or .parquet file to save the result to, instead of printing it.
         labels: The label set that fills the column hallucinated of samples.
     """
     from probestack.formats import FORMATS
+    from probestack.store.outputs import RESULT_WRITERS, output_path, save_result
     from probestack.store.reader import open_store
 
-    sys.stdout.write(FORMATS[format](open_store(store).sql(sql, labels)))
+    path = out and output_path(out, RESULT_WRITERS)
+    result = open_store(store).sql(sql, labels)
+    if path is None:
+        print(FORMATS[format](result), end="")
+        return
+    save_result(result, path)
+    print(f"Saved {len(result):,} row{'s' * (len(result) != 1)} to {out}.", file=sys.stderr)
 
 
 def info(store: str, /) -> None:
@@ -142,7 +153,8 @@ def verify(store: str, /, *, repair: Switch = False) -> None:
 
     Args:
         store: The store's folder or s3:// URL.
-        repair: Un-commit what is damaged, so that the command that made it redoes just that.
+        repair: Move what is damaged or foreign to the folder set-aside in the store, so that the
+            command that made it redoes just that. Nothing is deleted.
     """
     from probestack.store import verify as checks
     from probestack.store.files import files_at
@@ -150,19 +162,31 @@ def verify(store: str, /, *, repair: Switch = False) -> None:
 
     files = files_at(store)
     faults = checks.find_faults(files)
-    for fault in faults:
-        print(f"{fault.path} {fault.problem}")
+    lines = [f"{fault.path} {fault.problem}" for fault in faults]
+    # A reader that has gone, such as `head`, must neither hide the damage nor stop the repair.
+    _print_if_possible(lines)
     if faults and not repair:
         raise StoreError(
-            f"The store {store} has {len(faults):,} damaged file{'s' * (len(faults) > 1)}; restore "
-            "from a backup, or add --repair to un-commit what is damaged."
+            f"The store {store} has {len(faults):,} fault{'s' * (len(faults) > 1)}; restore it "
+            "from a backup, or add --repair to set aside what is damaged or foreign."
         )
-    for line in checks.repair(files, faults):
-        print(line)
+    _print_if_possible(checks.repair(files, faults))
     snapshot = Snapshot.open(store)
     print(f"Every committed file is intact: {snapshot.n_rows:,} rows.")
     if snapshot.unfinished:
         print(f"{snapshot.unfinished}; the same extraction command finishes it.")
+
+
+def _print_if_possible(lines: list[str]) -> None:
+    from probestack.formats import printable
+
+    try:
+        for line in lines:
+            print(printable(line), flush=True)
+    except OSError:
+        # Python would otherwise fail on the unwritten text at exit, and change the exit status.
+        with suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 COMMANDS = (questions, query, info, slice, verify)

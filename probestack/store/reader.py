@@ -1,10 +1,10 @@
 """Provide the public interface for reading a store."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from os import PathLike
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -116,6 +116,8 @@ class Store:
 
     def probe_weights(self, component: str, position: str, run: str | None = None) -> ProbeWeights:
         """Return a run's linear probes at each layer it trained. The default run is the newest."""
+        if not (isinstance(component, str) and isinstance(position, str)):
+            raise StoreError("Expected `component` and `position` as text, such as 'mlp', 'last'.")
         found = current_run(self._snapshot, run)
         numbers = found.block_numbers(kind="linear", component=component, position=position)
         if not numbers:
@@ -147,7 +149,7 @@ def location_of(store: StoreLike) -> str | PathLike[str]:
 
 def snapshots_of(stores: StoreLike | Sequence[StoreLike]) -> list[Snapshot]:
     """Return the snapshots of one store or of several."""
-    each = [stores] if isinstance(stores, Store | str | PathLike) else stores
+    each = _as_list(stores)
     if not each:
         raise StoreError("Expected at least one store.")
     return [snapshot_of(store) for store in each]
@@ -174,14 +176,22 @@ def current_run(snapshot: Snapshot, name: str | None) -> ProbeRun:
     return run
 
 
+def _as_list(value: Any) -> list[Any]:
+    """Return the items of a collection, or a list of the one value that is not a collection."""
+    is_many = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+    return list(value) if is_many else [value]
+
+
 def _numbers(what: str, asked: Numbers, count: int) -> list[int] | None:
     """Check the requested layers or heads, and return them as a list of non-negative numbers."""
     if asked is None:
         return None
-    numbers = list(asked) if isinstance(asked, Iterable) else [asked]
+    numbers = _as_list(asked)
     for number in numbers:
         if not isinstance(number, Integral):
-            raise StoreError(f"Expected `{what}` as an integer or a list of them, not {asked!r}.")
+            raise StoreError(
+                f"Expected `{what}` as an integer or a list of them, not {asked!r:.60}."
+            )
         if not -count <= int(number) < count:
             raise StoreError(f"There is no {what} {number!r}; the model's are 0 to {count - 1}.")
     return [int(number) % count for number in numbers]

@@ -1,5 +1,6 @@
 """Save a slice of a store's activations for other tools."""
 
+import io
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,8 @@ import polars as pl
 
 from probestack.errors import ConfigError
 from probestack.sites import TOKENS
+from probestack.store.files import replace_file
+from probestack.store.outputs import output_path, parquet_bytes
 from probestack.store.reader import Numbers, Store
 from probestack.store.sql import Where
 
@@ -21,25 +24,24 @@ def save_slice(
     layer: Numbers,
     head: Numbers,
 ) -> tuple[int, ...]:
-    """Save activations to a new file, and return their shape.
+    """Save activations to a new file atomically, and return their shape.
 
     A Parquet file holds each row's id, split and label beside its values.
     """
-    if out.suffix not in (".npy", ".parquet"):
-        raise ConfigError(f"Expected a file name that ends in .parquet or .npy, not '{out.name}'.")
+    out = output_path(out, (".parquet", ".npy"))
     if out.exists():
         raise ConfigError(f"{out} exists already; remove it, or choose another name.")
     values = store.activations(component, position, layer, head, where, labels)
     if not len(values):
         raise ConfigError(f"No row meets the condition {where!r}, so nothing was saved.")
-    out.parent.mkdir(parents=True, exist_ok=True)
     if out.suffix == ".npy":
-        np.save(out, values, allow_pickle=False)
+        np.save(buffer := io.BytesIO(), values, allow_pickle=False)
+        replace_file(out, buffer.getbuffer())
         return values.shape
     rows = store.samples(where, labels)
     keys = rows.select("id", "draw", "split", "hallucinated")
     if position == TOKENS:
         keys = keys.with_columns(token_id=rows["response_ids"])
         keys = keys.explode("token_id", empty_as_null=False)
-    keys.with_columns(activations=pl.Series(values)).write_parquet(out)
+    replace_file(out, parquet_bytes(keys.with_columns(activations=pl.Series(values))))
     return values.shape

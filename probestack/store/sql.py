@@ -1,7 +1,8 @@
 """Run SQL over a store's tables with DuckDB. Only the tables that a query mentions are read."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,10 +14,14 @@ from probestack.store.derived import read_scores
 from probestack.store.labels import label_set_names, read_label_set
 from probestack.store.runs import ProbeRun, main_runs
 from probestack.store.snapshot import Snapshot
+from probestack.store.sql_guard import connect_offline, require_expression, require_harmless
+from probestack.store.sql_values import fetch_result, with_sql_names
 
 if TYPE_CHECKING:
     import duckdb
 
+
+__all__ = ["Where", "connect_offline", "matching_rows", "query_tables", "run_sql"]
 
 TABLES = ("samples", "labels", "scores", "probes", "predictions")
 
@@ -25,23 +30,34 @@ _HINTS = {
     "Table with name": f"the tables are {listed(TABLES)}",
     'near "references"': 'write "references" in double quotes',
     "Referenced column": "text takes single quotes, and the input's own columns are input.NAME",
+    "has been locked": "settings that name files, or that load code, cannot be changed here",
 }
 
 # This is a view, so that a condition on the probe applies before its scores are unnested.
 _PREDICTIONS = """
     create view predictions as
-    select run, kind, component, position, layer, head, id, draw, split, hallucinated, score
+    select run, kind, component, position, layer, head, id, draw, split, hallucinated, score, logit
     from (
-        select * exclude (scores), unnest(scores) as score, unnest(range(len(scores))) as place
+        select
+            * exclude (scores, logits),
+            unnest(scores) as score,
+            unnest(logits) as logit,
+            unnest(range(len(scores))) as place
         from _scores
     )
     join _run_rows using (run, place)
 """
 
+# Arrow reports a failure in mid-stream as an `OSError`. A panic of polars is not an `Exception`.
+_CONVERSION_ERRORS = pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError, UnicodeError
+
 Where = pl.Expr | str | None
 
 
 def run_sql(snapshot: Snapshot, query: str, labels: str | None) -> pl.DataFrame:
+    """Run a user's SQL over the store's tables. `labels` gives `samples` its verdicts."""
+    if not isinstance(query, str):
+        raise StoreError(f"Expected `query` as SQL text, not {type(query).__name__}.")
     mentioned = set(re.findall(r"\w+", query.lower())) & set(TABLES) or set(TABLES)
     tables = {}
     if "samples" in mentioned:
@@ -96,42 +112,49 @@ def _by_run(
     return _stacked("run", columns, {run.name: table(run) for run in main_runs(snapshot.files)})
 
 
-def connect_offline() -> "duckdb.DuckDBPyConnection":
-    """Open a DuckDB connection that downloads no extension and sees no Python variable."""
+@contextmanager
+def _connection_to(tables: Mapping[str, pl.LazyFrame]) -> Iterator["duckdb.DuckDBPyConnection"]:
+    """Yield a connection that has these tables, and turn its failures into store errors."""
     import duckdb
 
-    return duckdb.connect(
-        config={"autoinstall_known_extensions": False, "python_enable_replacements": False}
-    )
+    renamed: dict[str, str] = {}
+    with connect_offline() as connection:
+        try:
+            for name, table in tables.items():
+                table, changed = with_sql_names(table)
+                connection.register(name, table)
+                renamed |= changed
+            yield connection
+        except (duckdb.Error, *_CONVERSION_ERRORS) as error:
+            raise _sql_error(error, renamed) from None
+        except RuntimeError as error:
+            # This is all that DuckDB makes of Ctrl-C.
+            if str(error) == "Query interrupted":
+                raise KeyboardInterrupt from None
+            raise
+
+
+def _sql_error(error: BaseException, renamed: Mapping[str, str]) -> StoreError:
+    reason = " ".join(str(error).split("\n\n")[0].split()).rstrip(".!")
+    hint = "".join(f"; {text}" for sign, text in _HINTS.items() if sign in reason)
+    if renamed:
+        hint += (
+            f"; in SQL, {listed(f'{old!r} is named {new}' for old, new in sorted(renamed.items()))}"
+        )
+    return StoreError(f"The SQL cannot be run: {reason}{hint}.")
+
+
+def _run(connection: "duckdb.DuckDBPyConnection", query: str) -> pl.DataFrame:
+    require_harmless(connection, query)
+    result = connection.sql(query)
+    return pl.DataFrame() if result is None else fetch_result(result)
 
 
 def query_tables(query: str, tables: Mapping[str, pl.LazyFrame], setup: str = "") -> pl.DataFrame:
-    import duckdb
-
-    with connect_offline() as connection:
-        for name, table in tables.items():
-            connection.register(name, table)
-        try:
-            connection.execute(setup)
-            result = connection.sql(query)
-            return pl.DataFrame() if result is None else _without_decimals(result.pl())
-        except duckdb.Error as error:
-            reason = " ".join(str(error).split("\n\n")[0].split()).rstrip(".!")
-            hint = "".join(f"; {text}" for sign, text in _HINTS.items() if sign in reason)
-            raise StoreError(f"The SQL cannot be run: {reason}{hint}.") from None
-
-
-def _without_decimals(result: pl.DataFrame) -> pl.DataFrame:
-    """Convert decimals, which DuckDB gives for sums of integers and literals such as 0.5."""
-    return result.with_columns(
-        column.cast(pl.Float64 if column.dtype.scale else _integer_for(column))
-        for column in result
-        if isinstance(column.dtype, pl.Decimal)
-    )
-
-
-def _integer_for(column: pl.Series) -> type[pl.DataType]:
-    return pl.Int64 if (column.abs() < 2**63).all() else pl.Int128
+    """Run a user's SQL over these tables, after the trusted statements in `setup`."""
+    with _connection_to(tables) as connection:
+        connection.sql(setup)
+        return _run(connection, query)
 
 
 def matching_rows(samples: pl.LazyFrame, where: Where) -> np.ndarray | None:
@@ -144,7 +167,9 @@ def matching_rows(samples: pl.LazyFrame, where: Where) -> np.ndarray | None:
         )
     numbered = samples.with_row_index("_place")
     if isinstance(where, str):
-        found = query_tables(f"select _place from samples where ({where}\n)", {"samples": numbered})
+        with _connection_to({"samples": numbered}) as connection:
+            require_expression(connection, where)
+            found = _run(connection, f"select _place from samples where ({where}\n)")
     else:
         try:
             found = numbered.filter(where).select("_place").collect()
