@@ -107,7 +107,7 @@ def boosted(scores: Scores) -> np.ndarray:
 
 
 WAYS: dict[str, Callable[[Scores], np.ndarray]] = {
-    "MA": lambda scores: most_accurate(scores.validation).scores(scores.validation.values),
+    "MA": lambda scores: most_accurate(scores.validation).ranking(scores.validation.values),
     "answer scores alone": lambda scores: scores.stacked(OF_ANSWERS),
     "pools alone": lambda scores: scores.stacked(scores.best()),
     "fused": partial(pooled, share=POOLED_SHARE),

@@ -18,6 +18,7 @@ from probestack import metrics
 from probestack.evaluate.evaluation import evaluate_probes, run_under_test
 from probestack.evaluate.held_out import HeldOutRows
 from probestack.methods.features import probe_names
+from probestack.methods.rules import probe_ranking
 
 METHODS = ("PE", "LP", "NLP", "MA", "MC", "MV", "fused-early", "fused")
 COMPONENTS = {"residual": "LAY", "mlp": "MLP", "attention": "AH"}
@@ -43,10 +44,10 @@ class Column:
     def of(cls, store: str, run: str) -> "Column":
         evaluation = evaluate_probes(store, name=run)
         tested, sites = run_under_test(evaluation), evaluation.sites
-        scores = {name: tested.rules[name].scores(tested.held_out.values) for name in METHODS}
+        scores = {name: tested.rules[name].ranking(tested.held_out.values) for name in METHODS}
         for site, name in zip(sites.iter_rows(named=True), probe_names(sites), strict=True):
             title = f"{COMPONENTS[site['component']]} {POSITIONS[site['position']]}"
-            scores[title] = tested.held_out.values[name]
+            scores[title] = probe_ranking(name, tested.held_out.values)
         return cls(
             "/".join(Path(store).parts[-2:]),
             {name: resampled_auroc(values, tested.held_out) for name, values in scores.items()},

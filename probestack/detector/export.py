@@ -63,6 +63,8 @@ def export_detector(
         early_rule=early_rule,
     )
     validation = {key: each.scores(tested.validation.values) for key, each in rules.items()}
+    if rule.has_logits(tested.validation.values):
+        validation["logits"] = rule.logits(tested.validation.values)
     SavedDetector(detector, probes, validation | {"labels": tested.validation.labels}).write(files)
     note(f"Saved '{method}' of the probe run '{tested.run.name}' to {out}.")
     note(

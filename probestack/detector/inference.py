@@ -29,6 +29,7 @@ _ROWS_AT_ONCE = 256
 _RESULT_COLUMNS = {
     "response": pl.String,
     "score": pl.Float64,
+    "ranking": pl.Float64,
     "probability": pl.Float64,
     "skipped": pl.Boolean,
 }
@@ -97,12 +98,10 @@ class Detector:
             raise ConfigError("This detector was trained on statements; pass some to `score`.")
         if skip_early and not self._early:
             raise ConfigError("This detector cannot skip early: its run had no 'fused-early'.")
-        max_score = (
-            np.inf if max_error is None else self._abstention_threshold(max_error, skip_early)
-        )
+        limit = np.inf if max_error is None else self._abstention_threshold(max_error, skip_early)
         rows = as_rows(questions, contexts, None, need_questions=True)
         score, skipped = pl.col("score"), pl.col("skipped")
-        abstained = skipped | (score > max_score)
+        abstained = skipped | (pl.col("ranking") > limit)
         return self._run(rows, skip_early).select(
             question=rows["question"],
             response=pl.when(~abstained).then("response"),
@@ -121,10 +120,14 @@ class Detector:
         return self._run(rows, skip_early=False)["probability"].to_numpy(writable=True)
 
     def _abstention_threshold(self, max_error: float, skip_early: bool) -> float:
-        """Return the highest score to answer at, to keep the validation error to `max_error`."""
+        """Return the highest logit to answer at, to keep the validation error to `max_error`.
+
+        For a rule without logits, return the highest score.
+        """
         if not (isinstance(max_error, Real) and 0 < max_error <= 1):
             raise ConfigError(f"Expected max_error as a share from 0 to 1, not {max_error!r}.")
-        scores, labels = self._validation["scores"], self._validation["labels"]
+        scores = self._validation.get("logits", self._validation["scores"])
+        labels = self._validation["labels"]
         if skip_early and self._early:
             answered = self._validation["early_scores"] < self._early.rule.threshold
             scores, labels = scores[answered], labels[answered]
@@ -153,7 +156,9 @@ class Detector:
             return {False: plain}
         capture = needed_capture([self._scorer, early])
         decoder = SkipEarly(
-            lambda states: early.scores(states, capture.layers) >= early.rule.threshold
+            lambda states: (
+                early.rule.scores(early.values(states, capture.layers)) >= early.rule.threshold
+            )
         )
         return {False: plain, True: ModelRunner(prompts, plain.engine.capturing(capture), decoder)}
 
@@ -182,13 +187,17 @@ def _run_batch(
 ) -> pl.DataFrame:
     layers = runner.engine.spec.layers
     decoded = runner.generate([Request(*row) for row in runner.prompts.tokenize(rows)])
-    scores = scorer.scores(decoded.activations, layers, decoded.answers)
+    values = scorer.values(decoded.activations, layers, decoded.answers)
+    scores, ranking = scorer.rule.scores(values), scorer.rule.ranking(values)
     probabilities = scorer.rule.probabilities(scores)
     skipped = np.array([answer.finish_reason == "skipped" for answer in decoded.answers])
     if early and skipped.any():
-        probabilities = np.where(skipped, early.scores(decoded.activations, layers), probabilities)
+        early_scores = early.rule.scores(early.values(decoded.activations, layers))
+        probabilities = np.where(skipped, early_scores, probabilities)
     responses = [answer.text.strip() for answer in decoded.answers]
-    return pl.DataFrame([responses, scores, probabilities, skipped], _RESULT_COLUMNS, orient="col")
+    return pl.DataFrame(
+        [responses, scores, ranking, probabilities, skipped], _RESULT_COLUMNS, orient="col"
+    )
 
 
 def _find_model(

@@ -31,11 +31,11 @@ def break_down(rules: Mapping[str, DecisionRule], held_out: HeldOutRows, by: str
 
     `by` is a column of the samples or of their input, or an SQL expression over them.
     """
-    scores = np.stack([rule.scores(held_out.values) for rule in rules.values()])
+    rankings = np.stack([rule.ranking(held_out.values) for rule in rules.values()])
     parts = []
     for value, indices in _groups(_column(held_out.samples(), by)).iter_rows():
         labels = held_out.labels[indices]
-        auroc = partial(metrics.auroc, scores[:, indices], labels)
+        auroc = partial(metrics.auroc, rankings[:, indices], labels)
         summary = {"value": value, "rows": len(indices), "share_hallucinated": labels.mean()}
         measured = with_interval("auroc", auroc, held_out.groups[indices])
         if min(labels.sum(), (~labels).sum()) < _MIN_TO_RESAMPLE:
@@ -125,7 +125,7 @@ def _aurocs(snapshot: Snapshot, run: ProbeRun) -> dict[str, float]:
         return {}
     rules = choose_rules(ValidationData.of(snapshot, run, values), run.kinds)
     return {
-        name: float(metrics.auroc(rule.scores(held_out.values), held_out.labels))
+        name: float(metrics.auroc(rule.ranking(held_out.values), held_out.labels))
         for name, rule in rules.items()
         if held_out.values.keys() >= set(rule.inputs)
     }

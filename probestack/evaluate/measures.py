@@ -9,7 +9,7 @@ import polars as pl
 from probestack import metrics
 from probestack.config.data import SPLITS
 from probestack.evaluate.held_out import HeldOutRows
-from probestack.methods.rules import DecisionRule
+from probestack.methods.rules import DecisionRule, probe_ranking
 
 REFERENCE = "MA"
 
@@ -25,20 +25,20 @@ def with_interval(
 def compare_methods(rules: Mapping[str, DecisionRule], held_out: HeldOutRows) -> pl.DataFrame:
     """Return a row of test metrics for each method."""
     labels, names = held_out.labels, list(rules)
-    scores = np.stack([rule.scores(held_out.values) for rule in rules.values()])
-    pairs = list(zip(rules.values(), scores, strict=True))
+    rankings = np.stack([rule.ranking(held_out.values) for rule in rules.values()])
+    pairs = [(rule, rule.scores(held_out.values)) for rule in rules.values()]
     predicted = np.stack([row >= rule.threshold for rule, row in pairs])
     probabilities = np.stack([rule.probabilities(row) for rule, row in pairs])
 
     def gain(weights: np.ndarray | None = None) -> np.ndarray:
-        areas = metrics.auroc(scores, labels, weights)
+        areas = metrics.auroc(rankings, labels, weights)
         return areas - (areas[names.index(REFERENCE)] if REFERENCE in names else np.nan)
 
     columns: dict[str, object] = {"method": names}
     measured: dict[str, Callable[..., np.ndarray]] = {
-        "auroc": partial(metrics.auroc, scores, labels),
+        "auroc": partial(metrics.auroc, rankings, labels),
         "macro_f1": partial(metrics.macro_f1, predicted, labels),
-        "auprc": partial(metrics.auprc, scores, labels),
+        "auprc": partial(metrics.auprc, rankings, labels),
         "brier": partial(metrics.brier, probabilities, labels),
         "over_ma": gain,
     }
@@ -48,7 +48,7 @@ def compare_methods(rules: Mapping[str, DecisionRule], held_out: HeldOutRows) ->
         columns
         | {
             "calibration_error": [metrics.calibration_error(row, labels) for row in probabilities],
-            "mean_risk": [_mean_risk(row, labels) for row in scores],
+            "mean_risk": [_mean_risk(row, labels) for row in rankings],
             "description": [rule.description for rule in rules.values()],
         }
     ).fill_nan(None)
@@ -62,9 +62,10 @@ def _mean_risk(scores: np.ndarray, labels: np.ndarray) -> float:
 
 def measure_probes(probes: pl.DataFrame, held_out: HeldOutRows, intervals: bool) -> pl.DataFrame:
     """Add the test `auroc` and `macro_f1` to a table of probes with a `name` and a `threshold`."""
-    scores = np.array([held_out.values[name] for name in probes["name"]])
-    scores = scores.reshape(len(probes), len(held_out.labels))
-    auroc = partial(metrics.auroc, scores, held_out.labels)
+    names, shape = probes["name"], (len(probes), len(held_out.labels))
+    scores = np.reshape([held_out.values[name] for name in names], shape)
+    rankings = np.reshape([probe_ranking(name, held_out.values) for name in names], shape)
+    auroc = partial(metrics.auroc, rankings, held_out.labels)
     predicted = scores >= probes["threshold"].to_numpy()[:, None]
     columns = with_interval("auroc", auroc, held_out.groups) if intervals else {"auroc": auroc()}
     return probes.hstack(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from probestack.methods.features import FUSED, FUSED_EARLY, named_scores, probe_names
+from probestack.methods.features import FUSED, FUSED_EARLY, named_logits, named_scores, probe_names
 from probestack.methods.rules import (
     ANSWER_SCORES,
     DecisionRule,
@@ -31,8 +31,9 @@ BEST = (pl.col("validation_macro_f1") - pl.col("one_class")).arg_max()
 
 def run_values(snapshot: Snapshot, run: ProbeRun) -> InputValues:
     """Return the value of every probe and score for each of the run's rows."""
-    single_pass = named_scores(run.predictions()) | run_answer_scores(snapshot, run)
-    return single_pass | sampling_scores(snapshot, run.rows)
+    predictions = run.predictions()
+    probes = named_scores(predictions) | named_logits(predictions)
+    return probes | run_answer_scores(snapshot, run) | sampling_scores(snapshot, run.rows)
 
 
 def sampling_scores(snapshot: Snapshot, rows: pl.DataFrame) -> dict[str, np.ndarray]:

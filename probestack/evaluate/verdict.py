@@ -34,7 +34,7 @@ def verdict(
     ]
     if name != REFERENCE and REFERENCE in rows:
         sentences.append(_against_reference(main))
-    _, coverage, risk = metrics.risk_coverage(rules[name].scores(held_out.values), labels)
+    _, coverage, risk = metrics.risk_coverage(rules[name].ranking(held_out.values), labels)
     half = np.searchsorted(coverage, 0.5)
     sentences.append(
         f"Of the {coverage[half]:.0%} that it trusts most, {risk[half]:.0%} are hallucinated."

@@ -46,7 +46,10 @@ class SavedDetector:
     manifest: DetectorManifest
     probes: list[SavedProbes]
     validation: dict[str, np.ndarray]
-    """The validation rows' `labels` and `scores`, and `early_scores` if there is an early rule."""
+    """The validation rows' `labels` and `scores`.
+
+    It also has their `logits` if the rule has logits, and `early_scores` if there is an early rule.
+    """
 
     def write(self, files: Files) -> None:
         """Write the folder. The manifest is written last, so a folder that has one is complete."""

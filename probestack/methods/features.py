@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from probestack.methods.probe_kinds import kind_of
+from probestack.methods.rules import logit_key
 from probestack.sites import CONTRAST, CONTRAST_PAIR, ArrayName, ProbeName, Site
 from probestack.store.manifest import Manifest
 from probestack.store.recipe import CaptureRecipe
@@ -99,6 +100,13 @@ def named_scores(predictions: pl.DataFrame) -> dict[str, np.ndarray]:
     """Return each probe's scores from a table of predictions, by the probe's name."""
     scores = (row.to_numpy() for row in predictions["scores"])
     return dict(zip(probe_names(predictions), scores, strict=True))
+
+
+def named_logits(predictions: pl.DataFrame) -> dict[str, np.ndarray]:
+    """Return the logits of the probes that stored them, each under its `logit_key`."""
+    stored = predictions.drop_nulls("logits")
+    pairs = zip(probe_names(stored), stored["logits"], strict=True)
+    return {logit_key(name): logits.to_numpy() for name, logits in pairs}
 
 
 def site_shape(manifest: Manifest, block: ProbeBlock) -> tuple[int, ...]:

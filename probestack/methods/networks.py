@@ -7,6 +7,7 @@ so its features are (1, row, layer, feature).
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import logsigmoid
 
 SAPLMA_WIDTHS = (256, 128, 64)
 _CLAP_WIDTH = 128
@@ -36,17 +37,32 @@ def ccs_probabilities(
     directions: Tensor, biases: Tensor, features: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return the probabilities of "Yes" and of "No", each (site, restart, row)."""
-    yes, no = (torch.baddbmm(biases, directions, half.mT) for half in features.chunk(2, dim=-1))
+    yes, no = _ccs_halves(directions, biases, features)
     return yes.sigmoid(), no.sigmoid()
+
+
+def _ccs_halves(directions: Tensor, biases: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+    yes, no = (torch.baddbmm(biases, directions, half.mT) for half in features.chunk(2, dim=-1))
+    return yes, no
+
+
+def _saved_ccs_halves(weights: dict[str, Tensor], raw: Tensor) -> tuple[Tensor, Tensor]:
+    features = (raw - weights["mean"][:, None]) * weights["gain"][:, None]
+    yes, no = _ccs_halves(weights["direction"][:, None], weights["bias"][:, None, None], features)
+    return yes[:, 0], no[:, 0]
 
 
 def ccs_logits(weights: dict[str, Tensor], raw: Tensor) -> Tensor:
     """Return the logit of the mean of P(Yes) and 1 - P(No)."""
-    features = (raw - weights["mean"][:, None]) * weights["gain"][:, None]
-    yes, no = ccs_probabilities(
-        weights["direction"][:, None], weights["bias"][:, None, None], features
-    )
-    return ((yes + 1 - no) / 2)[:, 0].logit(eps=1e-7)
+    yes, no = (half.double() for half in _saved_ccs_halves(weights, raw))
+    # The sums are taken in log space, where a confident probe does not round to 0 or 1.
+    return logsigmoid(yes).logaddexp(logsigmoid(-no)) - logsigmoid(-yes).logaddexp(logsigmoid(no))
+
+
+def clamped_ccs_logits(weights: dict[str, Tensor], raw: Tensor) -> Tensor:
+    """Return the same logit as release 1 computed it, from a clamped float32 probability."""
+    yes, no = _saved_ccs_halves(weights, raw)
+    return ((yes.sigmoid() + 1 - no.sigmoid()) / 2).logit(eps=1e-7)
 
 
 class ClapNetwork(nn.Module):

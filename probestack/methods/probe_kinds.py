@@ -17,13 +17,21 @@ class ProbeKind:
     """What one probe reads: a site, a site's contrast pair, or all layers of an array."""
     batch_bytes: int = 0
     """The memory up to which the features of several layers are fitted together."""
+    release_1_network: str | None = None
+    """The function that applies probes from release 1, if it differs from `network`."""
 
 
 PROBE_KINDS = {
     "linear": ProbeKind("linear_logits", lambda width: width + 1),
     "saplma": ProbeKind("saplma_logits", lambda width: 256 * width + 41_473, batch_bytes=2**28),
     "mass-mean": ProbeKind("linear_logits", lambda width: width + 1),
-    "ccs": ProbeKind("ccs_logits", lambda width: 5 * width + 1, "contrast", batch_bytes=2**26),
+    "ccs": ProbeKind(
+        "ccs_logits",
+        lambda width: 5 * width + 1,
+        "contrast",
+        batch_bytes=2**26,
+        release_1_network="clamped_ccs_logits",
+    ),
     "clap": ProbeKind("clap_logits", lambda width: 128 * width + 330_241, "all layers"),
 }
 """Each kind is fitted by the module of the same name in `probestack.train.solvers`."""

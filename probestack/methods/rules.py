@@ -16,10 +16,14 @@ from probestack.store.runs import ProbeRun
 from probestack.store.snapshot import Snapshot
 
 InputValues = Mapping[str, np.ndarray]
-"""Each input's value for each row: a probe's probability, or one of `ANSWER_SCORES`."""
+"""Each input's value for each row: a probe's probability, or one of `ANSWER_SCORES`.
+
+A probe's logits are under its `logit_key`. Probes that release 1 trained have none.
+"""
 
 # A float32 probability that is closer than this to 0 or 1 has too few digits to be used.
 _MIN_PROBABILITY = 1e-6
+_MAX_LOGIT = np.log(1 / _MIN_PROBABILITY - 1)
 
 
 @dataclass(frozen=True)
@@ -85,12 +89,28 @@ class DecisionRule(StoredFields):
     def scores(self, values: InputValues) -> np.ndarray:
         """Return the method's score for each row."""
         if self.combine == "stack":
-            return sigmoid(self.weights @ stack_inputs(self.inputs, values) + self.bias)
+            return sigmoid(self.logits(values))
         matrix = np.array([values[name] for name in self.inputs], np.float64)
         if self.combine == "vote":
             return (matrix >= np.array(self.cuts)[:, None]).mean(0)
         # The probability furthest from a half is the one of least entropy.
-        return np.take_along_axis(matrix, np.abs(matrix - 0.5).argmax(0, keepdims=True), 0)[0]
+        margins = _logits(self.inputs, values) if self.has_logits(values) else matrix - 0.5
+        return _most_confident(matrix, margins)
+
+    def has_logits(self, values: InputValues) -> bool:
+        """Return whether the score is a probability whose logit is known, even if it saturates."""
+        return self.combine != "vote" and _have_logits(self.inputs, values)
+
+    def logits(self, values: InputValues) -> np.ndarray:
+        """Return the logit of each row's score, for a stack or a rule that `has_logits`."""
+        if self.combine == "stack":
+            return self.weights @ stack_inputs(self.inputs, values) + self.bias
+        logits = _logits(self.inputs, values)
+        return _most_confident(logits, logits)
+
+    def ranking(self, values: InputValues) -> np.ndarray:
+        """Return what rows are ranked by: the logits where they are known, or else the scores."""
+        return self.logits(values) if self.has_logits(values) else self.scores(values)
 
     def probabilities(self, scores: np.ndarray) -> np.ndarray:
         """Convert the method's scores to probabilities of hallucination."""
@@ -98,6 +118,30 @@ class DecisionRule(StoredFields):
             return scores
         slope, bias = self.calibration
         return sigmoid(slope * np.arcsinh(scores) + bias)
+
+
+def logit_key(name: str) -> str:
+    """Return the key of a probe's logits among the input values."""
+    return f"{name}:logit"
+
+
+def probe_ranking(name: str, values: InputValues) -> np.ndarray:
+    """Return a probe's logits, or its probabilities if it has none."""
+    return values.get(logit_key(name), values[name])
+
+
+def _have_logits(names: Sequence[str], values: InputValues) -> bool:
+    probes = [name for name in names if name not in ANSWER_SCORES]
+    return bool(probes) and all(logit_key(name) in values for name in probes)
+
+
+def _logits(names: Sequence[str], values: InputValues) -> np.ndarray:
+    return np.array([values[logit_key(name)] for name in names], np.float64)
+
+
+def _most_confident(matrix: np.ndarray, margins: np.ndarray) -> np.ndarray:
+    """Take each row's value from the input with the largest margin. Both are (input, row)."""
+    return np.take_along_axis(matrix, np.abs(margins).argmax(0, keepdims=True), 0)[0]
 
 
 def at_rows(values: InputValues, row_indices: np.ndarray) -> InputValues:
@@ -108,12 +152,18 @@ def at_rows(values: InputValues, row_indices: np.ndarray) -> InputValues:
 def stack_inputs(names: Sequence[str], values: InputValues) -> np.ndarray:
     """Return the (input, row) matrix that a stack weights and sums.
 
-    A probe contributes its logit, and an answer score contributes its arcsinh.
+    A probe contributes its logit, and an answer score contributes its arcsinh. So that no probe
+    outvotes all the others, a logit grows only logarithmically beyond `_MAX_LOGIT`. One that is
+    recovered from a probability stops there.
     """
     matrix = np.array([values[name] for name in names], np.float64)
     clipped = matrix.clip(_MIN_PROBABILITY, 1 - _MIN_PROBABILITY)
     scaled = np.log(clipped / (1 - clipped))
-    is_answer_score = [name in ANSWER_SCORES for name in names]
+    is_answer_score = np.array([name in ANSWER_SCORES for name in names])
+    if _have_logits(names, values):
+        logits = _logits([name for name in names if name not in ANSWER_SCORES], values)
+        bounded = logits.clip(-_MAX_LOGIT, _MAX_LOGIT)
+        scaled[~is_answer_score] = bounded + np.arcsinh(logits - bounded)
     scaled[is_answer_score] = np.arcsinh(matrix[is_answer_score])
     return scaled
 

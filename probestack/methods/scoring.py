@@ -15,7 +15,7 @@ from probestack.methods.features import (
     site_shape,
 )
 from probestack.methods.probe_kinds import kind_of
-from probestack.methods.rules import DecisionRule, answer_scores
+from probestack.methods.rules import DecisionRule, InputValues, answer_scores, logit_key
 from probestack.sites import Activations, ArrayName
 from probestack.store import schema
 from probestack.store.arrays import narrowest
@@ -31,11 +31,12 @@ class ProbeGroup(StoredFields):
     block: ProbeBlock
     """The block, reduced to the layers that these probes read."""
     sites_per_layer: int
-    """The number of sites in a layer. It is stored as 0, and unused, if a probe reads all layers.
-    """
+    """The number of sites in a layer. If one probe reads all layers, it is 0 and is not used."""
     names: tuple[str, ...]
     places: tuple[int, ...]
     """The index of each probe among the block's sites."""
+    has_logits: bool = False
+    """Whether their run ranks by logits. Release 1 kept only probabilities."""
 
     def layers_read(self, site_index: int) -> tuple[int, ...]:
         """Return the layers that the probe with this index among the block's sites reads."""
@@ -52,6 +53,7 @@ class ProbeGroup(StoredFields):
         return ProbeGroup(
             block=self.block.at_layers(self.block.layers[n] for n in used),
             sites_per_layer=self.sites_per_layer,
+            has_logits=self.has_logits,
             names=tuple(self.names[index] for index in kept),
             places=(layers * self.sites_per_layer + heads).tolist(),
         )
@@ -66,17 +68,20 @@ class SavedProbes:
     """The weight arrays by name, each (probe, ...)."""
 
     def values(self, read: ActivationReader) -> dict[str, np.ndarray]:
-        """Return each probe's probabilities for the rows that `read` gives."""
+        """Return each probe's probabilities, and any logits, for the rows that `read` gives."""
         import torch
 
         from probestack.methods import networks
 
-        block = self.group.block
-        features = torch.from_numpy(block_features(read, block)[list(self.group.places)])
+        group, kind = self.group, kind_of(self.group.block.kind)
+        features = torch.from_numpy(block_features(read, group.block)[list(group.places)])
         weights = {name: torch.from_numpy(array) for name, array in self.weights.items()}
-        logits = getattr(networks, str(kind_of(block.kind).network))
-        scores = logits(weights, features).sigmoid().float().numpy()
-        return dict(zip(self.group.names, scores, strict=True))
+        network = kind.network if group.has_logits else kind.release_1_network or kind.network
+        logits = getattr(networks, str(network))(weights, features)
+        values = dict(zip(group.names, logits.sigmoid().float().numpy(), strict=True))
+        if group.has_logits:
+            values |= zip(map(logit_key, group.names), logits.float().numpy(), strict=True)
+        return values
 
     def names_within(self, capture: CaptureRecipe) -> set[str]:
         """Return the names of the probes whose activations are all captured."""
@@ -107,6 +112,7 @@ def saved_probes(manifest: Manifest, run: ProbeRun) -> Iterator[SavedProbes]:
             sites_per_layer=len(names) // len(block.layers) if shape else 0,
             names=tuple(names),
             places=tuple(range(len(names))),
+            has_logits=not run.block_scores(number)["logits"].has_nulls(),
         )
         weights = {
             name: array.reshape(len(names), *array.shape[max(1, len(shape)) :])
@@ -132,9 +138,15 @@ class Scorer:
         return needed_capture([self])
 
     def scores(
-        self, activations: Activations, layers: Sequence[int], answers: Sequence[Answer] = ()
+        self, activations: Activations, layers: Sequence[int], answers: Sequence[Answer]
     ) -> np.ndarray:
-        """Score answers from their activations, which were captured at `layers`."""
+        """Score answers for reranking. The scores are logits, if the rule has them."""
+        return self.rule.ranking(self.values(activations, layers, answers))
+
+    def values(
+        self, activations: Activations, layers: Sequence[int], answers: Sequence[Answer] = ()
+    ) -> InputValues:
+        """Compute the rule's inputs from answers' activations, which were captured at `layers`."""
 
         def read(array: ArrayName, wanted: list[int]) -> np.ndarray:
             values = activations[array][:, [layers.index(n) for n in wanted]]
@@ -146,7 +158,7 @@ class Scorer:
         values = answer_scores(pl.DataFrame(tokens, columns, orient="col"))
         for probes in self.probes:
             values |= probes.values(read)
-        return self.rule.scores(values)
+        return values
 
 
 def needed_capture(scorers: Sequence[Scorer]) -> CaptureRecipe:

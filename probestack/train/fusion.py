@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from probestack.methods.features import FUSED, named_scores
+from probestack.methods.features import FUSED, named_logits, named_scores
 from probestack.methods.rules import (
     DecisionRule,
     InputValues,
@@ -33,7 +33,7 @@ to them would give extreme scores to a likely answer.
 
 
 def fuse(snapshot: Snapshot, run: ProbeRun, kind: str) -> tuple[DecisionRule, np.ndarray]:
-    """Fit a fused detector, and return its rule with its score for each of the run's rows."""
+    """Fit a fused detector, and return its rule with its logit for each of the run's rows."""
     labels = run.rows["hallucinated"].to_numpy()
     train, validation = run.places_in("train"), run.places_in("validation")
     all_answer_scores = run_answer_scores(snapshot, run)
@@ -42,7 +42,8 @@ def fuse(snapshot: Snapshot, run: ProbeRun, kind: str) -> tuple[DecisionRule, np
     pools: dict[ArrayName, list[str]] = {}
     for number, block in run.spec.probe_blocks.items():
         if is_fusion_input(block, kind):
-            values |= (scores := named_scores(run.block_scores(number)))
+            predictions = run.block_scores(number)
+            values |= (scores := named_scores(predictions)) | named_logits(predictions)
             out_of_fold |= named_scores(run.block_scores(number, OUT_OF_FOLD_FILE))
             pools.setdefault(block.array, []).extend(scores)
 
@@ -52,7 +53,7 @@ def fuse(snapshot: Snapshot, run: ProbeRun, kind: str) -> tuple[DecisionRule, np
     read = f"and {len(answer_inputs)} answer scores" if answer_inputs else "of the prompt alone"
     description = f"{n_probes:,} probe{'s' * (n_probes > 1)} {read}"
     rule = _calibrated(description, weights, at_rows(values, validation), labels[validation])
-    return rule, rule.scores(values)
+    return rule, rule.logits(values)
 
 
 def best_probes(

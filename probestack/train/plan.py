@@ -137,11 +137,15 @@ def count_probes(manifest: Manifest, blocks: Sequence[Block]) -> int:
 
 
 def run_bytes(manifest: Manifest, blocks: Sequence[Block], n_rows: int) -> int:
-    """Estimate a run's size on disk: each probe's weights, and up to two scores for each row."""
+    """Estimate a run's size on disk.
+
+    Each probe stores its weights, and for each row a score, a logit and perhaps an out-of-fold
+    score.
+    """
     return sum(
         4
         * count_probes(manifest, [block])
-        * (2 * n_rows + kind_of(block.kind).n_weights(manifest.model.shapes[block.component][-1]))
+        * (3 * n_rows + kind_of(block.kind).n_weights(manifest.model.shapes[block.component][-1]))
         for block in blocks
         if isinstance(block, ProbeBlock)
     )

@@ -17,6 +17,7 @@ from probestack.methods.features import (
     site_shape,
     store_reader,
 )
+from probestack.methods.rules import sigmoid
 from probestack.sites import ArrayName
 from probestack.store import schema
 from probestack.store.runs import (
@@ -68,8 +69,8 @@ def train_block(
     run, manifest = opened.run, opened.snapshot.manifest
     block = run.spec.blocks[number]
     if isinstance(block, FusionBlock):
-        rule, scores = fuse(opened.snapshot, run, block.kind)
-        table = _table(run, scores[None].astype(np.float32), {"kind": block.kind})
+        rule, logits = fuse(opened.snapshot, run, block.kind)
+        table = _table(run, sigmoid(logits)[None], logits[None], {"kind": block.kind})
         run.write_block(number, table, {RULE_FILE: rule.model_dump_json().encode()})
         return
     parts = batches(manifest, block, len(run.rows))
@@ -107,9 +108,9 @@ def _train_layers(
         "head": heads[0] if heads else None,
         **{name: value.cpu().numpy() for name, value in details.items() if value is not None},
     }
-    scores = fitted.logits(features).sigmoid().float().cpu().numpy()
+    logits = fitted.logits(features).cpu()
     weights = {name: tensor.cpu().numpy() for name, tensor in fitted.weights.items()}
-    return _table(run, scores, columns), weights
+    return _table(run, logits.sigmoid().numpy(), logits.numpy(), columns), weights
 
 
 def _at_rows(features: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
@@ -127,8 +128,11 @@ def _options(run: ProbeRun, block: ProbeBlock, estimator: Any, device: torch.dev
     return FitOptions(**chosen, folds=folds, estimator=estimator)
 
 
-def _table(run: ProbeRun, scores: np.ndarray, details: dict[str, Any]) -> pl.DataFrame:
-    """Return a row for each probe, with its `details`, scores, threshold and metrics."""
+def _table(
+    run: ProbeRun, scores: np.ndarray, logits: np.ndarray, details: dict[str, Any]
+) -> pl.DataFrame:
+    """Return a row for each probe, with its `details`, scores, logits, threshold and metrics."""
+    scores, logits = scores.astype(np.float32), logits.astype(np.float32)
     labels, validation = run.rows["hallucinated"].to_numpy(), run.places_in("validation")
     threshold = metrics.best_threshold(scores[:, validation], labels[validation])
     predicted = scores >= threshold[:, None]
@@ -136,8 +140,8 @@ def _table(run: ProbeRun, scores: np.ndarray, details: dict[str, Any]) -> pl.Dat
     columns = {"threshold": threshold, "one_class": on_validation.all(1) | ~on_validation.any(1)}
     for split in ("validation", "test"):
         rows = run.places_in(split)
-        columns[f"{split}_auroc"] = metrics.auroc(scores[:, rows], labels[rows])
+        columns[f"{split}_auroc"] = metrics.auroc(logits[:, rows], labels[rows])
         columns[f"{split}_macro_f1"] = metrics.macro_f1(predicted[:, rows], labels[rows])
     return pl.DataFrame(
-        dict.fromkeys(schema.METRICS) | details | columns | {"scores": scores, "logits": None}
+        dict.fromkeys(schema.METRICS) | details | columns | {"scores": scores, "logits": logits}
     )

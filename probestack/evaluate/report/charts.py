@@ -138,11 +138,11 @@ def method_charts(tested: RunUnderTest) -> list[Chart]:
     shown = dict.fromkeys([main_method(list(tested.rules)), REFERENCE, "PE", FUSED_EARLY])
     labels, roc, calibration, risk = tested.held_out.labels, {}, {}, {}
     for name in filter(tested.rules.__contains__, shown):
-        scores = tested.rules[name].scores(tested.held_out.values)
-        roc[name] = metrics.roc_curve(scores, labels)
-        probabilities = tested.rules[name].probabilities(scores)
+        rule, values = tested.rules[name], tested.held_out.values
+        ranking, probabilities = rule.ranking(values), rule.probabilities(rule.scores(values))
+        roc[name] = metrics.roc_curve(ranking, labels)
         calibration[name] = metrics.calibration_bins(probabilities, labels)[:2]
-        risk[name] = metrics.risk_coverage(scores, labels)[1:]
+        risk[name] = metrics.risk_coverage(ranking, labels)[1:]
     mean = labels.mean()
     return [
         _curves("ROC", roc, "Right answers flagged", "Hallucinations flagged", (0, 1)),

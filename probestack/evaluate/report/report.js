@@ -55,7 +55,7 @@ function showAnswers(figure) {
     const wanted = search.value.trim().toLowerCase();
     const found = answers
       .filter((answer, index) => texts[index].includes(wanted) && KINDS[kind.value](answer))
-      .sort((a, b) => order.value * (a.probability - b.probability));
+      .sort((a, b) => order.value * (a.rank - b.rank));
     body.replaceChildren(...found.slice(0, rows).map(answerRow));
     count.textContent = `${found.length} of ${answers.length}`;
     more.hidden = found.length <= rows;

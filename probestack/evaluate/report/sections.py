@@ -83,7 +83,9 @@ def _answers(tested: RunUnderTest, method: str) -> list[dict[str, Any]]:
     rule = tested.rules[method]
     scores = rule.scores(tested.held_out.values)
     samples = tested.held_out.samples().with_columns(
-        probability=rule.probabilities(scores).round(3), flagged=scores >= rule.threshold
+        probability=rule.probabilities(scores).round(3),
+        flagged=scores >= rule.threshold,
+        rank=pl.Series(rule.ranking(tested.held_out.values)).rank("dense"),
     )
     probabilities = pl.element().cast(float).exp().round(3)
     return (
@@ -91,7 +93,7 @@ def _answers(tested: RunUnderTest, method: str) -> list[dict[str, Any]]:
         .select(
             pl.col("id", "question", "response").str.head(_MAX_TEXT_LENGTH),
             pl.col("references").list.head(_MAX_REFERENCES),
-            *("hallucinated", "probability", "flagged"),
+            *("hallucinated", "probability", "flagged", "rank"),
             tokens="response_tokens",
             token_probabilities=pl.col("token_logprobs").list.eval(probabilities),
         )

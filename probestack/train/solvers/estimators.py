@@ -4,6 +4,8 @@ No weights are saved, since that would need a pickle.
 """
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +13,7 @@ from sklearn.base import clone
 from torch import Tensor
 
 from probestack.errors import ConfigError, first_line
-from probestack.methods.rules import fit_logistic
+from probestack.methods.rules import fit_logistic, sigmoid
 from probestack.train.solvers.base import FitOptions, FittedProbes, LabelledFeatures, standardise
 
 
@@ -59,8 +61,29 @@ def _fit_one(
     if hasattr(estimator, "predict_proba"):
         # Some classifiers, such as nearest neighbours, check their settings only when predicting.
         estimator.predict_proba(validation_features[:1])
-        return lambda rows: torch.tensor(estimator.predict_proba(rows)[:, 1]).logit(eps=1e-7)
+        return partial(_logits_of_probabilities, estimator)
     (slope,), bias = fit_logistic(
         estimator.decision_function(validation_features)[None], validation_labels
     )
     return lambda rows: torch.tensor(slope * estimator.decision_function(rows) + bias)
+
+
+def _logits_of_probabilities(estimator: Any, features: np.ndarray) -> Tensor:
+    """Prefer the classifier's own log-odds, which do not saturate, if they are its logits."""
+    probabilities = estimator.predict_proba(features)[:, 1]
+    odds = _log_odds(estimator, features)
+    if odds is not None and np.allclose(sigmoid(odds), probabilities, rtol=0, atol=1e-6):
+        return torch.tensor(odds)
+    return torch.tensor(probabilities).logit(eps=1e-7)
+
+
+def _log_odds(estimator: Any, features: np.ndarray) -> np.ndarray | None:
+    """Return what may be a classifier's log-odds, or None if it has no finite ones."""
+    if hasattr(estimator, "decision_function"):
+        odds = estimator.decision_function(features)
+    elif hasattr(estimator, "predict_log_proba"):
+        with np.errstate(divide="ignore"):
+            odds = np.diff(estimator.predict_log_proba(features))[:, 0]
+    else:
+        return None
+    return odds if np.isfinite(odds).all() else None
