@@ -15,7 +15,7 @@ import polars as pl
 
 import probestack
 from probestack.detector.export import export_detector
-from probestack.detector.inference import as_rows
+from probestack.detector.inputs import as_rows
 from probestack.engine.capture import NOTHING
 from probestack.engine.requests import Request
 from probestack.engine.runner import ModelRunner

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from probestack.cli.flags import Switch
+from probestack.config.base import expand_home
 from probestack.errors import ConfigError
 from probestack.progress import note
 
@@ -77,11 +78,12 @@ def report(
     """
     if out.suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"The report is one HTML file, so --out must end in .html, not be {out}.")
+    out, tables = expand_home(out), tables and expand_home(tables)
     from probestack.evaluate.report.page import Report
+    from probestack.store.files import replace_file
 
     made = Report.of_stores(list(dict.fromkeys([store, *other_stores])), name, labels, by)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    out.write_text(made.html(), encoding="utf-8")
+    replace_file(out, made.html().encode())
     if tables:
         made.write_tables(tables)
     if made.decoders:

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import polars as pl
+
 from probestack.errors import ConfigError, listed
 from probestack.evaluate.held_out import RunUnderTest
 from probestack.evaluate.measures import compare_methods
@@ -12,6 +14,7 @@ from probestack.methods.features import FUSED_EARLY
 from probestack.methods.rules import ANSWER_SCORES
 from probestack.methods.scoring import saved_probes
 from probestack.progress import note
+from probestack.store import schema
 from probestack.store.files import files_at, path_from
 from probestack.store.reader import current_run
 from probestack.store.snapshot import Snapshot
@@ -61,6 +64,7 @@ def export_detector(
         and path_from(files.location, Path(snapshot.files.location, folder).resolve()),
         rule=rule,
         early_rule=early_rule,
+        context_share=_context_share(tested),
     )
     validation = {key: each.scores(tested.validation.values) for key, each in rules.items()}
     if rule.has_logits(tested.validation.values):
@@ -71,6 +75,13 @@ def export_detector(
         " ".join(verdict(measured, method, tested.rules, tested.held_out, tested.validation.labels))
     )
     return detector
+
+
+def _context_share(tested: RunUnderTest) -> float:
+    """Return the share of the store's training and validation rows that have a context."""
+    used = tested.run.rows.filter(pl.col("store").is_null(), pl.col("split") != "test")
+    rows = tested.snapshot.samples.join(used.lazy(), schema.ANSWER_KEY, "semi")
+    return rows.select((pl.col("context").fill_null("") != "").mean()).collect().item() or 0.0
 
 
 def _chosen(method: str | None, methods: list[str], run: str) -> str:

@@ -1,6 +1,6 @@
 """Use a detector to answer questions and score answers, through the engine's decoding loop."""
 
-from collections.abc import Iterable
+import threading
 from functools import cached_property
 from numbers import Real
 from os import PathLike
@@ -12,9 +12,10 @@ import polars as pl
 
 from probestack import metrics
 from probestack.config.extract import ModelConfig
-from probestack.data.cells import tidied
+from probestack.detector.inputs import Contexts, Texts, as_rows, warn_of_missing_contexts
 from probestack.engine.requests import Request
-from probestack.errors import ConfigError, DataError, ModelError
+from probestack.errors import ConfigError, ModelError
+from probestack.methods.arguments import describe_value, require_optional_texts, require_path
 from probestack.methods.detector_folder import DetectorManifest, SavedDetector
 from probestack.methods.scoring import Scorer, needed_capture
 from probestack.models.prompts import PromptBuilder, require_fit
@@ -34,12 +35,13 @@ _RESULT_COLUMNS = {
     "skipped": pl.Boolean,
 }
 
-Texts = str | Iterable[str]
-Contexts = str | Iterable[str | None] | None
+# A model's hooks, its cached prefix and its tokenizer serve one call at a time. All detectors share
+# the lock, because transformers changes torch's default dtype for the whole process while it loads.
+_MODEL_LOCK = threading.Lock()
 
 
 class Detector:
-    """A model with a trained detection method. One thread at a time may use it."""
+    """A model with a trained detection method. Calls from several threads take turns."""
 
     def __init__(self, saved: SavedDetector, source: ModelSource, dtype: str | None) -> None:
         self._manifest = manifest = saved.manifest
@@ -65,6 +67,10 @@ class Detector:
             model: The model's new path, if it is a folder that has moved. Another model is refused.
             dtype: The dtype that the model computes in. The default is that of the training store.
         """
+        require_path("path", path, "a detector's folder or URL")
+        if model is not None:
+            require_path("model", model, "the path of the model's folder")
+        require_optional_texts(dtype=dtype)
         saved = SavedDetector.read(path)
         source = _find_model(saved.manifest, files_at(path).location, model, dtype)
         return cls(saved, source, dtype)
@@ -96,13 +102,18 @@ class Detector:
         """
         if self._manifest.recipe.prompt.task == "statement":
             raise ConfigError("This detector was trained on statements; pass some to `score`.")
+        if not isinstance(skip_early, int | np.bool_):
+            raise ConfigError(
+                f"Expected `skip_early` as True or False, not {describe_value(skip_early)}."
+            )
         if skip_early and not self._early:
             raise ConfigError("This detector cannot skip early: its run had no 'fused-early'.")
         limit = np.inf if max_error is None else self._abstention_threshold(max_error, skip_early)
         rows = as_rows(questions, contexts, None, need_questions=True)
+        warn_of_missing_contexts(rows, self._manifest)
         score, skipped = pl.col("score"), pl.col("skipped")
         abstained = skipped | (pl.col("ranking") > limit)
-        return self._run(rows, skip_early).select(
+        return self._run(rows, bool(skip_early)).select(
             question=rows["question"],
             response=pl.when(~abstained).then("response"),
             probability="probability",
@@ -117,6 +128,7 @@ class Detector:
         rows = as_rows(
             questions, contexts, [None] if responses is None else responses, has_questions
         )
+        warn_of_missing_contexts(rows, self._manifest)
         return self._run(rows, skip_early=False)["probability"].to_numpy(writable=True)
 
     def _abstention_threshold(self, max_error: float, skip_early: bool) -> float:
@@ -125,7 +137,9 @@ class Detector:
         For a rule without logits, return the highest score.
         """
         if not (isinstance(max_error, Real) and 0 < max_error <= 1):
-            raise ConfigError(f"Expected max_error as a share from 0 to 1, not {max_error!r}.")
+            raise ConfigError(
+                f"Expected max_error as a share from 0 to 1, not {describe_value(max_error)}."
+            )
         scores = self._validation.get("logits", self._validation["scores"])
         labels = self._validation["labels"]
         if skip_early and self._early:
@@ -163,6 +177,10 @@ class Detector:
         return {False: plain, True: ModelRunner(prompts, plain.engine.capturing(capture), decoder)}
 
     def _run(self, rows: pl.DataFrame, skip_early: bool) -> pl.DataFrame:
+        with _MODEL_LOCK:
+            return self._run_locked(rows, skip_early)
+
+    def _run_locked(self, rows: pl.DataFrame, skip_early: bool) -> pl.DataFrame:
         runner, manifest = self._runners[skip_early], self._manifest
         require_fit(rows, runner.prompts, manifest.recipe, manifest.context_tokens)
         early = self._early if skip_early else None
@@ -219,39 +237,3 @@ def _find_model(
     )
     trained.require_same(location, source.path, source.revision)
     return source
-
-
-def as_rows(
-    questions: Texts, contexts: Contexts, responses: Texts | None, need_questions: bool
-) -> pl.DataFrame:
-    """Check the texts, and normalise them like a question file's. One context may serve all."""
-    asked = _column("question", questions)
-    if need_questions and (blank := (asked == "").arg_true()).len():
-        raise DataError(f"Question {blank[0] + 1} is empty.")
-    if contexts is None or isinstance(contexts, str):
-        contexts = [contexts] * len(asked)
-    columns = [
-        _column("context", contexts, optional=True),
-        _column(
-            "response", [None] * len(asked) if responses is None else responses, responses is None
-        ),
-    ]
-    for column in columns:
-        if len(column) != len(asked):
-            raise DataError(
-                f"Expected one {column.name} for each of the {len(asked):,} questions, "
-                f"not {len(column):,}."
-            )
-    return pl.DataFrame([asked, *columns]).with_row_index("id", offset=1)
-
-
-def _column(name: str, texts: Any, optional: bool = False) -> pl.Series:
-    is_many = isinstance(texts, Iterable) and not isinstance(texts, str)
-    items: list[Any] = list(texts) if is_many else [texts]
-    for number, item in enumerate(items, 1):
-        if not (isinstance(item, str) or (optional and item is None)):
-            raise DataError(f"Expected {name} {number} as text, not {item!r:.60}.")
-    try:
-        return pl.Series(name, [text and tidied(text) for text in items], pl.String)
-    except UnicodeEncodeError as error:
-        raise DataError(f"The {name} {error.object!r:.60} is not valid Unicode.") from None

@@ -16,6 +16,7 @@ from probestack.evaluate.table import ResultTable
 from probestack.evaluate.verdict import verdict
 from probestack.formats import printable
 from probestack.labels.registry import LABELLERS
+from probestack.methods.arguments import require_optional_texts
 from probestack.methods.rules import DecisionRule
 from probestack.sites import AFTER_TOKENS
 from probestack.store import schema
@@ -190,6 +191,7 @@ def evaluate_probes(
         on: Another store of the same model, whose test rows are used instead of the run's.
         by: A column, or an SQL expression over the samples, to break the AUROC down by.
     """
+    require_optional_texts(name=name, labels=labels, by=by)
     snapshot, other = snapshot_of(store), None if on is None else snapshot_of(on)
     for each in filter(None, (snapshot, other)):
         warn_if_unfinished(each)

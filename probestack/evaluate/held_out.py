@@ -16,6 +16,7 @@ from probestack.methods.scoring import saved_probes
 from probestack.store import schema
 from probestack.store.runs import ProbeRun
 from probestack.store.snapshot import Snapshot
+from probestack.train.empty_splits import why_empty
 from probestack.uncertainty.registry import SCORES
 
 _VERDICT = ["hallucinated", "abstained"]
@@ -54,6 +55,9 @@ def own_test_rows(
     snapshot: Snapshot, run: ProbeRun, values: InputValues, labels: str | None
 ) -> HeldOutRows:
     """Return the run's own test rows. Other `labels` change the verdicts but not the scores."""
+    if "test" not in run.all_rows["split"]:
+        reason = why_empty("test", run.all_rows, _stored_splits(snapshot), run.spec.settings)
+        raise DataError(f"The probe run '{run.name}' has 0 test rows: {reason}.")
     all_rows = run.all_rows.with_columns(
         place=pl.when(pl.col("hallucinated").is_not_null()).then(pl.cum_count("hallucinated") - 1)
     )
@@ -66,6 +70,10 @@ def own_test_rows(
     _require_both_classes(rows, f"The probe run '{run.name}'", "add test questions and train again")
     test_values = _fully_scored(at_rows(values, rows["place"].to_numpy()))
     return HeldOutRows(snapshot, labels or run.spec.labels, all_rows, rows, test_values)
+
+
+def _stored_splits(snapshot: Snapshot) -> pl.Series:
+    return snapshot.samples.select("split").collect().to_series()
 
 
 def _fully_scored(values: InputValues) -> dict[str, np.ndarray]:
@@ -104,6 +112,11 @@ def transfer_test_rows(
     labels = labels or other.labels_like(run.spec.labels)
     columns = *schema.ANSWER_KEY, "group", "split", *_VERDICT, *schema.TOKEN_SCORES
     stored = other.labelled(labels).select(columns).with_row_index("place").collect()
+    if "test" not in stored["split"]:
+        raise DataError(
+            f"The store {other.files.location} has 0 test rows, since its test split is empty; "
+            "extract it with a --test-share above 0, and with test among any `splits`."
+        )
     seen = run.rows.filter(pl.col("split") != "test")
     all_rows = stored.filter(split="test", draw=0).join(
         seen, "group", "anti", maintain_order="left"

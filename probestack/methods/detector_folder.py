@@ -1,5 +1,6 @@
 """Write and read a detector's folder, which holds `detector.json` and `weights.safetensors`."""
 
+import re
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
@@ -10,7 +11,7 @@ import safetensors.numpy
 from probestack.errors import DamagedStoreError, StoreError
 from probestack.methods.rules import DecisionRule
 from probestack.methods.scoring import ProbeGroup, SavedProbes
-from probestack.store.files import Files, files_at
+from probestack.store.files import TEMPORARY_SUFFIX, Files, files_at
 from probestack.store.manifest import MANIFEST, refuse_newer_format
 from probestack.store.recipe import Recipe
 from probestack.store.records import Record, read_committed, sha256
@@ -19,6 +20,10 @@ from probestack.store.runs import WEIGHTS_FILE, weights_file
 FORMAT_VERSION = 1
 DETECTOR_FILE = "detector.json"
 _VALIDATION = "validation"
+_DRAFT = re.compile(
+    rf"({re.escape(DETECTOR_FILE)}|{re.escape(WEIGHTS_FILE)})\.[0-9a-f]{{12}}"
+    + re.escape(TEMPORARY_SUFFIX)
+)
 
 
 class DetectorManifest(Record):
@@ -35,6 +40,8 @@ class DetectorManifest(Record):
     rule: DecisionRule
     early_rule: DecisionRule | None
     """The rule of `fused-early`, if the run had it."""
+    context_share: float | None = None
+    """The share of the training and validation rows with a context. Release 1 left it out."""
     probes: tuple[ProbeGroup, ...] = ()
     weights_sha256: str = ""
 
@@ -52,23 +59,29 @@ class SavedDetector:
     """
 
     def write(self, files: Files) -> None:
-        """Write the folder. The manifest is written last, so a folder that has one is complete."""
+        """Write the folder, replacing what an interrupted export left there and nothing else.
+
+        The manifest is written last, so a folder that has one is complete. Until then a marker,
+        named by the weights' hash, tells the next export that these weights are not a user's.
+        """
         parts = {_VALIDATION: self.validation} | {
             str(number): probes.weights for number, probes in enumerate(self.probes)
         }
         weights = weights_file(
             {f"{part}/{name}": array for part in parts for name, array in parts[part].items()}
         )
-        for name in files.names(""):
-            # An interrupted export leaves exactly these weights, so they may be written again.
-            if name != WEIGHTS_FILE or files.read(name) != weights:
-                raise StoreError(
-                    f"{files.location} already holds '{name}', and nothing is overwritten; "
-                    "export to a new or empty folder."
-                )
-        files.write(WEIGHTS_FILE, weights)
+        names = files.names("")
+        for name in names:
+            if not _is_leftover(files, name, names, weights):
+                raise _occupied(files, name)
+        files.write(_marker(weights), b"")
+        files.replace(WEIGHTS_FILE, weights)
         rest = {"probes": tuple(p.group for p in self.probes), "weights_sha256": sha256(weights)}
-        self.manifest.model_copy(update=rest).create(files, DETECTOR_FILE)
+        created = self.manifest.model_copy(update=rest).create(files, DETECTOR_FILE)
+        for name in filter(_DRAFT.fullmatch, files.names("")):
+            files.remove(name)
+        if not created:
+            raise _occupied(files, DETECTOR_FILE)
 
     @classmethod
     def read(cls, location: str | PathLike[str]) -> "SavedDetector":
@@ -94,3 +107,26 @@ class SavedDetector:
             parts.setdefault(part, {})[name] = array
         probes = [SavedProbes(group, parts[str(n)]) for n, group in enumerate(manifest.probes)]
         return cls(manifest, probes, parts[_VALIDATION])
+
+
+def _marker(weights: bytes) -> str:
+    return f"{DETECTOR_FILE}.{sha256(weights)[:12]}{TEMPORARY_SUFFIX}"
+
+
+def _is_leftover(files: Files, name: str, names: list[str], weights: bytes) -> bool:
+    """Return whether an interrupted export left this file, so that it may be written again."""
+    if name == WEIGHTS_FILE:
+        found = files.read(name)
+        # Release 1 wrote no marker, and could leave the first part of the weights.
+        return weights.startswith(found) or (_marker(found) in names and DETECTOR_FILE not in names)
+    if name == DETECTOR_FILE:
+        # This very export was stopped just before it removed its marker.
+        return _marker(weights) in names
+    return bool(_DRAFT.fullmatch(name))
+
+
+def _occupied(files: Files, name: str) -> StoreError:
+    return StoreError(
+        f"{files.location} already holds '{name}', and nothing is overwritten; "
+        "export to a new or empty folder."
+    )

@@ -15,6 +15,7 @@ from probestack.store import schema
 from probestack.store.manifest import Manifest
 from probestack.store.snapshot import Snapshot
 from probestack.store.sql import matching_rows
+from probestack.train.empty_splits import why_empty
 
 
 def select_rows(snapshots: Sequence[Snapshot], labels: str, config: TrainConfig) -> pl.DataFrame:
@@ -30,9 +31,12 @@ def select_rows(snapshots: Sequence[Snapshot], labels: str, config: TrainConfig)
         if (theirs := config.labels or other.labels_like(labels)) != labels:
             note(f"{other.files.location} has no labels '{labels}'; using its '{theirs}'.")
         parts.append(_rows_of(other, theirs, config).with_columns(store=pl.lit(number)))
-    rows = _without_overlap(pl.concat(parts, how="diagonal"))
-    rows = pl.concat([pl.DataFrame(schema=schema.RUN_ROWS), rows], how="diagonal")
+    selected = pl.concat(parts, how="diagonal")
+    rows = pl.concat(
+        [pl.DataFrame(schema=schema.RUN_ROWS), _without_overlap(selected)], how="diagonal"
+    )
     rows = rows.filter(pl.col("store").is_null() | (pl.col("split") != "test")).drop("context")
+    _check_splits(snapshots, selected, rows, config)
     if config.with_samples and rows.filter(pl.col("draw") > 0)["hallucinated"].is_null().all():
         raise DataError(
             f"No sampled training answer has a verdict in the labels '{labels}'; use labels that "
@@ -41,6 +45,21 @@ def select_rows(snapshots: Sequence[Snapshot], labels: str, config: TrainConfig)
     for split in ("train", "validation"):
         _require_both_classes(rows.filter(split=split)["hallucinated"].drop_nulls(), split, labels)
     return rows.with_columns(pl.col("abstained").fill_null(False))
+
+
+def _check_splits(
+    snapshots: Sequence[Snapshot], selected: pl.DataFrame, rows: pl.DataFrame, config: TrainConfig
+) -> None:
+    """Refuse an empty training or validation split. A run may be tested on another store later."""
+    stored = [each.samples.select("split") for each in snapshots]
+    empty = [split for split in ("train", "validation") if split not in rows["split"]]
+    if empty:
+        reason = why_empty(empty[-1], selected, pl.concat(stored).collect()["split"], dict(config))
+        also = " The train split is empty too." * (len(empty) > 1)
+        raise DataError(f"No {empty[-1]} row is left, and training needs some: {reason}.{also}")
+    if "test" not in rows["split"]:
+        reason = why_empty("test", rows, stored[0].collect()["split"], dict(config))
+        note(f"This run can be evaluated only on another store: {reason}.")
 
 
 def require_sample_activations(manifests: Sequence[Manifest]) -> None:
@@ -55,6 +74,11 @@ def _rows_of(snapshot: Snapshot, labels: str, config: TrainConfig) -> pl.DataFra
     samples = snapshot.labelled(labels)
     rows = samples.select(*(set(schema.RUN_ROWS) - {"store"}), "context").collect()
     if (matching := matching_rows(samples, config.where)) is not None:
+        if len(rows) and not len(matching):
+            raise DataError(
+                f"No row has a verdict and meets the condition {config.where!r}: it matches no row "
+                f"of {snapshot.files.location}, so every split is empty; change --where."
+            )
         rows = rows[matching]
     if rows["hallucinated"].is_null().all():
         condition = f" and meets the condition {config.where!r}" if config.where else ""

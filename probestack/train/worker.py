@@ -9,6 +9,7 @@ import polars as pl
 import torch
 
 from probestack import metrics
+from probestack.errors import ConfigError
 from probestack.methods.features import (
     FUSED,
     ActivationReader,
@@ -110,6 +111,12 @@ def _train_layers(
     }
     logits = fitted.logits(features).cpu()
     weights = {name: tensor.cpu().numpy() for name, tensor in fitted.weights.items()}
+    results = logits.float(), *fitted.weights.values(), fitted.out_of_fold
+    if not all(part.isfinite().all() for part in results if part is not None):
+        raise ConfigError(
+            f"The '{block.kind}' probes of {block.array} diverged to infinite or undefined values; "
+            "use a less extreme --c-values or --learning-rate."
+        )
     return _table(run, logits.sigmoid().numpy(), logits.numpy(), columns), weights
 
 
@@ -124,8 +131,9 @@ def _options(run: ProbeRun, block: ProbeBlock, estimator: Any, device: torch.dev
         folds = torch.from_numpy(training_folds(run.rows, settings)).to(device)
     # A baseline that was not requested keeps the settings of its paper.
     tuning = ("c_values", "epochs", "learning_rate") if block.kind in run.kinds else ()
-    chosen = {key: settings[key] for key in ("seed", *tuning)}
-    return FitOptions(**chosen, folds=folds, estimator=estimator)
+    chosen = {key: settings[key] for key in tuning}
+    # torch takes a seed of 64 bits, and reads a negative one in just this way.
+    return FitOptions(**chosen, seed=settings["seed"] % 2**64, folds=folds, estimator=estimator)
 
 
 def _table(

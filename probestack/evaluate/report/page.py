@@ -18,6 +18,7 @@ from probestack.evaluate.report.comparisons import overview, transfer
 from probestack.evaluate.report.sections import Section
 from probestack.evaluate.report.summary import source_digest, titled, titles
 from probestack.evaluate.table import ResultTable
+from probestack.store.files import replace_file
 from probestack.store.reader import Store, warn_if_unfinished
 from probestack.store.runs import main_runs
 from probestack.store.snapshot import Snapshot
@@ -83,9 +84,9 @@ class Report:
         )
 
     def write_tables(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
+        """Write every table to a folder. An interruption leaves each file whole, old or new."""
         for name, text in self._table_files():
-            (folder / name).write_text(text, encoding="utf-8")
+            replace_file(folder / name, text.encode())
 
     def _table_files(self) -> Iterator[tuple[str, str]]:
         tables = [("", self.overview), ("", self.transfer), ("", self.decoders)]

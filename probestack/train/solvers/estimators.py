@@ -53,7 +53,7 @@ def _fit_one(
     """Fit one site's classifier, and return its function from features to logits."""
     estimator = clone(options.estimator)
     unseeded = {
-        name: options.seed
+        name: options.seed % 2**32
         for name, value in estimator.get_params().items()
         if name.endswith("random_state") and value is None
     }

@@ -60,7 +60,8 @@ def solve(
             index = sites.indices, slice(-done.shape[1], None)
             parameters[index], converged[index] = state.parameters, done
             open_sites, done = ~is_done(solution)[sites.indices].cpu(), done.cpu()
-            if not open_sites.any():
+            # An overflow never recovers, and the caller reports it.
+            if not open_sites.any() or parameters.isnan().any():
                 break
             # Solved problems leave the batch, both whole sites and the small values of C.
             if open_sites.float().mean() <= _OPEN_SHARE_TO_DROP_AT:

@@ -6,6 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from probestack.errors import ConfigError
 from probestack.methods.networks import SAPLMA_WIDTHS, saplma_forward, saplma_logits
 from probestack.train.solvers.base import (
     FitOptions,
@@ -60,5 +61,10 @@ def fit(train: LabelledFeatures, validation: LabelledFeatures, options: FitOptio
             best = {name: torch.where(better, weights[name], best[name]) for name in best}
             best_loss = best_loss.fmin(loss)
 
+    if not best_loss.isfinite().all():
+        # Such a site would keep its initial weights, and pass for a trained probe.
+        raise ConfigError(
+            f"SAPLMA's network diverged at a rate of {rate:g}; lower --learning-rate."
+        )
     saved = {**best, "mean": mean[:, 0], "gain": gain[:, 0]}
     return FittedProbes(saved, partial(saplma_logits, saved))
