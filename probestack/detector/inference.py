@@ -11,11 +11,12 @@ import numpy as np
 import polars as pl
 
 from probestack import metrics
+from probestack.config.base import briefly
 from probestack.config.extract import ModelConfig
 from probestack.detector.inputs import Contexts, Texts, as_rows, warn_of_missing_contexts
 from probestack.engine.requests import Request
 from probestack.errors import ConfigError, ModelError
-from probestack.methods.arguments import describe_value, require_optional_texts, require_path
+from probestack.methods.arguments import require_optional_texts, require_path
 from probestack.methods.detector_folder import DetectorManifest, SavedDetector
 from probestack.methods.scoring import Scorer, needed_capture
 from probestack.models.prompts import PromptBuilder, require_fit
@@ -103,9 +104,7 @@ class Detector:
         if self._manifest.recipe.prompt.task == "statement":
             raise ConfigError("This detector was trained on statements; pass some to `score`.")
         if not isinstance(skip_early, int | np.bool_):
-            raise ConfigError(
-                f"Expected `skip_early` as True or False, not {describe_value(skip_early)}."
-            )
+            raise ConfigError(f"Expected `skip_early` as True or False, not {briefly(skip_early)}.")
         if skip_early and not self._early:
             raise ConfigError("This detector cannot skip early: its run had no 'fused-early'.")
         limit = np.inf if max_error is None else self._abstention_threshold(max_error, skip_early)
@@ -138,7 +137,7 @@ class Detector:
         """
         if not (isinstance(max_error, Real) and 0 < max_error <= 1):
             raise ConfigError(
-                f"Expected max_error as a share from 0 to 1, not {describe_value(max_error)}."
+                f"Expected max_error as a share from 0 to 1, not {briefly(max_error)}."
             )
         scores = self._validation.get("logits", self._validation["scores"])
         labels = self._validation["labels"]

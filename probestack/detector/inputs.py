@@ -6,10 +6,10 @@ from typing import Any
 
 import polars as pl
 
+from probestack.config.base import briefly
 from probestack.config.extract import placeholders
 from probestack.data.cells import tidied
 from probestack.errors import DataError, ProbestackWarning
-from probestack.methods.arguments import describe_value
 from probestack.methods.detector_folder import DetectorManifest
 
 Texts = str | Iterable[str]
@@ -47,7 +47,7 @@ def _column(name: str, texts: Any, optional: bool = False) -> pl.Series:
     items: list[Any] = list(texts) if _is_sequence(texts) else [texts]
     for number, item in enumerate(items, 1):
         if not (isinstance(item, str) or (optional and item is None)):
-            raise DataError(f"Expected {name} {number} as text, not {describe_value(item)}.")
+            raise DataError(f"Expected {name} {number} as text, not {briefly(item)}.")
     try:
         return pl.Series(name, [text and tidied(text) for text in items], pl.String)
     except UnicodeEncodeError as error:

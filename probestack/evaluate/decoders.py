@@ -100,7 +100,7 @@ def _shared_settings(recipe: Recipe) -> dict[str, object]:
     return {
         "model": recipe.model.revision,
         "dtype": recipe.model.dtype,
-        "prompt": recipe.prompt,
+        "prompt": recipe.prompt.wording,
         "token limit": recipe.decoding.max_new_tokens,
         "choice of stop strings": recipe.decoding.stop,
     }

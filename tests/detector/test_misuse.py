@@ -89,7 +89,7 @@ def test_a_detector_trained_with_contexts_warns_without_one(with_contexts):
     [
         (lambda d: Detector.load({"path": "x"}), "`path` as a detector's folder"),
         (lambda d: Detector.load(None), "`path` as a detector's folder"),
-        (lambda d: Detector.load("x", model=torch.nn.Linear(1, 1)), "`model` as .* type Linear"),
+        (lambda d: Detector.load("x", model=torch.nn.Linear(1, 1)), "`model` as .* a Linear"),
         (lambda d: Detector.load("x", dtype=torch.float32), "`dtype` as text"),
         (lambda d: d.ask({"question": "Why?"}), "question 1 as text, not .* dict"),
         (lambda d: d.ask([{"role": "user", "content": "Why?"}]), "question 1 as text"),
