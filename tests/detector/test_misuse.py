@@ -93,7 +93,7 @@ def test_a_detector_trained_with_contexts_warns_without_one(with_contexts):
         (lambda d: Detector.load("x", dtype=torch.float32), "`dtype` as text"),
         (lambda d: d.ask({"question": "Why?"}), "question 1 as text, not .* dict"),
         (lambda d: d.ask([{"role": "user", "content": "Why?"}]), "question 1 as text"),
-        (lambda d: d.ask(b"Why?"), "question 1 as text, not .* bytes"),
+        (lambda d: d.ask(b"Why?"), "question 1 as text, not b'Why"),
         (lambda d: d.ask(pl.DataFrame({"question": ["Why?"]})), "not .* DataFrame"),
         (lambda d: d.ask(np.array("Why?")), "question 1 as text"),
         (lambda d: d.ask("Why?", {"text": "So."}), "context 1 as text"),

@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 from probestack import ProbestackError, open_store
 from probestack.cli import main
 from probestack.evaluate import evaluate_probes
-from tests.support.stores import saved_scores
+from tests.support.stores import contents, saved_scores
 
 TOPIC = pl.col("input").struct["topic"]
 
@@ -60,3 +60,11 @@ def test_the_json_is_still_a_list_of_methods(trained_store, capsys):
     first = json.loads(capsys.readouterr().out)[0]
     assert (first["method"], "macro_f1" in first) == ("PE", True)
     assert [part["value"] for part in first["breakdown"]] == ["even", "odd"]
+
+
+def test_an_expression_cannot_change_the_store(store_copy):
+    before = contents(store_copy)
+    write = f"copy (select 1 a, 2 b) to '{store_copy}' (format csv, partition_by a, overwrite)"
+    with pytest.raises(ProbestackError):
+        evaluate_probes(store_copy, by=f"1); {write}; select (1")
+    assert contents(store_copy) == before

@@ -77,16 +77,19 @@ def test_an_empty_test_split_is_trained_and_explained(tiny_model, tmp_path, caps
         evaluate_probes(tmp_path, on=tmp_path)
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"c_values": 1e-300},
-        *({"probe": p, "learning_rate": 1e30, "epochs": 2} for p in ("saplma", "ccs", "clap")),
-    ],
-)
-def test_probes_that_diverge_are_not_stored(store, settings):
+def test_extreme_values_of_c_give_finite_scores_or_are_refused(store, monkeypatch):
+    monkeypatch.setattr("probestack.train.solvers.logistic._MAX_ITERATIONS", 60)
+    with pytest.raises(ConfigError, match="c_values"):
+        train_probes(store, c_values=1e-300, workers=1)
+    for c in 1e-38, 1e30:
+        train_probes(store, c_values=c, workers=1)
+        assert evaluate_probes(store).methods["brier"].is_finite().all()
+
+
+@pytest.mark.parametrize("kind", ["saplma", "ccs", "clap"])
+def test_probes_that_diverge_are_not_stored(store, kind):
     with pytest.raises(ConfigError, match="diverged"):
-        train_probes(store, workers=1, **settings)
+        train_probes(store, probe=kind, learning_rate=1e30, epochs=2, workers=1)
     (run,) = all_runs(Snapshot.open(store).files)
     assert run.open_blocks()
     assert run.predictions()["scores"].list.eval(pl.element().is_finite()).list.all().all()
