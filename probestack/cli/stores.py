@@ -1,8 +1,6 @@
 """Define the commands that inspect questions and stores. None imports torch or Prefect."""
 
-import os
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -28,7 +26,7 @@ def questions(
 ) -> None:
     """Show how a question file is read, as JSON lines of id, question and references.
 
-    For example:
+    Example:
 
     ```sh
     probestack questions examples/demo-questions.jsonl --limit 5
@@ -60,7 +58,7 @@ def query(
 ) -> None:
     """Run SQL over the tables samples, labels, scores, probes and predictions.
 
-    For example:
+    Example:
 
     ```sh
     probestack query runs/my-store "select question, response from samples limit 5"
@@ -89,7 +87,7 @@ def query(
 def info(store: str, /) -> None:
     """Describe a store: its recipe, rows, label sets and probe runs.
 
-    For example:
+    Example:
 
     ```sh
     probestack info runs/my-store
@@ -117,7 +115,7 @@ def slice(
 ) -> None:
     """Save some of a store's activations as a Parquet or .npy file.
 
-    For example:
+    Example:
 
     ```sh
     probestack slice runs/my-store residual last --layer 20 --out layer20.parquet
@@ -145,7 +143,7 @@ def slice(
 def verify(store: str, /, *, repair: Switch = False) -> None:
     """Check every committed file of a store against its checksum.
 
-    For example:
+    Example:
 
     ```sh
     probestack verify runs/my-store
@@ -156,37 +154,26 @@ def verify(store: str, /, *, repair: Switch = False) -> None:
         repair: Move what is damaged or foreign to the folder set-aside in the store, so that the
             command that made it redoes just that. Nothing is deleted.
     """
+    from probestack.formats import printable
     from probestack.store import verify as checks
     from probestack.store.files import files_at
     from probestack.store.snapshot import Snapshot
 
     files = files_at(store)
     faults = checks.find_faults(files)
-    lines = [f"{fault.path} {fault.problem}" for fault in faults]
-    # A reader that has gone, such as `head`, must neither hide the damage nor stop the repair.
-    _print_if_possible(lines)
+    for fault in faults:
+        print(printable(f"{fault.path} {fault.problem}"))
     if faults and not repair:
         raise StoreError(
             f"The store {store} has {len(faults):,} fault{'s' * (len(faults) > 1)}; restore it "
             "from a backup, or add --repair to set aside what is damaged or foreign."
         )
-    _print_if_possible(checks.repair(files, faults))
+    for line in checks.repair(files, faults):
+        print(printable(line))
     snapshot = Snapshot.open(store)
     print(f"Every committed file is intact: {snapshot.n_rows:,} rows.")
     if snapshot.unfinished:
         print(f"{snapshot.unfinished}; the same extraction command finishes it.")
-
-
-def _print_if_possible(lines: list[str]) -> None:
-    from probestack.formats import printable
-
-    try:
-        for line in lines:
-            print(printable(line), flush=True)
-    except OSError:
-        # Python would otherwise fail on the unwritten text at exit, and change the exit status.
-        with suppress(OSError):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 COMMANDS = (questions, query, info, slice, verify)

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from probestack.errors import DamagedStoreError, StoreError
@@ -118,16 +119,15 @@ def _winning_attempts(paths: list[str]) -> Iterator[tuple[str, str]]:
 
 
 def _check_units(files: Files, records: list[str]) -> list[Fault]:
-    pool = ThreadPoolExecutor(_CHECKING_THREADS)
-    try:
-        checks = [pool.submit(_check_unit, files, record) for record in records]
-        # The progress may go to a pipe that has closed, which is no reason to stop.
-        with suppress(OSError), progress_bar("Verifying", len(records), "commits") as advance:
-            for _ in as_completed(checks):
-                advance(1)
-        return [fault for check in checks for fault in check.result()]
-    finally:
-        pool.shutdown(cancel_futures=True)
+    faults = []
+    with (
+        ThreadPoolExecutor(_CHECKING_THREADS) as pool,
+        progress_bar("Verifying", len(records), "commits") as advance,
+    ):
+        for found in pool.map(partial(_check_unit, files), records):
+            faults += found
+            advance(1)
+    return faults
 
 
 def _check_unit(files: Files, record: str) -> list[Fault]:
