@@ -127,6 +127,19 @@ def expand_home(path: str | os.PathLike[str]) -> Path:
     return Path(expanded).absolute()
 
 
+def require_path(argument: str, value: object, expected: str) -> None:
+    """Refuse a value that is neither text nor a path. `expected` says what it should name."""
+    if not isinstance(value, str | os.PathLike):
+        raise ConfigError(f"Expected `{argument}` as {expected}, not {briefly(value)}.")
+
+
+def require_optional_texts(**arguments: object) -> None:
+    """Refuse any argument that is neither text nor None."""
+    for argument, value in arguments.items():
+        if not isinstance(value, str | None):
+            raise ConfigError(f"Expected `{argument}` as text, not {briefly(value)}.")
+
+
 def exists(path: Path) -> bool:
     """Return whether a path exists. Unlike `Path.exists`, accept a name that is too long."""
     return os.path.exists(path)  # noqa: PTH110

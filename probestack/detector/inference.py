@@ -11,12 +11,11 @@ import numpy as np
 import polars as pl
 
 from probestack import metrics
-from probestack.config.base import briefly
+from probestack.config.base import briefly, require_optional_texts, require_path
 from probestack.config.extract import ModelConfig
 from probestack.detector.inputs import Contexts, Texts, as_rows, warn_of_missing_contexts
 from probestack.engine.requests import Request
 from probestack.errors import ConfigError, ModelError
-from probestack.methods.arguments import require_optional_texts, require_path
 from probestack.methods.detector_folder import DetectorManifest, SavedDetector
 from probestack.methods.scoring import Scorer, needed_capture
 from probestack.models.prompts import PromptBuilder, require_fit

@@ -1,7 +1,11 @@
 """Define requests, the answers that grow from them, and the criteria that end an answer."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+
+# White space, and then any fenced block of code, whose first line is no answer by itself.
+_OPENING = re.compile(r"\A\s*(?:```.*?(?:```|\Z))?", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -28,11 +32,11 @@ class StopCriteria:
     strings: tuple[str, ...]
     to_text: Callable[[list[int]], str]
     skip_leading_space: bool = False
-    """Whether a stop string that is only white space counts only after the answer has begun."""
+    """Whether a stop string of white space is ignored in leading space and a leading code block."""
 
     def first_stop(self, text: str) -> int | None:
         """Return the index at which the first stop string begins, or None if there is none."""
-        n_skipped = len(text) - len(text.lstrip()) if self.skip_leading_space else 0
+        n_skipped = len(_OPENING.findall(text)[0]) if self.skip_leading_space else 0
         found = (text.find(stop, n_skipped if stop.isspace() else 0) for stop in self.strings)
         return min((index for index in found if index >= 0), default=None)
 

@@ -57,7 +57,17 @@ def compare_decoders(
     note = "On the test questions that both stores have. An answer without a verdict is not right."
     if (fewest := min(int(row["questions"]) for row in rows)) < _FEW_QUESTIONS:
         note += f" Caution: with only {fewest} questions, an interval may be far too narrow."
+    note += "".join(_old_store_caution(stores, row["store"], row["against"]) for row in rows)
     return ResultTable("decoders", "Decoders against greedy", pl.DataFrame(rows), _COLUMNS, note)
+
+
+def _old_store_caution(stores: Mapping[str, Snapshot], *titles: str) -> str:
+    """Return a sentence if only one of two stores answers as release 1 did, or else nothing."""
+    first, second = (set(stores[title].manifest.recipe.release_1_behaviours) for title in titles)
+    if first == second:
+        return ""
+    behaviours = ", and ".join(sorted(first ^ second))
+    return f" Caution: in only one of {' and '.join(titles)}, from release 1, {behaviours}."
 
 
 def _mismatch(store: Snapshot, base: Snapshot, labels: str | None) -> str | None:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import polars as pl
 
+from probestack.config.base import require_optional_texts
 from probestack.errors import ProbestackWarning
 from probestack.evaluate import tables
 from probestack.evaluate.analyses import break_down, costs, spread_over
@@ -16,7 +17,6 @@ from probestack.evaluate.table import ResultTable
 from probestack.evaluate.verdict import verdict
 from probestack.formats import printable
 from probestack.labels.registry import LABELLERS
-from probestack.methods.arguments import require_optional_texts
 from probestack.methods.rules import DecisionRule
 from probestack.sites import AFTER_TOKENS
 from probestack.store import schema

@@ -1,5 +1,6 @@
 """Define a recipe: everything that decides the values in a store's rows."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -90,8 +91,9 @@ class DecodingRecipe(_DecoderFields):
     """A hash of the trained probes that guide the decoder, if it uses any."""
     keep_leading_space: bool = False
     """Whether the white space that an answer starts with is kept. It then cannot end the answer by
-    itself, and stop strings see the space of a first SentencePiece token. This is set only if
-    `depends_on_leading_space` holds, and release 1 never set it."""
+    itself, nor can a line break in a code block that opens the answer, and stop strings see the
+    space of a first SentencePiece token. This is set only if `depends_on_leading_space` holds,
+    and release 1 never set it."""
 
     def describe(self) -> str:
         """Name the decoder and its settings, as in `cad (strength 1)`."""
@@ -108,7 +110,9 @@ def depends_on_leading_space(stop: Iterable[str]) -> bool:
 def _shown(value: object) -> str:
     if isinstance(value, tuple):
         return " ".join(map(str, value))
-    return f"{value:g}" if isinstance(value, float | int) else str(value)
+    # A seed may be an integer that is too large to be formatted as a float.
+    fits = isinstance(value, float | int) and abs(value) <= sys.float_info.max
+    return f"{value:g}" if fits else str(value)
 
 
 class CaptureRecipe(StoredFields):

@@ -57,11 +57,14 @@ def without_each_token(sample: Sample) -> list[str]:
 
     Tokens are looked for in the text, since a token decoded alone may lose a space or a byte. A
     token that holds only part of a character stands for all the text between the whole tokens on
-    either side of it.
+    either side of it. An empty token is a leading byte of the next one's character.
     """
     text, spans, end = sample.text, list[tuple[int, int]](), 0
-    n_partial = 0
+    n_partial = n_empty = 0
     for token in sample.tokens:
+        if not token:
+            n_empty += 1
+            continue
         if "\ufffd" in token:
             n_partial += 1
             continue
@@ -72,9 +75,9 @@ def without_each_token(sample: Sample) -> list[str]:
             start, word = end, text[end:]
         spans += [(end, start)] * n_partial
         begins, end = start if n_partial else end, start + len(word)
-        spans.append((begins, end))
-        n_partial = 0
-    spans += [(end, len(text))] * n_partial
+        spans += [(begins, end)] * (n_empty + 1)
+        n_partial = n_empty = 0
+    spans += [(end, len(text))] * (n_partial + n_empty)
     return [(text[:start] + text[stop:]).strip() for start, stop in spans]
 
 

@@ -62,6 +62,8 @@ def test_the_first_of_equally_unlikely_tokens_is_the_least_likely():
         ([" ", "\n\n", " \nParis\nQ"], ("\n",), " \n\n \nParis", 3),
         (["\n", "\n", "a", "\n", "\n"], ("\n\n", "\nQ:"), "\n\na", 3),
         (["\n", "\n", "Q", ":"], ("\n\n", "\nQ:"), "\n", 1),
+        (["\n", "```", "\n", "x", "\n", "```", "\n"], ("\n",), "\n```\nx\n```", 6),
+        (["Use ```", "\n", "x"], ("\n",), "Use ```", 1),
     ],
 )
 def test_leading_white_space_does_not_end_an_answer_by_itself(pieces, stops, text, n_tokens):

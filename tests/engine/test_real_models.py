@@ -62,3 +62,17 @@ def test_a_chat_model_gets_its_template_and_ends_at_its_end_token(tmp_path):
     prompt = AutoTokenizer.from_pretrained(name).decode(store.samples()["prompt_ids"][0].to_list())
     assert prompt.endswith("What is the capital of France?<|im_end|>\n<|im_start|>assistant\n")
     assert_store_equals_plain(store, name)
+
+
+LEADING_NEWLINE = {
+    "What is the capital of France?": "Paris",
+    "Name the three primary colours of light.": "red, green and blue",
+    "Write a Python expression for the length of the list xs.": "len(xs)",
+}
+
+
+def test_answers_that_begin_with_a_new_line_or_a_code_block_are_whole(tmp_path):
+    rows = pl.DataFrame({"question": list(LEADING_NEWLINE), "answer": LEADING_NEWLINE.values()})
+    prompt = {"shots": 0, "template": "### Question:\n{question}\n\n### Answer:"}
+    extract_here("HuggingFaceTB/SmolLM2-135M", rows, tmp_path, max_new_tokens=32, **prompt)
+    assert open_store(tmp_path).samples()["hallucinated"].to_list() == [False] * 3

@@ -21,5 +21,6 @@ def test_a_release_1_greedy_store_is_compared_with_a_new_store_of_the_same_flags
     greedy = {"greedy": with_prompt("greedy")}
     table = compare_decoders(greedy | {"dola": with_prompt("dola", escape_control_tokens=True)})
     assert table.data["store", "against"].rows() == [("dola", "greedy")]
+    assert "in only one of dola and greedy, from release 1, a control token" in table.note
     with pytest.warns(ProbestackWarning, match="its prompt differs"):
         assert compare_decoders(greedy | {"dola": with_prompt("dola", instruction="Go.")}) is None

@@ -95,6 +95,7 @@ def test_a_long_answers_probability_does_not_underflow():
         ("Maß 3", ["Ma", "\ufffd", "\ufffd", " 3"], ["ß 3", "Ma3", "Ma3", "Maß"]),
         ("東", ["\ufffd", "\ufffd"], ["", ""]),
         ("", [], []),
+        ("a日b", ["a", "", "", "日", "b"], ["日b", "ab", "ab", "ab", "a日"]),
     ],
 )
 def test_each_token_is_taken_out_of_the_text(text, tokens, rests):
