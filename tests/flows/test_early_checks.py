@@ -1,6 +1,7 @@
 """Checks that come before any worker starts, and before anything is written."""
 
-import socket
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -30,14 +31,31 @@ def two_stores(experiment, tmp_path):
     return experiment | {"data": {name: {"path": str(path)} for name in ("first", "last")}}
 
 
+@pytest.fixture
+def wrong_endpoint():
+    """A server on loopback that has no such path, and counts its requests."""
+
+    class NotFound(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            server.n_requests += 1
+            self.send_error(404)
+
+    with HTTPServer(("127.0.0.1", 0), NotFound) as server:
+        server.url, server.n_requests = f"http://127.0.0.1:{server.server_port}/v1", 0
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
 @COMMANDS
-def test_a_wrong_url_of_a_judge_shows_before_anything_is_written(two_stores, tmp_path, run):
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        url = f"http://127.0.0.1:{deaf.getsockname()[1]}/v1"
-        judge = {"labeller": "judge", "labeller_model": "m", "labeller_endpoint": url}
-        two_stores["data"]["last"] |= judge
-        assert run_experiment(two_stores, dry_run=True) == []
-        with pytest.raises(ModelError, match="cannot be reached"):
-            run(two_stores)
+def test_a_wrong_url_of_a_judge_shows_before_anything_is_written(
+    two_stores, wrong_endpoint, tmp_path, run
+):
+    judge = {"labeller": "judge", "labeller_model": "m", "labeller_endpoint": wrong_endpoint.url}
+    two_stores["data"]["last"] |= judge
+    run_experiment(two_stores, dry_run=True)
+    assert wrong_endpoint.n_requests == 0
+    with pytest.raises(ModelError, match="answered 404"):
+        run(two_stores)
     assert not contents(tmp_path / "out")
