@@ -97,12 +97,13 @@ def plan_stores(stores: Sequence[StoreConfig], config: ClusterConfig) -> list[Ex
 
 
 def check_before_extraction(plans: Sequence[ExtractionPlan]) -> None:
-    """Try the labeller of each store that has rows to extract.
+    """Try the file system and the labeller of each store that has rows to extract.
 
-    This may send a request, so it is not a part of planning, which a dry run does too.
+    This writes a temporary file and may send a request, so a dry run leaves it out.
     """
     for plan in plans:
         if plan.n_lacking:
+            plan.files.require_atomic_create()
             check_labeller(plan.config.data)
 
 

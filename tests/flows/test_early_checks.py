@@ -1,5 +1,7 @@
 """Checks that come before any worker starts, and before anything is written."""
 
+import errno
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -7,7 +9,8 @@ import pytest
 
 from probestack.config.cluster import ClusterConfig
 from probestack.config.experiment import Experiment
-from probestack.errors import ModelError
+from probestack.errors import ModelError, StoreError
+from probestack.extract.plan import ExtractionPlan
 from probestack.flows import run_experiment
 from probestack.flows.deployed import experiment_flow
 from probestack.flows.extraction import run_extraction
@@ -57,5 +60,19 @@ def test_a_wrong_url_of_a_judge_shows_before_anything_is_written(
     run_experiment(two_stores, dry_run=True)
     assert wrong_endpoint.n_requests == 0
     with pytest.raises(ModelError, match="answered 404"):
+        run(two_stores)
+    assert not contents(tmp_path / "out")
+
+
+@COMMANDS
+def test_a_file_system_without_hard_links_is_refused_before_any_work(
+    two_stores, tmp_path, monkeypatch, run
+):
+    def link(*_):
+        raise OSError(errno.ENOTSUP, os.strerror(errno.ENOTSUP))
+
+    monkeypatch.setattr(os, "link", link)
+    monkeypatch.setattr(ExtractionPlan, "claim", lambda _: pytest.fail("The work has begun."))
+    with pytest.raises(StoreError, match="has no hard links"):
         run(two_stores)
     assert not contents(tmp_path / "out")
