@@ -15,9 +15,6 @@ TOO_LONG = f"a cell has more than {MAX_CELL_CHARACTERS:,} characters; shorten it
 MAX_DEPTH = 500
 TOO_DEEP = f"lists or objects are nested more than {MAX_DEPTH} deep; flatten them or remove the row"
 
-NUL_OR_SURROGATE = re.compile(r"[\x00\ud800-\udfff]")
-"""The characters that Arrow and DuckDB cannot take in a name or in SQL."""
-
 _BOOLEANS = dict.fromkeys(("1", "1.0", "true", "t", "yes", "y"), True) | dict.fromkeys(
     ("0", "0.0", "false", "f", "no", "n"), False
 )

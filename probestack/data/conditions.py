@@ -1,30 +1,18 @@
 """Filter an input table's rows by the SQL condition of `--where`."""
 
-import re
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import polars as pl
 
-from probestack.data.cells import NUL_OR_SURROGATE, shown
+from probestack.data.cells import shown
 from probestack.data.table import InputTable
-from probestack.errors import ConfigError, DataError, listed
-from probestack.store.sql import connect_offline
+from probestack.errors import ConfigError, DataError, StoreError, listed
+from probestack.store.sql_guard import connect_offline, require_expression
 
 if TYPE_CHECKING:
     import duckdb
 
-# A subquery may call these. Other table functions write log files or run SQL that is given as text.
-_READING_FUNCTION = re.compile(
-    r"read_\w+|parquet_\w+|json_each|json_tree|glob|range|generate_series|unnest"
-)
-_LIST_TABLE_FUNCTIONS = """
-    select tree->>'error_message', json_extract_string(tree, '$..function.function_name')
-    from (select json_serialize_sql(?) as tree)
-"""
-# DuckDB takes many seconds to work out the type of a list that is nested hundreds deep.
-_MAX_LITERAL_DEPTH = 50
-_DEPTH_CHANGES = {"[": 1, "{": 1, "]": -1, "}": -1}
 _ROW_NUMBER = "probestack_row_number"
 
 
@@ -45,8 +33,7 @@ def matching_rows(table: InputTable, condition: str, *, as_release_1: bool) -> I
     is_misread = False
     try:
         with connect_offline() as database:
-            _require_parsable(condition)
-            _require_read_only(database, condition)
+            require_expression(database, condition)
             if as_release_1:
                 met = _evaluate_as_release_1(database, columns, condition)
                 is_misread = _is_misread(database, columns, condition, met)
@@ -54,7 +41,7 @@ def matching_rows(table: InputTable, condition: str, *, as_release_1: bool) -> I
                 met = _evaluate(database, columns, condition)
         if len(met) != len(table):
             raise _ConditionError("it does not give one value for each row")
-    except (duckdb.Error, _ConditionError) as error:
+    except (duckdb.Error, StoreError, _ConditionError) as error:
         reason = str(error).partition("\n")[0][:300].rstrip(".!")
         raise ConfigError(
             f"{table.name}: --where {shown(condition)} failed ({reason}); write an SQL condition "
@@ -84,27 +71,6 @@ def _tokens(condition: str) -> list[str]:
     encoded = condition.encode()
     starts = [0, *(start for start, _ in duckdb.tokenize(condition)), len(encoded)]
     return [encoded[start:end].decode() for start, end in pairwise(starts)]
-
-
-def _require_parsable(condition: str) -> None:
-    if NUL_OR_SURROGATE.search(condition):
-        raise _ConditionError("it holds a NUL character or invalid Unicode")
-    depths = accumulate(_DEPTH_CHANGES.get(token[:1], 0) for token in _tokens(condition))
-    if max(depths) > _MAX_LITERAL_DEPTH:
-        raise _ConditionError(
-            f"its lists or structs are nested more than {_MAX_LITERAL_DEPTH} deep"
-        )
-
-
-def _require_read_only(database: "duckdb.DuckDBPyConnection", condition: str) -> None:
-    """Parse the condition without running it, and refuse anything in it that does not only read."""
-    query = f"SELECT {_as_expression(condition)}"
-    [(error, functions)] = database.execute(_LIST_TABLE_FUNCTIONS, [query]).fetchall()
-    if error:
-        raise _ConditionError(error)
-    for name in functions:
-        if not _READING_FUNCTION.fullmatch(name.lower()):
-            raise _ConditionError(f"a condition may only read, so it cannot call {name}")
 
 
 def _evaluate(

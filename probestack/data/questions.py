@@ -47,10 +47,8 @@ class QuestionSet:
     def limited(self, without_groups: Collection[str] = ()) -> pl.DataFrame:
         """Drop the rows of the given groups, then keep each source's first `limit` rows."""
         unwanted = pl.Series(list(without_groups), dtype=pl.String).implode()
-        # polars would take a limit beyond 64 bits for null, and keep no row.
-        limits = {source: min(limit, self.rows.height) for source, limit in self.limits.items()}
         limit = pl.col("source").replace_strict(
-            limits, default=self.rows.height, return_dtype=pl.Int64
+            dict(self.limits), default=self.rows.height, return_dtype=pl.Int64
         )
         rows = self.rows.filter(~pl.col("group").is_in(unwanted))
         return rows.filter(pl.int_range(pl.len()).over("source") < limit)

@@ -1,5 +1,6 @@
 """Convert one table's rows to the schema that all question sets share."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,7 +10,6 @@ import pyarrow as pa
 
 from probestack.config.data import ReadOptions
 from probestack.data.cells import (
-    NUL_OR_SURROGATE,
     CellError,
     as_boolean,
     as_passage,
@@ -30,6 +30,7 @@ SPLIT_NAMES = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _BOOLEAN_WORDS = {"true": "yes", "false": "no"}
+_NUL_OR_SURROGATE = re.compile(r"[\x00\ud800-\udfff]")
 
 
 def question_rows(
@@ -64,7 +65,7 @@ def question_rows(
 
 def _check_names(table: InputTable, as_release_1: bool) -> InputTable:
     """Refuse a column name that Arrow cannot hold, since no query could read it from a store."""
-    name = next(filter(NUL_OR_SURROGATE.search, table.columns), None)
+    name = next(filter(_NUL_OR_SURROGATE.search, table.columns), None)
     if name is None:
         return table
     problem = f"the column name {shown(name)} holds " + (

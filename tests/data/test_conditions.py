@@ -40,19 +40,21 @@ def test_a_condition_reads_the_column_and_row_that_it_names(path, pairs, conditi
     ("condition", "message"),
     [
         ("TOPIC = 'b'", "could mean any of Topic, topic"),
-        ("false) is true, (true", "several values"),
-        ("true); copy (select 1) to 'out.csv'; select (true", "failed"),
-        ("exists (from enable_logging(storage = 'file', storage_path = 'log'))", "only read"),
-        ("exists (from range(1), query('from enable_profiling()'))", "only read"),
-        ("[" * 51 + "1" + "]" * 51, "nested more than 50 deep"),
+        ("columns('opic') = 'b'", "several values"),
+        ("false) is true, (true", "one SQL expression"),
+        ("true); copy (select 1) to 'out.csv'; select (true", "one SQL expression"),
+        ("exists (from enable_logging(storage = 'file', storage_path = 'log'))", "failed"),
+        ("exists (from enable_profiling(format = 'json', save_location = 'a.json'))", "failed"),
+        ("exists (from range(1), query('from enable_profiling()'))", "cannot be checked"),
+        ("[" * 101 + "1" + "]" * 101, "nested more than 100 deep"),
         ("true\0", "NUL"),
-        ("topic = '\udc80'", "invalid Unicode"),
+        ("topic = '\udc80'", "UTF-8"),
     ],
     ids=lambda value: ascii(value)[:30],
 )
-def test_an_ambiguous_or_writing_condition_is_refused(path, read, condition, message):
+def test_an_ambiguous_or_writing_condition_is_refused(path, condition, message):
     with pytest.raises(ConfigError, match=message):
-        read(path, where=condition)
+        read_questions(DataConfig.parse({"path": path, "where": condition}))
     assert {file.name for file in path.parent.iterdir()} == {"a.csv", "keep.txt"}
 
 

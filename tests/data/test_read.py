@@ -90,7 +90,6 @@ def test_limits_apply_to_each_source_after_the_examples_are_dropped(read):
     assert limited["question"].to_list() == [f"Question {number}?" for number in (1, 2, 5, 6, 7)]
     assert read(numbered(0, 5), limit=3).limited().height == 3
     assert read(numbered(0, 5)).limited().height == 5
-    assert read(numbered(0, 5), limit=2**64).limited().height == 5
 
 
 @pytest.mark.parametrize(
@@ -100,6 +99,7 @@ def test_limits_apply_to_each_source_after_the_examples_are_dropped(read):
         ({"path": "a.csv", "test": "b.csv"}, "not both"),
         ({"path": [1]}, "not a list"),
         ({"path": "a.csv", "limit": 0}, "'limit' should be greater than 0"),
+        ({"path": "a.csv", "limit": 2**64}, "'limit' should be less than"),
         ({"path": "a.csv", "test_share": 20}, "'test_share' should be less than 1"),
         ({"train": {"limit": 3}}, "'train.path' is required"),
     ],
