@@ -82,7 +82,7 @@ class Snapshot:
         return (
             f"The store {self.files.location} is unfinished: it has {self.n_rows:,} of "
             f"{self.n_rows + self.n_draws * sum(missing.values()):,} rows "
-            f"(shards lacking: {listed(f'{number:05d}' for number in missing)})"
+            f"(shards missing: {listed(f'{number:05d}' for number in missing)})"
         )
 
     @cached_property

@@ -44,6 +44,9 @@ _OUTSIDE_KEYWORDS = {
     *("extensions", "connect", "external"),
 }
 _READ_ONLY_ATTACH = re.compile(r"attach (database )?(if not exists )?' (as \S+ )?\( read_only \)")
+_WRITES_TO_ONE_PATH = re.compile(
+    r"attach (database )?(if not exists )?'( as \S+)?|export database '( \( format \w+ \))?"
+)
 
 # These run or bind SQL that is hidden in a value or a file, or change how SQL is parsed.
 _HIDING_FUNCTIONS = re.compile(
@@ -98,7 +101,7 @@ def require_expression(connection: "duckdb.DuckDBPyConnection", text: str) -> No
 
 
 def require_harmless(connection: "duckdb.DuckDBPyConnection", sql: str) -> None:
-    """Refuse SQL that could write anywhere but to the target of a COPY outside every store.
+    """Refuse SQL that could write anywhere but to a path, given in quotes, outside every store.
 
     SQL that does not parse raises DuckDB's own error.
     """
@@ -110,6 +113,8 @@ def require_harmless(connection: "duckdb.DuckDBPyConnection", sql: str) -> None:
         kind = _type_name(statement)
         if kind == "COPY":
             _check_copy(connection, statement.query)
+        elif _WRITES_TO_ONE_PATH.fullmatch(" ".join(token.text for token in tokens)):
+            _check_database_path(connection, statement.query)
         elif not _writes_no_file(kind, tokens):
             _refuse(f"{statement.query.strip()!r:.60} could change files")
 
@@ -199,6 +204,20 @@ def _check_copy(connection: "duckdb.DuckDBPyConnection", sql: str) -> None:
         require_overwritable(local)
         # DuckDB replaces an existing file by way of this one.
         require_overwritable(local.parent / f"tmp_{local.name}")
+
+
+def _check_database_path(connection: "duckdb.DuckDBPyConnection", sql: str) -> None:
+    """Check the file of an ATTACH, or the folder of an EXPORT DATABASE."""
+    tokens = _tokens(sql)
+    starts = [*(token.start for token in tokens), None]
+    index = [token.text for token in tokens].index("'")
+    literal = sql.encode()[starts[index] : starts[index + 1]].decode()
+    ((target,),) = connection.sql(f"select {literal}\n").fetchall()
+    if re.match(r"\w+:", target):
+        _refuse("an extension would open that database", "attach it with (read_only)")
+    for local in _local_paths(target):
+        require_overwritable(local)
+        require_overwritable(Path(f"{local}.wal"))
 
 
 def _local_paths(target: str) -> set[Path]:

@@ -138,7 +138,7 @@ def test_verify_lists_faults_and_repairs_them(cli, store_copy):
     out, _ = cli("verify", store_copy, status=1)
     assert out.count("samples.parquet is missing") == 2
     assert "shards/00000-" in cli("query", store_copy, "from samples", status=1)[1]
-    assert "shards lacking: 00000, 00002" in cli("verify", store_copy, "--repair")[0]
+    assert "shards missing: 00000, 00002" in cli("verify", store_copy, "--repair")[0]
     out, err = cli("query", store_copy, "select count(*) from samples", "--format", "csv")
     assert (out.split()[1], "is unfinished" in err) == ("120", True)
     out, _ = cli("info", store_copy)

@@ -57,7 +57,10 @@ WRITES = [
     "export database 'old'",
     "import database '../script'",
     "pragma import_database('../script')",
+    "export database '.' (format parquet)",
     "attach 'old/x.db'",
+    "attach '../link/x.db' /* ' */ as x",
+    "attach 'duckdb:old/x.db'",
     "attach 'old/x.db' as read_only",
     "set log_query_path = 'old/log'; select 1",
     "pragma enable_profiling; pragma profiling_output = 'old/x.txt'; select 1",
@@ -165,6 +168,13 @@ def test_what_is_harmless_still_works(root):
 )
 def test_each_kind_of_reading_statement_gives_its_result(store, query):
     assert len(store.sql(query))
+
+
+def test_a_database_outside_every_store_can_be_written(root):
+    query_tables("attach 'it''s.db' as mine; create table mine.t as select 7", {})
+    assert query_tables("attach 'it''s.db' as mine; from mine.t", {}).item() == 7
+    query_tables("create table t as select 7; export database 'dump' (format parquet)", {})
+    assert pl.read_parquet(root / "dump/t.parquet").item() == 7
 
 
 def test_another_database_can_be_attached_for_reading(root):
