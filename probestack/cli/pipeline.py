@@ -112,11 +112,11 @@ def extract(
     limit: int | None = None,
     dry_run: Switch = False,
     revision: str | None = None,
-    prompting: PromptFlags = PromptAndCaptureConfig(),  # noqa: B008
+    prompting: PromptFlags = PromptAndCaptureConfig(),
     reading: ReadFlags = ReadOptions(),
     labelling: LabelFlags = LabelConfig(),
     cluster: ClusterFlags = WorkerConfig(),
-    decoding: DecodingFlags = DecodingConfig(),  # noqa: B008
+    decoding: DecodingFlags = DecodingConfig(),
 ) -> None:
     """Run a model over questions, and store its answers, activations and labels.
 

@@ -61,7 +61,7 @@ def query(
     Example:
 
     ```sh
-    probestack query runs/my-store "select question, response from samples limit 5"
+    probestack query runs/my-store "select response from samples limit 5"
     ```
 
     Args:
@@ -118,7 +118,7 @@ def slice(
     Example:
 
     ```sh
-    probestack slice runs/my-store residual last --layer 20 --out layer20.parquet
+    probestack slice runs/my-store mlp last --layer 20 --out mlp20.parquet
     ```
 
     Args:

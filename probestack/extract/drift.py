@@ -104,7 +104,9 @@ def _stored_inputs(snapshot: Snapshot) -> list[pl.DataFrame]:
 
 
 def _columns(inputs: pl.Series) -> dict[str, pl.Series]:
-    return inputs.struct.unnest().to_dict() if inputs.dtype == pl.Struct else {}
+    # The series are renamed, because polars would take a name such as "*" for a pattern.
+    columns = inputs.struct.unnest() if inputs.dtype == pl.Struct else ()
+    return {column.name: column.alias("value") for column in columns}
 
 
 def _differs(before: pl.Series, now: pl.Series) -> pl.Series:

@@ -38,7 +38,7 @@ class ExtractionPlan:
     source: ModelSource
     rows: pl.DataFrame
     """The rows that the store should hold, in input order."""
-    n_lacking: int
+    n_missing: int
     """The number of those rows that the store does not hold yet."""
     label_sets: tuple[str, ...]
     """The names of the label sets to make. The first is the one to train on."""
@@ -61,14 +61,14 @@ class ExtractionPlan:
         probe_fields = self.probes.decoder_fields if self.probes else {}
         return ExtractionJob(self.files.location, self.source, recipe, batch_size, probe_fields)
 
-    def lacking(self, commits: dict[int, ShardCommit]) -> pl.DataFrame:
+    def missing_rows(self, commits: dict[int, ShardCommit]) -> pl.DataFrame:
         """Return the rows that these commits do not hold."""
         return _missing_rows(self.rows, _stored_rows(Snapshot(self.files, self.manifest, commits)))
 
     def claim(self) -> list[Shard]:
         """Make the store if need be, and return the shards to extract, by number."""
         create_store(self.files, self.manifest)
-        return claim_shards(self.files, self.manifest, self.lacking, self.sizing.shard_rows)
+        return claim_shards(self.files, self.manifest, self.missing_rows, self.sizing.shard_rows)
 
 
 def plan_extraction(

@@ -102,15 +102,15 @@ def check_before_extraction(plans: Sequence[ExtractionPlan]) -> None:
     This writes a temporary file and may send a request, so a dry run leaves it out.
     """
     for plan in plans:
-        if plan.n_lacking:
+        if plan.n_missing:
             plan.files.require_atomic_create()
             check_labeller(plan.config.data)
 
 
 def start_workers(plans: Sequence[ExtractionPlan], cluster: Cluster) -> None:
     """Start the workers now, so that they import torch while a private Prefect server starts."""
-    if plan := next((plan for plan in plans if plan.n_lacking), None):
-        n_shards = len(even_shards(plan.n_lacking, plan.sizing.shard_rows))
+    if plan := next((plan for plan in plans if plan.n_missing), None):
+        n_shards = len(even_shards(plan.n_missing, plan.sizing.shard_rows))
         cluster.start_early(
             ResourceRequest("extract", n_shards, plan.sizing.worker_bytes), ShardTask.slow_import
         )
@@ -122,7 +122,7 @@ def extract(plan: ExtractionPlan, cluster: Cluster) -> Snapshot:
         _extract_shards(plan, shards, cluster)
     remove_losing_attempts(plan.files, ["", "plans", "commits", "shards"])
     snapshot = _snapshot(plan)
-    if n_missing := len(plan.lacking(snapshot.commits)):
+    if n_missing := len(plan.missing_rows(snapshot.commits)):
         raise StoreError(
             f"Another run on {plan.files.location} withdrew {n_missing:,} of this run's rows; "
             "run this command again when it has ended."

@@ -27,8 +27,8 @@ def preview(
     needed = 0
     for plan in plans:
         blocks = plan_blocks(plan.manifest, train) if train and plan.is_trained_on else ()
-        disk = plan.n_lacking * plan.sizing.row_bytes
-        if train and plan.n_lacking:
+        disk = plan.n_missing * plan.sizing.row_bytes
+        if train and plan.n_missing:
             disk += run_bytes(plan.manifest, blocks, len(plan.rows))
         if train and plan.is_trained_on:
             _check_training(plan, train)
@@ -67,20 +67,20 @@ def _check_condition(plan: ExtractionPlan, where: str | None) -> None:
 def _describe(plan: ExtractionPlan, disk: int, n_probes: int) -> str:
     recipe, splits = plan.manifest.recipe, plan.rows["split"]
     by_split = ", ".join(f"{(splits == s).sum():,} {s}" for s in SPLITS)
-    n_shards = len(even_shards(plan.n_lacking, plan.sizing.shard_rows))
+    n_shards = len(even_shards(plan.n_missing, plan.sizing.shard_rows))
     fields = {
         "model": f"{recipe.model.name}, {recipe.model.dtype}",
         "prompt": recipe.prompt.describe(),
         "decoding": recipe.decoding.describe(),
         "rows": f"{len(plan.rows):,} ({by_split})",
-        "to extract": f"{plan.n_lacking:,} rows, in {n_shards:,} shard{'s' * (n_shards > 1)}"
-        if plan.n_lacking
+        "to extract": f"{plan.n_missing:,} rows, in {n_shards:,} shard{'s' * (n_shards > 1)}"
+        if plan.n_missing
         else "nothing: the store has every row, so the model is not loaded",
         "labels": ", ".join(plan.label_sets),
     }
     if n_probes:
         fields["probes"] = f"{n_probes:,}"
-    if plan.n_lacking:
+    if plan.n_missing:
         fields["disk"] = f"about {size_text(disk)}"
         fields["memory"] = f"about {size_text(plan.sizing.worker_bytes)} a worker"
     lines = [f"  {name:<11}{value}" for name, value in fields.items()]

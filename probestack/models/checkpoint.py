@@ -43,6 +43,7 @@ TOO_LARGE = "raise gpus_per_worker, or use a narrower dtype"
 def load_checkpoint(auto_class: Any, folder: str | Path, **options: Any) -> PreTrainedModel:
     """Load a folder with one of transformers' auto classes, ready for inference."""
     # Every worker would draw a bar of its own over the run's.
+    had_progress_bars = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     try:
         model, report = auto_class.from_pretrained(
@@ -58,6 +59,9 @@ def load_checkpoint(auto_class: Any, folder: str | Path, **options: Any) -> PreT
         raise ModelError(
             f"Cannot load the weights in {folder}: {first_line(error)}{hint}."
         ) from None
+    finally:
+        if had_progress_bars:
+            logging.enable_progress_bar()
     _require_exact_weights(model, report, Path(folder))
     return model.eval()
 

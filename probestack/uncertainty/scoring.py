@@ -49,6 +49,7 @@ def score_store(snapshot: Snapshot, config: UncertaintyConfig) -> list[StoredSco
             f"The store {snapshot.files.location} has no sampled answers to score; extract to a "
             "new one with --samples 10."
         )
+    snapshot.files.require_atomic_create()
     keys, groups, scores = _keys_to_score(snapshot, config.where), plan_scoring(config), []
     while groups:
         # Each group is taken off the list, so that only one model's weights are held at a time.

@@ -192,9 +192,9 @@ def test_opera_at_zero_is_transformers_beam_search(model, beams):
 @pytest.mark.parametrize("shared", [0, 13])
 def test_opera_with_its_penalty_and_roll_backs(model, shared):
     (folder, plain), prompts, end_ids = model, random_prompts(3, shared), frozenset({8, 40})
-    settings = Opera(0.05, beams=2, scale=20, window=4, repeats=3, most_roll_backs=2)
+    settings = Opera(0.05, beams=2, scale=20, window=4, repeats=3, max_rollbacks=2)
     found = [plain_decoders.opera(plain, prompt, settings, 7, end_ids) for prompt in prompts]
-    assert sum(n_roll_backs for _, n_roll_backs in found) > 2
+    assert sum(n_rollbacks for _, n_rollbacks in found) > 2
     for budget in Budget(rows=1), Budget(rows=8):
         stop_criteria = StopCriteria(7, end_ids, (), as_letters)
         decoded = decode(folder, settings, searches(prompts), budget, stop_criteria)

@@ -49,7 +49,7 @@ def test_an_edit_is_reported_and_a_wider_type_is_not(
 ):
     path = write_rows(tmp_path, [BEFORE[0] | first, BEFORE[1] | second, added])
     plan = plan_extraction(store_config(tiny_model, path, store))
-    assert plan.n_lacking == 1
+    assert plan.n_missing == 1
     if expected is None:
         assert edits(plan) == []
     else:

@@ -32,7 +32,7 @@ def test_resuming_redoes_only_uncommitted_shards(tiny_model, tmp_path):
     with pytest.warns(ProbestackWarning, match="unfinished: it has 20 of 40 rows"):
         assert not open_store(tmp_path / "cut").finished
     before = contents(tmp_path / "cut")
-    assert extract_here(tiny_model, questions(45), tmp_path / "cut", 10).n_lacking == 20
+    assert extract_here(tiny_model, questions(45), tmp_path / "cut", 10).n_missing == 20
     assert before.items() <= contents(tmp_path / "cut").items()
     assert_same_rows(tmp_path / "cut", tmp_path / "whole")
 
@@ -47,11 +47,11 @@ def test_a_second_run_writes_nothing(tiny_model, tmp_path):
 def test_a_grown_file_or_a_higher_limit_adds_only_the_new_rows(tiny_model, tmp_path):
     extract_here(tiny_model, questions(30), tmp_path, reading={"limit": 10})
     first = ids(tmp_path)
-    assert extract_here(tiny_model, questions(30), tmp_path).n_lacking == 15
+    assert extract_here(tiny_model, questions(30), tmp_path).n_missing == 15
     # The new rows stand first, where they would become the examples of a new store.
     grown = questions(40).reverse().with_columns(level=1)
     plan = extract_here(tiny_model, grown, tmp_path)
-    assert (plan.n_lacking, plan.notes[1:]) == (10, ())
+    assert (plan.n_missing, plan.notes[1:]) == (10, ())
     samples = open_store(tmp_path).samples()
     assert samples["id"][:10].to_list() == first
     assert samples["id"].n_unique() == len(samples) == 35
@@ -132,7 +132,7 @@ def test_mistakes_are_found_before_anything_is_written(tiny_model, tmp_path, set
 def test_the_disk_estimate_is_close(tiny_model, tmp_path):
     plan = extract_here(tiny_model, questions(200), tmp_path, shots=0)
     stored = sum(path.stat().st_size for path in tmp_path.rglob("c.0*"))
-    assert plan.n_lacking * plan.sizing.row_bytes == pytest.approx(stored, rel=0.01)
+    assert plan.n_missing * plan.sizing.row_bytes == pytest.approx(stored, rel=0.01)
 
 
 def test_ids_that_have_moved_and_another_set_behind_the_same_ids_are_refused(tiny_model, tmp_path):

@@ -83,7 +83,7 @@ def test_a_folder_is_known_by_its_contents_and_not_its_path(model, tmp_path):
     extract_here(model, questions(20), tmp_path / "store")
     moved = model.rename(tmp_path / "moved")
     (moved / "eval_results.json").write_text("{}")
-    assert extract_here(moved, questions(20), tmp_path / "store").n_lacking == 0
+    assert extract_here(moved, questions(20), tmp_path / "store").n_missing == 0
     scale_weight(moved, "model.norm.weight", 2)
     with pytest.raises(StoreError, match=r"model\.revision"):
         extract_here(moved, questions(20), tmp_path / "store")

@@ -56,7 +56,7 @@ def test_a_store_keeps_a_setting_that_it_inherited_from_a_replaced_decoder():
     (old,) = Experiment.read(Path("experiment.toml")).stores()
     (new,) = Experiment.read(Path("experiment.toml"), out="elsewhere").stores()
     resumed = plan_extraction(old)
-    assert 0 < resumed.n_lacking < len(resumed.rows)
+    assert 0 < resumed.n_missing < len(resumed.rows)
     assert resumed.manifest.recipe.decoding.describe() == "opera (strength 0.01, beams 2)"
     assert plan_extraction(new).manifest.recipe.decoding.describe() == "opera (strength 1, beams 2)"
 

@@ -103,7 +103,7 @@ def test_damage_is_found_and_repaired(store, intact, tiny_model, kind, damage):
     assert find_faults(files) == []
     assert open_store(store).finished != name.startswith(("shards", "commits", "plans"))
     plan = build(tiny_model, store)
-    assert plan.n_lacking == (30 if name.startswith(("shards", "commits")) else 0)
+    assert plan.n_missing == (30 if name.startswith(("shards", "commits")) else 0)
     assert find_faults(files) == []
     assert_same_rows(store, intact)
     assert_same_run(store, intact)
@@ -119,7 +119,7 @@ def test_all_faults_are_listed_at_once_and_repaired_together(store, intact, tiny
     faults = find_faults(files_at(store))
     assert {store / fault.path for fault in faults} == set(paths)
     repair(files_at(store), faults)
-    assert build(tiny_model, store).n_lacking == 60
+    assert build(tiny_model, store).n_missing == 60
     assert_same_rows(store, intact)
 
 

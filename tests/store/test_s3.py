@@ -63,13 +63,13 @@ def test_resuming_and_repair(s3_url, tiny_model, tmp_path):
     settings = {"shard_size": 10, "positions": ["last"]}
     extract_here(*job, tmp_path, **settings)
     extract_here(*job, s3_url, only=[1], **settings)
-    assert extract_here(*job, s3_url, **settings).n_lacking == 20
+    assert extract_here(*job, s3_url, **settings).n_missing == 20
     files = files_at(s3_url)
     files.write(next(path for path in files.walk() if "mlp/last/c" in path), b"")
     with pytest.raises(DamagedStoreError, match="shards/00000-"):
         open_store(s3_url).activations("mlp", "last")
     repair(files, find_faults(files))
-    assert extract_here(*job, s3_url, **settings).n_lacking == 10
+    assert extract_here(*job, s3_url, **settings).n_missing == 10
     assert_same_rows(s3_url, tmp_path)
     assert open_store(s3_url).to_xarray("mlp", "last").values.shape == (30, 3, 32)
 

@@ -117,7 +117,7 @@ def opera(model, prompt, settings, max_new_tokens, end_ids):
             break
         tokens, scores, columns = live[0]
         ((column, count),) = Counter(columns[-s.window :]).most_common(1)
-        open_places = [p for p in range(column + 1) if len(tried.get(p, [])) < s.most_roll_backs]
+        open_places = [p for p in range(column + 1) if len(tried.get(p, [])) < s.max_rollbacks]
         if s.strength and count >= s.repeats and column >= floor and open_places:
             place, floor = open_places[-1], column
             banned = tried[place] = [*tried.get(place, []), tokens[place + 1]]

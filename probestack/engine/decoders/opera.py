@@ -31,7 +31,7 @@ class SearchSettings:
     window: int = 20
     repeats: int = 15
     """The search rolls back to a column that is over-trusted this often within the window."""
-    most_roll_backs: int = 5
+    max_rollbacks: int = 5
     """The maximum number of times that the search rolls back to one position."""
 
 
@@ -154,7 +154,7 @@ class Search:
         if not settings.strength or count < settings.repeats or column < self._last_column:
             return None
         for position in range(column, -1, -1):
-            if len(self._tried[position]) < settings.most_roll_backs:
+            if len(self._tried[position]) < settings.max_rollbacks:
                 self._tried[position].append(beam.answer.ids[position + 1])
                 self._last_column = column
                 return position
@@ -217,7 +217,7 @@ class Opera(SearchSettings, Decoder):
 
     def _outputs(self, batch: Batch, logits: Tensor) -> list[TokenOutput]:
         logprobs, entropies = distributions(logits)
-        best = logprobs.topk(self.beams + self.most_roll_backs)
+        best = logprobs.topk(self.beams + self.max_rollbacks)
         rows = zip(best.indices.tolist(), best.values.tolist(), entropies.tolist(), strict=True)
         return [
             TokenOutput(list(zip(tokens, top_logprobs, strict=True)), entropy, attention)
