@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -100,6 +101,11 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(group(item).replace("/", "-")))
         if SERVER_FIXTURES & set(item.fixturenames):
             item.add_marker(pytest.mark.servers)
+
+
+def pytest_collection_finish():
+    # The imported libraries hold millions of objects, which every full collection would visit.
+    gc.freeze()
 
 
 def pytest_addoption(parser):

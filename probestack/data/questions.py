@@ -31,6 +31,10 @@ _COLUMNS = (
 _WHOLE_SET = "all"
 
 
+READER_VERSION = 2
+"""The version of the reading rules that a new store records. Release 1 had version 1."""
+
+
 @dataclass(frozen=True)
 class QuestionSet:
     """The rows of a question set, with its limits and the notes made while reading it."""

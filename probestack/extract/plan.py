@@ -8,7 +8,7 @@ import polars as pl
 
 from probestack.config.decoding import DECODERS, DEFAULT_DECODER
 from probestack.config.experiment import StoreConfig
-from probestack.data.questions import read_questions
+from probestack.data.questions import READER_VERSION, read_questions
 from probestack.errors import DataError, listed
 from probestack.extract.decoder_probes import DecoderProbes, load_decoder_probes
 from probestack.extract.drift import INPUT_KEY, drift_notes, edited_column_notes, with_digests
@@ -84,7 +84,8 @@ def plan_extraction(
     if stored is None:
         require_vacant(files)
     earlier = stored.recipe if stored else None
-    questions = read_questions(config.data)
+    reader_version = stored.reader_version if stored else READER_VERSION
+    questions = read_questions(config.data, as_release_1=reader_version == 1)
     source = find_model(config.model, earlier.model if earlier else None)
     same_model = stored is not None and stored.recipe.model.revision == source.revision
     info = stored.model if stored and same_model else read_model_info(source)
@@ -107,6 +108,7 @@ def plan_extraction(
         samples_schema={name: str(dtype) for name, dtype in schema.SAMPLES.items()},
         default_labels=label_sets[0],
         model_folder=path_from(files.location, source.path) if source.is_folder else None,
+        reader_version=reader_version,
     )
 
     example_groups = [example.group for example in recipe.prompt.examples if example.group]

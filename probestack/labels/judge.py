@@ -152,6 +152,7 @@ class LocalJudge:
             template="{question}" if chat else "{question}\nVerdict:",
             shots=0,
             examples=(),
+            escape_control_tokens=chat,
         )
         prompts = PromptBuilder(recipe, load_tokenizer(self.source))
         decoding = DecodingRecipe(max_new_tokens=self.reply_tokens, stop=())

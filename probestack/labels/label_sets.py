@@ -94,6 +94,7 @@ def _label_each_answer(snapshot: Snapshot, labeller: AnswerLabeller, saved_as: s
             _as_table(batch, _judge(labeller, batch)) for batch in answers.collect().iter_slices()
         ]
         return pl.concat([pl.DataFrame(schema=schema.LABELS), *parts])
+    snapshot.files.require_atomic_create()
     known = read_derived(snapshot.files, saved_as, schema.LABELS)
     # No probe could use the verdict on a sampled answer that has no activations.
     answers = answers.gather_every(snapshot.array_stride)

@@ -22,6 +22,9 @@ class Manifest(Record):
     default_labels: str
     model_folder: str | None = None
     """For a model in a local folder, the path from the store to that folder at extraction."""
+    reader_version: int = 1
+    """The version of the rules by which the question file is read, so that a store keeps its rows
+    when those rules improve. Release 1 read by version 1, and did not record it."""
 
     @classmethod
     def describe(cls, recipe: Recipe, **fields: Any) -> "Manifest":

@@ -5,8 +5,10 @@ import json
 import pytest
 
 from probestack import open_store
+from probestack.errors import DataError
 from probestack.extract.plan import plan_extraction
-from tests.support.stores import extract_here, store_config
+from tests.support.release_1 import begin_like_release_1
+from tests.support.stores import extract_here, questions, store_config
 
 
 def write_rows(folder, others):
@@ -63,3 +65,16 @@ def test_a_column_that_earlier_shards_lack_is_not_an_edit(tiny_model, tmp_path):
         extract_here(*job)
     assert open_store(tmp_path / "store").samples()["input"].struct["level"].to_list() == [None, 3]
     assert edits(plan_extraction(store_config(*job))) == []
+
+
+def test_only_a_release_1_store_takes_a_file_that_release_1_misread(tiny_model, tmp_path):
+    clean = questions(4)
+    begin_like_release_1(
+        plan_extraction(store_config(tiny_model, clean, tmp_path / "old", shots=0))
+    )
+    extract_here(tiny_model, clean, tmp_path / "new", shots=0)
+    with_nul = questions(6).rename({"topic": "to\0pic"})
+    with pytest.raises(DataError, match="NUL"):
+        extract_here(tiny_model, with_nul, tmp_path / "new", shots=0)
+    extract_here(tiny_model, with_nul, tmp_path / "old", shots=0)
+    assert open_store(tmp_path / "old").sql("select count(input.to_pic) from samples").item() == 6
