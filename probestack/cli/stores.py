@@ -72,10 +72,16 @@ def query(
         labels: The label set that fills the column hallucinated of samples.
     """
     from probestack.formats import FORMATS
-    from probestack.store.outputs import RESULT_WRITERS, output_path, save_result
+    from probestack.store.outputs import (
+        RESULT_WRITERS,
+        output_path,
+        require_outside_stores,
+        save_result,
+    )
     from probestack.store.reader import open_store
 
-    path = out and output_path(out, RESULT_WRITERS)
+    if path := out and output_path(out, RESULT_WRITERS):
+        require_outside_stores(path)
     result = open_store(store).sql(sql, labels)
     if path is None:
         print(FORMATS[format](result), end="")
@@ -155,20 +161,21 @@ def verify(store: str, /, *, repair: Switch = False) -> None:
             command that made it redoes just that. Nothing is deleted.
     """
     from probestack.formats import printable
-    from probestack.store import verify as checks
     from probestack.store.files import files_at
+    from probestack.store.repair import repair as repair_store
     from probestack.store.snapshot import Snapshot
+    from probestack.store.verify import find_faults
 
     files = files_at(store)
-    faults = checks.find_faults(files)
+    faults = find_faults(files)
     for fault in faults:
         print(printable(f"{fault.path} {fault.problem}"))
     if faults and not repair:
         raise StoreError(
-            f"The store {store} has {len(faults):,} fault{'s' * (len(faults) > 1)}; restore it "
-            "from a backup, or add --repair to set aside what is damaged or foreign."
+            f"The store {store} has {len(faults):,} fault{'s' * (len(faults) > 1)}; add --repair "
+            "to set aside what is damaged or foreign, or restore the damaged files from a backup."
         )
-    for line in checks.repair(files, faults):
+    for line in repair_store(files, faults):
         print(printable(line))
     snapshot = Snapshot.open(store)
     print(f"Every committed file is intact: {snapshot.n_rows:,} rows.")

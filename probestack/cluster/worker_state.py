@@ -19,7 +19,7 @@ _cached: dict[Hashable, Any] = {}
 _compute_lock = threading.Lock()
 
 
-def hold(key: Hashable, load: Callable[[], T]) -> T:
+def cached_model(key: Hashable, load: Callable[[], T]) -> T:
     """Return the model cached under `key`, loading it if needed.
 
     A worker holds one model at a time, so the previous one is freed before the next is loaded.

@@ -43,7 +43,7 @@ class Workers(ABC):
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         """How many tasks are worth having under way at once."""
-        self.on_progress: ReportProgress = int
+        self.on_progress: ReportProgress = lambda amount: None
         """Receives what the tasks report."""
         self.stopped = False
 

@@ -17,10 +17,10 @@ _ROW_NUMBER = "probestack_row_number"
 
 
 class _ConditionError(ValueError):
-    """A condition cannot be applied. `matching_rows` adds the file and the remedy."""
+    """A condition cannot be applied. `filter_by_condition` adds the file and the remedy."""
 
 
-def matching_rows(table: InputTable, condition: str, *, as_release_1: bool) -> InputTable:
+def filter_by_condition(table: InputTable, condition: str, *, as_release_1: bool) -> InputTable:
     """Keep the rows that meet an SQL condition on the table's plain columns.
 
     Release 1 took the first of several columns that differ only in case, and it misaligned the

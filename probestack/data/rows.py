@@ -17,7 +17,7 @@ from probestack.data.cells import (
     shown,
 )
 from probestack.data.columns import Roles, choose_columns
-from probestack.data.conditions import matching_rows
+from probestack.data.conditions import filter_by_condition
 from probestack.data.files import refuse_repeated_ids
 from probestack.data.references import parse_references
 from probestack.data.table import InputTable
@@ -48,7 +48,7 @@ def question_rows(
     table = table.with_note(", ".join(f"{role} from '{column}'" for role, column in roles.items()))
     with table.refusing_surrogates():
         if options.where:
-            table = matching_rows(table, options.where, as_release_1=as_release_1)
+            table = filter_by_condition(table, options.where, as_release_1=as_release_1)
         for role in ("response", "question"):
             table = _without_empty(table, roles, role)
         rows = _read_roles(table, roles, options)

@@ -16,7 +16,7 @@ from probestack.methods.scoring import saved_probes
 from probestack.store import schema
 from probestack.store.runs import ProbeRun
 from probestack.store.snapshot import Snapshot
-from probestack.train.empty_splits import why_empty
+from probestack.train.rows import why_empty
 from probestack.uncertainty.registry import SCORES
 
 _VERDICT = ["hallucinated", "abstained"]

@@ -11,9 +11,15 @@ from probestack.config.experiment import StoreConfig
 from probestack.data.questions import READER_VERSION, read_questions
 from probestack.errors import DataError, listed
 from probestack.extract.decoder_probes import DecoderProbes, load_decoder_probes
-from probestack.extract.drift import INPUT_KEY, drift_notes, edited_column_notes, with_digests
 from probestack.extract.labelling import extraction_label_sets
-from probestack.extract.notes import control_token_notes, leading_space_notes
+from probestack.extract.notes import (
+    INPUT_KEY,
+    control_token_notes,
+    drift_notes,
+    edited_column_notes,
+    leading_space_notes,
+    with_digests,
+)
 from probestack.extract.recipe import native_dtype_here, resolve_recipe
 from probestack.extract.sizing import Sizing, estimate_sizes
 from probestack.extract.worker import ExtractionJob
@@ -116,6 +122,9 @@ def plan_extraction(
     if rows.is_empty():
         raise DataError("Every row serves as an example in the prompt; lower --shots.")
     rows = _of_splits(rows, config.extract.splits)
+    if stored is None and (made := find_manifest(files)):
+        # Another run has made the store while this one was planning.
+        made.require_recipe(recipe, files.location)
     snapshot = Snapshot(files, manifest, read_commits(files))
     in_store = _stored_rows(snapshot)
     missing = _missing_rows(rows, in_store)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import polars as pl
 
-from probestack.cluster.worker_state import compute, hold
+from probestack.cluster.worker_state import cached_model, compute
 from probestack.cluster.workers import ReportProgress, Task
 from probestack.config.decoding import DECODERS
 from probestack.engine.requests import Answer, Request
@@ -86,7 +86,9 @@ def runner_for(job: ExtractionJob) -> "ModelRunner":
 
     recipe = job.recipe
     model_key = job.source, recipe.model.dtype, job.n_gpus
-    model, runners = hold(model_key, lambda: (load_model(*model_key), dict[object, ModelRunner]()))
+    model, runners = cached_model(
+        model_key, lambda: (load_model(*model_key), dict[object, ModelRunner]())
+    )
     if (key := (recipe, job.batch_size)) not in runners:
         runners.clear()
         prompts = PromptBuilder(recipe.prompt, load_tokenizer(job.source))

@@ -24,11 +24,11 @@ from probestack.errors import (
     is_transient,
     listed,
 )
+from probestack.extract.answer_check import warn_of_unusable_answers
 from probestack.extract.labelling import check_labeller, label_extraction
 from probestack.extract.plan import ExtractionPlan, plan_extraction
 from probestack.extract.recipe import native_dtype_here
 from probestack.extract.worker import ShardTask
-from probestack.flows.answer_check import warn_of_unusable_answers
 from probestack.flows.preview import preview
 from probestack.flows.server import prefect_server
 from probestack.flows.tasks import as_task, run_flow, run_tasks

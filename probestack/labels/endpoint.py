@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from functools import partial
 from itertools import count
+from pathlib import Path
 from threading import Event
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -90,14 +91,13 @@ class Endpoint:
 
         if not (self._key.isascii() and self._key.isprintable()):
             raise ConfigError("OPENAI_API_KEY holds a character that no key has; set it again.")
-        bundle = os.environ.get("REQUESTS_CA_BUNDLE")
         is_local = self._address.scheme == "http" and self._address.hostname in _LOOPBACK_HOSTS
         try:
             http_client = openai.DefaultHttpxClient(
                 follow_redirects=False,
                 # A proxy from the environment could not reach this machine's loopback address.
                 trust_env=not is_local,
-                verify=ssl.create_default_context(cafile=bundle) if bundle else True,
+                verify=_trusted_certificates(),
             )
             return openai.OpenAI(
                 base_url=self._url,
@@ -137,18 +137,24 @@ class Endpoint:
                 return self._post(client, prompt, options)
             except openai.APIConnectionError as error:
                 reason = f"cannot be reached ({type(error.__cause__ or error).__name__})"
+                may_be_this_prompt = isinstance(error, openai.APITimeoutError)
                 delay, may_retry = backoff, next(failures) <= _RETRIES
             except openai.APIStatusError as error:
                 reason, status = self._describe(error), error.status_code
                 if status in _REFUSAL_STATUSES:
                     return Refusal(reason)
                 delay = max(_BACKOFF_SECONDS, _retry_after(error.response.headers, backoff))
+                may_be_this_prompt = status == 408 or status >= 500
                 if status == 429 and "insufficient_quota" not in (error.code, error.type):
                     self._note_once("rate", "limits the rate of requests, so labelling waits")
                     may_retry = True
                 else:
-                    may_retry = (status == 408 or status >= 500) and next(failures) <= _RETRIES
+                    may_retry = may_be_this_prompt and next(failures) <= _RETRIES
             if not may_retry or time.monotonic() + delay > deadline:
+                # One prompt can crash a server or outlast the time limit on every try.
+                if may_be_this_prompt and prompt != self._test_prompt:
+                    self._send(client, stopped, self._test_prompt, **options)
+                    return Refusal(reason)
                 raise self._failure(reason)
             if stopped.wait(delay):
                 raise CancelledError
@@ -186,6 +192,15 @@ class Endpoint:
         if topic not in self._notes:
             self._notes.add(topic)
             note(f"The judge '{self._model}' {what}.")
+
+
+def _trusted_certificates() -> ssl.SSLContext | bool:
+    """Trust the file or folder that `requests` would, and otherwise the client's own default."""
+    if not (bundle := os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")):
+        return True
+    if Path(bundle).is_dir():
+        return ssl.create_default_context(capath=bundle)
+    return ssl.create_default_context(cafile=bundle)
 
 
 def _is_http_url(url: str) -> bool:

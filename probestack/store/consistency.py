@@ -44,14 +44,14 @@ def foreign_records(
             shards.digests.setdefault(number, set()).add(shard.digest)
     unplanned = commits.keys() - shards.digests.keys()
     # A shard may merely have lost its plan, unless there are signs of a second store.
-    if unplanned and _has_replaced_commits(files, commits):
+    if unplanned and has_replaced_commits(files, commits):
         shards.foreign.update(unplanned)
     for number, commit in commits.items():
         if problem := _shard_problem(number, commit, manifest, shards):
             yield damaged(files, record_path(shard_stem(number)), problem)
 
 
-def _has_replaced_commits(files: Files, commits: Mapping[int, ShardCommit]) -> bool:
+def has_replaced_commits(files: Files, commits: Mapping[int, ShardCommit]) -> bool:
     """Return whether a shard was once committed from another folder than it is now."""
     winners = {shard_stem(number): commit.folder for number, commit in commits.items()}
     others = marked_attempts(files, "shards", without=set(winners.values()))

@@ -43,8 +43,8 @@ class Files(Protocol):
     def names(self, folder: str) -> list[str]:
         """List a folder's files and folders in sorted order. A missing folder has none."""
 
-    def walk(self) -> list[str]:
-        """List the path of every file in the store."""
+    def walk(self, folder: str = "") -> list[str]:
+        """List every file under a folder, also those behind a link to another folder."""
 
     def remove(self, path: str) -> None:
         """Remove a file or a whole folder, if it is there."""
@@ -84,7 +84,11 @@ def files_at(location: str | os.PathLike[str]) -> Files:
 def replace_file(path: Path, data: bytes | memoryview) -> None:
     """Write an output file, such as a report, so that an interruption never leaves a part of it."""
     target = expand_home(path).resolve()
-    LocalFiles(target.parent).replace(target.name, data)
+    if target.exists() and not target.is_file():
+        # A pipe or a device, such as /dev/null, is written to and never replaced.
+        target.write_bytes(data)
+    else:
+        LocalFiles(target.parent).replace(target.name, data)
 
 
 def path_from(location: str, target: str | Path) -> str | None:
@@ -158,6 +162,9 @@ class LocalFiles:
         target, draft = self._root / path, f"{path}.{secrets.token_hex(6)}{TEMPORARY_SUFFIX}"
         try:
             self.write(draft, data)
+            # A private file stays private. There may be no earlier file, or no modes at all.
+            with suppress(OSError):
+                shutil.copymode(target, self._root / draft)
             (self._root / draft).replace(target)
         finally:
             self.remove(draft)
@@ -169,10 +176,10 @@ class LocalFiles:
         except (FileNotFoundError, NotADirectoryError):
             return []
 
-    def walk(self) -> list[str]:
+    def walk(self, folder: str = "") -> list[str]:
         return sorted(
-            Path(folder, name).relative_to(self._root).as_posix()
-            for folder, _, names in os.walk(self._root)
+            Path(parent, name).relative_to(self._root).as_posix()
+            for parent, _, names in os.walk(self._root / folder, followlinks=True)
             for name in names
         )
 

@@ -8,7 +8,7 @@ from probestack.errors import StoreError, listed
 from probestack.store import schema
 from probestack.store.commits import Commit, check_name, commit_version, newest_record
 from probestack.store.files import Files
-from probestack.store.strays import own_names
+from probestack.store.strays import own_names, require_own
 
 LABELS_FILE = "labels.parquet"
 
@@ -35,6 +35,7 @@ def find_label_set(files: Files, name: str) -> LabelSet | None:
     """Read the newest version of a label set, or return None if the store has none."""
     if not (path := newest_record(files, f"labels/{check_name(name, 'label set')}")):
         return None
+    require_own(files, "labels", name)
     record = LabelsCommit.read(files, path)
     return LabelSet(name, record.labeller, record.scan_table(files, LABELS_FILE).collect())
 

@@ -80,15 +80,14 @@ def _tree(root: Path) -> Iterator[Path]:
 
 
 def output_path(out: Path, suffixes: Collection[str]) -> Path:
-    """Check the name and the place of an output file, and return its path with `~` expanded."""
+    """Check the name of an output file, and return its path with `~` expanded."""
     if out.parts[:1] == ("s3:",):
         raise ConfigError("Expected a local file to write to, not an s3:// URL.")
     if out.suffix not in suffixes:
         raise ConfigError(
             f"Expected a file name that ends in one of {listed(suffixes)}, not '{out.name}'."
         )
-    require_outside_stores(path := expand_home(out))
-    return path
+    return expand_home(out)
 
 
 def parquet_bytes(table: pl.DataFrame) -> memoryview:

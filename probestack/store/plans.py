@@ -110,7 +110,7 @@ def _try_to_claim(
 
     first = max([*planned, *commits], default=-1) + 1
     needs_placeholder = bool(unwanted and len(rest))
-    if needs_placeholder and not hold_open(files, manifest, first, len(rest)):
+    if needs_placeholder and not plan_placeholder(files, manifest, first, len(rest)):
         return None
     if not all(_withdraw(files, number) for number in unwanted):
         return None
@@ -134,7 +134,7 @@ def _fill(shards: dict[int, PlannedShard], rows: pl.DataFrame) -> tuple[list[Sha
     return filled, rows
 
 
-def hold_open(files: Files, manifest: Manifest, number: int, n_rows: int) -> bool:
+def plan_placeholder(files: Files, manifest: Manifest, number: int, n_rows: int) -> bool:
     """Plan a shard that no rows match, which keeps the store unfinished until it is withdrawn."""
     plan = Plan(shards=(PlannedShard.placeholder(n_rows),), manifest=manifest)
     return plan.create(files, plan_path(number))

@@ -17,7 +17,7 @@ from probestack.store import schema
 from probestack.store.commits import Attempt, Commit, check_name, commit, is_committed, record_path
 from probestack.store.files import Files
 from probestack.store.records import StoredFields, numbered_records
-from probestack.store.strays import own_names
+from probestack.store.strays import own_names, require_own
 
 ROWS_FILE = "rows.parquet"
 METRICS_FILE = "metrics.parquet"
@@ -205,6 +205,7 @@ def find_run(files: Files, name: str) -> ProbeRun | None:
     # Blocks without a spec mean that it was deleted, which reading it reports.
     if not is_committed(files, stem) and not numbered_records(files, f"probes/{name}"):
         return None
+    require_own(files, "probes", name)
     return ProbeRun(files, name, RunSpec.read(files, record_path(stem)))
 
 

@@ -109,8 +109,9 @@ class S3Files:
         inside = self._list(f"{folder}/" if folder else "", Delimiter="/")
         return sorted(name.rstrip("/") for name in inside)
 
-    def walk(self) -> list[str]:
-        return [path for path in self._list("") if not path.endswith("/")]
+    def walk(self, folder: str = "") -> list[str]:
+        prefix = f"{folder}/" if folder else ""
+        return [prefix + path for path in self._list(prefix) if not path.endswith("/")]
 
     def remove(self, path: str) -> None:
         with self._store_errors():

@@ -12,7 +12,7 @@ import polars as pl
 from probestack.errors import ProbestackWarning, StoreError, listed
 from probestack.sites import TOKENS, ArrayName
 from probestack.store import schema
-from probestack.store.consistency import foreign_records, repeating_shards
+from probestack.store.consistency import foreign_records, has_replaced_commits, repeating_shards
 from probestack.store.files import Files, files_at
 from probestack.store.labels import find_label_set, label_set_names, read_label_set
 from probestack.store.manifest import MANIFEST, Manifest, find_manifest
@@ -195,6 +195,11 @@ class Snapshot:
             )
         return rows // self.array_stride
 
+    @cached_property
+    def _may_be_mixed(self) -> bool:
+        """Whether a commit was overwritten, which copying one store over another always does."""
+        return has_replaced_commits(self.files, self.commits)
+
     def _read(
         self,
         component: str,
@@ -203,8 +208,9 @@ class Snapshot:
         heads: list[int] | None,
         rows: np.ndarray | None,
     ) -> np.ndarray:
-        # Repeated rows show only in the samples, which are read and checked once.
-        _ = self.samples
+        if self._may_be_mixed:
+            # Repeated rows show only in the samples, and reading those checks for them.
+            _ = self.samples
         stored = self.manifest.recipe.capture.layers
         wanted = Slice(
             ArrayName(component, position), [stored.index(n) for n in layers], heads, rows

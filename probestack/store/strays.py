@@ -7,7 +7,7 @@ over a stray folder, and `verify --repair` sets it aside.
 import re
 from contextlib import suppress
 
-from probestack.errors import DamagedStoreError
+from probestack.errors import DamagedStoreError, StoreError
 from probestack.store.commits import VALID_NAME
 from probestack.store.files import Files
 from probestack.store.records import read_fields
@@ -30,6 +30,15 @@ def find_strays(files: Files) -> dict[str, str]:
         for name in files.names(parent)
         if (problem := _stray_problem(files, parent, name))
     }
+
+
+def require_own(files: Files, parent: str, name: str) -> None:
+    """Refuse a stray folder that a user has asked for by name."""
+    if problem := _stray_problem(files, parent, name):
+        raise StoreError(
+            f"In {files.location}, {parent}/{name} {problem}; it can be read only under that "
+            "original name."
+        )
 
 
 def _stray_problem(files: Files, parent: str, name: str) -> str | None:

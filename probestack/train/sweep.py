@@ -59,6 +59,7 @@ def train_run(
     """Train the blocks that the run and its companions lack, and return the run's name."""
     runs = begin_runs(snapshots, config, may_grow)
     if tasks := _open_tasks(snapshots, runs, resolve_kinds(config.probe)):
+        snapshots[0].files.require_atomic_create()
         _run_tasks(snapshots, runs[0], tasks, cluster)
     else:
         note(f"The probe run '{runs[0].name}' is already trained.")
@@ -79,7 +80,7 @@ class BlockTask(Task[None]):
     """The run's own store, followed by the other stores that it trains on."""
     run_name: str
     number: int
-    sweep_id: str
+    call_id: str
     """The id of this sweep. A worker keeps the stores open for the tasks of one sweep."""
     n_probes: int
     is_fusion: bool
@@ -99,7 +100,7 @@ class BlockTask(Task[None]):
         from probestack.train.worker import train_block
 
         release()
-        arguments = self.locations, self.run_name, self.sweep_id, self.number, self.estimator
+        arguments = self.locations, self.run_name, self.call_id, self.number, self.estimator
         if torch.get_num_threads() > 1:
             compute(train_block, *arguments)
         else:
@@ -111,13 +112,13 @@ class BlockTask(Task[None]):
 def _open_tasks(
     snapshots: Sequence[Snapshot], runs: Sequence[ProbeRun], estimators: Mapping[str, Any]
 ) -> list[BlockTask]:
-    locations, sweep_id = tuple(each.files.location for each in snapshots), uuid4().hex
+    locations, call_id = tuple(each.files.location for each in snapshots), uuid4().hex
     return [
         BlockTask(
             locations,
             run.name,
             number,
-            sweep_id,
+            call_id,
             n_probes=count_probes(snapshots[0].manifest, [run.spec.blocks[number]]),
             is_fusion=number in run.spec.fusion_blocks,
             estimator=estimators.get(run.spec.blocks[number].kind),

@@ -50,7 +50,7 @@ class _OpenRun:
 
 
 @lru_cache(maxsize=2)
-def _open(locations: tuple[str, ...], name: str, sweep_id: str) -> _OpenRun:
+def _open(locations: tuple[str, ...], name: str, call_id: str) -> _OpenRun:
     """Open the stores once for a run's blocks on this worker. The next sweep reopens them."""
     snapshots = [Snapshot.open(location) for location in locations]
     run = find_run(snapshots[0].files, name)
@@ -63,10 +63,10 @@ def _open(locations: tuple[str, ...], name: str, sweep_id: str) -> _OpenRun:
 
 
 def train_block(
-    locations: tuple[str, ...], name: str, sweep_id: str, number: int, estimator: Any
+    locations: tuple[str, ...], name: str, call_id: str, number: int, estimator: Any
 ) -> None:
     """Train and commit the block with this number in the named run."""
-    opened = _open(locations, name, sweep_id)
+    opened = _open(locations, name, call_id)
     run, manifest = opened.run, opened.snapshot.manifest
     block = run.spec.blocks[number]
     if isinstance(block, FusionBlock):

@@ -55,21 +55,32 @@ def test_a_result_is_saved_in_the_format_of_its_suffix(store, tmp_path, capsys, 
 @pytest.mark.parametrize(
     ("out", "message"),
     [
-        ("store/x.parquet", "is inside the store"),
-        ("link/shards/x.parquet", "is inside the store"),
-        ("~/store/x.parquet", "is inside the store"),
         ("~nobody-here/x.parquet", "unknown user"),
         ("x.txt", ".parquet"),
     ],
 )
 def test_a_bad_place_for_a_file_is_refused(save, tmp_path, monkeypatch, capsys, out, message):
-    (tmp_path / "link").symlink_to("store")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HOME", str(tmp_path))
     before = contents(tmp_path)
     assert save(out) == 1
     assert message in capsys.readouterr().err
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("out", ["store/x.json", "link/manifest.json", "~/store/x.json"])
+def test_a_result_is_not_saved_in_a_store(store, tmp_path, monkeypatch, capsys, out):
+    (tmp_path / "link").symlink_to("store")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    before = contents(tmp_path)
+    assert status_of("query", store, QUERY, "--out", out) == 1
+    assert "is inside the store" in capsys.readouterr().err
+    assert contents(tmp_path) == before
+
+
+def test_a_slice_may_be_saved_beside_its_stores_files_as_in_release_1(store):
+    assert status_of("slice", store, "residual", "last", "--out", store / "x.npy") == 0
+    assert status_of("verify", store) == 0
 
 
 def test_a_hard_link_to_a_stored_file_is_replaced_and_not_written_through(store, tmp_path):

@@ -83,6 +83,13 @@ def test_a_refused_row_gets_no_verdict_and_is_counted(server, capsys, status):
     assert ask(server, "y") == [None]
 
 
+def test_a_row_that_always_crashes_the_server_blocks_no_other(server, waits, capsys):
+    server.script = lambda request: response_in(request) == "y" and error(500, "Crashed")
+    assert ask(server, "x", "y", "a") == [False, None, True]
+    assert len(waits) == 4
+    assert "1 of 3 answers were refused" in capsys.readouterr().err
+
+
 def test_refused_rows_block_no_others_and_only_they_are_sent_again(server, store_copy, capsys):
     def verdicts():
         label_store(store_copy, "judge", model="m", endpoint=server.url)

@@ -11,7 +11,8 @@ from probestack.labels import judge, nli
 from probestack.labels.base import AnswerToLabel
 from probestack.labels.judge import LocalJudge
 from probestack.store.files import files_at
-from probestack.store.verify import find_faults, repair
+from probestack.store.repair import repair
+from probestack.store.verify import find_faults
 from tests.support.plain import load_plain, plain_generate
 from tests.support.stores import contents
 from tests.support.tiny import END, tiny_tokenizer

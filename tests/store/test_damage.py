@@ -8,7 +8,8 @@ import pytest
 from probestack import open_store
 from probestack.errors import DamagedStoreError, StoreError
 from probestack.store.files import files_at
-from probestack.store.verify import find_faults, repair
+from probestack.store.repair import repair
+from probestack.store.verify import find_faults
 from probestack.train import train_probes
 from tests.support.stores import assert_same_rows, assert_same_run, extract_here, labelled_questions
 

@@ -7,7 +7,7 @@ import stat
 import pytest
 
 from probestack.errors import StoreError, is_transient
-from probestack.store.files import files_at
+from probestack.store.files import files_at, replace_file
 from tests.support.stores import extract_here, questions
 
 
@@ -65,3 +65,14 @@ def test_no_shard_is_extracted_there(tiny_model, tmp_path, monkeypatch, is_begun
     with pytest.raises(StoreError, match="has no hard links"):
         extract_here(tiny_model, questions(2), tmp_path, 1, shots=0)
     assert set(tmp_path.glob("shards/*")) == shards
+
+
+def test_a_replaced_file_keeps_its_mode_and_a_pipe_stays_a_pipe(tmp_path):
+    (tmp_path / "report.html").touch(0o600)
+    replace_file(tmp_path / "report.html", b"new")
+    assert (tmp_path / "report.html").stat().st_mode & 0o777 == 0o600
+    os.mkfifo(tmp_path / "pipe")
+    reader = os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK)
+    replace_file(tmp_path / "pipe", b"through")
+    assert os.read(reader, 99) == b"through"
+    os.close(reader)

@@ -6,14 +6,15 @@ from collections import Counter
 import pytest
 
 from probestack import open_store
-from probestack.errors import DamagedStoreError
+from probestack.errors import DamagedStoreError, StoreError
 from probestack.evaluate import evaluate_probes
 from probestack.store.commits import remove_losing_attempts
 from probestack.store.files import files_at
+from probestack.store.repair import repair
 from probestack.store.shards import read_commits
 from probestack.store.snapshot import Snapshot
 from probestack.store.summary import summarise
-from probestack.store.verify import find_faults, repair
+from probestack.store.verify import find_faults
 from tests.support.stores import assert_same_rows, contents, extract_here, labelled_questions
 
 pytestmark = pytest.mark.filterwarnings("ignore::probestack.ProbestackWarning")
@@ -158,3 +159,26 @@ def test_damaged_data_is_set_aside_too(old_store):
     (old_store / "manifest.json").write_bytes(b"?")
     repair_without_loss(old_store)
     assert len(open_store(old_store)) == 30
+
+
+def test_a_copy_that_is_asked_for_by_name_is_not_called_damaged(old_store):
+    shutil.copytree(old_store / "probes/first", old_store / "probes/mine")
+    shutil.copytree(old_store / "labels/given", old_store / "labels/mine")
+    with pytest.raises(StoreError, match="probes/mine is a copy of probes/first"):
+        open_store(old_store).probe_weights("attention", "max", "mine")
+    with pytest.raises(StoreError, match="labels/mine is a copy of labels/given"):
+        open_store(old_store).samples(labels="mine")
+
+
+@pytest.mark.parametrize("folder", ["labels", "shards", "probes/first"])
+def test_a_folder_on_another_disk_is_verified_through_its_link(old_store, tmp_path, folder):
+    (old_store / folder).symlink_to((old_store / folder).rename(tmp_path / "elsewhere"))
+    assert faults_of(old_store) == {}
+    next((tmp_path / "elsewhere").rglob("*.parquet")).write_bytes(b"?")
+    assert [path.startswith(folder) for path in faults_of(old_store)] == [True]
+
+
+def test_reading_activations_does_not_read_the_samples(old_store):
+    for path in old_store.glob("shards/*/samples.parquet"):
+        path.unlink()
+    assert open_store(old_store).activations("residual", "last").shape == (60, 2, 16)

@@ -11,7 +11,8 @@ from probestack.errors import DamagedStoreError, StoreError
 from probestack.flows import run_experiment
 from probestack.store import s3
 from probestack.store.files import files_at
-from probestack.store.verify import find_faults, repair
+from probestack.store.repair import repair
+from probestack.store.verify import find_faults
 from tests.support.s3 import s3_server
 from tests.support.stores import (
     LABELLED,

@@ -8,7 +8,7 @@ import pytest
 
 from probestack.config.cluster import ClusterConfig
 from probestack.errors import ProbestackWarning
-from probestack.flows.answer_check import warn_of_unusable_answers
+from probestack.extract.answer_check import warn_of_unusable_answers
 from probestack.flows.extraction import run_extraction
 from probestack.store.snapshot import Snapshot
 from tests.support.runs import n_committed
