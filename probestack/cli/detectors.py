@@ -77,7 +77,7 @@ def report(
         labels: A label set to evaluate the scores against, instead of each run's.
     """
     if out.suffix.lower() not in (".html", ".htm"):
-        raise ConfigError(f"The report is one HTML file, so --out must end in .html, not be {out}.")
+        raise ConfigError(f"The report is one HTML file, so {out} must end in .html.")
     out, tables = expand_home(out), tables and expand_home(tables)
     from probestack.evaluate.report.page import Report
     from probestack.store.files import replace_file
@@ -86,6 +86,7 @@ def report(
     replace_file(out, made.html().encode())
     if tables:
         made.write_tables(tables)
+        note(f"The tables are in {tables}")
     if made.decoders:
         print(made.decoders.text())
     note(f"The report is {out}")
@@ -148,7 +149,7 @@ def ask(
 
     questions = [question, *more_questions]
     if not any(len(text.split()) > 1 for text in questions):
-        note("Each argument is asked as a question: put one of several words in quotes.")
+        note("Each argument is asked as a question: put quotes around each whole question.")
     answers = Detector.load(detector, model=model, dtype=dtype).ask(
         questions, context, max_error=max_error, skip_early=skip_early
     )

@@ -69,6 +69,7 @@ def query(
         sql: A query in DuckDB's dialect.
         format: The format in which to print the result.
         out: A .csv, .json, .jsonl or .parquet file to save the result to, instead of printing it.
+            Its suffix decides the format, and an existing file is replaced.
         labels: The label set that fills the column hallucinated of samples.
     """
     from probestack.formats import FORMATS

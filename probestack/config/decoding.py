@@ -175,8 +175,8 @@ def _help(setting: str) -> str:
     """Join what each decoder says of a setting, naming together those that say the same."""
     decoders_by_text: dict[str, list[str]] = {}
     for name, field in _declared(setting).items():
-        has_number = type(field.default) in (int, float)
-        default = f" The default is {field.default:g}." if has_number else ""
+        value = f"{field.default:g}" if type(field.default) is float else field.default
+        default = f" The default is {value}." if type(value) in (int, str) else ""
         decoders_by_text.setdefault(f"{field.description}{default}", []).append(name)
     return " ".join(f"For {listed(names)}: {text}" for text, names in decoders_by_text.items())
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 # White space, and then any fenced block of code, whose first line is no answer by itself.
-_OPENING = re.compile(r"\A\s*(?:```.*?(?:```|\Z))?", re.DOTALL)
+_OPENING = re.compile(r"\s*(?:(`{3,}+).*?(?:\1|\Z))?", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,8 @@ class StopCriteria:
 
     def first_stop(self, text: str) -> int | None:
         """Return the index at which the first stop string begins, or None if there is none."""
-        n_skipped = len(_OPENING.findall(text)[0]) if self.skip_leading_space else 0
+        opening = _OPENING.match(text) if self.skip_leading_space else None
+        n_skipped = opening.end() if opening else 0
         found = (text.find(stop, n_skipped if stop.isspace() else 0) for stop in self.strings)
         return min((index for index in found if index >= 0), default=None)
 

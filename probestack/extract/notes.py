@@ -45,10 +45,14 @@ def drift_notes(stored: pl.DataFrame, rows: pl.DataFrame, all_ids: pl.Series) ->
         "are beyond the limit": known & ~wanted,
     }
     return [
-        f"{len(ids):,} stored rows {what}, and stay in the store as they are: {listed(ids, 5)}."
+        _note_on_rows(ids, what)
         for what, condition in kinds.items()
         if len(ids := differing.filter(condition)["id"])
     ]
+
+
+def _note_on_rows(ids: pl.Series, what: str) -> str:
+    return f"{len(ids):,} of the stored rows {what}, and stay as they are (ids: {listed(ids, 5)})."
 
 
 def _refuse_moved_ids(differing: pl.DataFrame, unmatched: pl.DataFrame) -> None:
@@ -81,11 +85,8 @@ def edited_column_notes(snapshot: Snapshot, rows: pl.DataFrame) -> list[str]:
     if not edits:
         return []
     ids, names = (column.unique(maintain_order=True) for column in pl.concat(edits))
-    return [
-        f"{len(ids):,} stored rows have been edited in the input (the column"
-        f"{'s' * (len(names) > 1)} {listed(names, 5)}), and stay in the store as they are: "
-        f"{listed(ids, 5)}."
-    ]
+    columns = f"the column{'s' * (len(names) > 1)} {listed(names, 5)}"
+    return [_note_on_rows(ids, f"have been edited in the input ({columns})")]
 
 
 def _stored_inputs(snapshot: Snapshot) -> list[pl.DataFrame]:

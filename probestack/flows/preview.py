@@ -73,7 +73,8 @@ def _describe(plan: ExtractionPlan, disk: int, n_probes: int) -> str:
         "prompt": recipe.prompt.describe(),
         "decoding": recipe.decoding.describe(),
         "rows": f"{len(plan.rows):,} ({by_split})",
-        "to extract": f"{plan.n_missing:,} rows, in {n_shards:,} shard{'s' * (n_shards > 1)}"
+        "to extract": f"{plan.n_missing:,} row{'s' * (plan.n_missing > 1)}, "
+        f"in {n_shards:,} shard{'s' * (n_shards > 1)}"
         if plan.n_missing
         else "nothing: the store has every row, so the model is not loaded",
         "labels": ", ".join(plan.label_sets),

@@ -228,6 +228,10 @@ def finished_run(files: Files, name: str | None) -> ProbeRun:
         run = run or next(reversed(runs), None)
     else:
         run = find_run(files, name)
+    if run is None and name is None:
+        # The store's only run may have been renamed, and training again is not the remedy then.
+        for folder in files.names("probes"):
+            require_own(files, "probes", folder)
     if run is None:
         wanted = "probe runs" if name is None else f"probe run '{name}'"
         others = f" (it has: {listed(run.name for run in main_runs(files))})" if name else ""

@@ -242,4 +242,6 @@ def no_store(files: Files) -> StoreError:
     below += [f"{name}/{inner}" for name in below for inner in files.names(name)[:20]]
     inside = [name for name in below if MANIFEST in files.names(name)]
     hint = f"the stores inside it are {listed(inside)}" if inside else "check the path"
+    if "detector.json" in below:
+        hint = "it is a detector, which `probestack ask` takes"
     return StoreError(f"There is no store at {files.location}; {hint}.")

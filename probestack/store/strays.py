@@ -35,10 +35,7 @@ def find_strays(files: Files) -> dict[str, str]:
 def require_own(files: Files, parent: str, name: str) -> None:
     """Refuse a stray folder that a user has asked for by name."""
     if problem := _stray_problem(files, parent, name):
-        raise StoreError(
-            f"In {files.location}, {parent}/{name} {problem}; it can be read only under that "
-            "original name."
-        )
+        raise StoreError(f"In {files.location}, {parent}/{name} {problem}.")
 
 
 def _stray_problem(files: Files, parent: str, name: str) -> str | None:
@@ -49,4 +46,6 @@ def _stray_problem(files: Files, parent: str, name: str) -> str | None:
             origin = read_fields(files, f"{folder}/{record}")["path"].rpartition("/")[0]
         if origin == folder:
             return None
-    return origin and f"is a copy of {origin}, or was renamed from it"
+    if origin and not files.names(origin):
+        return f"was renamed from {origin}, and can be read again if it is renamed back"
+    return origin and f"is a copy of {origin}, and only that original can be read"

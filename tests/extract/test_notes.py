@@ -56,7 +56,7 @@ def test_an_edit_is_reported_and_a_wider_type_is_not(
         assert edits(plan) == []
     else:
         (note,) = edits(plan)
-        assert note.endswith("(the {}), and stay in the store as they are: {}.".format(*expected))
+        assert note.endswith("(the {}), and stay as they are (ids: {}).".format(*expected))
 
 
 def test_a_column_that_earlier_shards_lack_is_not_an_edit(tiny_model, tmp_path):

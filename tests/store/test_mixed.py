@@ -128,6 +128,8 @@ def test_a_copied_run_does_not_stop_the_evaluation_of_another(old_store):
 
 def test_a_renamed_run_can_be_put_back_after_a_repair(old_store):
     (old_store / "probes/first").rename(old_store / "probes/best")
+    with pytest.raises(StoreError, match="probes/best was renamed from probes/first"):
+        evaluate_probes(old_store)
     repair_without_loss(old_store)
     next(old_store.glob("set-aside/*/probes/best")).rename(old_store / "probes/first")
     assert faults_of(old_store) == {}
