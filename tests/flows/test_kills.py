@@ -81,7 +81,7 @@ def is_exported(folder):
     return names == {"detector.json", "weights.safetensors"}
 
 
-def assert_same_outcome(folder, expected, stage):
+def assert_same_outcome(folder, expected, stage, model):
     store, other = folder / "store", expected / "store"
     if stage in ("train", "export"):
         assert_as_undisturbed(store, other)
@@ -93,7 +93,7 @@ def assert_same_outcome(folder, expected, stage):
         found, wanted = (open_store(each).activations(component, "last") for each in (store, other))
         np.testing.assert_array_equal(found, wanted)
     if stage == "export":
-        assert Detector.load(folder / "detector").test_metrics["rows"] > 0
+        assert Detector.load(folder / "detector", model=model).test_metrics["rows"] > 0
         found, wanted = (
             safetensors.numpy.load_file(each / "detector/weights.safetensors")
             for each in (folder, expected)
@@ -102,7 +102,7 @@ def assert_same_outcome(folder, expected, stage):
 
 
 @pytest.mark.parametrize("stage", COMMANDS)
-def test_a_killed_command_loses_nothing(stage, run, stages, tmp_path, request):
+def test_a_killed_command_loses_nothing(stage, run, stages, tiny_model, tmp_path, request):
     """A kill comes at a random change to a file: just before it, or up to 2 ms later."""
     (before, expected, n_changes), draw = stages[stage], random.Random(stage)
     n_wanted, n_kills, n_rounds = request.config.getoption("kills") / len(COMMANDS), 0, 0
@@ -119,5 +119,5 @@ def test_a_killed_command_loses_nothing(stage, run, stages, tmp_path, request):
                 assert find_faults(files_at(folder / "store")) == []
             assert kept.items() <= contents(folder).items()
             kept = committed_contents(folder)
-        assert_same_outcome(folder, expected, stage)
+        assert_same_outcome(folder, expected, stage, tiny_model)
         shutil.rmtree(folder)
