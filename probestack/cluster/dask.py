@@ -10,6 +10,7 @@ from uuid import uuid4
 from weakref import WeakSet
 
 from distributed import Client, Future, Security, as_completed, get_worker
+from distributed.protocol import pickle
 
 from probestack.build import build_name
 from probestack.cluster import gpus, local
@@ -42,7 +43,11 @@ _ASSUMED_WORKERS = 64
 
 
 class DaskWorkers(Workers):
-    """Runs tasks through a Dask client."""
+    """Runs tasks through a Dask client.
+
+    Tasks and results are handed to Dask as bytes. Dask would convert them in its event loop, and
+    on Ctrl-C polars raises in whichever thread it is working, which would end that loop.
+    """
 
     def __init__(
         self,
@@ -54,13 +59,14 @@ class DaskWorkers(Workers):
         super().__init__(capacity)
         self.client = client
         self._file_hashes, self._resources = file_hashes, resources
-        self._futures: WeakSet[Future[Any]] = WeakSet()
+        self._futures: WeakSet[Future[bytes]] = WeakSet()
         self._lock = threading.Lock()
         self._topic = f"progress-{uuid4().hex}"
         client.subscribe_topic(self._topic, lambda event: self.on_progress(event[1]))
 
     def run(self, task: Task[Result]) -> Result:
-        return self._submit(task).result()
+        result: Result = pickle.loads(self._submit(task).result())
+        return result
 
     def run_all(self, tasks: Sequence[Task[None]]) -> Iterator[Exception]:
         futures = [self._submit(task, priority=-index) for index, task in enumerate(tasks)]
@@ -70,13 +76,14 @@ class DaskWorkers(Workers):
             except Exception as error:
                 yield error
 
-    def _submit(self, task: Task[Result], priority: int = 0) -> "Future[Result]":
+    def _submit(self, task: Task[Any], priority: int = 0) -> "Future[bytes]":
+        pickled_task = pickle.dumps(task)
         with self._lock:
             if self.stopped:
                 raise CancelledError
             future = self.client.submit(
                 _run_on_worker,
-                *(task, build_name(), self._file_hashes, self._topic),
+                *(pickled_task, build_name(), self._file_hashes, self._topic),
                 key=f"{task.name}-{uuid4().hex}",
                 priority=priority,
                 resources=self._resources,
@@ -95,12 +102,13 @@ class DaskWorkers(Workers):
                 self.client.cancel(pending)
 
 
-def _run_on_worker(task: Task[Result], build: str, file_hashes: FileHashes, topic: str) -> Result:
+def _run_on_worker(pickled_task: bytes, build: str, file_hashes: FileHashes, topic: str) -> bytes:
     check_this_worker(build, file_hashes)
+    task: Task[Any] = pickle.loads(pickled_task)
     if task.slow_import:
         # This is a separate call, because libraries keep alive the frames that imported them.
         compute(import_without_gc, task.slow_import)
-    return task.run(partial(get_worker().log_event, topic))
+    return pickle.dumps(task.run(partial(get_worker().log_event, topic)))
 
 
 def _is_connected(client: Client) -> bool:

@@ -1,6 +1,7 @@
 """The calling process as the only worker, behind the same interface as Dask's workers."""
 
 import os
+import threading
 from concurrent.futures import CancelledError
 
 import pytest
@@ -44,6 +45,25 @@ def test_results_errors_and_progress_come_back_alike(workers):
     workers.stop()
     with pytest.raises(CancelledError):
         workers.run(call(abs, -3))
+
+
+@pytest.mark.servers
+def test_no_task_or_result_is_converted_in_the_thread_of_dasks_event_loop(workers):
+    """On Ctrl-C, polars raises in whichever thread it is working, which would end that loop."""
+
+    class Traced:
+        def __init__(self, threads=()):
+            self.threads = threads
+
+        def __getstate__(self):
+            return [*self.threads, threading.current_thread().name]
+
+        def __setstate__(self, threads):
+            self.threads = [*threads, threading.current_thread().name]
+
+    threads = workers.run(call(lambda traced: traced, Traced())).threads
+    assert set(threads[:1] + threads[-1:]) <= {threading.current_thread().name}
+    assert "IO loop" not in threads
 
 
 @pytest.mark.parametrize(
