@@ -28,9 +28,9 @@ from tests.support.stores import (
 
 @pytest.fixture(scope="module")
 def run(experiment_file, prefect_url):
-    """Starts `probestack run` as a process, with workers of its own."""
-    return lambda out, url=prefect_url: start(
-        "run", experiment_file, "--out", out, PREFECT_API_URL=url
+    """Starts `probestack run` as a process, by default with two workers of its own."""
+    return lambda out, *flags, url=prefect_url: start(
+        "run", experiment_file, "--out", out, *flags, PREFECT_API_URL=url
     )
 
 
@@ -40,7 +40,7 @@ def committed_contents(store):
     return records | {path: data for folder in marks for path, data in contents(folder).items()}
 
 
-def test_sigkill_at_random_moments(run, undisturbed, tmp_path, request):
+def test_sigkill_at_random_moments(run, complete, undisturbed, tmp_path, request):
     """A moment is a number of commits and then a delay, so that kills fall within the work."""
     draw, n_kills = random.Random(0), request.config.getoption("run_kills")
     stages = [("commits", n_committed(undisturbed, "commits"))]
@@ -66,7 +66,7 @@ def test_sigkill_at_random_moments(run, undisturbed, tmp_path, request):
             assert find_faults(files_at(out / STORE)) == []
             assert kept.items() <= contents(out).items()
             kept = committed_contents(out / STORE)
-        finish(run(out))
+        complete(out)
         assert kept.items() <= contents(out).items()
         assert_as_undisturbed(out / STORE, undisturbed)
 
@@ -93,7 +93,8 @@ def test_ctrl_c_then_a_killed_driver_leave_no_process_behind(run, complete, undi
 
 
 def test_two_runs_at_once_on_one_store(run, undisturbed, tmp_path):
-    tables = [finish(process)[0] for process in [run(tmp_path), run(tmp_path)]]
+    processes = [run(tmp_path, "--scheduler", "in-process") for _ in range(2)]
+    tables = [finish(process)[0] for process in processes]
     assert tables[0] == tables[1]
     assert_as_undisturbed(tmp_path / STORE, undisturbed)
 
@@ -115,7 +116,7 @@ def fill(disk):
 def test_a_disk_that_fills_up(run, complete, undisturbed, small_disk):
     store = small_disk / STORE
     for folder in "commits", "probes/*":
-        process = run(small_disk)
+        process = run(small_disk, "--scheduler", "local", "--workers", 1)
         wait_for_work(process, store, folder, 1)
         os.killpg(process.pid, signal.SIGSTOP)
         fill(small_disk)

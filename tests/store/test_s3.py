@@ -83,8 +83,11 @@ def test_a_run_gives_the_same_tables_as_in_a_folder(s3_url, tiny_model, tmp_path
         "data": {"sums": {"path": labelled_questions(100), **LABELLED}},
     }
     on_s3, local = (
-        str(run_experiment(experiment | {"out": out})[0]).replace(out, "")
-        for out in (s3_url, str(tmp_path))
+        str(run_experiment(experiment | {"out": out, "cluster": cluster})[0]).replace(out, "")
+        for out, cluster in [
+            (s3_url, {"scheduler": "local", "workers": 1}),
+            (str(tmp_path), {"scheduler": "in-process"}),
+        ]
     )
     assert "Table 3" in on_s3
     assert on_s3 == local
@@ -139,7 +142,9 @@ def test_a_copied_run_is_set_aside(s3_url, old_store):
         files.write(path.relative_to(old_store).as_posix(), data)
     assert [fault.path for fault in find_faults(files)] == ["probes/first copy"]
     repair(files, find_faults(files))
-    assert (find_faults(files), files.names("probes")) == ([], ["first"])
+    assert find_faults(files) == []
+    # SeaweedFS goes on listing an emptied folder for a while, so the files are looked at.
+    assert {path.split("/")[1] for path in files.walk("probes")} == {"first"}
     assert sorted(map(files.read, files.walk())) == sorted(stored.values())
 
 
