@@ -1,7 +1,7 @@
 """Label a store's answers with a labeller or from a file, and commit the label set."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import polars as pl
@@ -99,7 +99,9 @@ def _label_each_answer(snapshot: Snapshot, labeller: AnswerLabeller, saved_as: s
     # No probe could use the verdict on a sampled answer that has no activations.
     answers = answers.gather_every(snapshot.array_stride)
     new = answers.join(known.lazy(), schema.ANSWER_KEY, "anti", maintain_order="left").collect()
-    parts = list(_judge_and_save(snapshot, saved_as, labeller, new)) if len(new) else []
+    # Even with nothing to save, this removes what a killed command left in the table's folder.
+    with saving_derived(snapshot.files, saved_as) as save:
+        parts = list(_judge_and_save(labeller, new, save)) if len(new) else []
     return pl.concat([known, *parts]).unique(schema.ANSWER_KEY, keep="first")
 
 
@@ -116,12 +118,9 @@ def _as_table(rows: pl.DataFrame, verdicts: list[Verdict]) -> pl.DataFrame:
 
 
 def _judge_and_save(
-    snapshot: Snapshot, saved_as: str, labeller: AnswerLabeller, rows: pl.DataFrame
+    labeller: AnswerLabeller, rows: pl.DataFrame, save: Callable[[pl.DataFrame], None]
 ) -> Iterator[pl.DataFrame]:
-    with (
-        saving_derived(snapshot.files, saved_as) as save,
-        progress_bar("Labelling", len(rows), "answers") as advance,
-    ):
+    with progress_bar("Labelling", len(rows), "answers") as advance:
         for batch in rows.iter_slices(_ANSWERS_AT_ONCE):
             verdicts = _judge(labeller, batch)
             table = _as_table(batch, verdicts)

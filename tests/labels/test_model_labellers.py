@@ -107,8 +107,11 @@ def test_an_endpoint_judge_resumes_and_keeps_its_replies(server, store_copy):
     assert not any(b"sk-secret" in data for data in contents(store_copy).values())
 
     server.seen, server.status = [], lambda _: 200
+    record = next(store_copy.glob("derived/*/00000.json"))
+    (left_by_a_kill := record.with_suffix(".json.0123456789ab.tmp")).touch()
     label_store(store_copy, "judge", name="again", **options)
     assert server.seen == []
+    assert not left_by_a_kill.exists()
     next(store_copy.glob("derived/*/00001-*/part.parquet")).unlink()
     repair(files_at(store_copy), find_faults(files_at(store_copy)))
     label_store(store_copy, "judge", **options)
