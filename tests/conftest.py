@@ -103,8 +103,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.servers)
 
 
-def pytest_collection_finish():
-    # The imported libraries hold millions of objects, which every full collection would visit.
+@pytest.fixture(scope="module", autouse=True)
+def _old_objects_are_frozen():
+    """The imported libraries hold millions of objects, which every full collection would visit."""
+    gc.collect()
     gc.freeze()
 
 
