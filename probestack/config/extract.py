@@ -25,6 +25,7 @@ Component = Literal["residual", "mlp", "attention"]
 Position = Literal[
     "last", "prompt_last", "least_likely", "max", "answer_mean", "answer_max", "tokens", "contrast"
 ]
+EngineName = Literal["auto", "packed", "stock"]
 TaskName = Literal["short_answer", "chain_of_thought", "statement"]
 
 COMPONENTS: tuple[Component, ...] = get_args(Component)
@@ -80,6 +81,14 @@ class PromptAndCaptureConfig(Settings):
 
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     """Run the model in this dtype. The default is the fastest that the device supports natively."""
+
+    engine: EngineName | None = None
+    """Run the model with this back end. Stock is transformers' own attention and cache, and packed
+    is faster. The default, auto, uses packed if it matches stock on this model and device."""
+
+    trust_remote_code: bool | None = None
+    """Run the Python code that comes with the model, if it has any. Read that code first. It is off
+    by default."""
 
     components: Components = None
     """Capture these components. The default is all three."""

@@ -49,6 +49,7 @@ class ModelRunner:
         capture: CaptureChoice = NOTHING,
         batch_size: int | None = None,
         probe_fields: Mapping[str, Any] | None = None,
+        engine_name: str = "auto",
     ) -> "ModelRunner":
         """Build a runner for a loaded model.
 

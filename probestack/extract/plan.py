@@ -23,8 +23,9 @@ from probestack.extract.notes import (
 from probestack.extract.recipe import native_dtype_here, resolve_recipe
 from probestack.extract.sizing import Sizing, estimate_sizes
 from probestack.extract.worker import ExtractionJob
+from probestack.models.info import read_model_info
 from probestack.models.prompts import PromptBuilder, require_fit
-from probestack.models.source import ModelSource, find_model, load_tokenizer, read_model_info
+from probestack.models.source import ModelSource, find_model, load_tokenizer
 from probestack.store import schema
 from probestack.store.files import Files, files_at, path_from
 from probestack.store.manifest import Manifest, create_store, find_manifest, require_vacant
@@ -63,9 +64,16 @@ class ExtractionPlan:
 
     @property
     def job(self) -> ExtractionJob:
-        recipe, batch_size = self.manifest.recipe, self.config.extract.batch_size
+        recipe, settings = self.manifest.recipe, self.config.extract
         probe_fields = self.probes.decoder_fields if self.probes else {}
-        return ExtractionJob(self.files.location, self.source, recipe, batch_size, probe_fields)
+        return ExtractionJob(
+            self.files.location,
+            self.source,
+            recipe,
+            settings.batch_size,
+            probe_fields,
+            engine=settings.engine or "auto",
+        )
 
     def missing_rows(self, commits: dict[int, ShardCommit]) -> pl.DataFrame:
         """Return the rows that these commits do not hold."""

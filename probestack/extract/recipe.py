@@ -22,7 +22,6 @@ from probestack.store.recipe import (
     DecodingRecipe,
     Example,
     ModelInfo,
-    ModelRecipe,
     PromptRecipe,
     Recipe,
     depends_on_leading_space,
@@ -61,7 +60,7 @@ def resolve_recipe(
     escapes = stored.prompt.escape_control_tokens if stored else chat
     keeps_space = stored.decoding.keep_leading_space if stored else depends_on_leading_space(stop)
     return Recipe(
-        model=ModelRecipe(name=source.name, revision=source.revision, dtype=dtype),
+        model=source.recipe(dtype),
         prompt=PromptRecipe(
             task=task,
             chat=chat,

@@ -36,6 +36,7 @@ class ExtractionJob:
     probe_fields: Mapping[str, Any] = field(default_factory=dict)
     """The values that the decoder takes from trained probes."""
     n_gpus: int = 1
+    engine: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -89,11 +90,17 @@ def runner_for(job: ExtractionJob) -> "ModelRunner":
     model, runners = cached_model(
         model_key, lambda: (load_model(*model_key), dict[object, ModelRunner]())
     )
-    if (key := (recipe, job.batch_size)) not in runners:
+    if (key := (recipe, job.batch_size, job.engine)) not in runners:
         runners.clear()
         prompts = PromptBuilder(recipe.prompt, load_tokenizer(job.source))
         runners[key] = ModelRunner.of(
-            model, prompts, recipe.decoding, recipe.capture, job.batch_size, job.probe_fields
+            model,
+            prompts,
+            recipe.decoding,
+            recipe.capture,
+            job.batch_size,
+            job.probe_fields,
+            job.engine,
         )
     return runners[key]
 

@@ -15,7 +15,7 @@ from probestack.config.labels import UncertaintyConfig
 from probestack.config.train import TrainConfig
 from probestack.errors import UnfinishedError, listed
 from probestack.flows.experiment import FLOW_NAME, plan_experiment, run_plans
-from probestack.flows.extraction import check_before_extraction
+from probestack.flows.preview import check_before_extraction
 from probestack.flows.tasks import logging_notes
 from probestack.progress import note
 from probestack.store.files import files_at

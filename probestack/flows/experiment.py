@@ -24,15 +24,9 @@ from probestack.errors import (
 from probestack.evaluate.evaluation import Evaluation, evaluate_probes
 from probestack.evaluate.report.summary import source_digest, summary
 from probestack.extract.plan import ExtractionPlan
-from probestack.flows.extraction import (
-    check_before_extraction,
-    extract,
-    label,
-    plan_stores,
-    scoring_for,
-    start_workers,
-)
-from probestack.flows.preview import preview
+from probestack.flows.extraction import extract, plan_stores, start_workers
+from probestack.flows.labelling import label, scoring_for
+from probestack.flows.preview import check_before_extraction, preview
 from probestack.flows.server import prefect_server
 from probestack.flows.tasks import as_task, run_flow
 from probestack.progress import note

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cache, partial
-from itertools import filterfalse
 
 from probestack.cluster.factory import open_cluster
 from probestack.cluster.resources import ResourceRequest
@@ -15,9 +14,7 @@ from probestack.cluster.slurm_gpus import job_gpus
 from probestack.cluster.workers import Cluster, ReportProgress, SharedFile, Task
 from probestack.config.cluster import SLURM, ClusterConfig
 from probestack.config.experiment import StoreConfig
-from probestack.config.labels import UncertaintyConfig
 from probestack.errors import (
-    ConfigError,
     StoreError,
     UnfinishedError,
     describe,
@@ -25,25 +22,20 @@ from probestack.errors import (
     listed,
 )
 from probestack.extract.answer_check import warn_of_unusable_answers
-from probestack.extract.labelling import check_labeller, label_extraction
 from probestack.extract.plan import ExtractionPlan, plan_extraction
 from probestack.extract.recipe import native_dtype_here
 from probestack.extract.worker import ShardTask
-from probestack.flows.preview import preview
+from probestack.flows.labelling import label
+from probestack.flows.preview import check_before_extraction, preview
 from probestack.flows.server import prefect_server
 from probestack.flows.tasks import as_task, run_flow, run_tasks
-from probestack.labels.registry import scores_needed_by
 from probestack.progress import note, progress_bar
 from probestack.store.commits import remove_losing_attempts
-from probestack.store.derived import describe_score
 from probestack.store.heartbeat import heartbeat
-from probestack.store.labels import describe_labels
 from probestack.store.plans import even_shards, plan_path
 from probestack.store.records import numbered_records
 from probestack.store.shards import Shard, read_commits
 from probestack.store.snapshot import Snapshot
-from probestack.uncertainty.registry import chosen_scores
-from probestack.uncertainty.scoring import score_store
 
 # When this many shards in a row use up their retries, the workers are the likely cause.
 _MAX_CONSECUTIVE_FAILURES = 16
@@ -94,17 +86,6 @@ def plan_stores(stores: Sequence[StoreConfig], config: ClusterConfig) -> list[Ex
             return workers.run(_NativeDtypeTask())
 
     return [plan_extraction(store, default_dtype) for store in stores]
-
-
-def check_before_extraction(plans: Sequence[ExtractionPlan]) -> None:
-    """Try the file system and the labeller of each store that has rows to extract.
-
-    This writes a temporary file and may send a request, so a dry run leaves it out.
-    """
-    for plan in plans:
-        if plan.n_missing:
-            plan.files.require_atomic_create()
-            check_labeller(plan.config.data)
 
 
 def start_workers(plans: Sequence[ExtractionPlan], cluster: Cluster) -> None:
@@ -185,43 +166,3 @@ def _wait_for_shards(
 
 def _snapshot(plan: ExtractionPlan) -> Snapshot:
     return Snapshot(plan.files, plan.manifest, read_commits(plan.files))
-
-
-def label(
-    plan: ExtractionPlan,
-    snapshot: Snapshot,
-    retries: int,
-    scoring: UncertaintyConfig = UncertaintyConfig(),
-) -> None:
-    """Bring the store's label sets and uncertainty scores up to date.
-
-    The scores come between two rounds of labelling: the condition that selects the questions to
-    score may read labels, and some labellers read scores.
-    """
-
-    def label_by(names: Iterable[str]) -> None:
-        for name in names:
-            body = partial(label_extraction, snapshot, name, plan.config.data, plan.rows)
-            labels = as_task("label", f"{plan.title} by {name}", body, retries)()
-            note(describe_labels(labels, snapshot.samples))
-
-    note(f"Labelling {plan.config.out}")
-    label_by(filterfalse(scores_needed_by, plan.label_sets))
-    if snapshot.n_draws > 1:
-        body = partial(score_store, snapshot, scoring_for(plan, scoring))
-        for score in as_task("score", plan.title, body, retries)():
-            note(describe_score(score))
-    label_by(filter(scores_needed_by, plan.label_sets))
-
-
-def scoring_for(plan: ExtractionPlan, scoring: UncertaintyConfig) -> UncertaintyConfig:
-    """Add the scores that the store's labellers read to those that were asked for."""
-    for labeller in filter(scores_needed_by, plan.label_sets):
-        if scoring.where:
-            raise ConfigError(
-                f"The labeller '{labeller}' needs every question scored; leave 'where' out of "
-                "[uncertainty]."
-            )
-        scores = *chosen_scores(scoring), *scores_needed_by(labeller)
-        scoring = scoring.model_copy(update={"scores": scores})
-    return scoring

@@ -1,4 +1,4 @@
-"""Describe what a run will do and what it will need, before it starts."""
+"""Describe what a run will do and what it will need, and check it, before it starts."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,6 +7,7 @@ import polars as pl
 from probestack.config.data import SPLITS
 from probestack.config.train import TrainConfig
 from probestack.errors import ConfigError, StoreError, listed
+from probestack.extract.labelling import check_labeller
 from probestack.extract.plan import ExtractionPlan
 from probestack.progress import size_text
 from probestack.store import schema
@@ -42,6 +43,17 @@ def preview(
             f"at {plans[0].files.location}; free some, write elsewhere, or lower the limit or the "
             "components, positions or layers captured."
         )
+
+
+def check_before_extraction(plans: Sequence[ExtractionPlan]) -> None:
+    """Try the file system and the labeller of each store that has rows to extract.
+
+    This writes a temporary file and may send a request, so a dry run leaves it out.
+    """
+    for plan in plans:
+        if plan.n_missing:
+            plan.files.require_atomic_create()
+            check_labeller(plan.config.data)
 
 
 def _check_training(plan: ExtractionPlan, train: TrainConfig) -> None:

@@ -14,8 +14,9 @@ from probestack.engine.requests import Request
 from probestack.errors import ConfigError, ModelError
 from probestack.labels.base import AnswerLabeller, AnswerToLabel, Verdict, after_thinking
 from probestack.labels.endpoint import Endpoint, Refusal
+from probestack.models.info import read_model_info
 from probestack.models.prompts import PromptBuilder
-from probestack.models.source import ModelSource, find_model, load_tokenizer, read_model_info
+from probestack.models.source import ModelSource, find_model, load_tokenizer
 from probestack.progress import note
 from probestack.store.recipe import DecodingRecipe, PromptRecipe
 from probestack.store.records import digest_of

@@ -1,4 +1,4 @@
-"""Find a model, pin its revision, and learn its sizes without loading its weights."""
+"""Find a model, pin its revision, and load its tokenizer and its configuration."""
 
 import hashlib
 import json
@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from probestack.config.base import expand_home
-from probestack.config.extract import COMPONENTS, ModelConfig
+from probestack.config.extract import ModelConfig
 from probestack.errors import ModelError, first_line
 from probestack.models import hub
-from probestack.store.recipe import ModelInfo, ModelRecipe
+from probestack.store.recipe import ModelRecipe
 from probestack.store.records import sha256
 
 # These files and the weights make up a folder's hash, which stores hold, so neither list may
@@ -49,6 +49,10 @@ class ModelSource:
     @property
     def identity(self) -> dict[str, str]:
         return {"model": self.name, "revision": self.revision}
+
+    def recipe(self, dtype: str) -> ModelRecipe:
+        """Return what a store records to identify this model."""
+        return ModelRecipe(name=self.name, revision=self.revision, dtype=dtype)
 
     def settings_folder(self) -> Path:
         """Return a folder with the configuration and tokenizer, though perhaps not the weights."""
@@ -134,12 +138,12 @@ def load_tokenizer(source: ModelSource) -> Any:
     return tokenizer
 
 
-def read_model_info(source: ModelSource) -> ModelInfo:
-    """Read a model's sizes from its configuration. Refuse a model that cannot be captured."""
+def empty_model(source: ModelSource) -> Any:
+    """Build the model on the meta device, which gives its modules and sizes without any weights."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    from probestack.models.architectures import Architecture, find_family
+    from probestack.models.architectures import find_family
 
     folder = source.settings_folder()
     try:
@@ -151,15 +155,5 @@ def read_model_info(source: ModelSource) -> ModelInfo:
     # Check the name first, since transformers cannot read the configuration of a custom model.
     find_family(model_type)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    architecture = Architecture.of(config)
     with torch.device("meta"):
-        n_parameters = AutoModelForCausalLM.from_config(config).num_parameters()
-    return ModelInfo(
-        architecture=config.model_type,
-        has_chat_template=bool(load_tokenizer(source).chat_template),
-        n_layers=architecture.n_layers,
-        n_parameters=n_parameters,
-        context_tokens=architecture.context_tokens,
-        cache_values_per_token=architecture.cache_values_per_token(),
-        shapes={component: architecture.feature_shape(component) for component in COMPONENTS},
-    )
+        return AutoModelForCausalLM.from_config(config)

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from probestack.errors import StoreError
+from probestack.sites import ArrayName
 from probestack.store.commits import unwritable
 from probestack.store.files import TEMPORARY_SUFFIX, Files
 from probestack.store.recipe import ModelInfo, Recipe
@@ -30,6 +31,16 @@ class Manifest(Record):
     def describe(cls, recipe: Recipe, **fields: Any) -> "Manifest":
         """Build the manifest of a new store, with the recipe's fingerprint."""
         return cls(fingerprint=recipe.fingerprint, recipe=recipe, **fields)
+
+    @property
+    def arrays(self) -> dict[ArrayName, tuple[int, ...]]:
+        """The arrays that extraction writes, each with the layers that it holds."""
+        capture = self.recipe.capture
+        return {
+            ArrayName(component, position): self.model.layers_with(component, capture.layers)
+            for component in capture.components
+            for position in capture.positions
+        }
 
     def require_recipe(self, recipe: Recipe, location: str) -> None:
         """Refuse a recipe that differs from the store's, naming the first field that differs."""

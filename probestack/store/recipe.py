@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from pydantic import create_model
+from pydantic import Field, create_model
 
 from probestack.config.decoding import DEFAULT_DECODER, stored_decoder_fields
 from probestack.errors import ModelError
@@ -174,4 +174,19 @@ class ModelInfo(StoredFields):
     context_tokens: int
     cache_values_per_token: int
     shapes: dict[str, tuple[int, ...]]
-    """Each component's shape at one layer and token: (feature,) or (head, head_feature)."""
+    """Each component's shape at one layer and token: (feature,) or (head, head_feature).
+
+    Where the layers differ, it is the largest, and the others are padded to it with zeros. A
+    component that no layer has is left out."""
+    layer_shapes: dict[str, tuple[tuple[int, ...] | None, ...]] = Field(default_factory=dict)
+    """The shape at every layer, for a component that is not the same at all of them. It is None
+    at a layer that lacks the component, as a recurrent layer lacks `attention`."""
+
+    def shape_at(self, component: str, layer: int) -> tuple[int, ...] | None:
+        """Return a component's own shape at a layer, or None if the layer lacks it."""
+        by_layer = self.layer_shapes.get(component)
+        return by_layer[layer] if by_layer else self.shapes.get(component)
+
+    def layers_with(self, component: str, layers: Iterable[int]) -> tuple[int, ...]:
+        """Return those of the layers that have a component. An array holds only these."""
+        return tuple(layer for layer in layers if self.shape_at(component, layer))

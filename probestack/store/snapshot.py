@@ -59,6 +59,11 @@ class Snapshot:
         """The committed shards that hold rows, in order."""
         return [shard for shard in self.commits.values() if not shard.is_withdrawal]
 
+    @cached_property
+    def arrays(self) -> dict[ArrayName, tuple[int, ...]]:
+        """The arrays that the store holds for every row, each with its layers in order."""
+        return self.manifest.arrays
+
     @property
     def n_rows(self) -> int:
         return self.n_draws * sum(shard.rows for shard in self.shards)
@@ -211,10 +216,9 @@ class Snapshot:
         if self._may_be_mixed:
             # Repeated rows show only in the samples, and reading those checks for them.
             _ = self.samples
-        stored = self.manifest.recipe.capture.layers
-        wanted = Slice(
-            ArrayName(component, position), [stored.index(n) for n in layers], heads, rows
-        )
+        array = ArrayName(component, position)
+        stored = self.arrays[array]
+        wanted = Slice(array, [stored.index(n) for n in layers], heads, rows)
         return read_slice(self.files, self.shards, wanted, self.manifest.model.shapes[component])
 
     @cached_property
