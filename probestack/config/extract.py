@@ -91,7 +91,7 @@ class PromptAndCaptureConfig(Settings):
     by default."""
 
     components: Components = None
-    """Capture these components. The default is all three."""
+    """Capture these components. The default is all that the model has."""
 
     positions: Positions = None
     """Capture these positions. The default is last, prompt_last, least_likely and max."""

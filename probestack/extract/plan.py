@@ -10,6 +10,7 @@ from probestack.config.decoding import DECODERS, DEFAULT_DECODER
 from probestack.config.experiment import StoreConfig
 from probestack.data.questions import READER_VERSION, read_questions
 from probestack.errors import DataError, listed
+from probestack.extract.components import component_notes
 from probestack.extract.decoder_probes import DecoderProbes, load_decoder_probes
 from probestack.extract.labelling import extraction_label_sets
 from probestack.extract.notes import (
@@ -100,7 +101,8 @@ def plan_extraction(
     earlier = stored.recipe if stored else None
     reader_version = stored.reader_version if stored else READER_VERSION
     questions = read_questions(config.data, as_release_1=reader_version == 1)
-    source = find_model(config.model, earlier.model if earlier else None)
+    model = config.model.model_copy(update={"trust_remote_code": config.extract.trust_remote_code})
+    source = find_model(model, earlier.model if earlier else None)
     same_model = stored is not None and stored.recipe.model.revision == source.revision
     info = stored.model if stored and same_model else read_model_info(source)
     recipe = resolve_recipe(
@@ -142,6 +144,7 @@ def plan_extraction(
         prompts = PromptBuilder(recipe.prompt, load_tokenizer(source))
         require_fit(missing, prompts, recipe, info.context_tokens)
         notes += control_token_notes(missing, prompts)
+    notes += component_notes(config.extract.components, recipe.capture, info)
     notes += leading_space_notes(rows, recipe)
     notes += probes.notes_for(recipe, rows) if probes else ()
     sizing = estimate_sizes(manifest, config.extract)

@@ -7,13 +7,9 @@ import polars as pl
 
 from probestack.config.decoding import DecoderSettings, SamplingSettings
 from probestack.config.experiment import StoreConfig
-from probestack.config.extract import (
-    COMPONENTS,
-    DEFAULT_POSITIONS,
-    POSITIONS,
-    layer_numbers,
-)
+from probestack.config.extract import DEFAULT_POSITIONS, POSITIONS, layer_numbers
 from probestack.errors import ConfigError
+from probestack.extract.components import choose_components
 from probestack.extract.tasks import TASKS, PromptDefaults, first_examples, infer_task
 from probestack.models.source import ModelSource
 from probestack.sites import CONTRAST, CONTRAST_PAIR
@@ -59,6 +55,7 @@ def resolve_recipe(
     stop = _or_default(settings.stop, defaults.stop)
     escapes = stored.prompt.escape_control_tokens if stored else chat
     keeps_space = stored.decoding.keep_leading_space if stored else depends_on_leading_space(stop)
+    layers = layer_numbers(settings.layers or range(info.n_layers), info.n_layers)
     return Recipe(
         model=source.recipe(dtype),
         prompt=PromptRecipe(
@@ -85,13 +82,13 @@ def resolve_recipe(
             **decoder.recipe_fields(),
         ),
         capture=CaptureRecipe(
-            components=_in_order(COMPONENTS, settings.components or COMPONENTS),
+            components=choose_components(settings.components, layers, info),
             positions=tuple(
                 stored_as
                 for name in _in_order(POSITIONS, settings.positions or DEFAULT_POSITIONS)
                 for stored_as in (CONTRAST_PAIR if name == CONTRAST else [name])
             ),
-            layers=layer_numbers(settings.layers or range(info.n_layers), info.n_layers),
+            layers=layers,
             sample_activations=isinstance(decoder, SamplingSettings) and decoder.sample_activations,
         ),
     )

@@ -29,7 +29,10 @@ def estimate_sizes(manifest: Manifest, settings: ExtractConfig) -> Sizing:
     """Choose the number of rows in a shard, and estimate the disk and memory that follow."""
     recipe, info = manifest.recipe, manifest.model
     capture, max_new_tokens = recipe.capture, recipe.decoding.max_new_tokens
-    state = len(capture.layers) * sum(prod(info.shapes[name]) for name in capture.components)
+    state = sum(
+        len(info.layers_with(name, capture.layers)) * prod(info.shapes[name])
+        for name in capture.components
+    )
     states_per_row = sum(max_new_tokens if name == TOKENS else 1 for name in capture.positions)
     n_answers = 1 + recipe.decoding.samples
     row_bytes = (

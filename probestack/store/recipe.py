@@ -4,14 +4,22 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from pydantic import Field, create_model
+from pydantic import Field, SerializerFunctionWrapHandler, create_model, model_serializer
 
 from probestack.config.decoding import DEFAULT_DECODER, stored_decoder_fields
 from probestack.errors import ModelError
 from probestack.store.records import StoredFields, digest_of
 
 
-class ModelRecipe(StoredFields):
+class _SparseFields(StoredFields):
+    """The base of stored models whose fields are left out of the JSON while they are None."""
+
+    @model_serializer(mode="wrap")
+    def _without_unset(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {name: value for name, value in serialize(self).items() if value is not None}
+
+
+class ModelRecipe(_SparseFields):
     """The model that gave a store's answers and activations."""
 
     name: str
@@ -19,6 +27,10 @@ class ModelRecipe(StoredFields):
     revision: str
     """A hub commit, or `sha256:` and the hash of a folder's weights, tokenizer and settings."""
     dtype: str
+    adapter: str | None = None
+    """If the model is a PEFT adapter, the base model that it is applied to, as `name@revision`."""
+    quantization: str | None = None
+    """How the checkpoint's weights are quantised, if they are."""
 
     def require_same(self, probes_of: str, used_with: str, revision: str) -> None:
         """Refuse to use this model's probes with another."""
@@ -159,9 +171,9 @@ class Recipe(StoredFields):
         """Yield each field that differs, with this recipe's value and the other's."""
         theirs = other._fields()
         for part, fields in self._fields().items():
-            for field, value in fields.items():
-                if value != theirs[part][field]:
-                    yield f"{part}.{field}", value, theirs[part][field]
+            for field in fields | theirs[part]:
+                if fields.get(field) != theirs[part].get(field):
+                    yield f"{part}.{field}", fields.get(field), theirs[part].get(field)
 
 
 class ModelInfo(StoredFields):
@@ -181,6 +193,9 @@ class ModelInfo(StoredFields):
     layer_shapes: dict[str, tuple[tuple[int, ...] | None, ...]] = Field(default_factory=dict)
     """The shape at every layer, for a component that is not the same at all of them. It is None
     at a layer that lacks the component, as a recurrent layer lacks `attention`."""
+    missing: dict[str, str] = Field(default_factory=dict)
+    """Why each component that `shapes` leaves out cannot be captured, as a clause such as "its
+    layers have no attention heads"."""
 
     def shape_at(self, component: str, layer: int) -> tuple[int, ...] | None:
         """Return a component's own shape at a layer, or None if the layer lacks it."""
