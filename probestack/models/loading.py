@@ -4,10 +4,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from probestack.errors import ModelError
 from probestack.models.checkpoint import TOO_LARGE, load_checkpoint
+from probestack.models.configuration import causal_class, read_config
+from probestack.models.source import ModelSource
 
 
 def best_device() -> torch.device:
@@ -23,15 +25,27 @@ def native_dtype(device: torch.device) -> str:
     return "bfloat16" if native else "float32"
 
 
+def load_causal_model(
+    source: ModelSource, dtype: str, device: torch.device, n_gpus: int = 1
+) -> PreTrainedModel:
+    """Load a model as transformers runs it by default, downloading it if need be."""
+    return load_weights(source.weights_folder(), dtype, device, None, n_gpus)
+
+
 def load_weights(
-    folder: str | Path, dtype: str, device: torch.device, attention: str, n_gpus: int = 1
+    folder: str | Path,
+    dtype: str,
+    device: torch.device,
+    attention: str | None = None,
+    n_gpus: int = 1,
 ) -> PreTrainedModel:
     """Load a causal language model, and refuse one that would not run as it was saved.
 
-    With several GPUs, the layers are spread over them, and the first keeps the KV cache.
+    Without `attention`, it has transformers' default. With several GPUs, the layers are spread
+    over them, and the first keeps the KV cache.
     """
     model = load_checkpoint(
-        AutoModelForCausalLM,
+        causal_class(read_config(Path(folder), str(folder)), str(folder)),
         folder,
         dtype=getattr(torch, dtype),
         attn_implementation=attention,

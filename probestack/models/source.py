@@ -11,6 +11,7 @@ from probestack.config.base import expand_home
 from probestack.config.extract import ModelConfig
 from probestack.errors import ModelError, first_line
 from probestack.models import hub
+from probestack.models.configuration import build_without_weights, read_config
 from probestack.store.recipe import ModelRecipe
 from probestack.store.records import sha256
 
@@ -140,20 +141,4 @@ def load_tokenizer(source: ModelSource) -> Any:
 
 def empty_model(source: ModelSource) -> Any:
     """Build the model on the meta device, which gives its modules and sizes without any weights."""
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    from probestack.models.architectures import find_family
-
-    folder = source.settings_folder()
-    try:
-        model_type = json.loads((folder / "config.json").read_bytes())["model_type"]
-    except (OSError, ValueError, KeyError, TypeError):
-        raise ModelError(
-            f"{source.path} is not a transformers model: it has no config.json with a model_type."
-        ) from None
-    # Check the name first, since transformers cannot read the configuration of a custom model.
-    find_family(model_type)
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config)
+    return build_without_weights(read_config(source.settings_folder(), source.path), source.path)

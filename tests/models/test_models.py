@@ -30,10 +30,21 @@ def scale_weight(model, name, factor):
     save_file(weights, model / "model.safetensors", {"format": "pt"})
 
 
-@pytest.mark.parametrize("model_type", ["mamba", "t5", "bloom", "somebodys_own"])
-def test_another_architecture_is_refused_by_name_before_any_work(model, tmp_path, model_type):
-    edit_json(model / "config.json", model_type=model_type)
-    with pytest.raises(ModelError, match=f"'{model_type}' cannot be captured"):
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model_type": "t5"}, "not a causal language model: its type, 't5', is an encoder-dec"),
+        ({"model_type": "vit"}, "not a causal language model: its type, 'vit'"),
+        ({"model_type": "somebodys_own"}, "'somebodys_own', which transformers .* does not know"),
+        ({"model_type": "own", "auto_map": {"AutoConfig": "a.B"}}, "--trust-remote-code"),
+        ({"hidden_size": "wide"}, r"Cannot read the config\.json .*hidden_size"),
+    ],
+)
+def test_another_architecture_is_refused_by_name_before_any_work(
+    model, tmp_path, settings, message
+):
+    edit_json(model / "config.json", **settings)
+    with pytest.raises(ModelError, match=message):
         extract_here(model, questions(20), tmp_path / "store")
     assert not (tmp_path / "store").exists()
 
