@@ -28,6 +28,9 @@ SAMPLES = pl.Schema(
 )
 """The fixed columns of the samples. They are followed by `input`, a struct of the other columns."""
 
+OPTIONAL_SAMPLES = pl.Schema({"retokenized": pl.Boolean()})
+"""The columns that a shard has only if its answers came from a server or from another store."""
+
 VERDICT = pl.Schema(
     {
         "hallucinated": pl.Boolean(),
@@ -92,3 +95,9 @@ their token scores along, so that the run can be evaluated without that store.
 def conform(table: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
     """Select the columns of a schema, in its order and with its types."""
     return table.select(schema.names()).cast(schema)
+
+
+def conform_samples(table: pl.DataFrame) -> pl.DataFrame:
+    """Select the fixed columns of the samples, and those optional ones that the table has."""
+    present = {name: dtype for name, dtype in OPTIONAL_SAMPLES.items() if name in table.columns}
+    return conform(table, pl.Schema({**SAMPLES, **present}))
