@@ -128,7 +128,7 @@ def transfer_test_rows(
     read, values = store_reader(other, rows["place"].to_numpy()), answer_scores(rows)
     values |= _fully_scored(sampling_scores(other, rows))
     for probes in saved_probes(snapshot.manifest, run):
-        names = probes.names_within(other.manifest.recipe.capture)
+        names = probes.names_within(other.arrays)
         if usable := probes.only(names if needed is None else names.intersection(needed)):
             values |= usable.values(read)
     return HeldOutRows(other, labels, all_rows, rows, values)

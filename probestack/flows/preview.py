@@ -14,7 +14,8 @@ from probestack.store import schema
 from probestack.store.labels import label_set_names
 from probestack.store.plans import even_shards
 from probestack.store.sql import matching_rows
-from probestack.train.plan import count_probes, plan_blocks, run_bytes
+from probestack.train.blocks import plan_blocks
+from probestack.train.plan import count_probes, run_bytes
 from probestack.train.rows import require_sample_activations
 
 

@@ -1,6 +1,6 @@
 """Turn activations into the features that a block's probes read, and name those probes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from math import prod
 
@@ -11,12 +11,15 @@ from probestack.methods.probe_kinds import kind_of
 from probestack.methods.rules import logit_key
 from probestack.sites import CONTRAST, CONTRAST_PAIR, ArrayName, ProbeName, Site
 from probestack.store.manifest import Manifest
-from probestack.store.recipe import CaptureRecipe
+from probestack.store.recipe import ModelInfo
 from probestack.store.runs import ProbeBlock
 from probestack.store.snapshot import Snapshot
 
 ActivationReader = Callable[[ArrayName, list[int]], np.ndarray]
 """A function that reads some layers of an array as float32 (row, layer, *features)."""
+
+ArrayLayers = Mapping[ArrayName, tuple[int, ...]]
+"""Some arrays, each with its layers in ascending order."""
 
 FUSED, FUSED_EARLY = "fused", "fused-early"
 
@@ -34,34 +37,51 @@ def _read(
     return snapshot.read(*array, layers, rows=row_indices)
 
 
-def is_captured(block: ProbeBlock, capture: CaptureRecipe) -> bool:
-    """Return whether everything that the block reads is captured."""
-    return (
-        block.component in capture.components
-        and set(block.array.stored_positions) <= set(capture.positions)
-        and set(block.layers) <= set(capture.layers)
+def readable_layers(stored: ArrayLayers, array: ArrayName) -> tuple[int, ...]:
+    """Return the layers at which the stored arrays hold everything that `array` is read from."""
+    first, *others = (
+        stored.get(ArrayName(array.component, position), ()) for position in array.stored_positions
     )
+    return tuple(layer for layer in first if all(layer in other for other in others))
 
 
-def block_features(read: ActivationReader, block: ProbeBlock) -> np.ndarray:
+def is_captured(block: ProbeBlock, stored: ArrayLayers) -> bool:
+    """Return whether everything that the block reads is captured."""
+    return set(block.layers) <= set(readable_layers(stored, block.array))
+
+
+def layer_shape(model: ModelInfo, block: ProbeBlock) -> tuple[int, ...]:
+    """Return the shape of the block's layers without the store's padding.
+
+    Only a probe that reads all layers may have layers of several shapes. It gets the largest.
+    """
+    shapes = filter(None, (model.shape_at(block.component, layer) for layer in block.layers))
+    return tuple(map(max, zip(*shapes, strict=True)))
+
+
+def unpadded(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Cut (row, layer, *features) down to a layer's own shape."""
+    return values[:, :, *map(slice, shape)]
+
+
+def block_features(read: ActivationReader, block: ProbeBlock, shape: tuple[int, ...]) -> np.ndarray:
     """Read a block's features as (site, row, feature), with sites ordered by layer, then head.
 
-    For a probe that reads all layers, the shape is (1, row, layer, feature).
+    `shape` is its `layer_shape`. A probe that reads all layers gets (1, row, layer, feature).
     """
-    component, layers = block.component, list(block.layers)
+    layers = list(block.layers)
+    arrays = [block.array]
     if block.position == CONTRAST:
-        values = np.concatenate(
-            [read(ArrayName(component, half), layers) for half in CONTRAST_PAIR], axis=-1
-        )
-    else:
-        values = read(block.array, layers)
+        arrays = [ArrayName(block.component, half) for half in CONTRAST_PAIR]
+    parts = [unpadded(read(array, layers), shape) for array in arrays]
+    values = np.concatenate(parts, axis=-1) if len(parts) > 1 else np.ascontiguousarray(parts[0])
     if kind_of(block.kind).reads == "all layers":
         return values.reshape(1, len(values), len(layers), prod(values.shape[2:]))
     return values.reshape(len(values), prod(values.shape[1:-1]), values.shape[-1]).swapaxes(0, 1)
 
 
 def layer_bytes(manifest: Manifest, block: ProbeBlock, n_rows: int) -> int:
-    """Return the memory that one layer of the block's features takes in float32."""
+    """Return the memory that one layer of the block takes in float32, as it is read."""
     return (
         4
         * n_rows
@@ -113,4 +133,4 @@ def site_shape(manifest: Manifest, block: ProbeBlock) -> tuple[int, ...]:
     """Return the shape of a block's sites: (layer,), (layer, head), or () for a single probe."""
     if kind_of(block.kind).reads == "all layers":
         return ()
-    return len(block.layers), *manifest.model.shapes[block.component][:-1]
+    return len(block.layers), *layer_shape(manifest.model, block)[:-1]

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -9,8 +10,10 @@ import polars as pl
 from probestack.engine.requests import Answer
 from probestack.methods.features import (
     ActivationReader,
+    ArrayLayers,
     block_features,
     is_captured,
+    layer_shape,
     probe_names,
     site_shape,
 )
@@ -37,6 +40,10 @@ class ProbeGroup(StoredFields):
     """The index of each probe among the block's sites."""
     has_logits: bool = False
     """Whether their run ranks by logits. Release 1 kept only probabilities."""
+    shape: tuple[int, ...] = ()
+    """The shape of each layer without padding. Release 1 had no padding, and left it out."""
+    layers_without: tuple[int, ...] = ()
+    """The model's layers that lack the block's component. The engine's arrays skip them."""
 
     def layers_read(self, site_index: int) -> tuple[int, ...]:
         """Return the layers that the probe with this index among the block's sites reads."""
@@ -50,13 +57,12 @@ class ProbeGroup(StoredFields):
             return self
         layers, heads = np.divmod(np.take(self.places, kept), self.sites_per_layer)
         used, layers = np.unique(layers, return_inverse=True)
-        return ProbeGroup(
-            block=self.block.at_layers(self.block.layers[n] for n in used),
-            sites_per_layer=self.sites_per_layer,
-            has_logits=self.has_logits,
-            names=tuple(self.names[index] for index in kept),
-            places=(layers * self.sites_per_layer + heads).tolist(),
-        )
+        reduced = {
+            "block": self.block.at_layers(self.block.layers[n] for n in used),
+            "names": tuple(self.names[index] for index in kept),
+            "places": tuple((layers * self.sites_per_layer + heads).tolist()),
+        }
+        return self.model_copy(update=reduced)
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,8 @@ class SavedProbes:
         from probestack.methods import networks
 
         group, kind = self.group, kind_of(self.group.block.kind)
-        features = torch.from_numpy(block_features(read, group.block)[list(group.places)])
+        sites = block_features(read, group.block, group.shape)
+        features = torch.from_numpy(sites[list(group.places)])
         weights = {name: torch.from_numpy(array) for name, array in self.weights.items()}
         network = kind.network if group.has_logits else kind.release_1_network or kind.network
         logits = getattr(networks, str(network))(weights, features)
@@ -83,13 +90,13 @@ class SavedProbes:
             values |= zip(map(logit_key, group.names), logits.float().numpy(), strict=True)
         return values
 
-    def names_within(self, capture: CaptureRecipe) -> set[str]:
+    def names_within(self, stored: ArrayLayers) -> set[str]:
         """Return the names of the probes whose activations are all captured."""
         group = self.group
         return {
             name
             for name, site_index in zip(group.names, group.places, strict=True)
-            if is_captured(group.block.at_layers(group.layers_read(site_index)), capture)
+            if is_captured(group.block.at_layers(group.layers_read(site_index)), stored)
         }
 
     def only(self, names: Collection[str]) -> "SavedProbes | None":
@@ -103,6 +110,7 @@ class SavedProbes:
 
 def saved_probes(manifest: Manifest, run: ProbeRun) -> Iterator[SavedProbes]:
     """Yield a run's probes block by block, except scikit-learn estimators, which save nothing."""
+    model = manifest.model
     for number, block in run.spec.probe_blocks.items():
         if kind_of(block.kind).network is None:
             continue
@@ -113,6 +121,10 @@ def saved_probes(manifest: Manifest, run: ProbeRun) -> Iterator[SavedProbes]:
             names=tuple(names),
             places=tuple(range(len(names))),
             has_logits=not run.block_scores(number)["logits"].has_nulls(),
+            shape=layer_shape(model, block),
+            layers_without=tuple(
+                n for n in range(model.n_layers) if not model.shape_at(block.component, n)
+            ),
         )
         weights = {
             name: array.reshape(len(names), *array.shape[max(1, len(shape)) :])
@@ -146,10 +158,13 @@ class Scorer:
     def values(
         self, activations: Activations, layers: Sequence[int], answers: Sequence[Answer] = ()
     ) -> InputValues:
-        """Compute the rule's inputs from answers' activations, which were captured at `layers`."""
+        """Compute the rule's inputs from answers' activations, which were captured at `layers`.
 
-        def read(array: ArrayName, wanted: list[int]) -> np.ndarray:
-            values = activations[array][:, [layers.index(n) for n in wanted]]
+        Each array holds those of the layers that have its component.
+        """
+
+        def read(held: list[int], array: ArrayName, wanted: list[int]) -> np.ndarray:
+            values = activations[array][:, [held.index(n) for n in wanted]]
             # Round as a store does, since a probe may use a feature that varies only in one bit.
             return narrowest(values).astype(np.float32)
 
@@ -157,7 +172,8 @@ class Scorer:
         columns = {name: schema.SAMPLES[name] for name in schema.TOKEN_SCORES}
         values = answer_scores(pl.DataFrame(tokens, columns, orient="col"))
         for probes in self.probes:
-            values |= probes.values(read)
+            held = [layer for layer in layers if layer not in probes.group.layers_without]
+            values |= probes.values(partial(read, held))
         return values
 
 

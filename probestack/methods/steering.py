@@ -4,15 +4,22 @@ import numpy as np
 import polars as pl
 
 from probestack.errors import StoreError
+from probestack.methods.features import unpadded
 from probestack.store.runs import ProbeRun
 from probestack.store.snapshot import Snapshot
 
 
 def head_shifts(snapshot: Snapshot, run: ProbeRun, n_heads: int) -> dict[int, np.ndarray]:
-    """Return each layer's shifts as (head, feature).
+    """Return each layer's shifts as (head, feature), in that layer's own shape.
 
     The heads are chosen on validation rows, and their shifts are fitted on training rows.
     """
+    model = snapshot.manifest.model
+    if "attention" not in model.shapes:
+        raise StoreError(
+            f"The model of {snapshot.files.location} has no attention heads for iti to shift; "
+            "choose another decoder."
+        )
     probes = run.metrics(kind=run.spec.blocks[0].kind, component="attention", position="last")
     if len(probes := probes.drop_nulls("head")) < n_heads:
         raise StoreError(
@@ -27,9 +34,10 @@ def head_shifts(snapshot: Snapshot, run: ProbeRun, n_heads: int) -> dict[int, np
         raise StoreError(f"{snapshot.files.location} needs training rows of both classes for iti.")
     shifts = {}
     for layer, heads in best.group_by("layer").agg("head").sort("layer").iter_rows():
-        values = snapshot.read("attention", "last", [layer], heads, row_indices)[:, 0]
-        shifts[layer] = np.zeros(snapshot.manifest.model.shapes["attention"], np.float32)
-        shifts[layer][heads] = shift_towards_right(values, wrong)
+        shape = model.shape_at("attention", layer) or ()
+        values = unpadded(snapshot.read("attention", "last", [layer], heads, row_indices), shape)
+        shifts[layer] = np.zeros(shape, np.float32)
+        shifts[layer][heads] = shift_towards_right(values[:, 0], wrong)
     return shifts
 
 

@@ -20,7 +20,7 @@ from probestack.methods.rules import (
 )
 from probestack.metrics import best_threshold
 from probestack.sites import ArrayName
-from probestack.store.runs import OUT_OF_FOLD_FILE, ProbeBlock, ProbeRun
+from probestack.store.runs import OUT_OF_FOLD_FILE, FusionBlock, ProbeBlock, ProbeRun
 from probestack.store.snapshot import Snapshot
 
 POOLED_SHARE = 0.1
@@ -91,6 +91,11 @@ def _calibrated(
         bias=bias,
     )
     return rule.model_copy(update={"threshold": float(best_threshold(rule.scores(values), labels))})
+
+
+def needs_folds(run: ProbeRun, block: ProbeBlock) -> bool:
+    """Return whether a block of this run keeps out-of-fold scores, to be fused."""
+    return FusionBlock(kind=FUSED) in run.spec.blocks and is_fusion_input(block, FUSED)
 
 
 def is_fusion_input(block: ProbeBlock, fusion: str) -> bool:

@@ -20,6 +20,7 @@ from probestack.store.manifest import MANIFEST, Manifest
 from probestack.store.reader import StoreLike, snapshots_of
 from probestack.store.runs import ProbeRun
 from probestack.store.snapshot import Snapshot
+from probestack.train.forerunners import find_original, forerunners
 from probestack.train.kinds import resolve_kinds
 from probestack.train.plan import begin_runs, count_probes
 
@@ -58,7 +59,13 @@ def train_run(
 ) -> str:
     """Train the blocks that the run and its companions lack, and return the run's name."""
     runs = begin_runs(snapshots, config, may_grow)
-    if tasks := _open_tasks(snapshots, runs, resolve_kinds(config.probe)):
+    earlier = {run.name: forerunners(snapshots[0], config, run) for run in runs}
+    interrupted = {r.name: r for found in earlier.values() for r in found if r.open_blocks()}
+    for name in interrupted:
+        note(f"Also finishing the probe run '{name}', which began before sites were added.")
+    # Those come first, so that their blocks are there to be copied.
+    work = [*interrupted.values(), *runs]
+    if tasks := _open_tasks(snapshots, work, earlier, resolve_kinds(config.probe)):
         snapshots[0].files.require_atomic_create()
         _run_tasks(snapshots, runs[0], tasks, cluster)
     else:
@@ -68,7 +75,7 @@ def train_run(
             f"{n_unconverged:,} probes did not converge; `converged` in the table `probes` "
             "says which."
         )
-    remove_losing_attempts(snapshots[0].files, [run.folder for run in runs])
+    remove_losing_attempts(snapshots[0].files, [run.folder for run in work])
     return runs[0].name
 
 
@@ -86,6 +93,8 @@ class BlockTask(Task[None]):
     is_fusion: bool
     estimator: Any = None
     """The scikit-learn classifier, if the block's kind is one."""
+    original: tuple[str, int] | None = None
+    """The run and the number of an equal block to copy, if sites were added since that run."""
 
     slow_import = "probestack.train.worker"
 
@@ -100,17 +109,20 @@ class BlockTask(Task[None]):
         from probestack.train.worker import train_block
 
         release()
-        arguments = self.locations, self.run_name, self.call_id, self.number, self.estimator
+        arguments = self.locations, self.run_name, self.call_id, self.number
         if torch.get_num_threads() > 1:
-            compute(train_block, *arguments)
+            compute(train_block, *arguments, self.estimator, self.original)
         else:
             # A user's worker may have a thread for each core, and train several blocks at once.
-            train_block(*arguments)
+            train_block(*arguments, self.estimator, self.original)
         report(self.n_probes)
 
 
 def _open_tasks(
-    snapshots: Sequence[Snapshot], runs: Sequence[ProbeRun], estimators: Mapping[str, Any]
+    snapshots: Sequence[Snapshot],
+    runs: Sequence[ProbeRun],
+    earlier: Mapping[str, Sequence[ProbeRun]],
+    estimators: Mapping[str, Any],
 ) -> list[BlockTask]:
     locations, call_id = tuple(each.files.location for each in snapshots), uuid4().hex
     return [
@@ -122,6 +134,7 @@ def _open_tasks(
             n_probes=count_probes(snapshots[0].manifest, [run.spec.blocks[number]]),
             is_fusion=number in run.spec.fusion_blocks,
             estimator=estimators.get(run.spec.blocks[number].kind),
+            original=find_original(run, number, earlier.get(run.name, ())),
         )
         for run in runs
         for number in run.open_blocks()

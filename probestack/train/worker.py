@@ -11,10 +11,10 @@ import torch
 from probestack import metrics
 from probestack.errors import ConfigError
 from probestack.methods.features import (
-    FUSED,
     ActivationReader,
     batches,
     block_features,
+    layer_shape,
     site_shape,
     store_reader,
 )
@@ -31,7 +31,8 @@ from probestack.store.runs import (
     weights_file,
 )
 from probestack.store.snapshot import Snapshot
-from probestack.train.fusion import fuse, is_fusion_input
+from probestack.train.forerunners import copy_block
+from probestack.train.fusion import fuse, needs_folds
 from probestack.train.kinds import solver_for
 from probestack.train.rows import training_folds
 from probestack.train.solvers.base import FitOptions, LabelledFeatures
@@ -63,11 +64,19 @@ def _open(locations: tuple[str, ...], name: str, call_id: str) -> _OpenRun:
 
 
 def train_block(
-    locations: tuple[str, ...], name: str, call_id: str, number: int, estimator: Any
+    locations: tuple[str, ...],
+    name: str,
+    call_id: str,
+    number: int,
+    estimator: Any,
+    original: tuple[str, int] | None = None,
 ) -> None:
-    """Train and commit the block with this number in the named run."""
+    """Commit the block with this number in the named run, by training it or copying `original`."""
     opened = _open(locations, name, call_id)
     run, manifest = opened.run, opened.snapshot.manifest
+    source = find_run(run.files, original[0]) if original else None
+    if original and source and copy_block(source, original[1], run, number):
+        return
     block = run.spec.blocks[number]
     if isinstance(block, FusionBlock):
         rule, logits = fuse(opened.snapshot, run, block.kind)
@@ -91,7 +100,9 @@ def _train_layers(
 ) -> tuple[pl.DataFrame, dict[str, np.ndarray]]:
     """Fit the probes of some layers, and return their table and their weights."""
     run, device = opened.run, torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    features = torch.from_numpy(block_features(opened.read, block)).to(device)
+    manifest = opened.snapshot.manifest
+    own_shape = layer_shape(manifest.model, block)
+    features = torch.from_numpy(block_features(opened.read, block, own_shape)).to(device)
     labels = torch.tensor(run.rows["hallucinated"].to_numpy(), dtype=torch.float32, device=device)
     train, validation = (
         LabelledFeatures(_at_rows(features, rows), labels[rows])
@@ -99,7 +110,7 @@ def _train_layers(
     )
     fitted = solver_for(block.kind)(train, validation, _options(run, block, estimator, device))
 
-    shape = site_shape(opened.snapshot.manifest, block)
+    shape = site_shape(manifest, block)
     layers, *heads = np.indices(shape).reshape(len(shape), -1) if shape else [None]
     out_of_fold = None if fitted.out_of_fold is None else fitted.out_of_fold.sigmoid()
     details = {"c": fitted.c, "converged": fitted.converged, "out_of_fold": out_of_fold}
@@ -127,7 +138,7 @@ def _at_rows(features: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
 
 def _options(run: ProbeRun, block: ProbeBlock, estimator: Any, device: torch.device) -> FitOptions:
     settings, folds = run.spec.settings, None
-    if FusionBlock(kind=FUSED) in run.spec.blocks and is_fusion_input(block, FUSED):
+    if needs_folds(run, block):
         folds = torch.from_numpy(training_folds(run.rows, settings)).to(device)
     # A baseline that was not requested keeps the settings of its paper.
     tuning = ("c_values", "epochs", "learning_rate") if block.kind in run.kinds else ()
