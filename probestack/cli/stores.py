@@ -15,7 +15,7 @@ from probestack.errors import StoreError
 
 class _Axes(Settings):
     layer: Layers = None
-    """The layers to save, such as 3,10-12. All are saved by default."""
+    """The layers to save, such as 3,10-12. The default is all that have the component."""
 
     head: Layers = None
     """The attention heads to save. All are saved by default."""

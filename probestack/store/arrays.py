@@ -1,7 +1,11 @@
 """Store activations as Zarr, with a file for each array and a checksummed chunk for each layer."""
 
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate, pairwise
 from math import prod
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import google_crc32c
 import numpy as np
@@ -13,6 +17,8 @@ from probestack.store.records import StoredFields, damaged, read_committed
 
 GROUP = "activations.zarr"
 _CHECKSUM_BYTES = 4
+_READING_THREADS = 8
+_EVERY_FLOAT16 = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
 class ArrayEntry(StoredFields):
@@ -108,15 +114,77 @@ def _locate_chunks(values: np.ndarray, shard: np.ndarray | None) -> ArrayEntry:
     )
 
 
-def read_chunk(files: Files, folder: str, name: str, entry: ArrayEntry, index: int) -> np.ndarray:
-    """Read one layer of one shard, with shape (row, *features), in its stored dtype."""
-    path = f"{folder}/{GROUP}/{_file_of(name, len(entry.shape))}"
-    dtype = np.dtype(entry.dtype).newbyteorder("<")
-    shape = (entry.shape[0], *entry.shape[2:])
-    length = prod(shape) * dtype.itemsize
-    data = read_committed(files, path, entry.offsets[index], length)
-    if len(data) != length:
-        raise damaged(files, path, "is cut short")
-    if google_crc32c.value(data) != entry.crc32c[index]:
-        raise damaged(files, path, "does not match its checksum")
-    return np.frombuffer(data, dtype).reshape(shape)
+class Chunk(NamedTuple):
+    """One layer of one stored array, which is the unit of reading."""
+
+    folder: str
+    array: ArrayName
+    entry: ArrayEntry
+    place: int
+    """The index among that array's layers, which need not be the model's layer number."""
+
+    @property
+    def n_rows(self) -> int:
+        return self.entry.shape[0]
+
+    def read(self, files: Files) -> np.ndarray:
+        """Read the values, with shape (row, *features), in their stored dtype."""
+        entry = self.entry
+        path = f"{self.folder}/{GROUP}/{_file_of(str(self.array), len(entry.shape))}"
+        dtype = np.dtype(entry.dtype).newbyteorder("<")
+        shape = (self.n_rows, *entry.shape[2:])
+        length = prod(shape) * dtype.itemsize
+        data = read_committed(files, path, entry.offsets[self.place], length)
+        if len(data) != length:
+            raise damaged(files, path, "is cut short")
+        if google_crc32c.value(data) != entry.crc32c[self.place]:
+            raise damaged(files, path, "does not match its checksum")
+        return np.frombuffer(data, dtype).reshape(shape)
+
+
+def read_slice(
+    files: Files,
+    layers: Sequence[Sequence[Chunk]],
+    features: tuple[int, ...],
+    rows: np.ndarray,
+    heads: Sequence[int] | None = None,
+) -> np.ndarray:
+    """Read a slice as float32 of shape (row, layer, *features), with only the wanted heads.
+
+    Each layer is given as its chunks in the order of their rows, and `rows` are distinct indices
+    that count through all of those.
+    """
+    if heads is not None:
+        features = (len(heads), *features[1:])
+    result = np.empty((len(rows), len(layers), *features), np.float32)
+    order = np.argsort(rows, kind="stable")
+    rows = rows[order]
+
+    def fill(task: tuple[int, int, Chunk, slice]) -> None:
+        start, layer, chunk, span = task
+        values = chunk.read(files)
+        if heads is not None:
+            values = values.take(heads, axis=1)
+        if span.stop - span.start < len(values):
+            values = values[rows[span] - start]
+        _widen(values, result[span, layer])
+
+    tasks = []
+    for layer, chunks in enumerate(layers):
+        starts = [0, *accumulate(chunk.n_rows for chunk in chunks)]
+        spans = pairwise(np.searchsorted(rows, starts).tolist())
+        for start, chunk, (first, end) in zip(starts, chunks, spans, strict=False):
+            if first < end:
+                tasks.append((start, layer, chunk, slice(first, end)))
+    with ThreadPoolExecutor(_READING_THREADS) as pool:
+        # In this order the reads of one file come together.
+        list(pool.map(fill, sorted(tasks, key=itemgetter(0))))
+    return result if (order[:-1] < order[1:]).all() else result[np.argsort(order)]
+
+
+def _widen(values: np.ndarray, out: np.ndarray) -> None:
+    if values.dtype == np.float16:
+        # A look-up is several times as fast as numpy's conversion, which is done in software.
+        _EVERY_FLOAT16.take(values.view(np.uint16), out=out, mode="wrap")
+    else:
+        out[...] = values

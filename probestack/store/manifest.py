@@ -10,12 +10,13 @@ from probestack.store.files import TEMPORARY_SUFFIX, Files
 from probestack.store.recipe import ModelInfo, Recipe
 from probestack.store.records import Record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest format that this release reads. A store has the lowest one that can describe it."""
 MANIFEST = "manifest.json"
 
 
 class Manifest(Record):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     fingerprint: str
     recipe: Recipe
     model: ModelInfo
@@ -28,17 +29,26 @@ class Manifest(Record):
     when those rules improve. Release 1 read by version 1, and did not record it."""
 
     @classmethod
-    def describe(cls, recipe: Recipe, **fields: Any) -> "Manifest":
+    def describe(cls, recipe: Recipe, model: ModelInfo, **fields: Any) -> "Manifest":
         """Build the manifest of a new store, with the recipe's fingerprint."""
-        return cls(fingerprint=recipe.fingerprint, recipe=recipe, **fields)
+        # Release 1 would take an array's n-th layer for the recipe's n-th, and padding for values.
+        is_regular = not model.layer_shapes and set(recipe.capture.components) <= set(model.shapes)
+        return cls(
+            format_version=1 if is_regular else 2,
+            fingerprint=recipe.fingerprint,
+            recipe=recipe,
+            model=model,
+            **fields,
+        )
 
     @property
     def arrays(self) -> dict[ArrayName, tuple[int, ...]]:
         """The arrays that extraction writes, each with the layers that it holds."""
         capture = self.recipe.capture
         return {
-            ArrayName(component, position): self.model.layers_with(component, capture.layers)
+            ArrayName(component, position): layers
             for component in capture.components
+            if (layers := self.model.layers_with(component, capture.layers))
             for position in capture.positions
         }
 

@@ -10,6 +10,9 @@ import numpy as np
 import polars as pl
 
 from probestack.errors import ProbestackWarning, StoreError
+from probestack.sites import ArrayName
+from probestack.store.catalogue import describe_shapes, layers_by_shape
+from probestack.store.recipe import ModelInfo
 from probestack.store.runs import ProbeRun, finished_run, main_runs
 from probestack.store.snapshot import Snapshot
 from probestack.store.sql import Where, matching_rows, run_sql
@@ -87,32 +90,33 @@ class Store:
         single number for `layer` or `head` drops that axis, and a list keeps it. Negative numbers
         count back from the model's last. For `tokens`, the first axis holds the answer tokens of
         one row after another.
+
+        Without `layer`, the layers are those at which the store has this component and position.
+        Layers that differ in width cannot be read together.
         """
         snapshot = self._snapshot
-        snapshot.require("component", component)
-        snapshot.require("position", position)
-        layers = _numbers("layer", layer, snapshot.manifest.model.n_layers)
-        for number in layers or ():
-            snapshot.require("layer", number)
+        asked = _numbers("layer", layer, snapshot.manifest.model.n_layers)
+        layers = snapshot.catalogue.require(component, position, asked)
         if head is not None and component != "attention":
             raise StoreError(f"Only 'attention' has heads; leave `head` out for '{component}'.")
-        values = snapshot.read(
-            component,
-            position,
-            list(snapshot.manifest.recipe.capture.layers) if layers is None else layers,
-            _numbers("head", head, snapshot.manifest.model.shapes[component][0]),
-            None if where is None else matching_rows(snapshot.labelled(labels), where),
-        )
+        shape = _common_shape(snapshot.manifest.model, component, layers)
+        heads = _numbers("head", head, shape[0])
+        rows = None if where is None else matching_rows(snapshot.labelled(labels), where)
+        padded = snapshot.read(component, position, layers, heads, rows)
+        own = shape if heads is None else (len(heads), *shape[1:])
+        values = np.ascontiguousarray(padded[..., *map(slice, own)])
         single = [axis for axis, asked in ((1, layer), (2, head)) if isinstance(asked, Integral)]
         return values.squeeze(tuple(single))
 
     def to_xarray(self, component: str, position: str, labels: str | None = None) -> "xr.DataArray":
-        """Return a lazy, Dask-backed view, with ids, splits and labels as coordinates."""
+        """Return a lazy, Dask-backed view, with ids, splits and labels as coordinates.
+
+        A layer that is narrower than the others is filled up with NaN.
+        """
         from probestack.store.xarray_view import lazy_view
 
-        self._snapshot.require("component", component)
-        self._snapshot.require("position", position)
-        return lazy_view(self._snapshot, component, position, labels)
+        layers = self._snapshot.catalogue.require(component, position)
+        return lazy_view(self._snapshot, ArrayName(component, position), layers, labels)
 
     def probe_weights(self, component: str, position: str, run: str | None = None) -> ProbeWeights:
         """Return a run's linear probes at each layer it trained. The default run is the newest."""
@@ -174,6 +178,17 @@ def current_run(snapshot: Snapshot, name: str | None) -> ProbeRun:
             stacklevel=3,
         )
     return run
+
+
+def _common_shape(model: ModelInfo, component: str, layers: list[int]) -> tuple[int, ...]:
+    """Return the shape that a component has at each of these layers. Unequal ones are refused."""
+    shapes = layers_by_shape(model, component, layers)
+    if len(shapes) > 1:
+        raise StoreError(
+            f"The layers of '{component}' differ in width ({describe_shapes(shapes)}); choose "
+            "layers of one width with `layer`."
+        )
+    return next(iter(shapes), model.shapes[component])
 
 
 def _as_list(value: Any) -> list[Any]:

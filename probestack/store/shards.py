@@ -1,28 +1,22 @@
 """Write and read shards, which hold a store's samples and activations."""
 
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.metadata import version
-from itertools import pairwise, product
 
-import numpy as np
 import polars as pl
 from pydantic import Field
 
-from probestack.sites import Activations, ArrayName
+from probestack.sites import Activations
 from probestack.store import schema
-from probestack.store.arrays import ArrayEntry, read_chunk, write_arrays
+from probestack.store.arrays import ArrayEntry, write_arrays
 from probestack.store.commits import Attempt, Commit, commit, record_path
 from probestack.store.files import Files
 from probestack.store.manifest import MANIFEST, Manifest
 from probestack.store.records import digest_of, numbered_records, sha256
 
 SAMPLES_FILE = "samples.parquet"
-
-_READING_THREADS = 8
-_EVERY_FLOAT16 = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
 class ShardCommit(Commit):
@@ -123,55 +117,3 @@ def read_commits(files: Files) -> dict[int, ShardCommit]:
     paths = [record_path(shard_stem(number)) for number in numbers]
     with ThreadPoolExecutor() as pool:
         return dict(zip(numbers, pool.map(partial(ShardCommit.read, files), paths), strict=True))
-
-
-@dataclass(frozen=True)
-class Slice:
-    """The part of one array that a reader wants."""
-
-    array: ArrayName
-    layer_indices: Sequence[int]
-    """The indices among the stored layers, which need not be the model's layer numbers."""
-    heads: Sequence[int] | None
-    rows: np.ndarray | None
-    """Distinct indices along the first axis, counted over all shards. None means all rows."""
-
-
-def read_slice(
-    files: Files, shards: Sequence[ShardCommit], wanted: Slice, features: tuple[int, ...]
-) -> np.ndarray:
-    """Read a slice as float32 of shape (row, layer, *features), with only the wanted heads."""
-    starts = np.cumsum([0, *(shard.arrays[str(wanted.array)].shape[0] for shard in shards)])
-    rows = np.arange(starts[-1]) if wanted.rows is None else wanted.rows
-    if wanted.heads is not None:
-        features = (len(wanted.heads), *features[1:])
-    result = np.empty((len(rows), len(wanted.layer_indices), *features), np.float32)
-    order = np.argsort(rows, kind="stable")
-    rows = rows[order]
-    spans = [slice(*span) for span in pairwise(np.searchsorted(rows, starts))]
-
-    def fill(task: tuple[int, int]) -> None:
-        number, layer = task
-        shard, span = shards[number], spans[number]
-        entry = shard.arrays[str(wanted.array)]
-        chunk = read_chunk(
-            files, shard.folder, str(wanted.array), entry, wanted.layer_indices[layer]
-        )
-        if wanted.heads is not None:
-            chunk = chunk.take(wanted.heads, axis=1)
-        if span.stop - span.start < len(chunk):
-            chunk = chunk[rows[span] - starts[number]]
-        _widen(chunk, result[span, layer])
-
-    needed = [number for number, span in enumerate(spans) if span.stop > span.start]
-    with ThreadPoolExecutor(_READING_THREADS) as pool:
-        list(pool.map(fill, product(needed, range(len(wanted.layer_indices)))))
-    return result if (order[:-1] < order[1:]).all() else result[np.argsort(order)]
-
-
-def _widen(chunk: np.ndarray, out: np.ndarray) -> None:
-    if chunk.dtype == np.float16:
-        # A look-up is several times as fast as numpy's conversion, which is done in software.
-        _EVERY_FLOAT16.take(chunk.view(np.uint16), out=out, mode="wrap")
-    else:
-        out[...] = chunk

@@ -12,20 +12,15 @@ import polars as pl
 from probestack.errors import ProbestackWarning, StoreError, listed
 from probestack.sites import TOKENS, ArrayName
 from probestack.store import schema
+from probestack.store.arrays import read_slice
+from probestack.store.catalogue import Catalogue
 from probestack.store.consistency import foreign_records, has_replaced_commits, repeating_shards
 from probestack.store.files import Files, files_at
 from probestack.store.labels import find_label_set, label_set_names, read_label_set
 from probestack.store.manifest import MANIFEST, Manifest, find_manifest
 from probestack.store.plans import PlannedShard, read_plans, shards_of
 from probestack.store.runs import ProbeRun
-from probestack.store.shards import (
-    SAMPLES_FILE,
-    ShardCommit,
-    Slice,
-    read_commits,
-    read_slice,
-    table_digest,
-)
+from probestack.store.shards import SAMPLES_FILE, ShardCommit, read_commits, table_digest
 
 
 @dataclass(frozen=True)
@@ -60,9 +55,15 @@ class Snapshot:
         return [shard for shard in self.commits.values() if not shard.is_withdrawal]
 
     @cached_property
+    def catalogue(self) -> Catalogue:
+        """The sites that the shards hold, and where each one is."""
+        shards = {n: shard for n, shard in self.commits.items() if not shard.is_withdrawal}
+        return Catalogue(self.files, self.manifest, shards)
+
+    @property
     def arrays(self) -> dict[ArrayName, tuple[int, ...]]:
         """The arrays that the store holds for every row, each with its layers in order."""
-        return self.manifest.arrays
+        return self.catalogue.arrays
 
     @property
     def n_rows(self) -> int:
@@ -167,7 +168,10 @@ class Snapshot:
         heads: list[int] | None = None,
         rows: np.ndarray | None = None,
     ) -> np.ndarray:
-        """Read the rows at these indices as float32 of shape (row or token, layer, *features)."""
+        """Read the rows at these indices as float32 of shape (row or token, layer, *features).
+
+        The features are `ModelInfo.shapes`, to which a narrower layer is padded with zeros.
+        """
         rows = self._array_rows(rows)
         if position == TOKENS and rows is not None:
             chosen = np.zeros(len(self.answer_lengths), bool)
@@ -217,24 +221,24 @@ class Snapshot:
             # Repeated rows show only in the samples, and reading those checks for them.
             _ = self.samples
         array = ArrayName(component, position)
-        stored = self.arrays[array]
-        wanted = Slice(array, [stored.index(n) for n in layers], heads, rows)
-        return read_slice(self.files, self.shards, wanted, self.manifest.model.shapes[component])
+        if rows is None:
+            rows = np.arange(self.array_lengths(position).sum())
+        chunks = [self.catalogue.chunks(array, layer) for layer in layers]
+        return read_slice(self.files, chunks, self.manifest.model.shapes[component], rows, heads)
+
+    def array_lengths(self, position: str) -> np.ndarray:
+        """Return how many rows, or for `tokens` how many tokens, each shard has in an array."""
+        draws = self.n_draws // self.array_stride
+        rows = np.array([draws * shard.rows for shard in self.shards], np.int64)
+        if position != TOKENS or not len(rows):
+            return rows
+        return np.add.reduceat(self.answer_lengths, rows.cumsum() - rows)
 
     @cached_property
     def answer_lengths(self) -> np.ndarray:
         """The number of answer tokens in each row that has activations."""
         lengths = self.samples.select(pl.col("response_ids").list.len()).collect()
         return lengths.to_series().to_numpy()[:: self.array_stride].astype(np.int64)
-
-    def require(self, what: str, asked: object) -> None:
-        """Check that a `component`, `position` or `layer` was captured."""
-        stored = getattr(self.manifest.recipe.capture, f"{what}s")
-        if not isinstance(asked, str | int) or asked not in stored:
-            raise StoreError(
-                f"The store {self.files.location} has no {what} {asked!r:.60}; "
-                f"it has {listed(stored, most=130)}."
-            )
 
 
 def no_store(files: Files) -> StoreError:

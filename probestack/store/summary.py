@@ -2,6 +2,7 @@
 
 from probestack.errors import listed
 from probestack.progress import size_text
+from probestack.store.catalogue import describe_shapes, layers_by_shape, shape_text
 from probestack.store.derived import describe_score, read_scores
 from probestack.store.labels import describe_labels, label_set_names, read_label_set
 from probestack.store.runs import ProbeRun, all_runs
@@ -13,7 +14,6 @@ def summarise(snapshot: Snapshot) -> str:
     manifest, files = snapshot.manifest, snapshot.files
     recipe = manifest.recipe
     size = sum(entry.size for shard in snapshot.shards for entry in shard.files.values())
-    shapes = manifest.model.shapes
     fields = {
         "state": snapshot.unfinished.removeprefix(f"The store {files.location} is ")
         if snapshot.unfinished
@@ -28,11 +28,7 @@ def summarise(snapshot: Snapshot) -> str:
         + f", each with {snapshot.n_draws - 1} sampled answers" * (snapshot.n_draws > 1),
         "ended by": _counts(snapshot, "finish_reason"),
         "shards": f"{len(snapshot.shards):,}, {size_text(size)}",
-        "components": listed(
-            f"{name} ({' x '.join(map(str, shapes[name]))})" for name in recipe.capture.components
-        ),
-        "positions": listed(recipe.capture.positions),
-        "layers": _layers(recipe.capture.layers, manifest.model.n_layers),
+        **_sites(snapshot),
     }
     lines = [f"Store {files.location}", *(f"  {name:<11}{text}" for name, text in fields.items())]
     for name in label_set_names(files):
@@ -51,8 +47,22 @@ def _counts(snapshot: Snapshot, column: str) -> str:
     return listed(f"{count:,} {value}" for value, count in counts.iter_rows())
 
 
-def _layers(layers: tuple[int, ...], n_layers: int) -> str:
-    return f"0 to {n_layers - 1}" if len(layers) == n_layers else listed(layers, most=n_layers)
+def _sites(snapshot: Snapshot) -> dict[str, str]:
+    """Describe what extraction captures. A component names its layers if they are not alike."""
+    model, capture = snapshot.manifest.model, snapshot.manifest.recipe.capture
+
+    def describe(component: str) -> str:
+        shapes = layers_by_shape(model, component, capture.layers)
+        is_alike = list(shapes.values()) == [list(capture.layers)]
+        return f"{component} ({shape_text(*shapes) if is_alike else describe_shapes(shapes)})"
+
+    components = dict.fromkeys(array.component for array in snapshot.manifest.arrays)
+    layers, n_layers = capture.layers, model.n_layers
+    return {
+        "components": listed(map(describe, components)),
+        "positions": listed(capture.positions),
+        "layers": f"0 to {n_layers - 1}" if len(layers) == n_layers else listed(layers, n_layers),
+    }
 
 
 def _describe_run(snapshot: Snapshot, run: ProbeRun) -> str:

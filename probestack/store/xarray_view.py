@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -9,9 +10,8 @@ import polars as pl
 import xarray as xr
 
 from probestack.sites import TOKENS, ArrayName
-from probestack.store.arrays import dimension_names
+from probestack.store.arrays import Chunk, dimension_names, read_slice
 from probestack.store.files import files_at
-from probestack.store.shards import ShardCommit, Slice, read_slice
 from probestack.store.snapshot import Snapshot
 
 _connect = lru_cache(maxsize=8)(files_at)
@@ -22,25 +22,33 @@ class _ChunkReader:
     """A reader of chunks. It holds a location, not a connection, so Dask workers can receive it."""
 
     location: str
-    shards: list[ShardCommit]
-    array: ArrayName
-    features: tuple[int, ...]
+    chunks: list[list[Chunk]]
+    """The stored chunks of each layer."""
+    shapes: list[tuple[int, ...]]
+    """Each layer's own shape."""
+    stored_shape: tuple[int, ...]
 
-    def __call__(self, block_id: tuple[int, ...]) -> np.ndarray:
-        shard, layer = block_id[:2]
-        wanted = Slice(self.array, [layer], heads=None, rows=None)
-        shards = self.shards[shard : shard + 1]
-        return read_slice(_connect(self.location), shards, wanted, self.features)
+    def __call__(self, block_info: dict[None, Any]) -> np.ndarray:
+        (first, end), (layer, _) = block_info[None]["array-location"][:2]
+        files, rows = _connect(self.location), np.arange(first, end)
+        values = read_slice(files, [self.chunks[layer]], self.stored_shape, rows)
+        if (shape := self.shapes[layer]) == self.stored_shape:
+            return values
+        block = np.full(block_info[None]["chunk-shape"], np.nan, np.float32)
+        block[..., *map(slice, shape)] = values[..., *map(slice, shape)]
+        return block
 
 
 def lazy_view(
-    snapshot: Snapshot, component: str, position: str, labels: str | None
+    snapshot: Snapshot, name: ArrayName, layers: list[int], labels: str | None
 ) -> xr.DataArray:
-    name, features = ArrayName(component, position), snapshot.manifest.model.shapes[component]
-    layers = snapshot.manifest.recipe.capture.layers
-    lengths = tuple(shard.arrays[str(name)].shape[0] for shard in snapshot.shards) or (0,)
+    model, (component, position) = snapshot.manifest.model, name
+    shapes = [model.shape_at(component, layer) or () for layer in layers]
+    features = tuple(map(max, zip(*shapes, strict=True)))
+    chunks = [snapshot.catalogue.chunks(name, layer) for layer in layers]
+    lengths = tuple(snapshot.array_lengths(position).tolist()) or (0,)
     data = da.map_blocks(
-        _ChunkReader(snapshot.files.location, snapshot.shards, name, features),
+        _ChunkReader(snapshot.files.location, chunks, shapes, model.shapes[component]),
         chunks=(lengths, (1,) * len(layers), *((size,) for size in features)),
         meta=np.empty((0,) * (2 + len(features)), np.float32),
     )

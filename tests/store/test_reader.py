@@ -189,6 +189,6 @@ def test_missing_default_labels_are_not_read_as_no_hallucinations(store_copy):
 
 def test_a_newer_format_is_refused(store_copy):
     manifest = store_copy / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
-    with pytest.raises(StoreError, match=r"newer format 2.*upgrade probestack"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 3}))
+    with pytest.raises(StoreError, match=r"newer format 3.*upgrade probestack"):
         open_store(store_copy)

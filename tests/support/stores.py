@@ -67,8 +67,7 @@ def assert_same_rows(location, expected_location, exactly=True):
     store, expected = open_store(location), open_store(expected_location)
     floats = [] if exactly else ["token_logprobs", "token_entropies"]
     assert store.samples().drop(floats).equals(expected.samples().drop(floats))
-    capture = Snapshot.open(expected_location).manifest.recipe.capture
-    for site in ((c, p) for c in capture.components for p in capture.positions):
+    for site in Snapshot.open(expected_location).arrays:
         tolerance = 0 if exactly else 2e-3
         np.testing.assert_allclose(
             store.activations(*site), expected.activations(*site), rtol=tolerance, atol=tolerance
