@@ -11,10 +11,17 @@ from probestack.cluster.workers import ReportProgress, Task
 from probestack.config.decoding import DECODERS
 from probestack.engine.requests import Answer, Request
 from probestack.errors import ModelError
+from probestack.extract.known_answers import (
+    AnswerSource,
+    KnownAnswer,
+    reading_requests,
+    with_known_answers,
+)
 from probestack.models.detokenizer import Detokenizer
 from probestack.models.prompts import PromptBuilder
 from probestack.models.source import ModelSource, load_tokenizer
 from probestack.sites import Activations
+from probestack.store import schema
 from probestack.store.commits import is_committed
 from probestack.store.files import files_at
 from probestack.store.recipe import Recipe
@@ -37,6 +44,8 @@ class ExtractionJob:
     """The values that the decoder takes from trained probes."""
     n_gpus: int = 1
     engine: str = "auto"
+    answers: AnswerSource | None = None
+    """Where the answers come from, if the model only reads them."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +67,9 @@ class ShardTask(Task[None]):
         if is_committed(files, shard_stem(number)):
             report(len(self.shard.rows) * (1 + job.recipe.decoding.samples))
             return
-        samples, activations = compute(_generate, job, self.shard.rows, report)
+        # This stays outside `compute`, so that a server answers while another shard is being read.
+        known = job.answers.fetch(self.shard.rows, job.source, job.recipe) if job.answers else []
+        samples, activations = compute(_generate, job, self.shard.rows, known, report)
         libraries, with_samples = ("torch", "transformers"), job.recipe.capture.sample_activations
         try:
             write_shard(files, number, samples, activations, libraries, with_samples)
@@ -71,13 +82,13 @@ class ShardTask(Task[None]):
 
 
 def _generate(
-    job: ExtractionJob, rows: pl.DataFrame, report: ReportProgress
+    job: ExtractionJob, rows: pl.DataFrame, known: list[KnownAnswer], report: ReportProgress
 ) -> tuple[pl.DataFrame, Activations]:
     runner = runner_for(job)
-    requests = requests_for(rows, runner.prompts, job.recipe)
+    requests = reading_requests(known, job.recipe) or requests_for(rows, runner.prompts, job.recipe)
     generation = runner.generate(requests, report)
     samples = _samples(rows, requests, generation.answers, runner.prompts.detokenizer)
-    return samples, generation.activations
+    return with_known_answers(samples, known) if known else samples, generation.activations
 
 
 def runner_for(job: ExtractionJob) -> "ModelRunner":
@@ -96,7 +107,7 @@ def runner_for(job: ExtractionJob) -> "ModelRunner":
         runners[key] = ModelRunner.of(
             model,
             prompts,
-            recipe.decoding,
+            recipe.decoding.for_engine,
             recipe.capture,
             job.batch_size,
             job.probe_fields,
@@ -136,6 +147,8 @@ def _samples(
     pieces = [detokenizer.token_texts(answer.ids) for answer in answers]
     draws = pl.DataFrame({"draw": range(len(answers) // len(rows))})
     given = pl.when(pl.col("draw") == 0).then("response")
+    # Columns that are not stored would only be copied for each draw.
+    rows = rows.select(name for name in rows.columns if name in {*schema.SAMPLES, "input"})
     return rows.join(draws, how="cross", maintain_order="left_right").with_columns(
         prompt_ids=pl.Series([request.prompt_ids for request in requests], dtype=tokens),
         response=pl.coalesce(given, pl.Series([answer.text.strip() for answer in answers])),

@@ -106,6 +106,19 @@ class DecodingRecipe(_DecoderFields):
     itself, nor can a line break in a code block that opens the answer, and stop strings see the
     space of a first SentencePiece token. This is set only if `depends_on_leading_space` holds,
     and release 1 never set it."""
+    generator: str | None = None
+    """If a server gave the answers, the name of its model. Its address is left out, so that a
+    store resumes when the server has moved."""
+    answers_from: str | None = None
+    """If the answers are those of another store, its fingerprint. The other fields then say how
+    that store's answers were decoded."""
+
+    @property
+    def for_engine(self) -> "DecodingRecipe":
+        """The decoding that the store's model runs. It reads another store's answers plainly."""
+        if self.answers_from is None:
+            return self
+        return DecodingRecipe(max_new_tokens=self.max_new_tokens, stop=self.stop)
 
     def describe(self) -> str:
         """Name the decoder and its settings, as in `cad (strength 1)`."""
