@@ -6,6 +6,7 @@ from typing import Literal
 
 from probestack.cli.flags import Switch
 from probestack.config.base import expand_home
+from probestack.config.extract import EngineName
 from probestack.errors import ConfigError
 from probestack.progress import note
 
@@ -124,6 +125,9 @@ def ask(
     skip_early: Switch = False,
     model: str | None = None,
     dtype: Literal["float32", "bfloat16", "float16"] | None = None,
+    engine: EngineName = "auto",
+    gpus: int = 1,
+    trust_remote_code: Switch = False,
 ) -> None:
     """Answer questions, each with the probability that its answer is hallucinated.
 
@@ -143,6 +147,9 @@ def ask(
         skip_early: Do not decode an answer that fused-early expects to be hallucinated.
         model: The model's new path, if it is a folder that has moved.
         dtype: The dtype that the model computes in. The default is that of the training store.
+        engine: The back end that runs the model. Auto uses packed if it matches stock here.
+        gpus: The number of GPUs to spread the model over, if it is too large for one.
+        trust_remote_code: Run the Python code that comes with the model. Read that code first.
     """
     from probestack.detector.inference import Detector
     from probestack.formats import as_json, text_table
@@ -150,9 +157,15 @@ def ask(
     questions = [question, *more_questions]
     if not any(len(text.split()) > 1 for text in questions):
         note("Each argument is asked as a question: put quotes around each whole question.")
-    answers = Detector.load(detector, model=model, dtype=dtype).ask(
-        questions, context, max_error=max_error, skip_early=skip_early
+    loaded = Detector.load(
+        detector,
+        model=model,
+        dtype=dtype,
+        engine=engine,
+        gpus=gpus,
+        trust_remote_code=trust_remote_code,
     )
+    answers = loaded.ask(questions, context, max_error=max_error, skip_early=skip_early)
     if json:
         sys.stdout.write(as_json(answers))
         return

@@ -12,8 +12,14 @@ import polars as pl
 
 from probestack import metrics
 from probestack.config.base import briefly, require_optional_texts, require_path
-from probestack.config.extract import ModelConfig
-from probestack.detector.inputs import Contexts, Texts, as_rows, warn_of_missing_contexts
+from probestack.config.extract import EngineName, ModelConfig
+from probestack.detector.inputs import (
+    Contexts,
+    LoadOptions,
+    Texts,
+    as_rows,
+    warn_of_missing_contexts,
+)
 from probestack.engine.requests import Request
 from probestack.errors import ConfigError, ModelError
 from probestack.methods.detector_folder import DetectorManifest, SavedDetector
@@ -43,9 +49,18 @@ _MODEL_LOCK = threading.Lock()
 class Detector:
     """A model with a trained detection method. Calls from several threads take turns."""
 
-    def __init__(self, saved: SavedDetector, source: ModelSource, dtype: str | None) -> None:
+    def __init__(
+        self,
+        saved: SavedDetector,
+        source: ModelSource,
+        dtype: str | None,
+        *,
+        engine: str = "auto",
+        gpus: int = 1,
+    ) -> None:
         self._manifest = manifest = saved.manifest
         self._validation, self._source, self._dtype = saved.validation, source, dtype
+        self._engine_name, self._n_gpus = engine, gpus
         self._scorer = Scorer.of(manifest.rule, saved.probes)
         early = manifest.early_rule
         self._early = Scorer.of(early, saved.probes) if early else None
@@ -59,6 +74,9 @@ class Detector:
         *,
         model: str | PathLike[str] | None = None,
         dtype: str | None = None,
+        engine: EngineName = "auto",
+        gpus: int = 1,
+        trust_remote_code: bool = False,
     ) -> "Detector":
         """Open what `probestack export` wrote. The model's weights are loaded at first use.
 
@@ -66,14 +84,19 @@ class Detector:
             path: The detector's folder, or its s3:// URL.
             model: The model's new path, if it is a folder that has moved. Another model is refused.
             dtype: The dtype that the model computes in. The default is that of the training store.
+            engine: The back end that runs the model: "auto", "packed" or "stock".
+            gpus: The number of GPUs to spread the model over, if it is too large for one.
+            trust_remote_code: Run the Python code that comes with the model, if it needs any.
         """
         require_path("path", path, "a detector's folder or URL")
         if model is not None:
             require_path("model", model, "the path of the model's folder")
         require_optional_texts(dtype=dtype)
+        given = {"dtype": dtype, "engine": engine, "gpus": gpus}
+        options = LoadOptions.parse(given | {"trust_remote_code": trust_remote_code})
         saved = SavedDetector.read(path)
-        source = _find_model(saved.manifest, files_at(path).location, model, dtype)
-        return cls(saved, source, dtype)
+        source = _find_model(saved.manifest, files_at(path).location, model, options)
+        return cls(saved, source, dtype, engine=options.engine, gpus=options.gpus)
 
     def __repr__(self) -> str:
         model, auroc = self._manifest.recipe.model.name, self.test_metrics["auroc"]
@@ -161,9 +184,11 @@ class Detector:
         from probestack.engine.runner import ModelRunner, load_model
 
         recipe = self._manifest.recipe
-        model = load_model(self._source, self._dtype or recipe.model.dtype)
+        model = load_model(self._source, self._dtype or recipe.model.dtype, self._n_gpus)
         prompts = PromptBuilder(recipe.prompt, load_tokenizer(self._source))
-        plain = ModelRunner.of(model, prompts, recipe.decoding, self._scorer.capture)
+        plain = ModelRunner.of(
+            model, prompts, recipe.decoding, self._scorer.capture, engine_name=self._engine_name
+        )
         if (early := self._early) is None:
             return {False: plain}
         capture = needed_capture([self._scorer, early])
@@ -220,7 +245,7 @@ def _find_model(
     manifest: DetectorManifest,
     location: str,
     given: str | PathLike[str] | None,
-    dtype: str | None,
+    options: LoadOptions,
 ) -> ModelSource:
     trained = manifest.recipe.model
     if given is None and ModelSource(trained.name, trained.revision).is_folder:
@@ -230,8 +255,7 @@ def _find_model(
                 f"The detector's model is a folder, '{trained.name}', which is not where it was; "
                 "give its path as the model."
             )
-    source = find_model(
-        ModelConfig.parse({"name": str(given or trained.name), "dtype": dtype}), trained
-    )
+    settings = {"name": str(given or trained.name), "trust_remote_code": options.trust_remote_code}
+    source = find_model(ModelConfig.parse(settings), trained)
     trained.require_same(location, source.path, source.revision)
     return source

@@ -1,13 +1,15 @@
-"""Check the questions, contexts and responses that a detector is given, and make rows of them."""
+"""Check what a detector is given: its options, and the texts that it makes rows of."""
 
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import polars as pl
+from pydantic import PositiveInt, StrictBool, field_validator
 
-from probestack.config.base import briefly
-from probestack.config.extract import placeholders
+from probestack.cluster.gpus import visible_gpus
+from probestack.config.base import Settings, briefly
+from probestack.config.extract import EngineName, placeholders
 from probestack.data.cells import tidied
 from probestack.errors import DataError, ProbestackWarning
 from probestack.methods.detector_folder import DetectorManifest
@@ -17,6 +19,23 @@ Contexts = str | Iterable[str | None] | None
 
 # If fewer training rows than this had a context, the detector has also learnt to do without.
 _MIN_CONTEXT_SHARE = 0.9
+
+
+class LoadOptions(Settings):
+    """The way that a detector runs its model. `Detector.load` describes the fields."""
+
+    dtype: Literal["float32", "bfloat16", "float16"] | None
+    engine: EngineName
+    gpus: PositiveInt
+    trust_remote_code: StrictBool
+
+    @field_validator("gpus")
+    @classmethod
+    def _require_visible(cls, n_gpus: int) -> int:
+        """Refuse too few GPUs. Without any, the model runs on the CPU, as a worker's does."""
+        if n_gpus > 1 and 0 < (n_visible := len(visible_gpus())) < n_gpus:
+            raise ValueError(f"expected at most the {n_visible} that can be seen")
+        return n_gpus
 
 
 def as_rows(

@@ -37,7 +37,7 @@ _OLD_BUFFERS = r"(.*\.)?(inv_freq|(cos|sin)_cached|position_ids|(attn|attention)
 
 _LOAD_ERRORS = OSError, ImportError, RuntimeError, ValueError, SafetensorError, UnpicklingError
 
-TOO_LARGE = "raise gpus_per_worker, or use a narrower dtype"
+TOO_LARGE = "raise gpus_per_worker (for a detector, gpus), or use a narrower dtype"
 
 
 def load_checkpoint(auto_class: Any, folder: str | Path, **options: Any) -> PreTrainedModel:

@@ -143,3 +143,27 @@ def test_a_users_file_beside_a_leftover_is_kept(tmp_path, name):
     with pytest.raises(ProbestackError, match=f"holds '{name}', and nothing is overwritten"):
         export(tmp_path)
     assert contents(tmp_path) == before
+
+
+def test_the_engine_and_the_gpus_reach_the_model(monkeypatch):
+    expected = Detector.load(RELEASE_1 / "detector").score(["What is 1 + 1?"], ["ab"])
+    monkeypatch.setattr(runner, "load_model", load := Mock(wraps=runner.load_model))
+    monkeypatch.setattr(runner.ModelRunner, "of", build := Mock(wraps=runner.ModelRunner.of))
+    detector = Detector.load(RELEASE_1 / "detector", engine="stock", gpus=2)
+    assert detector.score(["What is 1 + 1?"], ["ab"]) == pytest.approx(expected, abs=1e-4)
+    assert (load.call_args.args[2], build.call_args.kwargs["engine_name"]) == (2, "stock")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"gpus": 3}, "gpus.*at most the 2 that can be seen"),
+        ({"gpus": 0}, "gpus.*greater than 0"),
+        ({"engine": "vllm"}, "engine.*'packed' or 'stock'"),
+        ({"trust_remote_code": "no"}, "trust_remote_code"),
+    ],
+)
+def test_bad_options_for_the_model_are_refused(monkeypatch, options, message):
+    monkeypatch.setattr("probestack.detector.inputs.visible_gpus", lambda: ["0", "1"])
+    with pytest.raises(ProbestackError, match=message):
+        Detector.load(RELEASE_1 / "detector", **options)
