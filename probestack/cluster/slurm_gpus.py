@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from probestack.config.cluster import SlurmJob
+from probestack.config.cluster import SLURM, ClusterConfig, SlurmJob
 
 _RESOURCE_OPTIONS = "gres", "tres-per-task"
 """The options that list resources of any kind, such as `gpu:a100:2,nvme:1` or `gres/gpu=2`."""
@@ -47,6 +47,12 @@ class JobGpus:
         if not self.count:
             return "float32"
         return "float16" if _BEFORE_AMPERE.search(self.description) else "bfloat16"
+
+
+def gpus_per_model(config: ClusterConfig) -> int:
+    """Return the number of GPUs that a worker spreads its model over, under any scheduler."""
+    in_job = job_gpus(config.job_for("extract")).count if config.scheduler == SLURM else 0
+    return in_job or config.gpus_per_worker
 
 
 def job_gpus(job: SlurmJob) -> JobGpus:

@@ -84,7 +84,7 @@ class Cluster(ABC):
 
     @abstractmethod
     def end_extraction(self) -> None:
-        """Free the model's memory."""
+        """Free the memory of the model, or of the helper model that ran after it."""
 
     @abstractmethod
     def close(self) -> None:

@@ -150,11 +150,15 @@ class SchedulerConfig(Settings):
         return self
 
 
-class WorkerConfig(SchedulerConfig):
-    """Holds the settings of `[cluster]` that are also flags of `extract`."""
+class ModelWorkerConfig(SchedulerConfig):
+    """Holds the settings of `[cluster]` that are also flags of `label` and `score`."""
 
     gpus_per_worker: PositiveInt = 1
     """The number of GPUs to spread a model over, if it is too large for one."""
+
+
+class WorkerConfig(ModelWorkerConfig):
+    """Holds the settings of `[cluster]` that are also flags of `extract`."""
 
     retries: Annotated[int, Field(ge=0, le=20)] = 3
     """The number of times that a shard or a stage of a flow is retried after a transient error."""

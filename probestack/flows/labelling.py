@@ -1,23 +1,45 @@
 """Run the stage after extraction, which labels a store and scores its sampled answers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import filterfalse
 
+from probestack.cluster.workers import Cluster
 from probestack.config.labels import UncertaintyConfig
-from probestack.errors import (
-    ConfigError,
-)
+from probestack.errors import ConfigError
 from probestack.extract.labelling import label_extraction
 from probestack.extract.plan import ExtractionPlan
 from probestack.flows.tasks import as_task
-from probestack.labels.registry import scores_needed_by
+from probestack.labels.registry import runs_a_model, scores_needed_by
 from probestack.progress import note
 from probestack.store.derived import describe_score
 from probestack.store.labels import describe_labels
 from probestack.store.snapshot import Snapshot
-from probestack.uncertainty.registry import chosen_scores
+from probestack.uncertainty.registry import SCORES, chosen_scores
 from probestack.uncertainty.scoring import score_store
+
+
+@contextmanager
+def labelling_stage(
+    plans: Iterable[ExtractionPlan],
+    cluster: Cluster,
+    scoring: UncertaintyConfig = UncertaintyConfig(),
+) -> Iterator[None]:
+    """Hold extraction's workers only if helper models will need them, and free them afterwards.
+
+    A Slurm job that is given up may wait for hours to start again, and one that is idle is wasted.
+    """
+    if not any(_has_helper_model(plan, scoring) for plan in plans):
+        cluster.end_extraction()
+    yield
+    cluster.end_extraction()
+
+
+def _has_helper_model(plan: ExtractionPlan, scoring: UncertaintyConfig) -> bool:
+    is_sampled = plan.manifest.recipe.decoding.samples
+    scores = chosen_scores(scoring_for(plan, scoring)) if is_sampled else []
+    return runs_a_model(plan.config.data) or any(SCORES[name].model_setting for name in scores)
 
 
 def label(
@@ -25,11 +47,12 @@ def label(
     snapshot: Snapshot,
     retries: int,
     scoring: UncertaintyConfig = UncertaintyConfig(),
+    cluster: Cluster | None = None,
 ) -> None:
     """Bring the store's label sets and uncertainty scores up to date.
 
     The scores come between two rounds of labelling: the condition that selects the questions to
-    score may read labels, and some labellers read scores.
+    score may read labels, and some labellers read scores. Helper models run on the cluster.
     """
 
     def label_by(names: Iterable[str]) -> None:
@@ -41,7 +64,7 @@ def label(
     note(f"Labelling {plan.config.out}")
     label_by(filterfalse(scores_needed_by, plan.label_sets))
     if snapshot.n_draws > 1:
-        body = partial(score_store, snapshot, scoring_for(plan, scoring))
+        body = partial(score_store, snapshot, scoring_for(plan, scoring), cluster)
         for score in as_task("score", plan.title, body, retries)():
             note(describe_score(score))
     label_by(filter(scores_needed_by, plan.label_sets))

@@ -2,8 +2,9 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import tee
 from numbers import Number
 
 from probestack.config.labels import LabelConfig
@@ -24,6 +25,9 @@ from probestack.labels.registry import LABELLERS
 UserLabeller = Callable[[str, str, tuple[str, ...]], bool | None]
 """A function `f(question, response, references)` that returns True if the response is
 hallucinated, False if it is right, and None for no verdict."""
+
+LabelBatches = Callable[[Iterable[Sequence[AnswerToLabel]]], Iterable[list[Verdict]]]
+"""A function that maps batches of answers to their verdicts, in order."""
 
 _MODEL_LIBRARIES = {"torch", "transformers"}
 
@@ -126,9 +130,18 @@ def apply_labeller(answers: Sequence[AnswerToLabel], labeller: AnswerLabeller) -
     The shared rules settle the rows that no labeller could judge. The labeller gets the rest in one
     batch.
     """
-    screened = [_screen(answer) for answer in answers]
-    verdicts = iter(labeller.label([row for row in screened if isinstance(row, AnswerToLabel)]))
-    return [next(verdicts) if isinstance(row, AnswerToLabel) else row for row in screened]
+    (verdicts,) = apply_in_batches([answers], partial(map, labeller.label))
+    return verdicts
+
+
+def apply_in_batches(
+    batches: Iterable[Sequence[AnswerToLabel]], label_batches: LabelBatches
+) -> Iterator[list[Verdict]]:
+    """Yield each batch's verdicts, as `apply_labeller` gives them. The labeller may read ahead."""
+    screened, ahead = tee([_screen(answer) for answer in answers] for answers in batches)
+    unsettled = ([row for row in rows if isinstance(row, AnswerToLabel)] for rows in ahead)
+    for rows, verdicts in zip(screened, map(iter, label_batches(unsettled)), strict=True):
+        yield [next(verdicts) if isinstance(row, AnswerToLabel) else row for row in rows]
 
 
 def _screen(answer: AnswerToLabel) -> AnswerToLabel | Verdict:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from probestack.cluster.helper_job import HelperJob
 from probestack.config.labels import LabelConfig
 from probestack.errors import ConfigError
 
@@ -56,6 +57,8 @@ class AnswerLabeller:
     """A quick test that raises an error if labelling is sure to fail, as with a wrong URL."""
     review: Callable[[Iterable[str | None]], None] = lambda raws: None
     """A function that gets every verdict's `raw` at the end, to report rows that it failed on."""
+    job: Callable[[], HelperJob[Sequence[AnswerToLabel], list[Verdict]]] | None = None
+    """For a labeller that runs a model, a function that describes `label` to the workers."""
 
     @classmethod
     def of_function(

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from probestack.config.extract import ModelConfig
 from probestack.config.labels import LabelConfig
 from probestack.engine.requests import Request
 from probestack.errors import ConfigError, ModelError
 from probestack.labels.base import AnswerLabeller, AnswerToLabel, Verdict, after_thinking
 from probestack.labels.endpoint import Endpoint, Refusal
+from probestack.models.helper import find_helper, helper_job
 from probestack.models.info import read_model_info
 from probestack.models.prompts import PromptBuilder
-from probestack.models.source import ModelSource, find_model, load_tokenizer
+from probestack.models.source import ModelSource, load_tokenizer
 from probestack.progress import note
 from probestack.store.recipe import DecodingRecipe, PromptRecipe
 from probestack.store.records import digest_of
@@ -64,7 +64,11 @@ def prepare(config: LabelConfig) -> AnswerLabeller:
     if not config.labeller_endpoint:
         local = LocalJudge.find(config.labeller_model)
         return AnswerLabeller(
-            partial(_judge, local), local.identity | prompt, costly=True, review=_report_failures
+            partial(_judge, local),
+            local.identity | prompt,
+            costly=True,
+            review=_report_failures,
+            job=partial(helper_job, local.source, _local_labeller),
         )
     endpoint = Endpoint(config.labeller_endpoint, config.labeller_model, prompt_for(_TEST_ANSWER))
     return AnswerLabeller(
@@ -74,6 +78,12 @@ def prepare(config: LabelConfig) -> AnswerLabeller:
         check=endpoint.check,
         review=_report_failures,
     )
+
+
+def _local_labeller(
+    source: ModelSource, n_gpus: int
+) -> Callable[[Sequence[AnswerToLabel]], list[Verdict]]:
+    return partial(_judge, LocalJudge(source, n_gpus=n_gpus))
 
 
 def _report_failures(raws: Iterable[str | None]) -> None:
@@ -122,10 +132,11 @@ class LocalJudge:
 
     source: ModelSource
     reply_tokens: int = 16
+    n_gpus: int = 1
 
     @classmethod
     def find(cls, name: str) -> "LocalJudge":
-        return cls(find_model(ModelConfig(name=name), None))
+        return cls(find_helper(name))
 
     @property
     def identity(self) -> dict[str, str]:
@@ -157,4 +168,4 @@ class LocalJudge:
         )
         prompts = PromptBuilder(recipe, load_tokenizer(self.source))
         decoding = DecodingRecipe(max_new_tokens=self.reply_tokens, stop=())
-        return ModelRunner.of(load_model(self.source), prompts, decoding)
+        return ModelRunner.of(load_model(self.source, None, self.n_gpus), prompts, decoding)

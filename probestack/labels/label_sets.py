@@ -2,14 +2,21 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import polars as pl
 
+from probestack.cluster.factory import open_cluster
+from probestack.cluster.helper_runs import running_helper
+from probestack.cluster.workers import Cluster
+from probestack.config.cluster import IN_PROCESS, ClusterConfig
 from probestack.config.labels import LabelConfig
 from probestack.errors import ConfigError, DataError, StoreError, listed
 from probestack.labels.answers import (
     UserLabeller,
+    apply_in_batches,
     apply_labeller,
     label_config,
     prepare_labeller,
@@ -38,6 +45,8 @@ def label_store(
     name: str | None = None,
     model: str | None = None,
     endpoint: str | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
 ) -> str:
     """Add a label set to a store, or bring one up to date. The store's model is not needed.
 
@@ -48,22 +57,35 @@ def label_store(
         name: The label set's name; by default the labeller's.
         model: For `nli` and `judge`, the model that gives the verdicts.
         endpoint: For `judge`, the base URL of an OpenAI-compatible API that serves `model`.
+        workers: The number of local workers or Slurm jobs that run `model`.
+        scheduler: "local", "in-process", "slurm", or the address of a running Dask scheduler.
+            Without this and `workers`, the model runs in the calling process.
 
     Returns:
         The label set's name.
     """
     require_optional_text("name", name, "the label set's name")
     config = label_config(model, endpoint)
+    where = {"workers": workers, "scheduler": scheduler or (None if workers else IN_PROCESS)}
+    cluster = open_cluster(ClusterConfig.parse(where, "label_store"))
     # The store is opened again, so that rows added since `store` was opened are labelled too.
     snapshot = Snapshot.open(location_of(store))
     warn_if_unfinished(snapshot)
-    return apply_to_store(snapshot, labeller, name, config).name
+    with cluster:
+        return apply_to_store(snapshot, labeller, name, config, cluster).name
 
 
 def apply_to_store(
-    snapshot: Snapshot, labeller: str | UserLabeller, name: str | None, config: LabelConfig
+    snapshot: Snapshot,
+    labeller: str | UserLabeller,
+    name: str | None,
+    config: LabelConfig,
+    cluster: Cluster | None = None,
 ) -> LabelSet:
-    """Label a store's answers, and commit the whole set."""
+    """Label a store's answers, and commit the whole set.
+
+    A labeller's model runs on the cluster's workers, or without a cluster in this process.
+    """
     prepared = prepare_labeller(labeller, config)
     title = labeller if isinstance(labeller, str) else getattr(labeller, "__name__", "<function>")
     if name is None and title.startswith("<"):
@@ -77,12 +99,14 @@ def apply_to_store(
         identity = {"name": title, **prepared.identity}
         # The name is settled first, so that a clash shows before any costly work.
         name = name_for(snapshot, name, title, identity)
-        table = _label_each_answer(snapshot, prepared, f"verdicts-{digest_of(identity)}")
+        table = _label_each_answer(snapshot, prepared, f"verdicts-{digest_of(identity)}", cluster)
         prepared.review(table["raw"])
     return commit_labels(snapshot, name, identity, table, schema.ANSWER_KEY)
 
 
-def _label_each_answer(snapshot: Snapshot, labeller: AnswerLabeller, saved_as: str) -> pl.DataFrame:
+def _label_each_answer(
+    snapshot: Snapshot, labeller: AnswerLabeller, saved_as: str, cluster: Cluster | None
+) -> pl.DataFrame:
     """Return a verdict for each stored answer.
 
     A costly labeller judges only the answers that have no saved verdict. A cheap one judges them
@@ -91,7 +115,8 @@ def _label_each_answer(snapshot: Snapshot, labeller: AnswerLabeller, saved_as: s
     answers = snapshot.samples.select(*schema.ANSWER_KEY, "question", "response", "references")
     if not labeller.costly:
         parts = [
-            _as_table(batch, _judge(labeller, batch)) for batch in answers.collect().iter_slices()
+            _as_table(batch, apply_labeller(_answers(batch), labeller))
+            for batch in answers.collect().iter_slices()
         ]
         return pl.concat([pl.DataFrame(schema=schema.LABELS), *parts])
     snapshot.files.require_atomic_create()
@@ -101,15 +126,13 @@ def _label_each_answer(snapshot: Snapshot, labeller: AnswerLabeller, saved_as: s
     new = answers.join(known.lazy(), schema.ANSWER_KEY, "anti", maintain_order="left").collect()
     # Even with nothing to save, this removes what a killed command left in the table's folder.
     with saving_derived(snapshot.files, saved_as) as save:
-        parts = list(_judge_and_save(labeller, new, save)) if len(new) else []
+        parts = list(_judge_and_save(labeller, new, save, cluster)) if len(new) else []
     return pl.concat([known, *parts]).unique(schema.ANSWER_KEY, keep="first")
 
 
-def _judge(labeller: AnswerLabeller, rows: pl.DataFrame) -> list[Verdict]:
+def _answers(rows: pl.DataFrame) -> list[AnswerToLabel]:
     texts = rows.select("question", "response", "references").iter_rows()
-    return apply_labeller(
-        [AnswerToLabel(q, text, tuple(refs)) for q, text, refs in texts], labeller
-    )
+    return [AnswerToLabel(q, text, tuple(refs)) for q, text, refs in texts]
 
 
 def _as_table(rows: pl.DataFrame, verdicts: list[Verdict]) -> pl.DataFrame:
@@ -118,11 +141,20 @@ def _as_table(rows: pl.DataFrame, verdicts: list[Verdict]) -> pl.DataFrame:
 
 
 def _judge_and_save(
-    labeller: AnswerLabeller, rows: pl.DataFrame, save: Callable[[pl.DataFrame], None]
+    labeller: AnswerLabeller,
+    rows: pl.DataFrame,
+    save: Callable[[pl.DataFrame], None],
+    cluster: Cluster | None,
 ) -> Iterator[pl.DataFrame]:
-    with progress_bar("Labelling", len(rows), "answers") as advance:
-        for batch in rows.iter_slices(_ANSWERS_AT_ONCE):
-            verdicts = _judge(labeller, batch)
+    batches = list(rows.iter_slices(_ANSWERS_AT_ONCE))
+    running = (
+        running_helper(cluster, labeller.job, len(batches))
+        if labeller.job
+        else nullcontext(partial(map, labeller.label))
+    )
+    with running as label_batches, progress_bar("Labelling", len(rows), "answers") as advance:
+        judged = apply_in_batches(map(_answers, batches), label_batches)
+        for batch, verdicts in zip(batches, judged, strict=True):
             table = _as_table(batch, verdicts)
             if len(final := table.filter([verdict.final for verdict in verdicts])):
                 save(final)

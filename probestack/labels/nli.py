@@ -7,12 +7,12 @@ from itertools import compress
 
 import numpy as np
 
-from probestack.config.extract import ModelConfig
 from probestack.config.labels import LabelConfig
 from probestack.errors import ConfigError
 from probestack.labels.base import AnswerLabeller, AnswerToLabel, Verdict
+from probestack.models.helper import find_helper, helper_job
 from probestack.models.pair_classifier import Pair, PairClassifier
-from probestack.models.source import find_model
+from probestack.models.source import ModelSource
 
 DEFAULT_MODEL = "facebook/bart-large-mnli"
 _ENTAILED_ABOVE = 0.5
@@ -20,11 +20,16 @@ _ENTAILED_ABOVE = 0.5
 
 def prepare(config: LabelConfig) -> AnswerLabeller:
     if config.labeller_endpoint:
-        raise ConfigError("The nli labeller runs its model here; only judge takes an endpoint.")
-    source = find_model(ModelConfig(name=config.labeller_model or DEFAULT_MODEL), None)
+        raise ConfigError("The nli labeller runs its own model; only judge takes an endpoint.")
+    source = find_helper(config.labeller_model or DEFAULT_MODEL)
     model = PairClassifier(source)
     check = partial(model.require_nli, "entailment")
-    return AnswerLabeller(_Entailment(model), source.identity, costly=True, check=check)
+    job = partial(helper_job, source, _entailment)
+    return AnswerLabeller(_Entailment(model), source.identity, costly=True, check=check, job=job)
+
+
+def _entailment(source: ModelSource, n_gpus: int) -> "_Entailment":
+    return _Entailment(PairClassifier(source))
 
 
 def pairs_of(answer: AnswerToLabel) -> dict[Pair, str]:

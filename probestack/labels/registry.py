@@ -17,6 +17,8 @@ class LabellerEntry:
     """For any other labeller: a function from a `LabelConfig` to a `Labeller`."""
     scores: tuple[str, ...] = ()
     """The uncertainty scores that it reads. An extraction computes those before it labels."""
+    has_model: bool = False
+    """Whether it runs a helper model on the workers, unless it is given an endpoint."""
 
     def load(self, config: LabelConfig) -> Labeller:
         function = resolve_name(f"{__package__}.{self.judge or self.prepare}")
@@ -29,12 +31,18 @@ LABELLERS = {
     "rougeL": LabellerEntry(judge="rouge:judge_rouge_l"),
     "exact": LabellerEntry(judge="exact:judge_exact"),
     "yes_no": LabellerEntry(judge="yes_no:judge_yes_no"),
-    "nli": LabellerEntry(prepare="nli:prepare"),
-    "judge": LabellerEntry(prepare="judge:prepare"),
+    "nli": LabellerEntry(prepare="nli:prepare", has_model=True),
+    "judge": LabellerEntry(prepare="judge:prepare", has_model=True),
     "semantic-entropy": LabellerEntry(
         prepare="semantic_entropy:prepare", scores=("semantic-entropy-discrete",)
     ),
 }
+
+
+def runs_a_model(config: LabelConfig) -> bool:
+    """Say whether the settings name a labeller that needs workers."""
+    entry = LABELLERS.get(config.labeller or "")
+    return bool(entry and entry.has_model and not config.labeller_endpoint)
 
 
 def scores_needed_by(labeller: str | None) -> tuple[str, ...]:

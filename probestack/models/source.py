@@ -78,6 +78,15 @@ class ModelSource:
             raise ModelError(f"The model {self.path} has no weights: expected {expected}.")
         return folder
 
+    def weight_bytes(self) -> int:
+        """Return the size of the checkpoint, downloading it if need be."""
+        folder = self.weights_folder()
+        return max(sum(p.stat().st_size for p in folder.glob(each)) for each in _WEIGHT_FILES)
+
+    def local_files(self) -> tuple[Path, ...]:
+        """Return a file from each of the model's folders, which workers must be able to see."""
+        return (Path(self.path, "config.json"),) if self.is_folder else ()
+
 
 def _has_weights(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES)

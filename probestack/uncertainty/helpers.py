@@ -3,16 +3,20 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from math import ceil
 
 import numpy as np
 import polars as pl
 
-from probestack.config.extract import ModelConfig
+from probestack.cluster.helper_runs import running_helper
+from probestack.cluster.workers import Cluster
 from probestack.config.labels import UncertaintyConfig
 from probestack.errors import ModelError
 from probestack.labels.judge import LocalJudge
+from probestack.models.helper import find_helper, helper_job
 from probestack.models.pair_classifier import Pair, PairClassifier
-from probestack.models.source import ModelSource, find_model
+from probestack.models.source import ModelSource
 from probestack.store.derived import read_derived, saving_derived
 from probestack.store.files import Files
 from probestack.store.records import digest_of
@@ -24,20 +28,29 @@ _REPLY_TOKENS = 5
 _SAVED = pl.Schema({"first": pl.String(), "second": pl.String(), "outputs": pl.List(pl.Float32)})
 
 
+Predict = Callable[[Sequence[Pair]], np.ndarray]
+"""Maps pairs of texts to an array of shape (pair, output)."""
+
+
 @dataclass(frozen=True)
 class HelperModel:
-    """A model that scores pairs of texts. Its weights are loaded when the first pair comes."""
+    """A model that scores pairs of texts. A worker loads its weights when the first pair comes."""
 
+    source: ModelSource
     identity: dict[str, str]
     """What decides its outputs, such as the model's name and revision."""
-    predict: Callable[[Sequence[Pair]], np.ndarray]
-    """Maps pairs of texts to an array of shape (pair, output)."""
+    build: Callable[[ModelSource, int], Predict]
+    """Makes the function that runs the model, on a worker with this many GPUs."""
     n_outputs: int = 1
 
 
 def _nli(source: ModelSource) -> HelperModel:
+    PairClassifier(source).require_nli("entailment", "contradiction")
+    return HelperModel(source, source.identity, _nli_logits, n_outputs=3)
+
+
+def _nli_logits(source: ModelSource, n_gpus: int) -> Predict:
     model = PairClassifier(source)
-    model.require_nli("entailment", "contradiction")
     order = [model.classes.get(name, -1) for name in ("contradiction", "neutral", "entailment")]
 
     def predict(pairs: Sequence[Pair]) -> np.ndarray:
@@ -45,28 +58,36 @@ def _nli(source: ModelSource) -> HelperModel:
         lowest = np.finfo(np.float32).min
         return np.pad(model.logits(pairs), [(0, 0), (0, 1)], constant_values=lowest)[:, order]
 
-    return HelperModel(source.identity, predict, n_outputs=3)
+    return predict
 
 
 def _similarity(source: ModelSource) -> HelperModel:
-    if len((model := PairClassifier(source)).classes) != 1:
+    if (n_outputs := len(PairClassifier(source).classes)) != 1:
         raise ModelError(
-            f"{source.name} is not a cross-encoder for similarity: it has {len(model.classes)} "
-            "outputs, not one."
+            f"{source.name} is not a cross-encoder for similarity: it has {n_outputs} outputs, "
+            "not one."
         )
-    return HelperModel(
-        source.identity, lambda pairs: np.exp(-np.logaddexp(0, -model.logits(pairs)))
-    )
+    return HelperModel(source, source.identity, _similarities)
+
+
+def _similarities(source: ModelSource, n_gpus: int) -> Predict:
+    model = PairClassifier(source)
+    return lambda pairs: np.exp(-np.logaddexp(0, -model.logits(pairs)))
 
 
 def _judge(source: ModelSource) -> HelperModel:
-    judge = LocalJudge(source, _REPLY_TOKENS)
+    identity = source.identity | {"prompt": digest_of(SUPPORT_PROMPT)}
+    return HelperModel(source, identity, _lack_of_support)
+
+
+def _lack_of_support(source: ModelSource, n_gpus: int) -> Predict:
+    judge = LocalJudge(source, _REPLY_TOKENS, n_gpus)
 
     def predict(pairs: Sequence[Pair]) -> np.ndarray:
         replies = judge(list(map(support_prompt, pairs)))
         return np.array([[unsupported_score(reply)] for reply in replies])
 
-    return HelperModel(source.identity | {"prompt": digest_of(SUPPORT_PROMPT)}, predict)
+    return predict
 
 
 _HELPER_MODELS = {
@@ -79,12 +100,17 @@ _HELPER_MODELS = {
 def find_helper_model(setting: str, config: UncertaintyConfig) -> HelperModel:
     """Find the helper model that `setting` names, or its default, without loading its weights."""
     make, default = _HELPER_MODELS[setting]
-    return make(find_model(ModelConfig(name=getattr(config, setting) or default), None))
+    return make(find_helper(getattr(config, setting) or default))
 
 
 @contextmanager
-def cached_scorer(files: Files, helper: HelperModel) -> Iterator[PairScorer]:
-    """Yield a scorer that runs the model once on each distinct pair, and saves the outputs."""
+def cached_scorer(
+    files: Files, helper: HelperModel, cluster: Cluster | None, n_pairs: int
+) -> Iterator[PairScorer]:
+    """Yield a scorer that runs the model once on each distinct pair, and saves the outputs.
+
+    `n_pairs` is about how many it will be asked for at once, which bounds the workers it can use.
+    """
     name = f"pairs-{digest_of(helper.identity)}"
     saved = read_derived(files, name, _SAVED).iter_rows()
     cache = {(first, second): outputs for first, second, outputs in saved}
@@ -92,15 +118,18 @@ def cached_scorer(files: Files, helper: HelperModel) -> Iterator[PairScorer]:
     def score_pairs(by_question: Sequence[Sequence[Pair]]) -> list[np.ndarray]:
         new = {pair for pairs in by_question for pair in pairs if pair not in cache}
         ordered = sorted(new, key=lambda pair: (len(pair[0]) + len(pair[1]), pair))
-        for start in range(0, len(ordered), _PAIRS_AT_ONCE):
-            batch = ordered[start : start + _PAIRS_AT_ONCE]
-            outputs = helper.predict(batch).astype(np.float32).tolist()
-            cache.update(zip(batch, outputs, strict=True))
+        batches = [ordered[n : n + _PAIRS_AT_ONCE] for n in range(0, len(ordered), _PAIRS_AT_ONCE)]
+        for batch, outputs in zip(batches, predict(batches), strict=True):
+            cache.update(zip(batch, outputs.astype(np.float32).tolist(), strict=True))
             save(pl.DataFrame([(*pair, cache[pair]) for pair in batch], _SAVED, orient="row"))
         return [
             np.array([cache[pair] for pair in pairs]).reshape(-1, helper.n_outputs)
             for pairs in by_question
         ]
 
-    with saving_derived(files, name) as save:
+    job = partial(helper_job, helper.source, helper.build)
+    with (
+        saving_derived(files, name) as save,
+        running_helper(cluster, job, ceil(n_pairs / _PAIRS_AT_ONCE)) as predict,
+    ):
         yield score_pairs

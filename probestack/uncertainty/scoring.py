@@ -8,6 +8,7 @@ from itertools import starmap
 import numpy as np
 import polars as pl
 
+from probestack.cluster.workers import Cluster
 from probestack.config.labels import Equivalence, UncertaintyConfig
 from probestack.errors import StoreError
 from probestack.models.pair_classifier import Pair
@@ -42,18 +43,22 @@ def plan_scoring(config: UncertaintyConfig) -> list[ScoreGroup]:
     ]
 
 
-def score_store(snapshot: Snapshot, config: UncertaintyConfig) -> list[StoredScore]:
-    """Compute and save the chosen scores, and return them."""
+def score_store(
+    snapshot: Snapshot, config: UncertaintyConfig, cluster: Cluster | None = None
+) -> list[StoredScore]:
+    """Compute and save the chosen scores, and return them.
+
+    Helper models run on the cluster's workers, or without a cluster in this process.
+    """
     if snapshot.n_draws == 1:
         raise StoreError(
             f"The store {snapshot.files.location} has no sampled answers to score; extract to a "
             "new one with --samples 10."
         )
     snapshot.files.require_atomic_create()
-    keys, groups, scores = _keys_to_score(snapshot, config.where), plan_scoring(config), []
-    while groups:
-        # Each group is taken off the list, so that only one model's weights are held at a time.
-        scores += _score(snapshot, keys, groups.pop(0), config.equivalence)
+    keys, scores = _keys_to_score(snapshot, config.where), []
+    for group in plan_scoring(config):
+        scores += _score(snapshot, keys, group, config.equivalence, cluster)
     return scores
 
 
@@ -70,7 +75,11 @@ def _keys_to_score(snapshot: Snapshot, where: str | None) -> pl.DataFrame:
 
 
 def _score(
-    snapshot: Snapshot, keys: pl.DataFrame, group: ScoreGroup, equivalence: Equivalence
+    snapshot: Snapshot,
+    keys: pl.DataFrame,
+    group: ScoreGroup,
+    equivalence: Equivalence,
+    cluster: Cluster | None,
 ) -> list[StoredScore]:
     """Compute and save one group of scores.
 
@@ -84,7 +93,7 @@ def _score(
     if group.helper:
         missing = (_unscored(snapshot, keys, *score) for score in identities.items())
         keys = pl.concat(missing)
-    tables = _compute(snapshot, keys, group, equivalence)
+    tables = _compute(snapshot, keys, group, equivalence, cluster)
     return [
         write_score(snapshot.files, StoredScore(name, identities[name], pl.concat(parts)))
         for name, parts in tables.items()
@@ -101,7 +110,11 @@ def _unscored(
 
 
 def _compute(
-    snapshot: Snapshot, keys: pl.DataFrame, group: ScoreGroup, equivalence: Equivalence
+    snapshot: Snapshot,
+    keys: pl.DataFrame,
+    group: ScoreGroup,
+    equivalence: Equivalence,
+    cluster: Cluster | None,
 ) -> dict[str, list[pl.DataFrame]]:
     """Return each score's values for the given keys, as one table for each batch of questions."""
     tables = {name: [pl.DataFrame(schema=schema.SCORES)] for name in group.names}
@@ -112,7 +125,12 @@ def _compute(
     rows, n_draws, helper = wanted.collect(), snapshot.n_draws, group.helper
     yes_or_no = snapshot.manifest.recipe.prompt.task == "chain_of_thought"
     title = f"Scoring by {helper.identity['model']}" if helper else "Scoring"
-    scorer = cached_scorer(snapshot.files, helper) if helper else nullcontext(_no_helper_model)
+    n_pairs = min(len(rows), _QUESTIONS_AT_ONCE * n_draws) * n_draws
+    scorer = (
+        cached_scorer(snapshot.files, helper, cluster, n_pairs)
+        if helper
+        else nullcontext(_no_helper_model)
+    )
     with (
         scorer as score_pairs,
         progress_bar(title, len(rows) // n_draws, "questions") as advance,
