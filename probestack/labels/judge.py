@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
+from probestack.api_client import Refusal
 from probestack.config.labels import LabelConfig
 from probestack.engine.requests import Request
 from probestack.errors import ConfigError, ModelError
 from probestack.labels.base import AnswerLabeller, AnswerToLabel, Verdict, after_thinking
-from probestack.labels.endpoint import Endpoint, Refusal
+from probestack.labels.endpoint import Endpoint
 from probestack.models.helper import find_helper, helper_job
 from probestack.models.info import read_model_info
 from probestack.models.prompts import PromptBuilder

@@ -35,7 +35,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
-    monkeypatch.setattr("probestack.labels.endpoint._BACKOFF_SECONDS", 0)
+    monkeypatch.setattr("probestack.api_client._BACKOFF_SECONDS", 0)
     monkeypatch.setattr(ThreadingHTTPServer, "request_queue_size", 64)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.seen, server.status, server.script = [], lambda _: 200, lambda _: None

@@ -46,7 +46,7 @@ def waits(monkeypatch):
             waits.append(timeout)
             return self.is_set()
 
-    monkeypatch.setattr("probestack.labels.endpoint.Event", Instant, raising=False)
+    monkeypatch.setattr("probestack.api_client.Event", Instant)
     return waits
 
 
@@ -142,7 +142,8 @@ def test_retry_after_is_honoured(server, waits):
     [
         (error(429, "Out of credit", code="insufficient_quota"), 1, "Out of credit"),
         (error(429, "Tomorrow", {"Retry-After": "86400"}), 1, "answered 429"),
-        (error(503, "Down"), 5, "answered 503"),
+        # The row is tried five times, and then the test prompt is, to tell whose fault it is.
+        (error(503, "Down"), 10, "answered 503"),
         (error(401, "Wrong key sk-sec***"), 1, r"answered 401 \(check OPENAI_API_KEY\)"),
         (error(307, "Moved", {"Location": "/elsewhere"}), 1, "answered 307"),
         ((200, "<html>", {}), 1, "did not answer with a chat completion"),
