@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Group, Parameter
 
-from probestack.config.cluster import SchedulerConfig, WorkerConfig
+from probestack.config.cluster import ModelWorkerConfig, SchedulerConfig, WorkerConfig
 from probestack.config.data import ReadOptions
 from probestack.config.decoding import DECODERS, DecodingConfig
 from probestack.config.extract import ExtractConfig, PromptAndCaptureConfig
@@ -40,6 +40,7 @@ ReadFlags = Annotated[ReadOptions, _flattened(_READING)]
 LabelFlags = Annotated[LabelConfig, _flattened(LABELS)]
 ScoreFlags = Annotated[UncertaintyConfig, _flattened(_SCORES)]
 ClusterFlags = Annotated[WorkerConfig, _flattened(_WORKERS)]
+HelperFlags = Annotated[ModelWorkerConfig, _flattened(_WORKERS)]
 SchedulerFlags = Annotated[SchedulerConfig, _flattened(_WORKERS)]
 DecodingFlags = Annotated[DecodingConfig, _flattened(_DECODING)]
 Switch = Annotated[bool, Parameter(negative=())]

@@ -10,6 +10,7 @@ from probestack.cli.flags import (
     LABELS,
     ClusterFlags,
     DecodingFlags,
+    HelperFlags,
     LabelFlags,
     PromptFlags,
     ReadFlags,
@@ -19,7 +20,12 @@ from probestack.cli.flags import (
     TrainFlags,
     with_new_lines,
 )
-from probestack.config.cluster import ClusterConfig, SchedulerConfig, WorkerConfig
+from probestack.config.cluster import (
+    ClusterConfig,
+    ModelWorkerConfig,
+    SchedulerConfig,
+    WorkerConfig,
+)
 from probestack.config.data import ReadOptions
 from probestack.config.decoding import DecodingConfig
 from probestack.config.experiment import DatasetConfig, Experiment, StoreConfig
@@ -152,6 +158,7 @@ def label(
     name: Annotated[str | None, Parameter(group=LABELS)] = None,
     file: Annotated[Path | None, Parameter(name="--from", group=IMPORTED_LABELS)] = None,
     encoding: Annotated[str | None, Parameter(group=IMPORTED_LABELS)] = None,
+    cluster: HelperFlags = ModelWorkerConfig(),
 ) -> None:
     """Add a label set to a store, without loading its model.
 
@@ -168,13 +175,15 @@ def label(
         file: Instead of running a labeller, read a table with the columns id and hallucinated.
         encoding: Read that file in this encoding. The default is UTF-8.
     """
+    from probestack.cluster.factory import open_cluster
     from probestack.labels.label_sets import apply_to_store, import_verdicts
     from probestack.store.labels import describe_labels
     from probestack.store.reader import open_store, snapshot_of
 
     snapshot = snapshot_of(open_store(store))
     if labelling.labeller and not file:
-        labels = apply_to_store(snapshot, labelling.labeller, name, labelling)
+        with open_cluster(ClusterConfig.of(cluster)) as workers:
+            labels = apply_to_store(snapshot, labelling.labeller, name, labelling, workers)
     elif file and labelling == LabelConfig():
         labels = import_verdicts(snapshot, file, name, encoding)
     else:
@@ -182,7 +191,13 @@ def label(
     print(describe_labels(labels, snapshot.samples))
 
 
-def score(store: str, /, *, settings: ScoreFlags = UncertaintyConfig()) -> None:
+def score(
+    store: str,
+    /,
+    *,
+    settings: ScoreFlags = UncertaintyConfig(),
+    cluster: HelperFlags = ModelWorkerConfig(),
+) -> None:
     """Score each question by its sampled answers: semantic entropy, SAR, SelfCheckGPT and more.
 
     Example:
@@ -194,11 +209,14 @@ def score(store: str, /, *, settings: ScoreFlags = UncertaintyConfig()) -> None:
     Args:
         store: The folder or s3:// URL of a store that was extracted with --samples.
     """
+    from probestack.cluster.factory import open_cluster
     from probestack.store.derived import describe_score
     from probestack.store.reader import open_store, snapshot_of
     from probestack.uncertainty.scoring import score_store
 
-    for each in score_store(snapshot_of(open_store(store)), settings):
+    with open_cluster(ClusterConfig.of(cluster)) as workers:
+        scores = score_store(snapshot_of(open_store(store)), settings, workers)
+    for each in scores:
         print(describe_score(each))
     if settings == UncertaintyConfig():
         note("The other scores need helper models: name those, or pass --scores all.")

@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from probestack.cluster.workers import Cluster
 from probestack.config.experiment import DatasetConfig
 from probestack.config.labels import LabelConfig
 from probestack.data.hub import preset_labeller
@@ -49,7 +50,11 @@ def check_labeller(data: DatasetConfig) -> None:
 
 
 def label_extraction(
-    snapshot: Snapshot, name: str, data: DatasetConfig, rows: pl.DataFrame
+    snapshot: Snapshot,
+    name: str,
+    data: DatasetConfig,
+    rows: pl.DataFrame,
+    cluster: Cluster | None = None,
 ) -> LabelSet:
     """Bring one of the `extraction_label_sets` up to date. `rows` are the rows of the input."""
     earlier = find_label_set(snapshot.files, name)
@@ -61,7 +66,7 @@ def label_extraction(
         return earlier
     if name != GIVEN:
         return apply_to_store(
-            snapshot, name, name, data if name == data.labeller else LabelConfig()
+            snapshot, name, name, data if name == data.labeller else LabelConfig(), cluster
         )
     # The verdict of a row that has been edited is about another answer than the stored one.
     unedited = rows.join(snapshot.samples.select(INPUT_KEY).collect(), INPUT_KEY, "semi")

@@ -57,7 +57,7 @@ def label(
 
     def label_by(names: Iterable[str]) -> None:
         for name in names:
-            body = partial(label_extraction, snapshot, name, plan.config.data, plan.rows)
+            body = partial(label_extraction, snapshot, name, plan.config.data, plan.rows, cluster)
             labels = as_task("label", f"{plan.title} by {name}", body, retries)()
             note(describe_labels(labels, snapshot.samples))
 
