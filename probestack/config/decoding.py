@@ -40,6 +40,9 @@ class DecoderSettings(Settings):
     compares_contexts: ClassVar[bool] = False
     """Whether the decoder also needs each prompt without its context."""
 
+    steers: ClassVar[bool] = False
+    """Whether the decoder changes the model's states, so that a replay of its answers needs it."""
+
     def for_model(self, n_layers: int) -> Self:
         """Fill in and check the settings that depend on the model's depth."""
         return self
@@ -91,6 +94,8 @@ class SamplingSettings(DecoderSettings):
 @decoder("iti")
 class ItiSettings(DecoderSettings):
     """Shift some attention heads towards the right answers."""
+
+    steers: ClassVar[bool] = True
 
     strength: float = 15.0
     """Shift each head by this many standard deviations."""

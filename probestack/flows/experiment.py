@@ -25,7 +25,7 @@ from probestack.evaluate.evaluation import Evaluation, evaluate_probes
 from probestack.evaluate.report.summary import source_digest, summary
 from probestack.extract.plan import ExtractionPlan
 from probestack.flows.extraction import extract, plan_stores, start_workers
-from probestack.flows.labelling import label, scoring_for
+from probestack.flows.labelling import label, labelling_stage, scoring_for
 from probestack.flows.preview import check_before_extraction, preview
 from probestack.flows.server import prefect_server
 from probestack.flows.tasks import as_task, run_flow
@@ -153,10 +153,11 @@ def run_plans(
             note(f"Running {plan.config.out}")
             with stores.attempt(plan):
                 snapshots[plan.config.out] = extract(plan, cluster)
-        cluster.end_extraction()
-        for plan in stores:
-            with stores.attempt(plan):
-                label(plan, snapshots[plan.config.out], retries, experiment.uncertainty)
+        with labelling_stage(stores, cluster, experiment.uncertainty):
+            for plan in stores:
+                with stores.attempt(plan):
+                    snapshot = snapshots[plan.config.out]
+                    label(plan, snapshot, retries, experiment.uncertainty, cluster)
         for plan in stores.trained_on():
             with stores.attempt(plan):
                 runs[plan.config.out] = _train(

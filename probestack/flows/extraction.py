@@ -10,7 +10,7 @@ from functools import cache, partial
 
 from probestack.cluster.factory import open_cluster
 from probestack.cluster.resources import ResourceRequest
-from probestack.cluster.slurm_gpus import job_gpus
+from probestack.cluster.slurm_gpus import gpus_per_model, job_gpus
 from probestack.cluster.workers import Cluster, ReportProgress, SharedFile, Task
 from probestack.config.cluster import SLURM, ClusterConfig
 from probestack.config.experiment import StoreConfig
@@ -25,7 +25,7 @@ from probestack.extract.answer_check import warn_of_unusable_answers
 from probestack.extract.plan import ExtractionPlan, plan_extraction
 from probestack.extract.recipe import native_dtype_here
 from probestack.extract.worker import ShardTask
-from probestack.flows.labelling import label
+from probestack.flows.labelling import label, labelling_stage
 from probestack.flows.preview import check_before_extraction, preview
 from probestack.flows.server import prefect_server
 from probestack.flows.tasks import as_task, run_flow, run_tasks
@@ -50,8 +50,8 @@ def run_extraction(store: StoreConfig, config: ClusterConfig, dry_run: bool = Fa
     def body() -> None:
         with heartbeat([plan.files]):
             snapshot = extract(plan, cluster)
-            cluster.close()
-            label(plan, snapshot, config.retries)
+            with labelling_stage([plan], cluster):
+                label(plan, snapshot, config.retries, cluster=cluster)
 
     with prefect_server(), open_cluster(config) as cluster:
         (plan,) = plan_stores([store], config)
@@ -113,12 +113,10 @@ def extract(plan: ExtractionPlan, cluster: Cluster) -> Snapshot:
 
 def _extract_shards(plan: ExtractionPlan, shards: Sequence[Shard], cluster: Cluster) -> None:
     config = cluster.config
-    n_gpus = job_gpus(config.job_for("extract")).count if config.scheduler == SLURM else 0
     # The model is downloaded once, here, and not by every worker at the same time.
-    job = replace(plan.job, source=plan.source.fetched(), n_gpus=n_gpus or config.gpus_per_worker)
+    job = replace(plan.job, source=plan.source.fetched(), n_gpus=gpus_per_model(config))
     shared = [SharedFile(job.location, plan_path(max(numbered_records(plan.files, "plans"))))]
-    if job.source.is_folder:
-        shared.append(SharedFile(job.source.path, "config.json"))
+    shared += [SharedFile(str(path.parent), path.name) for path in job.source.local_files()]
     request = ResourceRequest("extract", len(shards), plan.sizing.worker_bytes)
     n_answers = sum(len(shard.rows) for shard in shards) * (1 + job.recipe.decoding.samples)
     with (

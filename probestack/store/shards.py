@@ -75,9 +75,7 @@ def write_shard(
         raise FloatingPointError("log-probabilities are not finite")
     answers = samples.select("question", "references", "response").iter_rows()
     digested = samples.with_columns(answer_digest=pl.Series([digest_of(row) for row in answers]))
-    table = schema.conform(digested, schema.SAMPLES).with_columns(
-        _untyped_if_empty(samples["input"])
-    )
+    table = schema.conform_samples(digested).with_columns(_untyped_if_empty(samples["input"]))
 
     main_answers = table.filter(draw=0)
     lengths = (table if sample_activations else main_answers)["response_ids"].list.len().to_numpy()
