@@ -19,6 +19,7 @@ def evaluate(
     by: str | None = None,
     labels: str | None = None,
     on: str | None = None,
+    other_model: Switch = False,
     json: Switch = False,
 ) -> None:
     """Print a probe run's verdict and tables. Nothing is retrained.
@@ -35,15 +36,20 @@ def evaluate(
         by: A column, or an SQL expression over the samples, to break the AUROC down by.
         labels: A label set to evaluate the scores against, instead of the run's.
         on: Another store of the same model to test on.
-        json: Print the table of methods as JSON. With --by, each method has its breakdown.
+        other_model: Let --on be a store of another model or checkpoint of the same shape, and
+            measure the paired change on the test rows that the two stores share.
+        json: Print the table of methods as JSON. With --by, each method has its breakdown, and
+            with --other-model its paired change.
     """
     import polars as pl
 
     from probestack.evaluate.evaluation import evaluate_probes
     from probestack.formats import as_json
 
-    found = evaluate_probes(store, name=name, labels=labels, on=on, by=by)
+    found = evaluate_probes(store, name=name, labels=labels, on=on, by=by, other_model=other_model)
     table = found.methods
+    if found.changes is not None:
+        table = table.join(found.changes, "method", "left", maintain_order="left")
     if found.breakdown is not None:
         nested = found.breakdown.group_by("method").agg(breakdown=pl.struct(pl.exclude("method")))
         table = table.join(nested, "method", maintain_order="left")
@@ -59,6 +65,8 @@ def report(
     name: str | None = None,
     by: str | None = None,
     labels: str | None = None,
+    on: str | None = None,
+    other_model: Switch = False,
 ) -> None:
     """Write one HTML file about the probe runs of some stores. It works offline.
 
@@ -76,6 +84,9 @@ def report(
         name: The name of the probe run in each store. The default is the newest.
         by: A column, or an SQL expression over the samples, to break the AUROC down by.
         labels: A label set to evaluate the scores against, instead of each run's.
+        on: Another store of the same model to test each run on.
+        other_model: Let --on be a store of another model or checkpoint of the same shape, and
+            show the paired change on the test rows that it shares with each store.
     """
     if out.suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"The report is one HTML file, so {out} must end in .html.")
@@ -83,7 +94,8 @@ def report(
     from probestack.evaluate.report.page import Report
     from probestack.store.files import replace_file
 
-    made = Report.of_stores(list(dict.fromkeys([store, *other_stores])), name, labels, by)
+    stores = list(dict.fromkeys([store, *other_stores]))
+    made = Report.of_stores(stores, name, labels, by, on, other_model)
     replace_file(out, made.html().encode())
     if tables:
         made.write_tables(tables)

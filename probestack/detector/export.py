@@ -1,5 +1,6 @@
 """Export one method of a probe run to a detector's folder."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import polars as pl
@@ -12,11 +13,12 @@ from probestack.evaluate.verdict import verdict
 from probestack.methods.detector_folder import DetectorManifest, SavedDetector
 from probestack.methods.features import FUSED_EARLY
 from probestack.methods.rules import ANSWER_SCORES
-from probestack.methods.scoring import saved_probes
+from probestack.methods.scoring import SavedProbes, saved_probes
 from probestack.progress import note
 from probestack.store import schema
 from probestack.store.files import files_at, path_from
 from probestack.store.reader import current_run
+from probestack.store.recipe import Recipe
 from probestack.store.snapshot import Snapshot
 from probestack.uncertainty.registry import SCORES
 
@@ -58,7 +60,7 @@ def export_detector(
         method=method,
         labels=tested.held_out.label_set,
         test_metrics={"rows": len(tested.held_out.rows)} | figures.row(0, named=True),
-        recipe=manifest.recipe,
+        recipe=_covering(manifest.recipe, probes),
         context_tokens=manifest.model.context_tokens,
         model_folder=folder
         and path_from(files.location, Path(snapshot.files.location, folder).resolve()),
@@ -75,6 +77,17 @@ def export_detector(
         " ".join(verdict(measured, method, tested.rules, tested.held_out, tested.validation.labels))
     )
     return detector
+
+
+def _covering(recipe: Recipe, probes: Sequence[SavedProbes]) -> Recipe:
+    """Add the positions that the probes read, which may have been captured after the extraction.
+
+    They decide how long a question may be, since a contrast pair's endings take room.
+    """
+    read = [position for each in probes for position in each.group.block.array.stored_positions]
+    positions = tuple(dict.fromkeys([*recipe.capture.positions, *read]))
+    capture = recipe.capture.model_copy(update={"positions": positions})
+    return recipe.model_copy(update={"capture": capture})
 
 
 def _context_share(tested: RunUnderTest) -> float:

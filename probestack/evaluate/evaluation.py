@@ -4,15 +4,18 @@ import warnings
 from collections.abc import Iterator
 from functools import cached_property
 
+import numpy as np
 import polars as pl
 
-from probestack.config.base import require_optional_texts
-from probestack.errors import ProbestackWarning
+from probestack.config.base import briefly, require_optional_texts
+from probestack.errors import ConfigError, ProbestackWarning
 from probestack.evaluate import tables
 from probestack.evaluate.analyses import break_down, costs, spread_over
 from probestack.evaluate.held_out import HeldOutRows, RunUnderTest
 from probestack.evaluate.measures import compare_methods, count_verdicts, measure_probes
-from probestack.evaluate.selection import BEST, main_method
+from probestack.evaluate.other_model import require_applicable
+from probestack.evaluate.paired import PairedRows
+from probestack.evaluate.selection import BEST, BEST_IN_LAYER, main_method
 from probestack.evaluate.table import ResultTable
 from probestack.evaluate.verdict import verdict
 from probestack.formats import printable
@@ -31,8 +34,10 @@ _AFTER_TOKENS = pl.col("position").str.starts_with(AFTER_TOKENS)
 class Evaluation:
     """A run's results as polars tables, computed on first use. Printing it gives them as text."""
 
-    def __init__(self, tested: RunUnderTest, by: str | None = None) -> None:
-        self._tested = tested
+    def __init__(
+        self, tested: RunUnderTest, by: str | None = None, paired: PairedRows | None = None
+    ) -> None:
+        self._tested, self._paired = tested, paired
         self.store = tested.snapshot.files.location
         self.model = tested.snapshot.manifest.recipe.model.name
         self.tested_on = tested.held_out.snapshot.files.location
@@ -40,13 +45,14 @@ class Evaluation:
         self.labels = tested.held_out.label_set
         self.by = by
         self.methods = _measured(tested.rules, tested.held_out)
+        main = main_method(list(tested.rules))
         self.verdict = verdict(
-            self.methods,
-            main_method(list(tested.rules)),
-            tested.rules,
-            tested.held_out,
-            tested.validation.labels,
+            self.methods, main, tested.rules, tested.held_out, tested.validation.labels
         )
+        self.changes: pl.DataFrame | None = None
+        if paired:
+            self.changes = paired.method_changes(tested.rules)
+            self.verdict[1:1] = paired.verdict(self.changes, main)
         self.statistics = count_verdicts(tested.held_out)
         self.breakdown = None if by is None else break_down(tested.rules, tested.held_out, by)
 
@@ -73,6 +79,16 @@ class Evaluation:
         """The best site on validation and the mean of all, by kind, component and position."""
         asked = pl.col("kind").is_in(self._tested.run.kinds)
         return self._best_and_mean(self._probes.filter(asked, ~_AFTER_TOKENS))
+
+    @cached_property
+    def layer_changes(self) -> pl.DataFrame | None:
+        """The change in each layer's AUROC on another model. A layer's best head stands for it."""
+        probes = self._probes.filter(~_AFTER_TOKENS, kind=self._tested.validation.kind)
+        if self._paired is None or (probes := probes.drop_nulls("layer")).is_empty():
+            return None
+        layers = probes.group_by(*_ARRAY, "layer", maintain_order=True)
+        best = layers.agg(pl.col("name", "head").get(BEST_IN_LAYER))
+        return self._paired.probe_changes(best).drop("name")
 
     @cached_property
     def tokens(self) -> pl.DataFrame | None:
@@ -127,6 +143,10 @@ def tables_of(evaluation: Evaluation) -> Iterator[ResultTable]:
     """Yield an evaluation's tables in the order in which they are printed."""
     labels = f"labels '{evaluation.labels}'"
     yield tables.methods_table(evaluation.methods, labels)
+    if evaluation._paired and evaluation.changes is not None:
+        yield tables.changes_table(evaluation.changes, evaluation._paired.models, labels)
+    if evaluation.layer_changes is not None:
+        yield tables.layer_changes_table(evaluation.layer_changes, labels)
     yield tables.further_metrics_table(evaluation.methods, labels)
     if len(evaluation.sites):
         yield tables.sites_table(evaluation.sites, labels)
@@ -181,6 +201,7 @@ def evaluate_probes(
     labels: str | None = None,
     on: StoreLike | None = None,
     by: str | None = None,
+    other_model: bool = False,
 ) -> Evaluation:
     """Compare the methods of a probe run on test rows. Nothing is retrained or chosen anew.
 
@@ -190,9 +211,19 @@ def evaluate_probes(
         labels: A label set to evaluate the scores against, instead of the run's.
         on: Another store of the same model, whose test rows are used instead of the run's.
         by: A column, or an SQL expression over the samples, to break the AUROC down by.
+        other_model: Let `on` be a store of another model or checkpoint of the same shape, and
+            measure the paired change on the test rows that the two stores share.
     """
     require_optional_texts(name=name, labels=labels, by=by)
+    if not isinstance(other_model, bool | np.bool_):
+        raise ConfigError(f"Expected `other_model` as True or False, not {briefly(other_model)}.")
+    if other_model and on is None:
+        raise ConfigError("--other-model needs the other model's store; give it with --on.")
     snapshot, other = snapshot_of(store), None if on is None else snapshot_of(on)
     for each in filter(None, (snapshot, other)):
         warn_if_unfinished(each)
-    return Evaluation(RunUnderTest.of(snapshot, current_run(snapshot, name), labels, other), by)
+    run = current_run(snapshot, name)
+    if other:
+        require_applicable(snapshot, other, other_model)
+    tested = RunUnderTest.of(snapshot, run, labels, other)
+    return Evaluation(tested, by, PairedRows.of(tested) if other_model else None)

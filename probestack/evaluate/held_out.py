@@ -106,9 +106,9 @@ def transfer_test_rows(
 ) -> HeldOutRows:
     """Score another store's test rows, except the questions in the run's training and validation.
 
-    The probes whose sites that store has are applied: all of them, or only those `needed`.
+    The probes whose sites that store has are applied: all of them, or only those `needed`. The
+    caller has checked that they fit its model.
     """
-    other.require_model_of(snapshot)
     labels = labels or other.labels_like(run.spec.labels)
     columns = *schema.ANSWER_KEY, "group", "split", *_VERDICT, *schema.TOKEN_SCORES
     stored = other.labelled(labels).select(columns).with_row_index("place").collect()
@@ -192,9 +192,11 @@ class RunUnderTest:
             )
 
     @property
+    def is_transfer(self) -> bool:
+        """Whether the run is tested on another store."""
+        return self.held_out.snapshot is not self.snapshot
+
+    @property
     def is_plain(self) -> bool:
         """Whether the run is tested on its own rows and labels."""
-        return (
-            self.held_out.snapshot is self.snapshot
-            and self.held_out.label_set == self.run.spec.labels
-        )
+        return not self.is_transfer and self.held_out.label_set == self.run.spec.labels

@@ -37,10 +37,13 @@ class ResultTable:
     """The unrounded values, as the CSV file has them."""
     columns: Mapping[str, CellFormat]
     note: str = ""
+    shown: pl.Expr | None = None
+    """The condition on the rows that are shown, if only the CSV file has them all."""
 
     @cached_property
     def rows(self) -> list[list[str]]:
-        rows = self.data.iter_rows(named=True)
+        shown = self.data if self.shown is None else self.data.filter(self.shown)
+        rows = shown.iter_rows(named=True)
         return [[_cell(cell, row) for cell in self.columns.values()] for row in rows]
 
     def text(self) -> str:

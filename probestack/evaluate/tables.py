@@ -58,6 +58,32 @@ def methods_table(methods: pl.DataFrame, labels: str) -> ResultTable:
     )
 
 
+def _change(metric: str, title: str) -> dict[str, CellFormat]:
+    return {
+        f"{title} before": f"{{{metric}_before:.3f}}",
+        f"{title} after": f"{{{metric}_after:.3f}}",
+        f"Change in {title}, paired": bracketed(f"{metric}_change", "+"),
+    }
+
+
+def changes_table(changes: pl.DataFrame, models: tuple[str, str], labels: str) -> ResultTable:
+    columns = {"Method": "{method}", **_change("auroc", "AUROC"), **_change("macro_f1", "F1")}
+    title = f"Change from {models[0]} to {models[1]}: methods, {labels}"
+    note = "On the test questions that both stores have. F1 is macro-F1 at the run's thresholds."
+    return ResultTable("changes", title, changes, columns, note)
+
+
+def layer_changes_table(changes: pl.DataFrame, labels: str) -> ResultTable:
+    """Show the layers of the array that MA reads, or else those of the first array."""
+    arrays = changes.select("component", "position").rows()
+    component, position = ("residual", "last") if ("residual", "last") in arrays else arrays[0]
+    columns = {"Site": _best_site, **_change("auroc", "AUROC")}
+    title = f"Change by layer: the probes of {component}, {position}, {labels}"
+    note = "`layer_changes` and the report have the other components and positions."
+    shown = (pl.col("component") == component) & (pl.col("position") == position)
+    return ResultTable("layer-changes", title, changes, columns, note * (len({*arrays}) > 1), shown)
+
+
 def further_metrics_table(methods: pl.DataFrame, labels: str) -> ResultTable:
     columns = {
         "Method": "{method}",

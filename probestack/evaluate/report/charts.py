@@ -1,5 +1,6 @@
 """Build the report's charts as Vega-Lite specifications that contain their data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ import polars as pl
 from probestack import metrics
 from probestack.evaluate.held_out import RunUnderTest
 from probestack.evaluate.measures import REFERENCE
-from probestack.evaluate.selection import main_method
+from probestack.evaluate.selection import BEST_IN_LAYER, main_method
 from probestack.methods.features import FUSED_EARLY
 from probestack.sites import AFTER_TOKENS
 
@@ -46,6 +47,10 @@ def _auroc(field: str = "auroc") -> alt.Y:
     return alt.Y(f"{field}:Q", title="Test AUROC", scale=alt.Scale(zero=False))
 
 
+def _auroc_change(field: str) -> alt.Y:
+    return alt.Y(f"{field}:Q", title="Change in test AUROC")
+
+
 def site_charts(probes: pl.DataFrame, kind: str) -> list[Chart]:
     """Draw AUROC by layer, and by attention head if heads were probed."""
     sites = probes.filter(~pl.col("position").str.starts_with(AFTER_TOKENS), kind=kind)
@@ -56,23 +61,37 @@ def site_charts(probes: pl.DataFrame, kind: str) -> list[Chart]:
 
 
 def _layer_curves(sites: pl.DataFrame, kind: str) -> Chart:
-    figures = pl.col("^auroc.*$").get(pl.col("validation_auroc").arg_max())
+    figures = pl.col("^auroc.*$").get(BEST_IN_LAYER)
     rows = sites.group_by("component", "position", "layer", maintain_order=True).agg(figures)
+    note = f"Probes of the kind '{kind}', with 95% intervals."
+    return _by_layer("Layers, by component and position", note, rows, "auroc", _auroc)
+
+
+def change_chart(changes: pl.DataFrame) -> Chart:
+    """Draw the change in AUROC from one model to another, by layer."""
+    note = "The same probes on the same test questions, with paired 95% intervals."
+    return _by_layer("Change by layer", note, changes, "auroc_change", _auroc_change)
+
+
+def _by_layer(
+    title: str, note: str, rows: pl.DataFrame, field: str, axis: Callable[[str], alt.Y]
+) -> Chart:
+    """Draw a figure and its interval by layer, with a panel for each position."""
+    low, high = f"{field}_low", f"{field}_high"
     base = alt.Chart(_DATA, width=215, height=170).encode(
         x=alt.X(
             "layer:Q", title="Layer", axis=alt.Axis(tickMinStep=1), scale=alt.Scale(nice=False)
         ),
         color=alt.Color("component:N", sort=None),
     )
-    band = base.mark_area(opacity=0.1).encode(y=_auroc("auroc_low"), y2="auroc_high:Q")
+    band = base.mark_area(opacity=0.1).encode(y=axis(low), y2=f"{high}:Q")
     line = base.mark_line(point=alt.OverlayMarkDef(size=10), strokeWidth=1.5).encode(
-        y=_auroc(), tooltip=["component:N", "layer:Q", "auroc:Q", "auroc_low:Q", "auroc_high:Q"]
+        y=axis(field), tooltip=["component:N", "layer:Q", f"{field}:Q", f"{low}:Q", f"{high}:Q"]
     )
     chart = (band + line).facet(_by_position(rows), columns=4)
-    note = f"Probes of the kind '{kind}', with 95% intervals."
     if "attention" in rows["component"]:
         note += " For attention, each layer's best head on validation rows."
-    return _chart("Layers, by component and position", note, chart, rows)
+    return _chart(title, note, chart, rows)
 
 
 def _head_map(heads: pl.DataFrame) -> Chart:

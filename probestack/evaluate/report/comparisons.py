@@ -6,7 +6,7 @@ from itertools import combinations, product
 
 import polars as pl
 
-from probestack.errors import DataError
+from probestack.errors import DataError, ModelError
 from probestack.evaluate.evaluation import Evaluation, run_under_test
 from probestack.evaluate.held_out import transfer_test_rows
 from probestack.evaluate.measures import compare_methods
@@ -39,10 +39,9 @@ def transfer(evaluations: Mapping[str, Evaluation]) -> ResultTable | None:
     rows = []
     for (source, trained), (target, evaluation) in product(evaluations.items(), repeat=2):
         tested, other = run_under_test(trained), run_under_test(evaluation).snapshot
-        if tested.snapshot.manifest.recipe.model.revision != other.manifest.recipe.model.revision:
-            continue
-        # A pair is skipped if all of the target's test questions were trained on.
-        with suppress(DataError):
+        # A pair is skipped if its models differ, or the target's test questions were trained on.
+        with suppress(ModelError, DataError):
+            other.require_model_of(tested.snapshot)
             name, held_out = main_method(list(tested.rules)), tested.held_out
             inputs = tested.rules[name].inputs
             if source != target:

@@ -44,17 +44,24 @@ class Report:
         """Build a report. `untrained` stores have no probe run, and only compare decoders."""
         by_title, several = titled(evaluations), len(evaluations) > 1
         stores = [*(run_under_test(each).snapshot for each in evaluations), *untrained]
+        on_their_own = not any(run_under_test(each).is_transfer for each in evaluations)
         return cls(
             [Section.of(title, evaluation) for title, evaluation in by_title.items()],
             overview(by_title) if several else None,
-            transfer(by_title) if several else None,
+            transfer(by_title) if several and on_their_own else None,
             compare_decoders(dict(zip(titles(stores), stores, strict=True)), labels),
             source_digest(evaluations, untrained),
         )
 
     @classmethod
     def of_stores(
-        cls, locations: Sequence[str], name: str | None, labels: str | None, by: str | None
+        cls,
+        locations: Sequence[str],
+        name: str | None,
+        labels: str | None,
+        by: str | None,
+        on: str | None = None,
+        other_model: bool = False,
     ) -> "Report":
         """Evaluate the stores at these locations, and build their report."""
         stores = [Snapshot.open(location) for location in locations]
@@ -64,7 +71,9 @@ class Report:
         for store in untrained:
             warn_if_unfinished(store)
         evaluations = [
-            evaluate_probes(Store(store), name=name, labels=labels, by=by)
+            evaluate_probes(
+                Store(store), name=name, labels=labels, on=on, by=by, other_model=other_model
+            )
             for store in stores
             if store not in untrained
         ]

@@ -9,6 +9,7 @@ from probestack.evaluate.evaluation import Evaluation, run_under_test, tables_of
 from probestack.evaluate.held_out import RunUnderTest
 from probestack.evaluate.report.charts import (
     Chart,
+    change_chart,
     cost_chart,
     method_charts,
     site_charts,
@@ -18,6 +19,7 @@ from probestack.evaluate.report.comparisons import label_agreement
 from probestack.evaluate.selection import main_method
 from probestack.evaluate.table import ResultTable
 from probestack.formats import as_csv
+from probestack.store.snapshot import Snapshot
 
 _MAX_ANSWERS = 5000
 _MAX_REFERENCES = 5
@@ -43,21 +45,26 @@ class Section:
     def of(cls, title: str, evaluation: Evaluation) -> "Section":
         tested = run_under_test(evaluation)
         name, recipe = main_method(list(tested.rules)), tested.snapshot.manifest.recipe
+        rows_of = tested.held_out.snapshot
         by_tokens = [] if evaluation.tokens is None else [token_chart(evaluation.tokens)]
         by_cost = [] if evaluation.costs is None else [cost_chart(evaluation.costs)]
+        changes = evaluation.layer_changes
+        by_change = [] if changes is None else [change_chart(changes)]
         return cls(
             title=title,
             details=[
-                f"{recipe.model.name} at {recipe.model.revision[:19]}, {recipe.model.dtype}",
+                _model_of(tested.snapshot),
                 recipe.prompt.describe(),
                 recipe.decoding.describe(),
                 f"probe run '{evaluation.run}'",
+                *([f"tested on {_model_of(rows_of)}"] if tested.is_transfer else []),
             ],
             verdict=[*evaluation.verdict, *_cautions(tested)],
             main=evaluation.methods.row(by_predicate=pl.col("method") == name, named=True),
             tables=list(tables_of(evaluation)),
-            agreement=label_agreement(tested.snapshot),
-            site_charts=by_cost
+            agreement=label_agreement(rows_of),
+            site_charts=by_change
+            + by_cost
             + site_charts(evaluation.probes, tested.validation.kind)
             + by_tokens,
             method_charts=method_charts(tested),
@@ -67,10 +74,16 @@ class Section:
         )
 
 
+def _model_of(snapshot: Snapshot) -> str:
+    model = snapshot.manifest.recipe.model
+    return f"{model.name} at {model.revision[:19]}, {model.dtype}"
+
+
 def _cautions(tested: RunUnderTest) -> list[str]:
     """Return the cautions that the terminal shows as warnings."""
     found = {
-        "Caution: the store is unfinished.": tested.snapshot.unfinished,
+        "Caution: the store is unfinished.": tested.snapshot.unfinished
+        or tested.held_out.snapshot.unfinished,
         "Caution: its rows or labels have changed since training.": tested.snapshot.is_stale(
             tested.run
         ),

@@ -23,14 +23,13 @@ def titles(snapshots: Sequence[Snapshot]) -> list[str]:
 
 
 def titled(evaluations: Sequence[Evaluation]) -> dict[str, Evaluation]:
-    """Key the evaluations by their stores' titles."""
-    return dict(
-        zip(
-            titles([run_under_test(each).snapshot for each in evaluations]),
-            evaluations,
-            strict=True,
-        )
-    )
+    """Key the evaluations by their stores' titles, with that of any other store tested on."""
+    runs = list(map(run_under_test, evaluations))
+    keys = [
+        f"{title}, tested with {titles([each.held_out.snapshot])[0]}" if each.is_transfer else title
+        for title, each in zip(titles([each.snapshot for each in runs]), runs, strict=True)
+    ]
+    return dict(zip(keys, evaluations, strict=True))
 
 
 def summary(evaluations: Sequence[Evaluation]) -> str:
@@ -45,6 +44,7 @@ def summary(evaluations: Sequence[Evaluation]) -> str:
 def source_digest(evaluations: Sequence[Evaluation], untrained: Sequence[Snapshot] = ()) -> str:
     """Hash everything that a report is built from, so that equal digests mean equal reports."""
     stores = [*(run_under_test(each).snapshot for each in evaluations), *untrained]
+    stores += [r.held_out.snapshot for r in map(run_under_test, evaluations) if r.is_transfer]
     return digest_of(
         [build_name(), titles(stores), *map(_sources, evaluations), *map(_contents, stores)]
     )
@@ -54,7 +54,7 @@ def _sources(evaluation: Evaluation) -> list[object]:
     snapshot, name = run_under_test(evaluation).snapshot, evaluation.run
     runs = (run for run in all_runs(snapshot.files) if name in (run.name, run.spec.companion_of))
     return [
-        [name, evaluation.labels, evaluation.by],
+        [name, evaluation.labels, evaluation.by, evaluation.changes is None],
         [(run.spec.digest, run.open_blocks()) for run in runs],
         None if evaluation.costs is None else evaluation.costs.write_csv(),
     ]
