@@ -1,13 +1,13 @@
 """Choose the sites to probe among those that a store holds, and refuse the ones that it lacks."""
 
 from collections.abc import Collection, Iterable, Sequence
-from itertools import groupby
 
 from probestack.config.extract import layer_numbers
 from probestack.config.train import TrainConfig
 from probestack.errors import ConfigError, listed
 from probestack.methods.features import ArrayLayers, readable_layers
 from probestack.sites import CONTRAST, CONTRAST_PAIR, ArrayName
+from probestack.store.catalogue import describe_layers
 from probestack.store.recipe import ModelInfo
 
 
@@ -38,7 +38,7 @@ def chosen_sites(model: ModelInfo, stored: ArrayLayers, config: TrainConfig) -> 
         and (some := tuple(layer for layer in held if layer in (layers or held)))
     }
     if unmet := _unmet(model, config, layers, chosen):
-        raise ConfigError(f"{unmet}; the store has {describe_sites(offered)}.")
+        raise ConfigError(f"{unmet}; the store has {_describe_sites(offered)}.")
     return chosen
 
 
@@ -101,8 +101,8 @@ def _not_captured(
     return f"{subject} is captured at {', '.join(where)}"
 
 
-def describe_sites(sites: ArrayLayers) -> str:
-    """List arrays with their layers, as in "mlp/last, mlp/max at layers 0 to 5, and ..."."""
+def _describe_sites(sites: ArrayLayers) -> str:
+    """List arrays with their layers, as in "mlp/last, mlp/max at layers 0-5, and ..."."""
     by_layers: dict[tuple[int, ...], list[ArrayName]] = {}
     for array, layers in sites.items():
         by_layers.setdefault(layers, []).append(array)
@@ -110,12 +110,3 @@ def describe_sites(sites: ArrayLayers) -> str:
         f"{listed(arrays, most=30)} at {describe_layers(layers)}"
         for layers, arrays in by_layers.items()
     )
-
-
-def describe_layers(layers: Sequence[int]) -> str:
-    """List ascending layers, as in "layers 0 to 5, 8, 9"."""
-    parts: list[object] = []
-    for _, pairs in groupby(enumerate(layers), lambda pair: pair[1] - pair[0]):
-        run = [layer for _, layer in pairs]
-        parts += [f"{run[0]} to {run[-1]}"] if len(run) > 2 else run
-    return f"layer{'s' * (len(layers) > 1)} {listed(parts, most=130)}"
