@@ -35,19 +35,24 @@ class PairedRows:
     @classmethod
     def of(cls, tested: RunUnderTest) -> "PairedRows | None":
         """Pair a run's own test rows with those that it is tested on. Warn if too few are left."""
+        try:
+            return cls._pair(tested)
+        except DataError as error:
+            warnings.warn(f"No paired change is measured. {error}", ProbestackWarning, stacklevel=3)
+            return None
+
+    @classmethod
+    def _pair(cls, tested: RunUnderTest) -> "PairedRows":
         snapshot, run, theirs = tested.snapshot, tested.run, tested.held_out
         labels = theirs.label_set if theirs.label_set in label_set_names(snapshot.files) else None
-        try:
-            ours = own_test_rows(snapshot, run, run_values(snapshot, run), labels)
-        except DataError as error:
-            return _unpaired(str(error))
+        ours = own_test_rows(snapshot, run, run_values(snapshot, run), labels)
         first, second = (
             each.samples().select(_SAME_QUESTION).with_row_index() for each in (ours, theirs)
         )
         both = first.join(second, _SAME_QUESTION, nulls_equal=True, maintain_order="left")
         paired = cls(_only(ours, both["index"]), _only(theirs, both["index_right"]))
         if any(len(set(side.labels)) < 2 for side in (paired.before, paired.after)):
-            return _unpaired(
+            raise DataError(
                 f"The stores share {len(both):,} test rows by id, question and context, and AUROC "
                 "needs both classes among them; `probestack extract --from` keeps the rows."
             )
@@ -127,7 +132,3 @@ class PairedRows:
 def _only(held_out: HeldOutRows, indices: pl.Series) -> HeldOutRows:
     values = at_rows(held_out.values, indices.to_numpy())
     return replace(held_out, rows=held_out.rows[indices], values=values)
-
-
-def _unpaired(reason: str) -> None:
-    warnings.warn(f"No paired change is measured. {reason}", ProbestackWarning, stacklevel=5)
