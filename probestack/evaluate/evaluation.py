@@ -52,7 +52,8 @@ class Evaluation:
         self.changes: pl.DataFrame | None = None
         if paired:
             self.changes = paired.method_changes(tested.rules)
-            self.verdict[1:1] = paired.verdict(self.changes, main)
+            self.verdict.insert(1, paired.describe(self.changes, main))
+            self.verdict += paired.cautions()
         self.statistics = count_verdicts(tested.held_out)
         self.breakdown = None if by is None else break_down(tested.rules, tested.held_out, by)
 

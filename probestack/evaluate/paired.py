@@ -100,20 +100,22 @@ class PairedRows:
             return first.name, second.name
         return f"{first.name} at {first.revision[:19]}", f"{second.name} at {second.revision[:19]}"
 
-    def verdict(self, changes: pl.DataFrame, method: str) -> list[str]:
-        """Return the sentences about the change of the method with this name."""
+    def describe(self, changes: pl.DataFrame, method: str) -> str:
+        """Return a sentence about the change of the method with this name."""
         row = changes.row(by_predicate=pl.col("method") == method, named=True)
         if row["auroc_change_low"] > 0:
             outcome = "a gain"
         else:
             outcome = "a loss" if row["auroc_change_high"] < 0 else "no clear change"
-        return [
+        return (
             f"On the {len(self.before.rows):,} test questions that both stores have, its AUROC is "
             f"{row['auroc_before']:.3f} for {self.models[0]} and {row['auroc_after']:.3f} for "
             f"{self.models[1]}, which is {outcome}: "
-            f"{bracketed('auroc_change', '+').format_map(row)}.",
-            *(f"Caution: {found}, so the model is not all that changed." for found in self._also()),
-        ]
+            f"{bracketed('auroc_change', '+').format_map(row)}."
+        )
+
+    def cautions(self) -> list[str]:
+        return [f"Caution: {each}, so the model is not all that changed." for each in self._also()]
 
     def _also(self) -> Iterator[str]:
         """Yield a clause for each thing besides the model in which the stores differ."""

@@ -79,7 +79,7 @@ def layer_changes_table(changes: pl.DataFrame, labels: str) -> ResultTable:
     component, position = ("residual", "last") if ("residual", "last") in arrays else arrays[0]
     columns = {"Site": _best_site, **_change("auroc", "AUROC")}
     title = f"Change by layer: the probes of {component}, {position}, {labels}"
-    note = "`layer_changes` and the report have the other components and positions."
+    note = "The report has the other components and positions, in a chart and in this table's CSV."
     shown = (pl.col("component") == component) & (pl.col("position") == position)
     return ResultTable("layer-changes", title, changes, columns, note * (len({*arrays}) > 1), shown)
 
