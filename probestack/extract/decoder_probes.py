@@ -54,15 +54,15 @@ def load_decoder_probes(config: StoreConfig) -> DecoderProbes | None:
     """Load the probes that the store's decoder names. Return None if it needs none."""
     match config.extract.decoder_settings():
         case ItiSettings() as settings:
-            return _load_head_shifts(settings, config.out)
+            return load_head_shifts(settings, config.out)
         case RerankSettings() as settings:
             return _load_detector(settings.detector)
     return None
 
 
-def _load_head_shifts(settings: ItiSettings, out: str) -> DecoderProbes:
+def load_head_shifts(settings: ItiSettings, out: str) -> DecoderProbes:
     source = Snapshot.open(settings.probe_store)
-    run = current_run(source, settings.probe_run or _run_in_use(source, out))
+    run = current_run(source, settings.probe_run or run_in_use(source, out))
     return DecoderProbes(
         origin=f"the run '{run.name}' in {source.files.location}",
         recipe=source.manifest.recipe,
@@ -72,7 +72,7 @@ def _load_head_shifts(settings: ItiSettings, out: str) -> DecoderProbes:
     )
 
 
-def _run_in_use(source: Snapshot, out: str) -> str | None:
+def run_in_use(source: Snapshot, out: str) -> str | None:
     """Name the run that the store at `out` began with, whatever has been trained since."""
     stored = find_manifest(files_at(out))
     used = stored.recipe.decoding.guide if stored else None
