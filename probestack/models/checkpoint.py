@@ -35,12 +35,14 @@ _BESIDE_A_CLASSIFIER = (
 )
 _OLD_BUFFERS = r"(.*\.)?(inv_freq|(cos|sin)_cached|position_ids|(attn|attention)\.(masked_)?bias)"
 
-_LOAD_ERRORS = OSError, ImportError, RuntimeError, ValueError, SafetensorError, UnpicklingError
+LOAD_ERRORS = OSError, ImportError, RuntimeError, ValueError, SafetensorError, UnpicklingError
 
 TOO_LARGE = "raise gpus_per_worker (for a detector, gpus), or use a narrower dtype"
 
 
-def load_checkpoint(auto_class: Any, folder: str | Path, **options: Any) -> PreTrainedModel:
+def load_checkpoint(
+    auto_class: Any, folder: str | Path, own_code: bool = False, **options: Any
+) -> PreTrainedModel:
     """Load a folder with one of transformers' auto classes, ready for inference."""
     # Every worker would draw a bar of its own over the run's.
     had_progress_bars = logging.is_progress_bar_enabled()
@@ -48,17 +50,17 @@ def load_checkpoint(auto_class: Any, folder: str | Path, **options: Any) -> PreT
     try:
         model, report = auto_class.from_pretrained(
             folder,
-            trust_remote_code=False,
+            trust_remote_code=own_code,
+            # Where peft is installed, transformers would apply an adapter that it finds beside the
+            # weights. No folder has a subfolder of this name.
+            adapter_kwargs={"subfolder": "config.json"},
             output_loading_info=True,
             # Mismatches are refused below, with their names, which transformers' error lacks.
             ignore_mismatched_sizes=True,
             **options,
         )
-    except _LOAD_ERRORS as error:
-        hint = f"; {TOO_LARGE}" if is_out_of_memory(error) else ""
-        raise ModelError(
-            f"Cannot load the weights in {folder}: {first_line(error)}{hint}."
-        ) from None
+    except LOAD_ERRORS as error:
+        raise load_failure(folder, error) from None
     finally:
         if had_progress_bars:
             logging.enable_progress_bar()
@@ -66,13 +68,22 @@ def load_checkpoint(auto_class: Any, folder: str | Path, **options: Any) -> PreT
     return model.eval()
 
 
+def load_failure(folder: str | Path, error: Exception) -> ModelError:
+    """Return the error that explains why a library could not load some weights."""
+    hint = f"; {TOO_LARGE}" if is_out_of_memory(error) else ""
+    # Torch gives the weights that have the wrong shape only after its first line.
+    shape = re.search(r"size mismatch for .*", str(error))
+    cause = shape[0].rstrip(". ") if shape else first_line(error)
+    return ModelError(f"Cannot load the weights in {folder}: {cause}{hint}.")
+
+
 def _require_exact_weights(model: PreTrainedModel, report: Mapping[str, Any], folder: Path) -> None:
     unused = {*report["unexpected_keys"], *_unreported_keys(model, folder)}
     if ignored := sorted(key for key in unused if not _is_harmless(key, model)):
         raise ModelError(
             f"The weights in {folder} include {listed(ignored, 3)}, which {type(model).__name__} "
-            "would ignore, so its activations would be wrong; use an unquantised checkpoint that "
-            "matches its config.json, with any adapter merged in."
+            "would ignore, so its activations would be wrong; use a checkpoint whose config.json "
+            "describes any quantisation, and keep an adapter in a folder of its own."
         )
     if missing := sorted(report["missing_keys"]):
         raise ModelError(f"The weights in {folder} lack {listed(missing, 3)}; save them whole.")

@@ -19,39 +19,39 @@ def read_json(path: Path) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
-def read_config(folder: Path, name: str) -> Any:
-    """Return the configuration in a folder. `name` is what messages call the model."""
+def read_config(folder: Path, name: str, own_code: bool = False) -> Any:
+    """Return the configuration in a folder. `name` is what messages call the model.
+
+    With `own_code`, here and below, the classes that come with the model are used.
+    """
     import transformers
-    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
     settings = read_json(folder / "config.json")
     if not isinstance(model_type := settings.get("model_type"), str):
         raise ModelError(
             f"{name} is not a transformers model: it has no config.json with a model_type."
         )
-    if model_type not in CONFIG_MAPPING_NAMES and "auto_map" in settings:
-        raise ModelError(
-            f"The model {name} needs its own Python code; read that code, and allow it with "
-            "--trust-remote-code."
-        )
-    if model_type not in CONFIG_MAPPING_NAMES:
+    if model_type not in transformers.CONFIG_MAPPING and not own_code:
         raise ModelError(
             f"The model {name} has the type '{model_type}', which transformers "
             f"{transformers.__version__} does not know; a later version may."
         )
     try:
-        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=own_code)
     # Each configuration class checks its own fields, and they raise errors of many kinds.
     except Exception as error:
         raise ModelError(f"Cannot read the config.json of {name}: {_cause(error)}.") from None
 
 
-def causal_class(config: Any, name: str) -> Any:
+def causal_class(config: Any, name: str, own_code: bool = False) -> Any:
     """Return the auto class that builds a causal language model from this configuration."""
     import transformers
 
-    for auto_class in (getattr(transformers, each) for each in _AUTO_CLASSES):
-        if type(config) in auto_class._model_mapping and not config.is_encoder_decoder:
+    own_classes = getattr(config, "auto_map", {}) if own_code else {}
+    for each in sorted(_AUTO_CLASSES, key=lambda each: each not in own_classes):
+        auto_class = getattr(transformers, each)
+        builds_it = each in own_classes or type(config) in auto_class._model_mapping
+        if builds_it and not config.is_encoder_decoder:
             return auto_class
     kind = "an encoder-decoder model" if config.is_encoder_decoder else "another kind of model"
     raise ModelError(
@@ -59,14 +59,14 @@ def causal_class(config: Any, name: str) -> Any:
     )
 
 
-def build_without_weights(config: Any, name: str) -> Any:
+def build_without_weights(config: Any, name: str, own_code: bool = False) -> Any:
     """Build a causal language model on the meta device."""
     import torch
 
-    auto_class = causal_class(config, name)
+    auto_class = causal_class(config, name, own_code)
     try:
         with torch.device("meta"):
-            return auto_class.from_config(config, trust_remote_code=False)
+            return auto_class.from_config(config, trust_remote_code=own_code)
     # A constructor fails in any way on sizes that do not fit, or on a package that is missing.
     except Exception as error:
         raise ModelError(

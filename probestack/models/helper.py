@@ -5,6 +5,8 @@ from functools import partial
 
 from probestack.cluster.helper_job import HelperJob, Inputs, Outputs
 from probestack.config.extract import ModelConfig
+from probestack.errors import ModelError
+from probestack.models.own_code import UntrustedCodeError
 from probestack.models.source import ModelSource, find_model
 
 # This is for Python and torch, and for a batch's activations or cache.
@@ -13,7 +15,13 @@ _WORKING_BYTES = 2 * 2**30
 
 def find_helper(name: str) -> ModelSource:
     """Pin a helper model, given as a hub id or a folder."""
-    return find_model(ModelConfig(name=name), None)
+    try:
+        return find_model(ModelConfig(name=name), None)
+    except UntrustedCodeError:
+        raise ModelError(
+            f"The model {name} needs its own Python code, which is never run for a helper model; "
+            "choose another, or serve a judge at an endpoint."
+        ) from None
 
 
 def helper_job(

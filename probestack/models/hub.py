@@ -8,6 +8,7 @@ import json
 from pathlib import Path
 
 from probestack.errors import ModelError, first_line
+from probestack.models.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 _CONFIG_FILES = (
     "generation_config.json",
@@ -20,6 +21,8 @@ _CONFIG_FILES = (
 _VOCABULARY_FILES = ("vocab.*", "merges.txt", "*.model", "tekken.json")
 """The files that a tokenizer is built from when there is no `tokenizer.json`."""
 
+_CODE_FILES = ("*.py", "*.tiktoken")
+
 _CHECKPOINTS = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -29,22 +32,25 @@ _CHECKPOINTS = (
 """The files that weights are loaded by, in transformers' order of preference."""
 
 
-def resolve_commit(name: str, revision: str | None) -> str:
-    """Return the commit that a branch, a tag or by default `main` stands for."""
-    return _download(name, revision).name
+def download_settings(name: str, revision: str | None) -> Path:
+    """Download the files that say what kind of model it is, from a commit, a branch or a tag.
+
+    Their folder is named by the commit. The default is that of `main`.
+    """
+    return _download(name, revision, ADAPTER_CONFIG, "tokenizer_config.json")
 
 
-def download_config(name: str, commit: str) -> Path:
+def download_config(name: str, commit: str, with_code: bool = False) -> Path:
     """Download the configuration and the tokenizer, and return their folder."""
-    folder = _download(name, commit, *_CONFIG_FILES)
-    if not (folder / "tokenizer.json").exists():
+    folder = _download(name, commit, *_CONFIG_FILES, *_CODE_FILES * with_code)
+    if with_code or not (folder / "tokenizer.json").exists():
         _download(name, commit, *_VOCABULARY_FILES)
     return folder
 
 
-def download_weights(name: str, commit: str) -> None:
+def download_weights(name: str, commit: str, is_adapter: bool = False) -> None:
     """Download the first checkpoint that the repository has, with its shards if it has any."""
-    for checkpoint in _CHECKPOINTS:
+    for checkpoint in ADAPTER_WEIGHTS if is_adapter else _CHECKPOINTS:
         if (path := _download(name, commit, checkpoint) / checkpoint).exists():
             if path.suffix == ".json":
                 _download(name, commit, *_shard_names(path))

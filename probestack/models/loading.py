@@ -26,10 +26,22 @@ def native_dtype(device: torch.device) -> str:
 
 
 def load_causal_model(
-    source: ModelSource, dtype: str, device: torch.device, n_gpus: int = 1
+    source: ModelSource,
+    dtype: str,
+    device: torch.device,
+    n_gpus: int = 1,
+    attention: str | None = None,
 ) -> PreTrainedModel:
-    """Load a model as transformers runs it by default, downloading it if need be."""
-    return load_weights(source.weights_folder(), dtype, device, None, n_gpus)
+    """Load a model and apply any adapter, downloading them if need be."""
+    source.require_packages()
+    whole = source.checkpoint
+    folder, own_code = whole.weights_folder(), whole.runs_own_code
+    model = load_weights(folder, dtype, device, attention, n_gpus, own_code)
+    if not source.base:
+        return model
+    from probestack.models.merging import apply_adapter
+
+    return apply_adapter(model, source.weights_folder())
 
 
 def load_weights(
@@ -38,15 +50,18 @@ def load_weights(
     device: torch.device,
     attention: str | None = None,
     n_gpus: int = 1,
+    own_code: bool = False,
 ) -> PreTrainedModel:
     """Load a causal language model, and refuse one that would not run as it was saved.
 
     Without `attention`, it has transformers' default. With several GPUs, the layers are spread
     over them, and the first keeps the KV cache.
     """
+    name = str(folder)
     model = load_checkpoint(
-        causal_class(read_config(Path(folder), str(folder)), str(folder)),
+        causal_class(read_config(Path(folder), name, own_code), name, own_code),
         folder,
+        own_code,
         dtype=getattr(torch, dtype),
         attn_implementation=attention,
         **_placement(device, n_gpus),

@@ -21,6 +21,10 @@ class PairClassifier:
 
     source: ModelSource
 
+    def __post_init__(self) -> None:
+        if self.source.base:
+            raise ModelError(f"{self.source.name} is an adapter, and not a classifier of pairs.")
+
     @cached_property
     def classes(self) -> dict[str, int]:
         """The index of each class, by its name in lower case."""

@@ -6,7 +6,6 @@ from base64 import b64encode
 from unittest.mock import Mock
 
 import pytest
-from huggingface_hub import constants
 from huggingface_hub.errors import GatedRepoError
 from transformers import AutoModelForCausalLM
 
@@ -14,6 +13,7 @@ from probestack import open_store
 from probestack.config.extract import ModelConfig
 from probestack.errors import ConfigError, ModelError
 from probestack.models.source import find_model, load_tokenizer
+from tests.support.hub_cache import publish, use_offline_cache
 from tests.support.stores import extract_here, questions
 from tests.support.tiny import save_tiny_model, tiny_tokenizer
 
@@ -31,20 +31,11 @@ NEVER_FETCHED = (
 @pytest.fixture
 def offline_cache(tiny_model, tmp_path, monkeypatch):
     """Cache a sharded model as transformers does, with a listing of the whole repository."""
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    repository = tmp_path / "cache/models--someone--tiny"
-    snapshot = repository / "snapshots" / COMMIT
-    AutoModelForCausalLM.from_pretrained(tiny_model).save_pretrained(
-        snapshot, max_shard_size="80KB"
-    )
-    tiny_tokenizer().save_pretrained(snapshot)
-    names = [*(path.name for path in snapshot.iterdir()), *NEVER_FETCHED]
-    listing = {"format_version": 1, "files": {n: {"size": 1, "blob_id": COMMIT} for n in names}}
-    for path, text in ("refs/main", COMMIT), (f"trees/{COMMIT}.json", json.dumps(listing)):
-        (repository / path).parent.mkdir()
-        (repository / path).write_text(text)
-    return snapshot
+    use_offline_cache(tmp_path / "cache", monkeypatch)
+    model = tmp_path / "sharded"
+    AutoModelForCausalLM.from_pretrained(tiny_model).save_pretrained(model, max_shard_size="80KB")
+    tiny_tokenizer().save_pretrained(model)
+    return publish(model, NAME, COMMIT, tmp_path / "cache", NEVER_FETCHED)
 
 
 def test_a_model_that_transformers_cached_loads_offline(offline_cache, tmp_path):
