@@ -25,7 +25,8 @@ def load_model(source: ModelSource, dtype: str | None = None, n_gpus: int = 1) -
     """Load a model onto this machine's best device, with the engine's attention."""
     device = loading.best_device()
     dtype = dtype or loading.native_dtype(device)
-    model = loading.load_causal_model(source, dtype, device, n_gpus, register_attention())
+    model = loading.load_causal_model(source, dtype, device, n_gpus)
+    model.set_attn_implementation(register_attention())
     if onednn.can_prepack(model):
         onednn.prepack_linear_layers(model)
     return model

@@ -7,7 +7,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from probestack.errors import ModelError
-from probestack.models.checkpoint import TOO_LARGE, load_checkpoint
+from probestack.models.checkpoint import LOAD_ERRORS, TOO_LARGE, load_checkpoint, load_failure
 from probestack.models.configuration import causal_class, read_config
 from probestack.models.source import ModelSource
 
@@ -26,17 +26,13 @@ def native_dtype(device: torch.device) -> str:
 
 
 def load_causal_model(
-    source: ModelSource,
-    dtype: str,
-    device: torch.device,
-    n_gpus: int = 1,
-    attention: str | None = None,
+    source: ModelSource, dtype: str, device: torch.device, n_gpus: int = 1
 ) -> PreTrainedModel:
     """Load a model and apply any adapter, downloading them if need be."""
     source.require_packages()
     whole = source.checkpoint
     folder, own_code = whole.weights_folder(), whole.runs_own_code
-    model = load_weights(folder, dtype, device, attention, n_gpus, own_code)
+    model = load_weights(folder, dtype, device, None, n_gpus, own_code)
     if not source.base:
         return model
     from probestack.models.merging import apply_adapter
@@ -68,7 +64,34 @@ def load_weights(
     )
     if any(parameter.device.type != device.type for parameter in model.parameters()):
         raise ModelError(f"The weights in {folder} do not fit {n_gpus} GPUs; {TOO_LARGE}.")
+    if getattr(model, "is_quantized", False):
+        _cast_unquantized_weights(model, getattr(torch, dtype))
+        _unpack_weights(model, folder)
     return model
+
+
+def _cast_unquantized_weights(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Cast the embeddings and norms, which transformers leaves as bitsandbytes has saved them."""
+    saved = model.get_input_embeddings().weight.dtype
+    for name, weight in model.named_parameters():
+        is_plain = type(weight) is torch.nn.Parameter and weight.is_floating_point()
+        if is_plain and name.endswith(".weight") and weight.dtype == saved:
+            weight.data = weight.data.to(dtype)
+
+
+def _unpack_weights(model: PreTrainedModel, folder: str | Path) -> None:
+    """Read one token if a hook waits for that to unpack the weights, as compressed-tensors' does.
+
+    No other model is run yet. On some CPUs bitsandbytes then reorders its weights, and any later
+    call of `state_dict`, as peft makes, corrupts them.
+    """
+    if not model._forward_pre_hooks:
+        return
+    try:
+        with torch.no_grad():
+            model(torch.zeros(1, 1, dtype=torch.long, device=model.device))
+    except LOAD_ERRORS as error:
+        raise load_failure(folder, error) from None
 
 
 def _placement(device: torch.device, n_gpus: int) -> dict[str, Any]:

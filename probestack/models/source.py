@@ -144,6 +144,11 @@ def _locate(model: ModelConfig, stored: ModelRecipe | None) -> tuple[ModelSource
     folder, revision = expand_home(model.name), None
     if folder.is_dir():
         path, revision = str(folder.resolve()), revisions.hash_model(folder)
+    elif model.name.endswith(".gguf"):
+        raise ModelError(
+            f"{model.name} is a GGUF file, which cannot be loaded; give the model that it was made "
+            "from, and take the answers from a server with --generator if they must be the file's."
+        )
     elif model.name.startswith((".", "/", "~")) or model.name.count("/") > 1:
         raise ModelError(f"There is no model folder {model.name}; check the path.")
     else:

@@ -13,6 +13,9 @@ def save_adapter(base, folder, config, scale=0.2, n_tokens=None):
     """Save an adapter with random weights, and return peft's model, which has not merged it."""
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    # This has compressed-tensors unpack its weights, which peft needs.
+    if hasattr(model, "ct_decompress_hook"):
+        logits_of(model)
     if n_tokens:
         model.resize_token_embeddings(n_tokens, mean_resizing=False)
     adapted = peft.get_peft_model(model, copy.deepcopy(config))
