@@ -111,7 +111,7 @@ def _old_objects_are_frozen():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--kills", type=int, default=8, help="how often to SIGKILL a single command")
+    parser.addoption("--kills", type=int, default=10, help="how often to SIGKILL a single command")
     parser.addoption("--run-kills", type=int, default=2, help="how often to SIGKILL a whole run")
 
 

@@ -15,7 +15,7 @@ from typing import Any
 from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
 
-from probestack.cli import detectors, pipeline, stores
+from probestack.cli import capture, detectors, pipeline, stores
 from probestack.cli.streams import guarded_streams
 from probestack.config.base import explain, shortened
 from probestack.errors import ProbestackError, ProbestackWarning, UnfinishedError
@@ -51,7 +51,12 @@ def build_app() -> App:
         exit_on_error=False,
         result_action="return_value",
     )
-    commands: list[Any] = [*pipeline.COMMANDS, *detectors.COMMANDS, *stores.COMMANDS]
+    commands: list[Any] = [
+        *pipeline.COMMANDS,
+        *capture.COMMANDS,
+        *detectors.COMMANDS,
+        *stores.COMMANDS,
+    ]
     for order, command in enumerate(commands):
         app.command(command, help=_description(command), sort_key=order)
     return app

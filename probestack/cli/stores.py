@@ -92,7 +92,7 @@ def query(
 
 
 def info(store: str, /) -> None:
-    """Describe a store: its recipe, rows, label sets and probe runs.
+    """Describe a store: its recipe, rows, sites, label sets and probe runs.
 
     Example:
 
@@ -182,6 +182,8 @@ def verify(store: str, /, *, repair: Switch = False) -> None:
     print(f"Every committed file is intact: {snapshot.n_rows:,} rows.")
     if snapshot.unfinished:
         print(f"{snapshot.unfinished}; the same extraction command finishes it.")
+    for sentence in snapshot.catalogue.unfinished:
+        print(sentence)
 
 
 COMMANDS = (questions, query, info, slice, verify)

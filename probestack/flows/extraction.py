@@ -1,44 +1,35 @@
-"""Run the extraction stage, with a Prefect task for each shard, which a worker carries out.
+"""Run the extraction stage, which gives a store its missing rows, with all of its sites."""
 
-The tasks wait in the driver, so workers need neither Prefect nor a route to its server.
-"""
-
-from collections.abc import Iterable, Sequence
-from contextlib import closing
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 
 from probestack.cluster.factory import open_cluster
 from probestack.cluster.resources import ResourceRequest
-from probestack.cluster.slurm_gpus import gpus_per_model, job_gpus
-from probestack.cluster.workers import Cluster, ReportProgress, SharedFile, Task
+from probestack.cluster.slurm_gpus import job_gpus
+from probestack.cluster.workers import Cluster, ReportProgress, Task
 from probestack.config.cluster import SLURM, ClusterConfig
 from probestack.config.experiment import StoreConfig
 from probestack.errors import (
     StoreError,
-    UnfinishedError,
-    describe,
-    is_transient,
-    listed,
 )
 from probestack.extract.answer_check import warn_of_unusable_answers
+from probestack.extract.capture_plan import with_added_sites
 from probestack.extract.plan import ExtractionPlan, plan_extraction
 from probestack.extract.recipe import native_dtype_here
 from probestack.extract.worker import ShardTask
+from probestack.flows.capture import fill_captures
 from probestack.flows.labelling import label, labelling_stage
 from probestack.flows.preview import check_before_extraction, preview
 from probestack.flows.server import prefect_server
-from probestack.flows.tasks import as_task, run_flow, run_tasks
-from probestack.progress import note, progress_bar
+from probestack.flows.shards import ShardWork, run_shards
+from probestack.flows.tasks import run_flow
+from probestack.progress import note
 from probestack.store.commits import remove_losing_attempts
 from probestack.store.heartbeat import heartbeat
-from probestack.store.plans import even_shards, plan_path
-from probestack.store.records import numbered_records
+from probestack.store.plans import even_shards
 from probestack.store.shards import Shard, read_commits
 from probestack.store.snapshot import Snapshot
-
-# When this many shards in a row use up their retries, the workers are the likely cause.
-_MAX_CONSECUTIVE_FAILURES = 16
 
 
 def run_extraction(store: StoreConfig, config: ClusterConfig, dry_run: bool = False) -> None:
@@ -85,7 +76,7 @@ def plan_stores(stores: Sequence[StoreConfig], config: ClusterConfig) -> list[Ex
         ):
             return workers.run(_NativeDtypeTask())
 
-    return [plan_extraction(store, default_dtype) for store in stores]
+    return [with_added_sites(plan_extraction(store, default_dtype)) for store in stores]
 
 
 def start_workers(plans: Sequence[ExtractionPlan], cluster: Cluster) -> None:
@@ -108,58 +99,21 @@ def extract(plan: ExtractionPlan, cluster: Cluster) -> Snapshot:
             f"Another run on {plan.files.location} withdrew {n_missing:,} of this run's rows; "
             "run this command again when it has ended."
         )
-    return snapshot
+    return fill_captures(snapshot, replace(plan.job, answers=None), cluster)
 
 
 def _extract_shards(plan: ExtractionPlan, shards: Sequence[Shard], cluster: Cluster) -> None:
-    config = cluster.config
-    # The model is downloaded once, here, and not by every worker at the same time.
-    job = replace(plan.job, source=plan.source.fetched(), n_gpus=gpus_per_model(config))
-    shared = [SharedFile(job.location, plan_path(max(numbered_records(plan.files, "plans"))))]
-    shared += [SharedFile(str(path.parent), path.name) for path in job.source.local_files()]
-    request = ResourceRequest("extract", len(shards), plan.sizing.worker_bytes)
-    n_answers = sum(len(shard.rows) for shard in shards) * (1 + job.recipe.decoding.samples)
-    with (
-        cluster.workers(request, shared) as workers,
-        progress_bar("Extracting", n_answers, "rows") as workers.on_progress,
-    ):
-        tasks = (
-            as_task(
-                "extract",
-                f"{plan.title} shard {shard.number:05d}",
-                partial(workers.run, ShardTask(job, shard)),
-                config.retries,
-                is_stopped=lambda: workers.stopped,
-            )
-            for shard in shards
-        )
-        with closing(run_tasks(tasks, workers)) as outcomes:
-            _wait_for_shards(plan, ((shards[index], error) for index, error in outcomes))
+    unchecked = {shard.number for shard in shards if shard.rows["response"].has_nulls()}
 
+    def check_first_answers(number: int) -> None:
+        if number in unchecked:
+            unchecked.clear()
+            warn_of_unusable_answers(_snapshot(plan))
 
-def _wait_for_shards(
-    plan: ExtractionPlan, outcomes: Iterable[tuple[Shard, Exception | None]]
-) -> None:
-    """Wait for the shards. A permanent error is raised at once, and transient ones at the end."""
-    failed, n_consecutive, answers_checked = dict[int, Exception](), 0, False
-    for shard, error in outcomes:
-        if error is None:
-            n_consecutive = 0
-            if not answers_checked and shard.rows["response"].has_nulls():
-                answers_checked = True
-                warn_of_unusable_answers(_snapshot(plan))
-            continue
-        if not is_transient(error):
-            raise error
-        failed[shard.number] = error
-        if (n_consecutive := n_consecutive + 1) == _MAX_CONSECUTIVE_FAILURES:
-            break
-    if failed:
-        numbers, first = listed(f"{number:05d}" for number in sorted(failed)), failed[min(failed)]
-        raise UnfinishedError(
-            f"In {plan.files.location}, the shard{'s' * (len(failed) > 1)} {numbers} kept failing: "
-            f"{describe(first)}."
-        ) from first
+    tasks = {shard.number: partial(ShardTask, shard=shard) for shard in shards}
+    n_rows = sum(len(shard.rows) for shard in shards) * (1 + plan.manifest.recipe.decoding.samples)
+    work = ShardWork("extract", "Extracting", plan.job, tasks, n_rows, plan.sizing.worker_bytes)
+    run_shards(work, cluster, check_first_answers)
 
 
 def _snapshot(plan: ExtractionPlan) -> Snapshot:

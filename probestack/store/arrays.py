@@ -1,5 +1,6 @@
 """Store activations as Zarr, with a file for each array and a checksummed chunk for each layer."""
 
+import posixpath
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, pairwise
@@ -36,11 +37,12 @@ def dimension_names(array: ArrayName) -> tuple[str, ...]:
 
 
 def write_arrays(
-    attempt: Attempt, activations: Activations, answer_lengths: np.ndarray
+    attempt: Attempt, activations: Activations, answer_lengths: np.ndarray, folder: str = ""
 ) -> dict[str, ArrayEntry]:
-    """Write a shard's activations to an attempt, and return the entry of each array by name."""
+    """Write activations to a folder of an attempt, and return the entry of each array by name."""
     import zarr
 
+    root = posixpath.join(folder, GROUP)
     pending: dict[str, Any] = {}
     group = zarr.create_group(pending)
     if any(array.position == TOKENS for array in activations):
@@ -55,9 +57,9 @@ def write_arrays(
         # Each array is written at once, so that only one is in memory twice.
         for path in list(pending):
             if not path.endswith("zarr.json"):
-                attempt.write(f"{GROUP}/{path}", memoryview(pending.pop(path).as_numpy_array()))
+                attempt.write(f"{root}/{path}", memoryview(pending.pop(path).as_numpy_array()))
     for path, metadata in pending.items():
-        attempt.write(f"{GROUP}/{path}", metadata.to_bytes())
+        attempt.write(f"{root}/{path}", metadata.to_bytes())
     return entries
 
 
@@ -180,6 +182,12 @@ def read_slice(
         # In this order the reads of one file come together.
         list(pool.map(fill, sorted(tasks, key=itemgetter(0))))
     return result if (order[:-1] < order[1:]).all() else result[np.argsort(order)]
+
+
+def unpadded(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Return a view in which the last axes are cut to a layer's own shape."""
+    index: tuple[Any, ...] = (..., *map(slice, shape))
+    return values[index]
 
 
 def _widen(values: np.ndarray, out: np.ndarray) -> None:

@@ -7,7 +7,7 @@ from probestack.errors import StoreError
 from probestack.sites import ArrayName
 from probestack.store.commits import unwritable
 from probestack.store.files import TEMPORARY_SUFFIX, Files
-from probestack.store.recipe import ModelInfo, Recipe
+from probestack.store.recipe import CaptureRecipe, ModelInfo, Recipe
 from probestack.store.records import Record
 
 FORMAT_VERSION = 2
@@ -44,7 +44,10 @@ class Manifest(Record):
     @property
     def arrays(self) -> dict[ArrayName, tuple[int, ...]]:
         """The arrays that extraction writes, each with the layers that it holds."""
-        capture = self.recipe.capture
+        return self.arrays_of(self.recipe.capture)
+
+    def arrays_of(self, capture: CaptureRecipe) -> dict[ArrayName, tuple[int, ...]]:
+        """Return each combination of components and positions, with the layers that have it."""
         return {
             ArrayName(component, position): layers
             for component in capture.components

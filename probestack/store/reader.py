@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from numbers import Integral
 from os import PathLike
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,7 +12,8 @@ import polars as pl
 
 from probestack.errors import ProbestackWarning, StoreError
 from probestack.sites import ArrayName
-from probestack.store.catalogue import describe_shapes, layers_by_shape
+from probestack.store.arrays import unpadded
+from probestack.store.catalogue import describe_layers, describe_shapes, layers_by_shape
 from probestack.store.recipe import ModelInfo
 from probestack.store.runs import ProbeRun, finished_run, main_runs
 from probestack.store.snapshot import Snapshot
@@ -45,9 +47,9 @@ def open_store(location: str | PathLike[str]) -> "Store":
 class Store:
     """A store, with the rows that were committed when it was opened.
 
-    Open it again to see newer rows. In its methods, `where` is a polars expression or an SQL
-    condition on the columns of `samples`. `labels` names a label set, and defaults to the one that
-    the extraction made.
+    Open it again to see newer rows or sites. In its methods, `where` is a polars expression or an
+    SQL condition on the columns of `samples`. `labels` names a label set, and defaults to the one
+    that the extraction made.
     """
 
     def __init__(self, snapshot: Snapshot) -> None:
@@ -104,7 +106,7 @@ class Store:
         rows = None if where is None else matching_rows(snapshot.labelled(labels), where)
         padded = snapshot.read(component, position, layers, heads, rows)
         own = shape if heads is None else (len(heads), *shape[1:])
-        values = np.ascontiguousarray(padded[..., *map(slice, own)])
+        values = np.ascontiguousarray(unpadded(padded, own))
         single = [axis for axis, asked in ((1, layer), (2, head)) if isinstance(asked, Integral)]
         return values.squeeze(tuple(single))
 
@@ -118,8 +120,13 @@ class Store:
         layers = self._snapshot.catalogue.require(component, position)
         return lazy_view(self._snapshot, ArrayName(component, position), layers, labels)
 
-    def probe_weights(self, component: str, position: str, run: str | None = None) -> ProbeWeights:
-        """Return a run's linear probes at each layer it trained. The default run is the newest."""
+    def probe_weights(
+        self, component: str, position: str, run: str | None = None, layer: Numbers = None
+    ) -> ProbeWeights:
+        """Return a run's linear probes. The default run is the newest.
+
+        `layer` is as in `activations`, and defaults to each layer that the run trained.
+        """
         if not (isinstance(component, str) and isinstance(position, str)):
             raise StoreError("Expected `component` and `position` as text, such as 'mlp', 'last'.")
         found = current_run(self._snapshot, run)
@@ -129,9 +136,22 @@ class Store:
                 f"The probe run '{found.name}' has no linear probes at {component}/{position}; "
                 "train some, or name another run."
             )
-        blocks = [found.weights(number) for number in numbers]
+        model, blocks = self._snapshot.manifest.model, found.spec.probe_blocks
+        places = {each: (n, place) for n in numbers for place, each in enumerate(blocks[n].layers)}
+        layers = _numbers("layer", layer, model.n_layers) or list(places)
+        if absent := [each for each in layers if each not in places]:
+            raise StoreError(
+                f"The probe run '{found.name}' has linear probes at {component}/{position} only at "
+                f"{describe_layers(places)}, and not at {describe_layers(absent)}."
+            )
+        _common_shape(model, component, layers)
+        weights, chosen = cache(found.weights), [places[each] for each in layers]
+        stacks = (
+            np.stack([weights(number)[name][place] for number, place in chosen])
+            for name in ("direction", "bias")
+        )
         return ProbeWeights(
-            *(np.concatenate([block[name] for block in blocks]) for name in ("direction", "bias"))
+            *(each[0, ...] if isinstance(layer, Integral) else each for each in stacks)
         )
 
     def sql(self, query: str, labels: str | None = None) -> pl.DataFrame:

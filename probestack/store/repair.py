@@ -3,6 +3,14 @@
 from collections.abc import Iterator
 
 from probestack.errors import StoreError
+from probestack.store.captures import (
+    CAPTURES,
+    PART_RECORD,
+    AddedCapture,
+    PartCommit,
+    shard_record,
+    spec_path,
+)
 from probestack.store.commits import (
     Commit,
     new_set_aside_folder,
@@ -30,10 +38,12 @@ from probestack.store.verify import (
     winning_attempts,
 )
 
+_RESTORED = "Restored {} from its copy."
 _REMEDIES = {
-    MANIFEST: "Restored {} from its copy.",
+    MANIFEST: _RESTORED,
     "plans": "Rebuilt {} from the commits: extract again, to add any rows that were still missing.",
     "commits": "Set aside {}: extract again to redo that shard.",
+    CAPTURES: "Set aside {}: capture or extract again to redo it.",
     "labels": "Set aside {}: label again; until then an earlier version, if any, stands.",
     "derived": "Set aside {}: its rows are computed again when they are needed.",
     "probes": "Set aside {}: train again to redo it.",
@@ -43,8 +53,8 @@ _REMEDIES = {
 def repair(files: Files, faults: list[Fault]) -> list[str]:
     """Set aside each damaged or foreign unit, so that the command that made it redoes just that.
 
-    Nothing is deleted. The manifest is restored from its copy in a plan, and plans from the
-    commits. Return a line of text for each action.
+    Nothing is deleted. The manifest is restored from its copy in a plan, a capture's spec from its
+    copy in a part, and plans from the commits. Return a line of text for each action.
     """
     if not faults:
         return []
@@ -53,7 +63,10 @@ def repair(files: Files, faults: list[Fault]) -> list[str]:
     aside = new_set_aside_folder()
     if MANIFEST in records:
         _restore_manifest(files, aside)
-    lines = [_REMEDIES[record.split("/")[0]].format(record) for record in records]
+    restored = _restore_specs(files, records, aside)
+    records = [record for record in records if record not in restored]
+    lines = [_RESTORED.format(record) for record in restored]
+    lines += [_REMEDIES[record.split("/")[0]].format(record) for record in records]
     for path in _paths_to_set_aside(files, [r for r in records if r != MANIFEST]):
         files.move(path, f"{aside}/{path}")
     for folder, problem in folders.items():
@@ -70,16 +83,18 @@ def repair(files: Files, faults: list[Fault]) -> list[str]:
 
 def _paths_to_set_aside(files: Files, records: list[str]) -> list[str]:
     """List the records before their attempts, so that an interrupted repair can be run again."""
-    # Without their rows, a run's predictions mean nothing.
-    runs = [
+    paths = stored_paths(files)
+    # What was captured from a shard goes with it, since its answers may differ when it is redone.
+    parts = filter(PART_RECORD.fullmatch, sorted(commit_records(paths)))
+    records = [*(part for part in parts if shard_record(part) in records), *records]
+    # Without its spec, the rest of a run or a capture means nothing.
+    wholes = [
         record.removesuffix("/spec.json") for record in records if record.endswith("/spec.json")
     ]
-    attempts = {
-        folder for owner, folder in winning_attempts(stored_paths(files)) if owner in records
-    }
+    attempts = {folder for owner, folder in winning_attempts(paths) if owner in records}
     commits = read_intact(files, Commit, filter(COMMIT_RECORD.fullmatch, records))
     attempts.update(commit.folder for commit in commits.values() if commit.folder)
-    return [*runs, *records, *sorted(attempts)]
+    return [*wholes, *records, *sorted(attempts)]
 
 
 def _has_gaps(files: Files, records: list[str]) -> bool:
@@ -96,6 +111,22 @@ def _restore_manifest(files: Files, aside: str) -> None:
         )
     files.move(MANIFEST, f"{aside}/{MANIFEST}")
     manifest.create(files, MANIFEST)
+
+
+def _restore_specs(files: Files, records: list[str], aside: str) -> list[str]:
+    """Restore the specs of captures from their intact parts, and return the paths of those."""
+    parts = filter(PART_RECORD.fullmatch, stored_paths(files))
+    fingerprint = Manifest.read(files, MANIFEST).fingerprint
+    copies: dict[str, AddedCapture] = {
+        path: part.capture
+        for part in read_intact(files, PartCommit, parts).values()
+        if (path := spec_path(part.capture.folder)) in records
+        and part.capture.fingerprint == fingerprint
+    }
+    for path, spec in copies.items():
+        files.move(path, f"{aside}/{path}")
+        spec.create(files, path)
+    return list(copies)
 
 
 def _restore_plans(files: Files) -> None:

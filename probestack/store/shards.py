@@ -83,7 +83,7 @@ def write_shard(
     def write(attempt: Attempt) -> ShardCommit:
         attempt.write_table(SAMPLES_FILE, table)
         arrays = write_arrays(attempt, activations, lengths)
-        versions = _versions(("probestack", "zarr", "polars", *libraries))
+        versions = versions_of(*libraries)
         return ShardCommit(
             rows=len(main_answers),
             digest=rows_digest(main_answers),
@@ -105,8 +105,9 @@ def _untyped_if_empty(inputs: pl.Series) -> pl.Series:
 
 
 @cache
-def _versions(libraries: tuple[str, ...]) -> dict[str, str]:
-    return {library: version(library) for library in libraries}
+def versions_of(*libraries: str) -> dict[str, str]:
+    """Return the versions of these libraries, and of those that write every store."""
+    return {name: version(name) for name in ("probestack", "zarr", "polars", *libraries)}
 
 
 def read_commits(files: Files) -> dict[int, ShardCommit]:

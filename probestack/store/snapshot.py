@@ -49,6 +49,10 @@ class Snapshot:
             raise no_store(files)
         return cls(files, manifest, read_commits(files))
 
+    def reopened(self) -> "Snapshot":
+        """Return a snapshot of the same store as it is now."""
+        return Snapshot(self.files, self.manifest, read_commits(self.files))
+
     @cached_property
     def shards(self) -> list[ShardCommit]:
         """The committed shards that hold rows, in order."""

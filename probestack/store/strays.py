@@ -1,4 +1,4 @@
-"""Tell the store's own probe runs, label sets and derived tables from copied or renamed folders.
+"""Tell the store's own runs, label sets, captures and derived tables from copied or renamed ones.
 
 Each record names its own path, so the records in such a stray folder all name another. Readers pass
 over a stray folder, and `verify --repair` sets it aside.
@@ -12,12 +12,12 @@ from probestack.store.commits import VALID_NAME
 from probestack.store.files import Files
 from probestack.store.records import read_fields
 
-_PARENTS = "derived", "labels", "probes"
+_PARENTS = "captures", "derived", "labels", "probes"
 _RECORD_NAME = re.compile(r"(\d+|spec)\.json")
 
 
 def own_names(files: Files, parent: str) -> list[str]:
-    """List the names in `probes`, `labels` or `derived`, leaving out the stray folders."""
+    """List the names in a folder such as `probes` or `labels`, leaving out the stray folders."""
     names = filter(VALID_NAME.fullmatch, files.names(parent))
     return [name for name in names if not _stray_problem(files, parent, name)]
 

@@ -2,7 +2,14 @@
 
 from probestack.errors import listed
 from probestack.progress import size_text
-from probestack.store.catalogue import describe_shapes, layers_by_shape, shape_text
+from probestack.store.captures import CAPTURES, StoredCapture
+from probestack.store.catalogue import (
+    describe_shapes,
+    describe_sites,
+    layers_by_shape,
+    shape_text,
+    without,
+)
 from probestack.store.derived import describe_score, read_scores
 from probestack.store.labels import describe_labels, label_set_names, read_label_set
 from probestack.store.runs import ProbeRun, all_runs
@@ -31,6 +38,7 @@ def summarise(snapshot: Snapshot) -> str:
         **_sites(snapshot),
     }
     lines = [f"Store {files.location}", *(f"  {name:<11}{text}" for name, text in fields.items())]
+    lines += map(_describe_capture, snapshot.catalogue.captures)
     for name in label_set_names(files):
         default = " (the default)" * (name == manifest.default_labels)
         lines.append(describe_labels(read_label_set(files, name), snapshot.samples) + default)
@@ -48,21 +56,37 @@ def _counts(snapshot: Snapshot, column: str) -> str:
 
 
 def _sites(snapshot: Snapshot) -> dict[str, str]:
-    """Describe what extraction captures. A component names its layers if they are not alike."""
-    model, capture = snapshot.manifest.model, snapshot.manifest.recipe.capture
+    """Describe the sites that can be read. A component names its layers if they are not alike."""
+    model, span = snapshot.manifest.model, snapshot.catalogue.span
 
     def describe(component: str) -> str:
-        shapes = layers_by_shape(model, component, capture.layers)
-        is_alike = list(shapes.values()) == [list(capture.layers)]
+        shapes = layers_by_shape(model, component, span.layers)
+        is_alike = list(shapes.values()) == [list(span.layers)]
         return f"{component} ({shape_text(*shapes) if is_alike else describe_shapes(shapes)})"
 
-    components = dict.fromkeys(array.component for array in snapshot.manifest.arrays)
-    layers, n_layers = capture.layers, model.n_layers
-    return {
-        "components": listed(map(describe, components)),
-        "positions": listed(capture.positions),
+    layers, n_layers = span.layers, model.n_layers
+    fields = {
+        "components": listed(map(describe, span.components)),
+        "positions": listed(span.positions),
         "layers": f"0 to {n_layers - 1}" if len(layers) == n_layers else listed(layers, n_layers),
     }
+    if absent := without(snapshot.manifest.arrays_of(span), snapshot.arrays):
+        fields["except"] = describe_sites(absent)
+    return fields
+
+
+def _describe_capture(capture: StoredCapture) -> str:
+    spec, n_missing = capture.spec, len(capture.missing)
+    size = sum(entry.size for part in capture.parts.values() for entry in part.files.values())
+    details = [
+        describe_sites(spec.sites) or "of a kind that this probestack does not read",
+        size_text(size),
+        f"begun {spec.created:%Y-%m-%d %H:%M} UTC",
+    ]
+    if n_missing:
+        n_shards = n_missing + len(capture.parts)
+        details.append(f"unfinished ({n_missing} of {n_shards} shards missing)")
+    return f"Capture '{spec.folder.removeprefix(f'{CAPTURES}/')}': {'; '.join(details)}"
 
 
 def _describe_run(snapshot: Snapshot, run: ProbeRun) -> str:

@@ -10,6 +10,16 @@ from typing import TypeVar
 
 from probestack.errors import DamagedStoreError
 from probestack.progress import progress_bar
+from probestack.store.captures import (
+    CAPTURES,
+    PART_RECORD,
+    AddedCapture,
+    PartCommit,
+    foreign_parts,
+    foreign_specs,
+    shard_of,
+    shard_record,
+)
 from probestack.store.commits import (
     ATTEMPT_FOLDER,
     COMMITTED_MARK,
@@ -34,8 +44,8 @@ from probestack.store.strays import find_strays
 LOST_MARK = "lost"
 """The name of an empty file in a label set's folder, by which a repair acknowledges its loss."""
 
-COMMIT_RECORD = re.compile(r"(commits|(derived|labels|probes)/[^/]+)/(\d+|spec)\.json")
-_COMMITTED_FOLDERS = "commits", "derived", "labels", "probes", "shards"
+COMMIT_RECORD = re.compile(r"(commits|(captures|derived|labels|probes)/[^/]+)/(\d+|spec)\.json")
+_COMMITTED_FOLDERS = "captures", "commits", "derived", "labels", "probes", "shards"
 _CHECKING_THREADS = 4
 
 _R = TypeVar("_R", bound=Record)
@@ -57,6 +67,7 @@ def find_faults(files: Files) -> list[Fault]:
     records = sorted(commit_records(paths))
     faults += _check_units(files, records)
     faults += _check_shards(files, manifest, {fault.record for fault in faults})
+    faults += _check_captures(files, manifest, records, {fault.record for fault in faults})
     faults += _check_attempts(files, paths)
     faults += check_runs(files, records, {fault.record for fault in faults}, paths)
     return faults + [Fault(path, problem) for path, problem in strays.items()]
@@ -97,9 +108,8 @@ def manifest_copy(files: Files) -> Manifest | None:
 def commit_records(paths: list[str]) -> set[str]:
     """Return the commit records that exist, and those that other files show to have existed."""
     records = set(filter(COMMIT_RECORD.fullmatch, paths))
-    specs = {
-        re.sub(r"\d+\.json$", "spec.json", path) for path in records if path.startswith("probes/")
-    }
+    with_specs = (path for path in records if path.startswith((f"{CAPTURES}/", "probes/")))
+    specs = {re.sub(r"\d+\.json$", "spec.json", path) for path in with_specs}
     return records | specs | {record for record, _ in winning_attempts(paths)}
 
 
@@ -162,6 +172,22 @@ def _check_shards(files: Files, manifest: Manifest | None, faulty: set[str | Non
     if unplanned and not unreadable:
         faults.append(Fault(plan_path(min(unplanned)), "is missing", plan_path(min(unplanned))))
     return unreadable + faults
+
+
+def _check_captures(
+    files: Files, manifest: Manifest | None, records: list[str], faulty: set[str | None]
+) -> list[Fault]:
+    """Find the captures of other stores, and the parts whose shard is no longer the store's."""
+    spec_paths = (path for path in records if re.fullmatch(rf"{CAPTURES}/.+/spec\.json", path))
+    specs = read_intact(files, AddedCapture, spec_paths).values()
+    paths = [path for path in records if PART_RECORD.fullmatch(path) and path not in faulty]
+    # The parts of a faulty shard are not faults of their own. A repair sets them aside with it.
+    paths = [path for path in paths if shard_record(path) not in faulty]
+    commits = read_intact(files, ShardCommit, set(map(shard_record, paths)))
+    shards = {shard_of(p): commits[shard_record(p)] for p in paths if shard_record(p) in commits}
+    errors = [*(foreign_specs(files, manifest, specs) if manifest else ())]
+    errors += foreign_parts(files, read_intact(files, PartCommit, paths), shards)
+    return [*map(_fault, errors)]
 
 
 def _check_attempts(files: Files, paths: list[str]) -> Iterator[Fault]:

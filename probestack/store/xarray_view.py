@@ -10,7 +10,7 @@ import polars as pl
 import xarray as xr
 
 from probestack.sites import TOKENS, ArrayName
-from probestack.store.arrays import Chunk, dimension_names, read_slice
+from probestack.store.arrays import Chunk, dimension_names, read_slice, unpadded
 from probestack.store.files import files_at
 from probestack.store.snapshot import Snapshot
 
@@ -35,7 +35,7 @@ class _ChunkReader:
         if (shape := self.shapes[layer]) == self.stored_shape:
             return values
         block = np.full(block_info[None]["chunk-shape"], np.nan, np.float32)
-        block[..., *map(slice, shape)] = values[..., *map(slice, shape)]
+        unpadded(block, shape)[...] = unpadded(values, shape)
         return block
 
 

@@ -12,6 +12,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook
 from transformers import PreTrainedModel
 
+from probestack.cluster.worker_state import release
 from probestack.errors import UnfinishedError
 from probestack.flows import run_experiment
 from probestack.store.files import LocalFiles, files_at
@@ -46,6 +47,8 @@ def test_ctrl_c_stops_the_model_at_once_and_leaves_the_process_as_it_was(experim
             if len(threads) == 1:
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
+    # A model that an earlier test left would be freed by the run, and lower the frozen count.
+    release()
     before, models_before = process_state(), n_models()
     with (
         register_module_forward_hook(interrupt_in_the_second_shard),

@@ -14,6 +14,7 @@ import safetensors.numpy
 
 from probestack import Detector, open_store
 from probestack.store.files import files_at
+from probestack.store.snapshot import Snapshot
 from probestack.store.verify import find_faults
 from tests.support.killing import run_command
 from tests.support.runs import assert_as_undisturbed
@@ -22,9 +23,10 @@ from tests.support.stores import contents, labelled_questions
 COMMANDS = {
     "extract": (
         "extract --model {model} --data {data} --out store --dtype float32 --shard-size 20 "
-        "--positions last,prompt_last --response-column said --label-column wrong "
+        "--positions last,prompt_last --layers 1 --response-column said --label-column wrong "
         "--label-means hallucinated --workers 1"
     ),
+    "capture": "capture store --positions last,max --layers 0,1 --model {model} --workers 1",
     "label": "label store --labeller judge --labeller-model {model}",
     "train": "train store --name run --workers 1",
     "export": "export store --out detector",
@@ -89,8 +91,10 @@ def assert_same_outcome(folder, expected, stage, model):
     assert not list(folder.rglob("*.tmp"))
     for query in "from samples", "from labels":
         assert open_store(store).sql(query).equals(open_store(other).sql(query))
-    for component in "residual", "mlp", "attention":
-        found, wanted = (open_store(each).activations(component, "last") for each in (store, other))
+    assert Snapshot.open(store).arrays == Snapshot.open(other).arrays
+    assert len(list(store.glob("captures/*/*/"))) == len(list(other.glob("captures/*/*/")))
+    for array in Snapshot.open(other).arrays:
+        found, wanted = (open_store(each).activations(*array) for each in (store, other))
         np.testing.assert_array_equal(found, wanted)
     if stage == "export":
         assert Detector.load(folder / "detector", model=model).test_metrics["rows"] > 0

@@ -8,18 +8,20 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from probestack import open_store
 from probestack.cli import main
 from probestack.config.decoding import DECODERS
 from probestack.config.experiment import Experiment
+from probestack.errors import ConfigError
 from probestack.extract.plan import plan_extraction
 from probestack.store.files import files_at
 from probestack.store.snapshot import Snapshot
 from probestack.store.verify import find_faults
 from probestack.train import train_probes
-from tests.support.stores import contents
+from tests.support.stores import assert_same_rows, capture_here, contents
 
 SAVED = Path(__file__).parent / "saved"
 GROWN = json.loads((SAVED / "grown.json").read_text())
@@ -50,6 +52,40 @@ def test_a_store_resumes_and_grows(name, prefect_url):
     assert store.samples()["response_ids"].to_list() == expected["response_ids"]
     states = store.activations("attention", "last", where="draw = 0" if name == "rerank" else None)
     assert states.sum((1, 2, 3)).tolist() == pytest.approx(expected["activation_sums"], abs=5e-3)
+
+
+@pytest.mark.filterwarnings("ignore::probestack.ProbestackWarning")
+@pytest.mark.parametrize("name", GROWN)
+def test_replay_gives_the_states_that_release_1_stored(name):
+    """Release 1 kept the state after the last token as `last`, with any steering."""
+    before = contents(Path(name))
+    capture_here(name, positions=["tokens"])
+    assert before.items() <= contents(Path(name)).items()
+    assert find_faults(files_at(name)) == []
+    store, where = open_store(name), "len(response_ids) > 0" + " and draw = 0" * (name == "rerank")
+    ends = store.samples(where)["response_ids"].list.len().cum_sum().to_numpy() - 1
+    assert len(ends) >= 2
+    replayed = store.activations("attention", "tokens", where=where)[ends]
+    stored = store.activations("attention", "last", where=where)
+    np.testing.assert_allclose(replayed, stored, rtol=2e-3, atol=2e-3)
+
+
+def test_a_steered_store_needs_its_probes_for_replay_and_grows_with_what_was_added(prefect_url):
+    shutil.move("probed", "elsewhere/probed")
+    with pytest.raises(ConfigError, match="not in any store beside it; name the store that has"):
+        capture_here("iti", components=["mlp"])
+    with pytest.raises(ConfigError, match="a probe run that is not in greedy"):
+        capture_here("iti", components=["mlp"], probe_store="greedy")
+    sites = {"components": ["mlp", "attention"], "positions": ["last", "max", "contrast"]}
+    capture_here("iti", probe_store="elsewhere/probed", **sites)
+    shutil.move("elsewhere/probed", "probed")
+    command = [*GROWN["iti"]["command"].split(), "--limit", "12", "--workers", "1"]
+    main(command)
+    direct = {"attention": "mlp,attention", "last": "last,max,contrast", "iti": "direct"}
+    command = [direct.get(word, word) for word in command]
+    command[command.index("--decoder") + 1] = "iti"
+    main(command)
+    assert_same_rows("iti", "direct", exactly=False)
 
 
 def test_a_store_keeps_a_setting_that_it_inherited_from_a_replaced_decoder():

@@ -14,6 +14,7 @@ from probestack.store.recipe import CaptureRecipe
 from probestack.store.shards import write_shard
 from probestack.store.snapshot import Snapshot
 from probestack.store.verify import find_faults
+from probestack.train import train_probes
 
 SHAPES = {"residual": (6,), "mlp": (6,), "attention": (4, 8)}
 LAYER_SHAPES = {"attention": (None, (4, 8), None, (2, 5), (2, 5)), "mlp": ((6,), *[None] * 4)}
@@ -94,6 +95,21 @@ def test_the_commands_cope(irregular, tmp_path, capsys):
     saved = pl.read_parquet(tmp_path / "a.parquet")["activations"].to_numpy()
     np.testing.assert_array_equal(saved, heads["last"][:, 1, :2, :5])
     assert find_faults(files_at(location)) == []
+
+
+def test_probe_weights_have_each_layer_s_own_shape(irregular):
+    train_probes(irregular[0], components="attention", positions="last", workers=1, fuse=False)
+    store = open_store(irregular[0])
+    with pytest.raises(StoreError, match="differ in width"):
+        store.probe_weights("attention", "last")
+    with pytest.raises(StoreError, match="only at layers 1,3-4, and not at layer 2"):
+        store.probe_weights("attention", "last", layer=[1, 2])
+    assert store.probe_weights("attention", "last", layer=[3, 4]).directions.shape == (2, 2, 5)
+    directions, biases = store.probe_weights("attention", "last", layer=-1)
+    logits = (store.activations("attention", "last", layer=4) * directions).sum(-1) + biases
+    saved = store.sql("select id, logit from predictions where layer = 4 and head = 1")
+    expected = store.samples().join(saved, "id", maintain_order="left")["logit"]
+    np.testing.assert_allclose(logits[:, 1], expected, atol=1e-3)
 
 
 def test_only_such_a_store_is_closed_to_a_reader_of_format_1(irregular, old_store):

@@ -6,10 +6,13 @@ import numpy as np
 import polars as pl
 
 from probestack import open_store
+from probestack.config.capture import CaptureConfig
 from probestack.config.experiment import DatasetConfig, StoreConfig
 from probestack.config.extract import ExtractConfig, ModelConfig
+from probestack.extract.capture_plan import open_captures, replay_job, wanted_sites
 from probestack.extract.labelling import label_extraction
 from probestack.extract.plan import plan_extraction
+from probestack.extract.replay import ReplayTask
 from probestack.extract.worker import ShardTask
 from probestack.labels.label_sets import store_verdicts
 from probestack.store.snapshot import Snapshot
@@ -60,6 +63,19 @@ def extract_here(*arguments, only=None, **settings):
     for name in plan.label_sets:
         label_extraction(Snapshot.open(plan.config.out), name, plan.config.data, plan.rows)
     return plan
+
+
+def capture_here(store, only=None, piece_values=2**29, **settings):
+    """Add sites in this process, without Prefect or Dask. `only` picks the shards to do."""
+    snapshot, config = Snapshot.open(store), CaptureConfig(**settings)
+    job = replay_job(snapshot, config)
+    for capture in open_captures(snapshot, wanted_sites(snapshot, config)):
+        for number in capture.missing:
+            if only is None or number in only:
+                shard = snapshot.commits[number]
+                ReplayTask(job, snapshot.manifest, capture.spec, number, shard, piece_values).run(
+                    int
+                )
 
 
 def assert_same_rows(location, expected_location, exactly=True):
