@@ -1,6 +1,6 @@
 """Turn activations into the features that a block's probes read, and name those probes."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import partial
 from math import prod
 
@@ -10,6 +10,7 @@ import polars as pl
 from probestack.methods.probe_kinds import kind_of
 from probestack.methods.rules import logit_key
 from probestack.sites import CONTRAST, CONTRAST_PAIR, ArrayName, ProbeName, Site
+from probestack.store.captures import Sites
 from probestack.store.manifest import Manifest
 from probestack.store.recipe import ModelInfo
 from probestack.store.runs import ProbeBlock
@@ -17,9 +18,6 @@ from probestack.store.snapshot import Snapshot
 
 ActivationReader = Callable[[ArrayName, list[int]], np.ndarray]
 """A function that reads some layers of an array as float32 (row, layer, *features)."""
-
-ArrayLayers = Mapping[ArrayName, tuple[int, ...]]
-"""Some arrays, each with its layers in ascending order."""
 
 FUSED, FUSED_EARLY = "fused", "fused-early"
 
@@ -37,7 +35,7 @@ def _read(
     return snapshot.read(*array, layers, rows=row_indices)
 
 
-def readable_layers(stored: ArrayLayers, array: ArrayName) -> tuple[int, ...]:
+def readable_layers(stored: Sites, array: ArrayName) -> tuple[int, ...]:
     """Return the layers at which the stored arrays hold everything that `array` is read from."""
     first, *others = (
         stored.get(ArrayName(array.component, position), ()) for position in array.stored_positions
@@ -45,7 +43,7 @@ def readable_layers(stored: ArrayLayers, array: ArrayName) -> tuple[int, ...]:
     return tuple(layer for layer in first if all(layer in other for other in others))
 
 
-def is_captured(block: ProbeBlock, stored: ArrayLayers) -> bool:
+def is_captured(block: ProbeBlock, stored: Sites) -> bool:
     """Return whether everything that the block reads is captured."""
     return set(block.layers) <= set(readable_layers(stored, block.array))
 

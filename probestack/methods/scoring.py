@@ -10,7 +10,6 @@ import polars as pl
 from probestack.engine.requests import Answer
 from probestack.methods.features import (
     ActivationReader,
-    ArrayLayers,
     block_features,
     is_captured,
     layer_shape,
@@ -22,6 +21,7 @@ from probestack.methods.rules import DecisionRule, InputValues, answer_scores, l
 from probestack.sites import Activations, ArrayName
 from probestack.store import schema
 from probestack.store.arrays import narrowest
+from probestack.store.captures import Sites
 from probestack.store.manifest import Manifest
 from probestack.store.recipe import CaptureRecipe
 from probestack.store.records import StoredFields
@@ -90,7 +90,7 @@ class SavedProbes:
             values |= zip(map(logit_key, group.names), logits.float().numpy(), strict=True)
         return values
 
-    def names_within(self, stored: ArrayLayers) -> set[str]:
+    def names_within(self, stored: Sites) -> set[str]:
         """Return the names of the probes whose activations are all captured."""
         group = self.group
         return {

@@ -34,7 +34,6 @@ def head_shifts(snapshot: Snapshot, run: ProbeRun, n_heads: int) -> dict[int, np
         raise StoreError(f"{snapshot.files.location} needs training rows of both classes for iti.")
     shifts = {}
     for layer, heads in best.group_by("layer").agg("head").sort("layer").iter_rows():
-        snapshot.catalogue.require("attention", "last", [layer])
         shape = model.shape_at("attention", layer) or ()
         values = unpadded(snapshot.read("attention", "last", [layer], heads, row_indices), shape)
         shifts[layer] = np.zeros(shape, np.float32)

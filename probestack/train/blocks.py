@@ -5,9 +5,10 @@ from itertools import groupby
 
 from probestack.config.train import TrainConfig
 from probestack.errors import ConfigError, listed
-from probestack.methods.features import FUSED, FUSED_EARLY, ArrayLayers
+from probestack.methods.features import FUSED, FUSED_EARLY
 from probestack.methods.probe_kinds import kind_of
 from probestack.sites import AFTER_TOKENS, CONTRAST, TOKENS, ArrayName
+from probestack.store.captures import Sites
 from probestack.store.manifest import Manifest
 from probestack.store.recipe import ModelInfo
 from probestack.store.runs import Block, FusionBlock, ProbeBlock
@@ -21,7 +22,7 @@ _BASELINE_ARRAY = ArrayName("residual", "last")
 
 
 def plan_blocks(
-    manifest: Manifest, config: TrainConfig, stored: ArrayLayers | None = None
+    manifest: Manifest, config: TrainConfig, stored: Sites | None = None
 ) -> tuple[Block, ...]:
     """Plan the chosen kinds at the chosen sites, the paper's baselines and the fused detectors.
 
@@ -56,7 +57,7 @@ def plan_blocks(
     )
 
 
-def _sites_of_kind(kind: str, sites: ArrayLayers, n_tokens: int) -> ArrayLayers:
+def _sites_of_kind(kind: str, sites: Sites, n_tokens: int) -> Sites:
     """Return the arrays that probes of this kind are trained on, with their layers."""
     if kind_of(kind).reads == "contrast":
         if not (pairs := {array: sites[array] for array in sites if array.position == CONTRAST}):

@@ -10,8 +10,8 @@ import polars as pl
 
 from probestack.config.train import TrainConfig
 from probestack.errors import ConfigError
-from probestack.methods.features import ArrayLayers
 from probestack.sites import ArrayName
+from probestack.store.captures import Sites
 from probestack.store.runs import (
     OUT_OF_FOLD_FILE,
     WEIGHTS_FILE,
@@ -46,7 +46,7 @@ def _probe_blocks(blocks: Sequence[Block]) -> set[ProbeBlock]:
     return {block for block in blocks if isinstance(block, ProbeBlock)}
 
 
-def _held_for(snapshot: Snapshot, run: ProbeRun) -> ArrayLayers:
+def _held_for(snapshot: Snapshot, run: ProbeRun) -> Sites:
     held = {array: set(layers) for array, layers in snapshot.manifest.arrays.items()}
     for block in run.spec.probe_blocks.values():
         for position in block.array.stored_positions:

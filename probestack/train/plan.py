@@ -75,6 +75,8 @@ def begin_runs(
     training on earlier rows or on fewer sites already has it.
     """
     own = snapshots[0]
+    for sentence in (each for snapshot in snapshots for each in snapshot.catalogue.unfinished):
+        note(sentence)
     labels = config.labels or own.manifest.default_labels
     blocks = plan_blocks(own.manifest, config, own.arrays)
     named = find_run(own.files, config.name) if config.name else None

@@ -5,13 +5,14 @@ from collections.abc import Collection, Iterable, Sequence
 from probestack.config.extract import layer_numbers
 from probestack.config.train import TrainConfig
 from probestack.errors import ConfigError, listed
-from probestack.methods.features import ArrayLayers, readable_layers
+from probestack.methods.features import readable_layers
 from probestack.sites import CONTRAST, CONTRAST_PAIR, ArrayName
-from probestack.store.catalogue import describe_layers
+from probestack.store.captures import Sites
+from probestack.store.catalogue import describe_layers, describe_sites
 from probestack.store.recipe import ModelInfo
 
 
-def chosen_sites(model: ModelInfo, stored: ArrayLayers, config: TrainConfig) -> ArrayLayers:
+def chosen_sites(model: ModelInfo, stored: Sites, config: TrainConfig) -> Sites:
     """Return the stored sites that the settings name, in stored order.
 
     Whatever is named must be in some chosen site. The exception is a layer at which the model lacks
@@ -38,25 +39,25 @@ def chosen_sites(model: ModelInfo, stored: ArrayLayers, config: TrainConfig) -> 
         and (some := tuple(layer for layer in held if layer in (layers or held)))
     }
     if unmet := _unmet(model, config, layers, chosen):
-        raise ConfigError(f"{unmet}; the store has {_describe_sites(offered)}.")
+        raise ConfigError(f"{unmet}; the store has {describe_sites(offered)}.")
     return chosen
 
 
-def _readable(stored: ArrayLayers) -> ArrayLayers:
+def _readable(stored: Sites) -> Sites:
     """Return the arrays as probes name them, with each contrast pair as one."""
     names = (ArrayName(c, CONTRAST if p in CONTRAST_PAIR else p) for c, p in stored)
     return {array: layers for array in names if (layers := readable_layers(stored, array))}
 
 
-def _components(sites: ArrayLayers) -> list[str]:
+def _components(sites: Sites) -> list[str]:
     return list(dict.fromkeys(array.component for array in sites))
 
 
-def _positions(sites: ArrayLayers) -> list[str]:
+def _positions(sites: Sites) -> list[str]:
     return list(dict.fromkeys(array.position for array in sites))
 
 
-def _layers(sites: ArrayLayers) -> list[int]:
+def _layers(sites: Sites) -> list[int]:
     return sorted({layer for layers in sites.values() for layer in layers})
 
 
@@ -74,7 +75,7 @@ def _require_captured(what: str, asked: Iterable[object] | None, held: Collectio
 
 
 def _unmet(
-    model: ModelInfo, config: TrainConfig, layers: Sequence[int], chosen: ArrayLayers
+    model: ModelInfo, config: TrainConfig, layers: Sequence[int], chosen: Sites
 ) -> str | None:
     """Name something that was asked for and is in no chosen site, if there is any such thing."""
     components, positions = config.components or (), config.positions or ()
@@ -99,14 +100,3 @@ def _not_captured(
     where += [describe_layers(layers)] if layers else []
     subject = f"No {' or '.join(map(repr, components))}" if components else "Nothing"
     return f"{subject} is captured at {', '.join(where)}"
-
-
-def _describe_sites(sites: ArrayLayers) -> str:
-    """List arrays with their layers, as in "mlp/last, mlp/max at layers 0-5, and ..."."""
-    by_layers: dict[tuple[int, ...], list[ArrayName]] = {}
-    for array, layers in sites.items():
-        by_layers.setdefault(layers, []).append(array)
-    return ", and ".join(
-        f"{listed(arrays, most=30)} at {describe_layers(layers)}"
-        for layers, arrays in by_layers.items()
-    )
