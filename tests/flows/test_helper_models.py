@@ -3,6 +3,7 @@
 import shutil
 from unittest.mock import Mock
 
+import polars as pl
 import pytest
 import torch
 from polars.testing import assert_frame_equal
@@ -12,6 +13,7 @@ from probestack import label_store, open_store
 from probestack.cluster.factory import open_cluster
 from probestack.config.cluster import ClusterConfig
 from probestack.config.labels import UncertaintyConfig
+from probestack.flows import run_experiment
 from probestack.labels.judge import LocalJudge
 from probestack.models.pair_classifier import PairClassifier
 from probestack.store.snapshot import Snapshot
@@ -108,3 +110,19 @@ def test_labelling_resumes_and_a_finished_store_needs_no_worker(
     monkeypatch.setattr("probestack.cluster.dask.DaskCluster.workers", None)
     label_store(store, "nli", model=helpers["nli_model"], scheduler="local")
     assert contents(store) == before
+
+
+def test_an_experiment_labels_and_scores_on_its_workers(dask_experiment, helpers, monkeypatch):
+    forbid_models_here(monkeypatch)
+    nli = helpers["nli_model"]
+    rows = questions(4).with_columns(split=pl.lit("test"))
+    data = {"path": rows, "labeller": "nli", "labeller_model": nli, "splits": "test"}
+    changes = {
+        "extract": SAMPLING | {"dtype": "float32", "shots": 0, "max_new_tokens": 4},
+        "data": {"sums": data},
+        "uncertainty": {"nli_model": nli},
+    }
+    run_experiment(dask_experiment | changes)
+    store = open_store(dask_experiment["out"] / "tiny-llama/sums")
+    assert len(store.sql("from labels where name = 'nli'")) == 4
+    assert len(store.sql("from scores where name = 'semantic-entropy'")) == 4

@@ -1,6 +1,7 @@
 """PEFT adapters, against peft's own models and against weights that are merged by hand."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import peft
@@ -201,3 +202,8 @@ def test_a_store_keeps_the_commits_of_a_hub_adapter_and_its_base(
     extract_here("someone/adapter", questions(4), tmp_path / "store", **FEW_SITES)
     assert len(open_store(tmp_path / "store")) == 4
     assert logits_of(load("someone/adapter", stored)).equal(expected)
+
+
+def test_the_docs_name_every_allowed_type():
+    page = (Path(__file__).parents[2] / "docs/checkpoints.md").read_text()
+    assert [kind for kind in ADAPTER_TYPES if f"`{kind}`" not in page] == []
