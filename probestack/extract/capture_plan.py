@@ -104,6 +104,12 @@ def replay_sizes(manifest: Manifest, capture: AddedCapture, batch_size: int | No
     return estimate_sizes(like, ExtractConfig(batch_size=batch_size))
 
 
+def sites_after(plan: ExtractionPlan) -> Sites:
+    """Return the sites that a store will have once its extraction has finished every capture."""
+    captures = Snapshot(plan.files, plan.manifest, read_commits(plan.files)).catalogue.captures
+    return united(plan.manifest.arrays, *(each.spec.sites for each in captures))
+
+
 def with_added_sites(plan: ExtractionPlan) -> ExtractionPlan:
     """Make an extraction's plan allow for the sites that were added to its store."""
     manifest, recipe = plan.manifest, plan.manifest.recipe

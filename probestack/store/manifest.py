@@ -69,9 +69,11 @@ class Manifest(Record):
                 stored, asked = (
                     f"{r.model.name}@{r.model.revision}" for r in (self.recipe, recipe)
                 )
+            can_add = field in ("capture.components", "capture.positions", "capture.layers")
+            hint = " `probestack capture` adds sites to a store." * can_add
             raise StoreError(
                 f"The store {location} was made with {field} = {stored!r:.150}, and this run has "
-                f"{asked!r:.150}; use the store's setting, or write to another folder."
+                f"{asked!r:.150}; use the store's setting, or write to another folder.{hint}"
             )
 
 

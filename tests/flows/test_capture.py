@@ -79,6 +79,8 @@ def test_extraction_finishes_a_capture_that_was_interrupted(store, tiny_model, p
     assert "1 of the 2 shards still lack mlp/max at layer 1" in capsys.readouterr().out
     run_extraction(store_config(tiny_model, questions(4), store, 2, **FEW), HERE)
     assert open_store(store).activations("mlp", "max").shape[:2] == (4, 1)
+    with pytest.raises(ProbestackError, match="`probestack capture` adds sites"):
+        extract_here(tiny_model, questions(4), store, **FEW | {"positions": ["last", "max"]})
 
 
 def test_a_dry_run_gives_the_size_and_writes_nothing(store, capsys):

@@ -17,6 +17,7 @@ from tests.support.s3 import s3_server
 from tests.support.stores import (
     LABELLED,
     assert_same_rows,
+    capture_here,
     contents,
     extract_here,
     labelled_questions,
@@ -73,6 +74,20 @@ def test_resuming_and_repair(s3_url, tiny_model, tmp_path):
     assert extract_here(*job, s3_url, **settings).n_missing == 10
     assert_same_rows(s3_url, tmp_path)
     assert open_store(s3_url).to_xarray("mlp", "last").values.shape == (30, 3, 32)
+
+
+def test_sites_are_added_and_repaired(s3_url, tiny_model, tmp_path):
+    job, files = (tiny_model, labelled_questions(6)), files_at(s3_url)
+    extract_here(*job, tmp_path, 3, components=["mlp"], positions=["last", "max"])
+    extract_here(*job, s3_url, 3, components=["mlp"], positions=["last"])
+    capture_here(s3_url, model=tiny_model, positions=["max"])
+    files.write(next(path for path in files.walk("captures") if "mlp/max/c" in path), b"")
+    files.write(next(path for path in files.walk("captures") if "spec" in path), b"")
+    repair(files, find_faults(files))
+    with pytest.raises(StoreError, match="1 of the 2 shards still lack mlp/max"):
+        open_store(s3_url).activations("mlp", "max")
+    capture_here(s3_url, model=tiny_model)
+    assert_same_rows(s3_url, tmp_path, exactly=False)
 
 
 def test_a_run_gives_the_same_tables_as_in_a_folder(s3_url, tiny_model, tmp_path, prefect_url):
