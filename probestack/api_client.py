@@ -16,6 +16,7 @@ from threading import Event
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
 
+from probestack.config.base import is_http_url
 from probestack.errors import ConfigError, ModelError
 from probestack.progress import note
 
@@ -68,7 +69,7 @@ class ApiClient:
     """A model behind an OpenAI-compatible API. The key is read from OPENAI_API_KEY."""
 
     def __init__(self, url: str, model: str, use: ApiUse) -> None:
-        if not _is_http_url(url):
+        if not is_http_url(url):
             raise ConfigError(
                 f"The {use.role}'s endpoint must be a URL such as http://localhost:8000/v1."
             )
@@ -203,16 +204,6 @@ def _trusted_certificates() -> ssl.SSLContext | bool:
     if Path(bundle).is_dir():
         return ssl.create_default_context(capath=bundle)
     return ssl.create_default_context(cafile=bundle)
-
-
-def _is_http_url(url: str) -> bool:
-    try:
-        address = urlsplit(url)
-        return (
-            url.startswith(("http://", "https://")) and bool(address.hostname) and address.port != 0
-        )
-    except ValueError:
-        return False
 
 
 def _retry_after(headers: Any, default: float) -> float:

@@ -8,7 +8,7 @@ from cyclopts import Group, Parameter
 from probestack.config.cluster import ModelWorkerConfig, SchedulerConfig, WorkerConfig
 from probestack.config.data import ReadOptions
 from probestack.config.decoding import DECODERS, DecodingConfig
-from probestack.config.extract import ExtractConfig, PromptAndCaptureConfig
+from probestack.config.extract import ExtractConfig, GeneratorConfig, PromptAndCaptureConfig
 from probestack.config.labels import LabelConfig, UncertaintyConfig
 from probestack.config.train import TrainConfig
 from probestack.labels.registry import LABELLERS
@@ -31,10 +31,12 @@ _READING = Group.create_ordered("Reading the questions")
 LABELS = Group.create_ordered("Labels", help=f"The labellers are {', '.join(LABELLERS)}.")
 IMPORTED_LABELS = Group.create_ordered("Labels from a file")
 _SCORES = Group.create_ordered("Scores")
+_GENERATOR = Group.create_ordered("Answers from a server")
 _WORKERS = Group.create_ordered("Workers")
 _DECODING = Group.create_ordered("Sampling and other decoders", help=_list_decoders())
 
 PromptFlags = Annotated[PromptAndCaptureConfig, _flattened(_PROMPT)]
+GeneratorFlags = Annotated[GeneratorConfig, _flattened(_GENERATOR)]
 TrainFlags = Annotated[TrainConfig, _flattened(_PROBES)]
 ReadFlags = Annotated[ReadOptions, _flattened(_READING)]
 LabelFlags = Annotated[LabelConfig, _flattened(LABELS)]

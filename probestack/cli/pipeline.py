@@ -10,6 +10,7 @@ from probestack.cli.flags import (
     LABELS,
     ClusterFlags,
     DecodingFlags,
+    GeneratorFlags,
     HelperFlags,
     LabelFlags,
     PromptFlags,
@@ -29,7 +30,12 @@ from probestack.config.cluster import (
 from probestack.config.data import ReadOptions
 from probestack.config.decoding import DecodingConfig
 from probestack.config.experiment import DatasetConfig, Experiment, StoreConfig
-from probestack.config.extract import ExtractConfig, ModelConfig, PromptAndCaptureConfig
+from probestack.config.extract import (
+    ExtractConfig,
+    GeneratorConfig,
+    ModelConfig,
+    PromptAndCaptureConfig,
+)
 from probestack.config.labels import LabelConfig, UncertaintyConfig
 from probestack.config.train import TrainConfig
 from probestack.errors import ConfigError
@@ -113,14 +119,16 @@ def _read(path: Path, out: str | None, scheduler: str | None, workers: int | Non
 def extract(
     *,
     model: str,
-    data: str,
+    data: str | None = None,
     out: str,
     limit: int | None = None,
     dry_run: Switch = False,
     revision: str | None = None,
+    from_store: Annotated[str | None, Parameter(name="--from")] = None,
     prompting: PromptFlags = PromptAndCaptureConfig(),
     reading: ReadFlags = ReadOptions(),
     labelling: LabelFlags = LabelConfig(),
+    server: GeneratorFlags = GeneratorConfig(),
     cluster: ClusterFlags = WorkerConfig(),
     decoding: DecodingFlags = DecodingConfig(),
 ) -> None:
@@ -131,6 +139,8 @@ def extract(
     ```sh
     probestack extract --model HuggingFaceTB/SmolLM2-135M \\
         --data questions.csv --out runs/first --limit 500
+    probestack extract --model HuggingFaceTB/SmolLM2-135M-Instruct \\
+        --from runs/first --out runs/tuned
     ```
 
     Args:
@@ -140,10 +150,16 @@ def extract(
         limit: Use only this many rows, from the start.
         dry_run: Only print what would be done, and the disk and memory that it would need.
         revision: Load this hub branch, tag or commit of the model.
+        from_store: In place of --data, have the model read the answers of this store, and keep its
+            rows and its label sets.
     """
-    questions = {"path": data, "limit": limit, **reading.model_dump(), **labelling.model_dump()}
+    if (data is None) == (from_store is None):
+        raise ConfigError("Give either --data with the questions, or --from with a store.")
+    questions = {"path": data, "from_store": from_store, "limit": limit}
+    questions |= reading.model_dump() | labelling.model_dump()
     chosen = ModelConfig.parse({"name": model, "revision": revision})
-    settings = with_new_lines(ExtractConfig.parse(prompting.model_dump() | decoding.model_dump()))
+    given = prompting.model_dump() | server.model_dump() | decoding.model_dump()
+    settings = with_new_lines(ExtractConfig.parse(given))
     config = StoreConfig(chosen, DatasetConfig.parse(questions), settings, out)
     from probestack.flows.extraction import run_extraction
 

@@ -7,6 +7,7 @@ from datetime import date
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -156,6 +157,17 @@ def without_credentials(address: str) -> str:
 
 
 Address = Annotated[str, AfterValidator(without_credentials)]
+
+
+def is_http_url(url: str) -> bool:
+    """Return whether a text is an http or https URL with a host and a usable port."""
+    try:
+        address = urlsplit(url)
+        return (
+            url.startswith(("http://", "https://")) and bool(address.hostname) and address.port != 0
+        )
+    except ValueError:
+        return False
 
 
 def as_location(value: Any) -> str:

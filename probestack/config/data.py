@@ -5,12 +5,15 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, model_validator
+from pydantic.fields import FieldInfo
 
 from probestack.config.base import (
     MAX_INT64,
     MAY_HOLD_NUL,
     MAY_HOLD_RAW_BYTES,
+    Address,
     Settings,
+    as_location,
     briefly,
     exists,
     without_credentials,
@@ -128,10 +131,13 @@ class Source(ReadOptions):
 
 
 class DataConfig(ReadOptions):
-    """A question set, which has either one `path` or one source for each split."""
+    """A question set, which has one `path`, one source for each split, or a store's rows."""
 
     path: DataPath = None
     """Read this file, folder in the hub's layout, hub id, or preset (triviaqa, nq, strategyqa)."""
+
+    from_store: Annotated[Address, BeforeValidator(as_location), Field(min_length=1)] | None = None
+    """Have the model read the answers of this store, and keep its rows and its label sets."""
 
     limit: Limit = None
     """Use only this many rows from the start of each file or hub split."""
@@ -158,11 +164,21 @@ class DataConfig(ReadOptions):
 
     @model_validator(mode="after")
     def _require_one_kind_of_input(self) -> Self:
+        if self.from_store:
+            return self._require_no_file_settings()
         splits = [split for split in SPLITS if getattr(self, split) is not None]
         if self.path is None and not splits:
             raise ValueError("give either 'path' or a source for 'train', 'validation' or 'test'")
         if self.path is not None and splits:
             raise ValueError(f"give either 'path' or '{splits[0]}', not both")
+        return self
+
+    def _require_no_file_settings(self) -> Self:
+        for name, field in DataConfig.model_fields.items():
+            if name not in ("from_store", "limit", "where") and _is_set(getattr(self, name), field):
+                raise ValueError(
+                    f"the rows of another store are kept as they are, so omit '{name}'"
+                )
         return self
 
     def sources(self) -> dict[str | None, Source]:
@@ -191,6 +207,11 @@ class DataConfig(ReadOptions):
             if (source := getattr(self, split)) is not None
         }
         return self.model_copy(update=sources)
+
+
+def _is_set(value: Any, field: FieldInfo) -> bool:
+    # A table cannot be compared with None by `!=`.
+    return value is not None and (field.default is None or value != field.default)
 
 
 def _under(folder: Path, path: Any) -> Any:

@@ -25,7 +25,7 @@ from probestack.config.base import (
 from probestack.config.cluster import ClusterConfig
 from probestack.config.data import DataConfig
 from probestack.config.decoding import settings_left_behind
-from probestack.config.extract import ExtractConfig, ModelConfig
+from probestack.config.extract import READING_SETTINGS, ExtractConfig, ModelConfig
 from probestack.config.labels import LabelConfig, UncertaintyConfig
 from probestack.config.train import TrainConfig
 from probestack.errors import ConfigError
@@ -111,7 +111,11 @@ class Experiment(Settings):
         """Return the settings of the store of each model on each data set."""
         stores = []
         for model, (name, data) in product(self.models, self.data.items()):
-            extract, dropped = _apply_overrides(self.extract, model, data)
+            shared = [self.extract, model]
+            if data.from_store:
+                # The other store's prompt and decoder take the place of the experiment's.
+                shared = [_reading_settings(layer) for layer in shared]
+            extract, dropped = _apply_overrides(*shared, data)
             out = f"{self.out.rstrip('/')}/{_folder_name(model)}/{name}"
             stores.append(StoreConfig(model, data, extract, out, dropped))
         return stores
@@ -131,7 +135,7 @@ class Experiment(Settings):
         changes = {
             "data": {
                 name: _with_paths_under(
-                    folder, data.relative_to(folder), "labeller_model", *_PROBE_PATHS
+                    folder, data.relative_to(folder), "from_store", "labeller_model", *_PROBE_PATHS
                 )
                 for name, data in self.data.items()
             },
@@ -204,6 +208,12 @@ def _apply_overrides(*layers: ExtractConfig) -> tuple[ExtractConfig, dict[str, A
         values |= {key: value for key, value in given.items() if value is not None}
     # The values are valid already, and are shared between the stores instead of being copied.
     return ExtractConfig.model_construct(**values), dropped
+
+
+def _reading_settings(settings: ExtractConfig) -> ExtractConfig:
+    return ExtractConfig.model_construct(
+        **{key: getattr(settings, key) for key in READING_SETTINGS}
+    )
 
 
 def _folder_name(model: ModelConfig) -> str:

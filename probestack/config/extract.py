@@ -10,10 +10,12 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from probestack.config.base import (
     MAX_INT64,
     MAY_HOLD_NUL,
+    Address,
     Index,
     Settings,
     as_location,
     briefly,
+    is_http_url,
     many,
     numbers,
 )
@@ -31,6 +33,12 @@ TaskName = Literal["short_answer", "chain_of_thought", "statement"]
 COMPONENTS: tuple[Component, ...] = get_args(Component)
 POSITIONS: tuple[Position, ...] = get_args(Position)
 DEFAULT_POSITIONS = POSITIONS[:4]
+
+READING_SETTINGS = (
+    *("dtype", "engine", "trust_remote_code", "batch_size", "shard_size", "splits"),
+    *("components", "positions", "layers", "sample_activations"),
+)
+"""The extraction settings that also apply where a model reads the answers of another store."""
 
 Count = Annotated[int | None, Field(gt=0)]
 """A positive number. One that is used in arrays needs an upper limit of its own."""
@@ -105,7 +113,8 @@ class PromptAndCaptureConfig(Settings):
     splits."""
 
     batch_size: Count = None
-    """Decode at most this many rows at once. The default is 256, if memory allows."""
+    """Decode at most this many rows at once. The default is 256, if memory allows, and 64 for the
+    requests to a generator."""
 
     shard_size: Annotated[Count, AfterValidator(lambda n: n and min(n, MAX_INT64))] = None
     """Put at most this many questions in a shard. The default is 256, or as many as fit in 1
@@ -128,7 +137,25 @@ class PromptAndCaptureConfig(Settings):
         return template
 
 
-class ExtractConfig(DecodingConfig, PromptAndCaptureConfig):
+def _check_url(url: str) -> str:
+    # With "", a model or a data set turns off the generator that its experiment turns on.
+    if url and not is_http_url(url):
+        raise ValueError(f"expected a URL such as http://localhost:8000/v1, not {briefly(url)}")
+    return url
+
+
+class GeneratorConfig(Settings):
+    """The server that gives the answers, which the local model then only reads."""
+
+    generator: Annotated[Address, AfterValidator(_check_url)] | None = None
+    """Take the answers from the OpenAI-compatible API at this base URL, such as
+    http://localhost:8000/v1. The key is read from OPENAI_API_KEY."""
+
+    generator_model: Annotated[str | None, Field(min_length=1)] = None
+    """Ask that server for the model of this name. The default is the model's hub id or folder."""
+
+
+class ExtractConfig(DecodingConfig, GeneratorConfig, PromptAndCaptureConfig):
     """All extraction settings. One that is not set gets a default that suits the model and data."""
 
 

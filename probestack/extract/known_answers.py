@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from threading import Lock
 
 import polars as pl
 
@@ -11,6 +12,8 @@ from probestack.engine.requests import Request
 from probestack.models.prompts import PromptBuilder
 from probestack.models.source import ModelSource, load_tokenizer
 from probestack.store.recipe import PromptRecipe, Recipe
+
+_loading = Lock()
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,9 @@ class AnswerSource(ABC):
         This needs no weights, so a worker can do it while it reads another shard.
         """
 
+    def check(self, rows: pl.DataFrame, model: ModelSource, recipe: Recipe) -> None:  # noqa: B027
+        """Raise now what `fetch` would raise for any rows, before a worker loads the model."""
+
 
 def reading_requests(known: Sequence[KnownAnswer], recipe: Recipe) -> list[Request]:
     """Make the request that has the model read each answer."""
@@ -54,7 +60,13 @@ def with_known_answers(samples: pl.DataFrame, known: Sequence[KnownAnswer]) -> p
     )
 
 
-@lru_cache(maxsize=1)
 def cached_prompts(model: ModelSource, recipe: PromptRecipe) -> PromptBuilder:
     """Return a model's prompts, without loading its tokenizer again for each shard."""
+    # A worker starts two shards at once, and importing transformers is not safe on two threads.
+    with _loading:
+        return _load_prompts(model, recipe)
+
+
+@lru_cache(maxsize=1)
+def _load_prompts(model: ModelSource, recipe: PromptRecipe) -> PromptBuilder:
     return PromptBuilder(recipe, load_tokenizer(model))

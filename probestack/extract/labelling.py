@@ -11,10 +11,12 @@ from probestack.extract.notes import INPUT_KEY
 from probestack.extract.tasks import TASKS
 from probestack.labels.answers import prepare_labeller
 from probestack.labels.base import AnswerLabeller
-from probestack.labels.label_sets import apply_to_store, store_verdicts
+from probestack.labels.label_sets import apply_to_store, commit_labels, store_verdicts
 from probestack.labels.registry import scores_needed_by
 from probestack.progress import note
-from probestack.store.labels import LabelSet, find_label_set
+from probestack.store import schema
+from probestack.store.files import files_at
+from probestack.store.labels import LabelSet, find_label_set, read_label_set
 from probestack.store.recipe import Recipe
 from probestack.store.snapshot import Snapshot
 
@@ -58,6 +60,8 @@ def label_extraction(
 ) -> LabelSet:
     """Bring one of the `extraction_label_sets` up to date. `rows` are the rows of the input."""
     earlier = find_label_set(snapshot.files, name)
+    if data.from_store:
+        return _copy_labels(snapshot, read_label_set(files_at(data.from_store), name), earlier)
     if earlier and earlier.labeller["name"] != name:
         note(
             f"The label set '{name}' was replaced by other verdicts, so it is kept as it is; "
@@ -75,3 +79,17 @@ def label_extraction(
         # A row that was edited or removed stays in the store, and so must its verdict.
         verdicts = pl.concat([verdicts, earlier.table.select(verdicts.columns)])
     return store_verdicts(snapshot, verdicts.unique("id", keep="first"), GIVEN)
+
+
+def _copy_labels(snapshot: Snapshot, theirs: LabelSet, earlier: LabelSet | None) -> LabelSet:
+    """Give the store's answers the verdicts that they have in the store that they came from."""
+    if earlier and earlier.labeller != theirs.labeller:
+        note(
+            f"The label set '{theirs.name}' is by another labeller here than in the store that the "
+            "answers come from, so it is kept as it is; new rows have no verdict there."
+        )
+        return earlier
+    # A row that the other store has lost stays in this one, and so must its verdict.
+    table = pl.concat([theirs.table, *([earlier.table] if earlier else [])])
+    table = table.unique(schema.ANSWER_KEY, keep="first")
+    return commit_labels(snapshot, theirs.name, theirs.labeller, table, schema.ANSWER_KEY)

@@ -45,13 +45,14 @@ def drift_notes(stored: pl.DataFrame, rows: pl.DataFrame, all_ids: pl.Series) ->
         "are beyond the limit": known & ~wanted,
     }
     return [
-        _note_on_rows(ids, what)
+        note_on_rows(ids, what)
         for what, condition in kinds.items()
         if len(ids := differing.filter(condition)["id"])
     ]
 
 
-def _note_on_rows(ids: pl.Series, what: str) -> str:
+def note_on_rows(ids: pl.Series, what: str) -> str:
+    """Say what has happened to some stored rows, as in "have been edited in the input"."""
     return f"{len(ids):,} of the stored rows {what}, and stay as they are (ids: {listed(ids, 5)})."
 
 
@@ -86,7 +87,7 @@ def edited_column_notes(snapshot: Snapshot, rows: pl.DataFrame) -> list[str]:
         return []
     ids, names = (column.unique(maintain_order=True) for column in pl.concat(edits))
     columns = f"the column{'s' * (len(names) > 1)} {listed(names, 5)}"
-    return [_note_on_rows(ids, f"have been edited in the input ({columns})")]
+    return [note_on_rows(ids, f"have been edited in the input ({columns})")]
 
 
 def _stored_inputs(snapshot: Snapshot) -> list[pl.DataFrame]:
@@ -126,23 +127,24 @@ def _as_numbers(column: pl.Series) -> pl.Series:
     return words.replace(_BOOLEAN_WORDS).cast(pl.Float64, strict=False)
 
 
+def rows_that_spell(rows: pl.DataFrame, spellings: list[str]) -> pl.DataFrame:
+    """Return the `id` and the joined `text` of each row that holds one of the spellings."""
+    text = pl.concat_str("question", "context", "response", separator="\n", ignore_nulls=True)
+    return rows.select("id", text=text).filter(pl.col("text").str.contains_any(spellings))
+
+
 def control_token_notes(rows: pl.DataFrame, prompts: PromptBuilder) -> list[str]:
     """Name the rows and examples in which a control token's spelling becomes that token."""
     recipe, spellings = prompts.recipe, list(prompts.control_tokens.ids)
     if recipe.escape_control_tokens or not spellings:
         return []
-    texts = pl.concat_str("question", "context", "response", separator="\n", ignore_nulls=True)
     examples = [
-        (f"example {number}", f"{each.question}\n{each.context or ''}\n{each.answer}")
+        (f"example {number}", each.question, each.context, each.answer)
         for number, each in enumerate(recipe.examples, 1)
     ]
-    all_texts = pl.concat(
-        [
-            pl.DataFrame(examples, {"id": pl.String, "text": pl.String}, orient="row"),
-            rows.select("id", text=texts),
-        ]
-    )
-    found = all_texts.filter(pl.col("text").str.contains_any(spellings))
+    columns = dict.fromkeys(("id", "question", "context", "response"), pl.String)
+    all_rows = pl.concat([pl.DataFrame(examples, columns, orient="row"), rows.select(*columns)])
+    found = rows_that_spell(all_rows, spellings)
     if found.is_empty():
         return []
     spelling = next(each for each in spellings if each in found["text"][0])

@@ -2,36 +2,31 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import PurePosixPath
 
 import polars as pl
 
-from probestack.config.decoding import DECODERS, DEFAULT_DECODER
 from probestack.config.experiment import StoreConfig
-from probestack.data.questions import READER_VERSION, read_questions
 from probestack.errors import DataError, listed
-from probestack.extract.components import component_notes
-from probestack.extract.decoder_probes import DecoderProbes, load_decoder_probes
-from probestack.extract.labelling import extraction_label_sets
+from probestack.extract.from_store import StoreInput
+from probestack.extract.inputs import ExtractionInput, QuestionInput, RowSurvey
+from probestack.extract.known_answers import AnswerSource, cached_prompts
 from probestack.extract.notes import (
     INPUT_KEY,
-    control_token_notes,
     drift_notes,
     edited_column_notes,
-    leading_space_notes,
-    with_digests,
 )
-from probestack.extract.recipe import native_dtype_here, resolve_recipe
+from probestack.extract.recipe import native_dtype_here
 from probestack.extract.sizing import Sizing, estimate_sizes
+from probestack.extract.vocabulary import vocabulary_of
 from probestack.extract.worker import ExtractionJob
 from probestack.models.info import read_model_info
-from probestack.models.prompts import PromptBuilder, require_fit
-from probestack.models.source import ModelSource, find_model, load_tokenizer
+from probestack.models.source import ModelSource, find_model
 from probestack.store import schema
 from probestack.store.files import Files, files_at, path_from
 from probestack.store.manifest import Manifest, create_store, find_manifest, require_vacant
 from probestack.store.plans import claim_shards
-from probestack.store.recipe import Recipe
 from probestack.store.shards import Shard, ShardCommit, read_commits
 from probestack.store.snapshot import Snapshot
 
@@ -52,7 +47,7 @@ class ExtractionPlan:
     """The names of the label sets to make. The first is the one to train on."""
     sizing: Sizing
     notes: tuple[str, ...]
-    probes: DecoderProbes | None
+    origin: ExtractionInput
 
     @property
     def title(self) -> str:
@@ -64,9 +59,19 @@ class ExtractionPlan:
         return "train" in (self.config.extract.splits or ["train"])
 
     @property
+    def labellers(self) -> tuple[str, ...]:
+        """The label sets that are made here, and not copied from another store."""
+        return () if self.config.data.from_store else self.label_sets
+
+    @cached_property
+    def answers(self) -> AnswerSource | None:
+        """Where the answers come from, if the model does not generate them."""
+        return self.origin.answers(self.source, self.manifest.recipe)
+
+    @property
     def job(self) -> ExtractionJob:
         recipe, settings = self.manifest.recipe, self.config.extract
-        probe_fields = self.probes.decoder_fields if self.probes else {}
+        probe_fields = self.origin.probes.decoder_fields if self.origin.probes else {}
         return ExtractionJob(
             self.files.location,
             self.source,
@@ -74,6 +79,7 @@ class ExtractionPlan:
             settings.batch_size,
             probe_fields,
             engine=settings.engine or "auto",
+            answers=self.answers,
         )
 
     def missing_rows(self, commits: dict[int, ShardCommit]) -> pl.DataFrame:
@@ -89,67 +95,59 @@ class ExtractionPlan:
 def plan_extraction(
     config: StoreConfig, default_dtype: Callable[[], str] = native_dtype_here
 ) -> ExtractionPlan:
-    """Plan an extraction from the questions and the model's configuration.
+    """Plan an extraction from its input and the model's configuration.
 
     This neither loads the weights nor writes anything.
     """
-    probes = load_decoder_probes(config)
     files = files_at(config.out)
     stored = find_manifest(files)
     if stored is None:
         require_vacant(files)
-    earlier = stored.recipe if stored else None
-    reader_version = stored.reader_version if stored else READER_VERSION
-    questions = read_questions(config.data, as_release_1=reader_version == 1)
+    origin = (StoreInput if config.data.from_store else QuestionInput)(config, stored)
     model = config.model.model_copy(update={"trust_remote_code": config.extract.trust_remote_code})
-    source = find_model(model, earlier.model if earlier else None)
+    source = find_model(model, stored.recipe.model if stored else None)
     same_model = stored is not None and stored.recipe.model.revision == source.revision
     info = stored.model if stored and same_model else read_model_info(source)
-    recipe = resolve_recipe(
-        config,
-        source,
-        info,
-        questions.rows,
-        earlier,
-        default_dtype,
-        probes.digest if probes else None,
-    )
-    require_suitable(questions.rows, recipe)
-    label_sets = extraction_label_sets(config.data, recipe, questions.rows)
+    recipe = origin.recipe(source, info, default_dtype)
     if stored:
         stored.require_recipe(recipe, files.location)
+    given = origin.rows(recipe)
     manifest = stored or Manifest.describe(
         recipe,
-        model=info,
+        model=info.model_copy(
+            update={"vocabulary": vocabulary_of(cached_prompts(source, recipe.prompt).tokenizer)}
+        ),
         samples_schema={name: str(dtype) for name, dtype in schema.SAMPLES.items()},
-        default_labels=label_sets[0],
+        default_labels=given.default_labels,
         model_folder=path_from(files.location, source.path) if source.is_folder else None,
-        reader_version=reader_version,
+        reader_version=origin.reader_version,
     )
 
-    example_groups = [example.group for example in recipe.prompt.examples if example.group]
-    rows = with_digests(questions.limited(without_groups=example_groups))
-    if rows.is_empty():
-        raise DataError("Every row serves as an example in the prompt; lower --shots.")
-    rows = _of_splits(rows, config.extract.splits)
+    rows = _of_splits(given.rows, config.extract.splits)
     if stored is None and (made := find_manifest(files)):
         # Another run has made the store while this one was planning.
         made.require_recipe(recipe, files.location)
     snapshot = Snapshot(files, manifest, read_commits(files))
     in_store = _stored_rows(snapshot)
     missing = _missing_rows(rows, in_store)
-    notes = [*questions.notes, *drift_notes(in_store, rows, questions.rows["id"])]
+    notes = [*given.notes, *drift_notes(in_store, rows, given.all_ids)]
     notes += edited_column_notes(snapshot, rows)
+    survey = RowSurvey()
     if len(missing):
-        prompts = PromptBuilder(recipe.prompt, load_tokenizer(source))
-        require_fit(missing, prompts, recipe, info.context_tokens)
-        notes += control_token_notes(missing, prompts)
-    notes += component_notes(config.extract.components, recipe.capture, info)
-    notes += leading_space_notes(rows, recipe)
-    notes += probes.notes_for(recipe, rows) if probes else ()
-    sizing = estimate_sizes(manifest, config.extract)
+        survey = origin.survey(missing, cached_prompts(source, recipe.prompt), manifest)
+    notes += survey.notes
+    notes += origin.notes_on(rows, snapshot)
     return ExtractionPlan(
-        config, files, manifest, source, rows, len(missing), label_sets, sizing, (*notes,), probes
+        config,
+        files,
+        manifest,
+        source,
+        rows,
+        len(missing),
+        given.label_sets,
+        estimate_sizes(manifest, config.extract, survey.answer_tokens),
+        (*notes,),
+        origin,
     )
 
 
@@ -165,20 +163,3 @@ def _stored_rows(snapshot: Snapshot) -> pl.DataFrame:
 
 def _missing_rows(rows: pl.DataFrame, in_store: pl.DataFrame) -> pl.DataFrame:
     return rows.join(in_store, on="id", how="anti", maintain_order="left")
-
-
-def require_suitable(rows: pl.DataFrame, recipe: Recipe) -> None:
-    """Refuse rows that the recipe's decoder or samples cannot be used with."""
-    name = recipe.decoding.decoder
-    if recipe.prompt.task == "statement" and recipe.decoding.samples:
-        raise DataError("Statements have no question to sample answers to; leave out 'samples'.")
-    if name != DEFAULT_DECODER and (n_given := rows["response"].count()):
-        raise DataError(
-            f"{n_given:,} rows come with an answer, which leaves the decoder '{name}' nothing to "
-            "do; use questions alone."
-        )
-    if DECODERS[name].compares_contexts and not rows["context"].fill_null("").ne("").any():
-        raise DataError(
-            f"The decoder '{name}' compares a prompt with and without its context, and no row has "
-            "one; name its column with --context-column."
-        )

@@ -5,9 +5,9 @@ from typing import TypeVar
 
 import polars as pl
 
-from probestack.config.decoding import DecoderSettings, SamplingSettings
+from probestack.config.decoding import DEFAULT_DECODER, DecoderSettings, SamplingSettings
 from probestack.config.experiment import StoreConfig
-from probestack.config.extract import DEFAULT_POSITIONS, POSITIONS, layer_numbers
+from probestack.config.extract import DEFAULT_POSITIONS, POSITIONS, ExtractConfig, layer_numbers
 from probestack.errors import ConfigError
 from probestack.extract.components import choose_components
 from probestack.extract.tasks import TASKS, PromptDefaults, first_examples, infer_task
@@ -43,6 +43,7 @@ def resolve_recipe(
     for others. It always keeps its ways of tokenising and of stopping, which may be release 1's.
     """
     settings = config.extract
+    generator = _generator_name(settings, source)
     task = settings.task or infer_task(rows)
     chat, defaults = _prompt_style(settings.chat, task, source, info)
     # Examples would not be what a given answer followed, and rows without references have none.
@@ -55,7 +56,6 @@ def resolve_recipe(
     stop = _or_default(settings.stop, defaults.stop)
     escapes = stored.prompt.escape_control_tokens if stored else chat
     keeps_space = stored.decoding.keep_leading_space if stored else depends_on_leading_space(stop)
-    layers = layer_numbers(settings.layers or range(info.n_layers), info.n_layers)
     return Recipe(
         model=source.recipe(dtype),
         prompt=PromptRecipe(
@@ -79,19 +79,40 @@ def resolve_recipe(
             keep_leading_space=keeps_space,
             decoder=settings.decoder_name,
             guide=probes_digest,
+            generator=generator,
             **decoder.recipe_fields(),
         ),
-        capture=CaptureRecipe(
-            components=choose_components(settings.components, layers, info),
-            positions=tuple(
-                stored_as
-                for name in _in_order(POSITIONS, settings.positions or DEFAULT_POSITIONS)
-                for stored_as in (CONTRAST_PAIR if name == CONTRAST else [name])
-            ),
-            layers=layers,
-            sample_activations=isinstance(decoder, SamplingSettings) and decoder.sample_activations,
+        capture=capture_recipe(
+            settings, info, isinstance(decoder, SamplingSettings) and decoder.sample_activations
         ),
     )
+
+
+def capture_recipe(settings: ExtractConfig, info: ModelInfo, with_samples: bool) -> CaptureRecipe:
+    """Return the sites that the settings ask for, with the usual ones where they name none."""
+    layers = layer_numbers(settings.layers or range(info.n_layers), info.n_layers)
+    return CaptureRecipe(
+        components=choose_components(settings.components, layers, info),
+        positions=tuple(
+            stored_as
+            for name in _in_order(POSITIONS, settings.positions or DEFAULT_POSITIONS)
+            for stored_as in (CONTRAST_PAIR if name == CONTRAST else [name])
+        ),
+        layers=layers,
+        sample_activations=with_samples,
+    )
+
+
+def _generator_name(settings: ExtractConfig, source: ModelSource) -> str | None:
+    """Return the name by which a recipe knows the server's model, if a server is to answer."""
+    if settings.generator is None and settings.generator_model:
+        raise ConfigError("'generator_model' names a server's model; give 'generator' too.")
+    if settings.generator and settings.decoder_name != DEFAULT_DECODER:
+        raise ConfigError(
+            f"A server cannot run the decoder '{settings.decoder_name}', which needs the model's "
+            "states or logits as it decodes; leave out 'generator' or 'decoder'."
+        )
+    return (settings.generator_model or source.name) if settings.generator else None
 
 
 def _decoder_settings(config: StoreConfig, stored: Recipe | None) -> DecoderSettings:

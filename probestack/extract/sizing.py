@@ -1,11 +1,15 @@
 """Estimate the disk and memory that an extraction needs, from the model's sizes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
+from math import ceil, prod
+
+import polars as pl
 
 from probestack.cluster.resources import RUNTIME_BYTES
 from probestack.config.extract import ExtractConfig
 from probestack.engine.requests import Budget
+from probestack.models.prompts import PromptBuilder
 from probestack.sites import TOKENS
 from probestack.store.manifest import Manifest
 
@@ -13,6 +17,7 @@ _STORED_BYTES = 2
 _MAX_SHARD_ROWS = 256
 _MAX_SHARD_BYTES = 2**30
 _TYPICAL_QUESTION_TOKENS = 64
+_MAX_ROWS_MEASURED = 1000
 
 
 @dataclass(frozen=True)
@@ -20,29 +25,53 @@ class Sizing:
     """The sizes of a stored row, of a shard and of a worker."""
 
     row_bytes: int
-    """The bytes on disk for one question. With the `tokens` position, this is an upper bound."""
+    """The bytes on disk for one question. With the `tokens` position, this is the mean over the
+    rows, in which an answer that is yet to be generated counts with the most tokens it may have."""
     shard_rows: int
     worker_bytes: int
 
 
-def estimate_sizes(manifest: Manifest, settings: ExtractConfig) -> Sizing:
-    """Choose the number of rows in a shard, and estimate the disk and memory that follow."""
+def mean_answer_tokens(rows: pl.DataFrame, prompts: PromptBuilder, if_generated: int) -> float:
+    """Return the mean number of tokens in the rows' answers.
+
+    Of many given answers, only some are tokenised, and their tokens per byte stand for the rest.
+    """
+    given = rows.filter(pl.col("response").is_not_null())
+    n_tokens = float(if_generated * (len(rows) - len(given)))
+    if n_bytes := given["response"].str.len_bytes().cast(pl.Int64).sum():
+        # The prompt's seam with an answer matters, and a long context before it does not.
+        written = given.filter(pl.col("response") != "").with_columns(context=None)
+        some = written.gather_every(ceil(len(written) / _MAX_ROWS_MEASURED))
+        n_measured = sum(len(row.given_ids or ()) for row in prompts.tokenize(some))
+        n_tokens += n_measured * float(n_bytes) / float(some["response"].str.len_bytes().sum())
+    return n_tokens / len(rows)
+
+
+def estimate_sizes(
+    manifest: Manifest, settings: ExtractConfig, answer_tokens: Sequence[float] | None = None
+) -> Sizing:
+    """Choose the number of rows in a shard, and estimate the disk and memory that follow.
+
+    `answer_tokens` is the mean length of each draw. The default is the recipe's token limit.
+    """
     recipe, info = manifest.recipe, manifest.model
-    capture, max_new_tokens = recipe.capture, recipe.decoding.max_new_tokens
+    capture, n_answers = recipe.capture, 1 + recipe.decoding.samples
+    lengths = answer_tokens or [recipe.decoding.max_new_tokens] * n_answers
     state = sum(
         len(info.layers_with(name, capture.layers)) * prod(info.shapes[name])
         for name in capture.components
     )
-    states_per_row = sum(max_new_tokens if name == TOKENS else 1 for name in capture.positions)
-    n_answers = 1 + recipe.decoding.samples
-    row_bytes = (
-        _STORED_BYTES * state * states_per_row * (n_answers if capture.sample_activations else 1)
+    states_per_row = sum(
+        length if name == TOKENS else 1
+        for name in capture.positions
+        for length in (lengths if capture.sample_activations else lengths[:1])
     )
+    row_bytes = max(1, ceil(_STORED_BYTES * state * states_per_row))
     shard_rows = settings.shard_size or max(1, min(_MAX_SHARD_ROWS, _MAX_SHARD_BYTES // row_bytes))
 
     itemsize = 4 if recipe.model.dtype == "float32" else 2
     batch_rows = min(shard_rows * n_answers, settings.batch_size or Budget.rows)
-    tokens = batch_rows * (_TYPICAL_QUESTION_TOKENS + max_new_tokens)
+    tokens = batch_rows * (_TYPICAL_QUESTION_TOKENS + ceil(max(lengths)))
     cache = tokens * info.cache_values_per_token * itemsize
     slots = min(Budget.slot_bytes, cache + batch_rows * (len(capture.positions) + 3) * state * 4)
     # A worker holds two shards in float32, since one is written while the next is decoded.

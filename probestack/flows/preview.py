@@ -47,19 +47,26 @@ def preview(
 
 
 def check_before_extraction(plans: Sequence[ExtractionPlan]) -> None:
-    """Try the file system and the labeller of each store that has rows to extract.
+    """Try the file system, generator and labeller of each store that has rows to extract.
 
     This writes a temporary file and may send a request, so a dry run leaves it out.
     """
     for plan in plans:
         if plan.n_missing:
             plan.files.require_atomic_create()
+            if plan.answers:
+                plan.answers.check(plan.rows, plan.source, plan.manifest.recipe)
             check_labeller(plan.config.data)
 
 
 def _check_training(plan: ExtractionPlan, train: TrainConfig) -> None:
     """Check the label set's name and the condition now, and not after hours of extraction."""
     known = dict.fromkeys([*plan.label_sets, *label_set_names(plan.files)])
+    if train.labels is None and not plan.label_sets:
+        raise StoreError(
+            f"{plan.config.data.from_store} has no label set to train on; `probestack label` "
+            "makes one."
+        )
     if train.labels is not None and train.labels not in known:
         raise ConfigError(
             f"{plan.config.out} will have no label set '{train.labels}' to train on; "
@@ -74,6 +81,8 @@ def _check_condition(plan: ExtractionPlan, where: str | None) -> None:
     """Try a condition on an empty table with the columns that the store will have."""
     verdicts = {name: schema.LABELS[name] for name in schema.JOINED_VERDICT}
     columns = {**schema.SAMPLES, **verdicts, "input": plan.rows.schema["input"]}
+    if (decoding := plan.manifest.recipe.decoding).generator or decoding.answers_from:
+        columns |= schema.OPTIONAL_SAMPLES
     matching_rows(pl.LazyFrame(schema=columns), where)
 
 
@@ -84,13 +93,13 @@ def _describe(plan: ExtractionPlan, disk: int, n_probes: int) -> str:
     fields = {
         "model": f"{recipe.model.name}, {recipe.model.dtype}",
         "prompt": recipe.prompt.describe(),
-        "decoding": recipe.decoding.describe(),
+        "decoding": recipe.decoding.describe() + _by_whom(plan),
         "rows": f"{len(plan.rows):,} ({by_split})",
         "to extract": f"{plan.n_missing:,} row{'s' * (plan.n_missing > 1)}, "
         f"in {n_shards:,} shard{'s' * (n_shards > 1)}"
         if plan.n_missing
         else "nothing: the store has every row, so the model is not loaded",
-        "labels": ", ".join(plan.label_sets),
+        "labels": ", ".join(plan.label_sets) or "none",
     }
     if n_probes:
         fields["probes"] = f"{n_probes:,}"
@@ -99,3 +108,10 @@ def _describe(plan: ExtractionPlan, disk: int, n_probes: int) -> str:
         fields["memory"] = f"about {size_text(plan.sizing.worker_bytes)} a worker"
     lines = [f"  {name:<11}{value}" for name, value in fields.items()]
     return "\n".join([f"Store {plan.config.out}", *lines, *(f"  {line}" for line in plan.notes)])
+
+
+def _by_whom(plan: ExtractionPlan) -> str:
+    if origin := plan.config.data.from_store:
+        return f", as stored in {origin}"
+    url = plan.config.extract.generator
+    return f", by '{plan.manifest.recipe.decoding.generator}' at {url}" if url else ""

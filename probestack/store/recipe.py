@@ -89,6 +89,7 @@ if TYPE_CHECKING:
     class _DecoderFields(_CommonDecodingFields):
         samples: int = 0
         sample_seed: int = 0
+        top_k: int | None = None
 
 else:
     _DecoderFields = create_model(
@@ -112,6 +113,8 @@ class DecodingRecipe(_DecoderFields):
     answers_from: str | None = None
     """If the answers are those of another store, its fingerprint. The other fields then say how
     that store's answers were decoded."""
+    retokenize: bool = False
+    """Whether that store's rows are tokenised again, because its model has other tokens."""
 
     @property
     def for_engine(self) -> "DecodingRecipe":
@@ -189,6 +192,14 @@ class Recipe(StoredFields):
                     yield f"{part}.{field}", fields.get(field), theirs[part].get(field)
 
 
+class Vocabulary(StoredFields):
+    """A tokenizer's tokens. Models that share them can read each other's token ids."""
+
+    size: int
+    digest: str
+    """A hash of every token with its id."""
+
+
 class ModelInfo(StoredFields):
     """The model's sizes, which are enough to plan more rows without the model."""
 
@@ -209,6 +220,8 @@ class ModelInfo(StoredFields):
     missing: dict[str, str] = Field(default_factory=dict)
     """Why each component that `shapes` leaves out cannot be captured, as a clause such as "its
     layers have no attention heads"."""
+    vocabulary: Vocabulary | None = None
+    """The tokenizer's tokens. Release 1 did not record them."""
 
     def shape_at(self, component: str, layer: int) -> tuple[int, ...] | None:
         """Return a component's own shape at a layer, or None if the layer lacks it."""

@@ -15,7 +15,12 @@ def test_every_flag_keeps_its_place_default_and_choices():
     flags = interface.flags()
     for name, released in RELEASED["flags"].items():
         assert set(released["choices"]) <= set(flags[name]["choices"]), name
-        assert flags[name] | {"choices": []} == released | {"choices": []}, name
+        # A flag that was required may become optional, as --data did beside --from.
+        assert released["required"] or not flags[name]["required"], name
+        free = {"choices": []} | (
+            {"required": True, "default": None} if released["required"] else {}
+        )
+        assert flags[name] | free == released | free, name
 
 
 def test_no_new_flag_is_required():

@@ -1,0 +1,150 @@
+"""Define what an extraction is planned from, and the usual case of it: a question set."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import polars as pl
+
+from probestack.config.decoding import DECODERS, DEFAULT_DECODER
+from probestack.config.experiment import StoreConfig
+from probestack.data.questions import READER_VERSION, read_questions
+from probestack.errors import DataError
+from probestack.extract.components import component_notes
+from probestack.extract.decoder_probes import DecoderProbes, load_decoder_probes
+from probestack.extract.known_answers import AnswerSource, cached_prompts
+from probestack.extract.labelling import extraction_label_sets
+from probestack.extract.notes import control_token_notes, leading_space_notes, with_digests
+from probestack.extract.recipe import resolve_recipe
+from probestack.extract.server_answers import ServerAnswers, declared_end_ids
+from probestack.extract.sizing import mean_answer_tokens
+from probestack.models.prompts import PromptBuilder, require_fit
+from probestack.models.source import ModelSource
+from probestack.store.manifest import Manifest
+from probestack.store.recipe import ModelInfo, Recipe
+from probestack.store.snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class InputRows:
+    """The rows that an input gives a store, and the label sets that come with them."""
+
+    rows: pl.DataFrame
+    """The rows within the limit, each with its `input_digest`."""
+    all_ids: pl.Series
+    """The ids of those rows, and of the rows beyond the limit."""
+    label_sets: tuple[str, ...]
+    default_labels: str
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class RowSurvey:
+    """What the model's tokenizer shows about the rows that are still to be extracted."""
+
+    answer_tokens: tuple[float, ...] | None = None
+    """The mean number of tokens in each draw. One that is yet to be generated counts in full."""
+    notes: tuple[str, ...] = ()
+
+
+class ExtractionInput(ABC):
+    """The rows' origin. Making one reads it, so that bad input shows before the model is sought."""
+
+    reader_version: int
+    probes: DecoderProbes | None = None
+
+    @abstractmethod
+    def recipe(
+        self, source: ModelSource, info: ModelInfo, default_dtype: Callable[[], str]
+    ) -> Recipe:
+        """Return the recipe that the settings ask for, with every default filled in."""
+
+    @abstractmethod
+    def rows(self, recipe: Recipe) -> InputRows:
+        """Return the rows, or refuse those that the recipe cannot be used with."""
+
+    @abstractmethod
+    def survey(
+        self, missing: pl.DataFrame, prompts: PromptBuilder, manifest: Manifest
+    ) -> RowSurvey:
+        """Measure the rows that are to be extracted, and refuse those that do not fit."""
+
+    @abstractmethod
+    def answers(self, source: ModelSource, recipe: Recipe) -> AnswerSource | None:
+        """Return where workers get the answers, or None if their model generates them."""
+
+    @abstractmethod
+    def notes_on(self, rows: pl.DataFrame, store: Snapshot) -> list[str]:
+        """Say what a user should know about these rows in this store."""
+
+
+class QuestionInput(ExtractionInput):
+    """Questions that the model or a server answers, or that come with their answers."""
+
+    def __init__(self, config: StoreConfig, stored: Manifest | None) -> None:
+        self.probes = load_decoder_probes(config)
+        self.reader_version = stored.reader_version if stored else READER_VERSION
+        self._config = config
+        self._earlier = stored.recipe if stored else None
+        self._questions = read_questions(config.data, as_release_1=self.reader_version == 1)
+
+    def recipe(
+        self, source: ModelSource, info: ModelInfo, default_dtype: Callable[[], str]
+    ) -> Recipe:
+        rows, digest = self._questions.rows, self.probes.digest if self.probes else None
+        recipe = resolve_recipe(
+            self._config, source, info, rows, self._earlier, default_dtype, digest
+        )
+        require_suitable(rows, recipe)
+        return recipe
+
+    def rows(self, recipe: Recipe) -> InputRows:
+        questions = self._questions
+        label_sets = extraction_label_sets(self._config.data, recipe, questions.rows)
+        example_groups = [example.group for example in recipe.prompt.examples if example.group]
+        rows = with_digests(questions.limited(without_groups=example_groups))
+        if rows.is_empty():
+            raise DataError("Every row serves as an example in the prompt; lower --shots.")
+        return InputRows(rows, questions.rows["id"], label_sets, label_sets[0], questions.notes)
+
+    def survey(
+        self, missing: pl.DataFrame, prompts: PromptBuilder, manifest: Manifest
+    ) -> RowSurvey:
+        recipe = manifest.recipe
+        require_fit(missing, prompts, recipe, manifest.model.context_tokens)
+        limit = recipe.decoding.max_new_tokens
+        lengths = mean_answer_tokens(missing, prompts, limit), *[limit] * recipe.decoding.samples
+        notes = control_token_notes(missing, prompts)
+        return RowSurvey(lengths, (*notes,))
+
+    def answers(self, source: ModelSource, recipe: Recipe) -> AnswerSource | None:
+        settings = self._config.extract
+        if not settings.generator:
+            return None
+        name = settings.generator_model or self._config.model.name
+        end_ids = declared_end_ids(source, cached_prompts(source, recipe.prompt))
+        return ServerAnswers(settings.generator, name, end_ids, settings.batch_size)
+
+    def notes_on(self, rows: pl.DataFrame, store: Snapshot) -> list[str]:
+        recipe = store.manifest.recipe
+        of_probes = self.probes.notes_for(recipe, rows) if self.probes else ()
+        named = self._config.extract.components
+        of_components = component_notes(named, recipe.capture, store.manifest.model)
+        return [*of_components, *leading_space_notes(rows, recipe), *of_probes]
+
+
+def require_suitable(rows: pl.DataFrame, recipe: Recipe) -> None:
+    """Refuse rows that the recipe's decoder or samples cannot be used with."""
+    name = recipe.decoding.decoder
+    if recipe.prompt.task == "statement" and recipe.decoding.samples:
+        raise DataError("Statements have no question to sample answers to; leave out 'samples'.")
+    if name != DEFAULT_DECODER and (n_given := rows["response"].count()):
+        raise DataError(
+            f"{n_given:,} rows come with an answer, which leaves the decoder '{name}' nothing to "
+            "do; use questions alone."
+        )
+    if DECODERS[name].compares_contexts and not rows["context"].fill_null("").ne("").any():
+        raise DataError(
+            f"The decoder '{name}' compares a prompt with and without its context, and no row has "
+            "one; name its column with --context-column."
+        )
