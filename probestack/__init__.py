@@ -1,6 +1,7 @@
 """Detect hallucinations from inside a language model.
 
-The public interface is what `__all__` lists here and in `flows`, `train` and `evaluate`.
+The public interface is what `__all__` lists here and in the packages `extract`, `train`,
+`evaluate` and `flows`.
 """
 
 from importlib import import_module
@@ -25,7 +26,7 @@ __all__ = [
     "open_store",
 ]
 
-_STAGES = ("evaluate", "flows", "train")
+_STAGES = ("evaluate", "extract", "flows", "train")
 
 _export = lazy_exports(
     __name__,

@@ -31,6 +31,7 @@ from probestack.config.data import ReadOptions
 from probestack.config.decoding import DecodingConfig
 from probestack.config.experiment import DatasetConfig, Experiment, StoreConfig
 from probestack.config.extract import (
+    EngineName,
     ExtractConfig,
     GeneratorConfig,
     ModelConfig,
@@ -49,6 +50,8 @@ def run(
     out: str | None = None,
     scheduler: str | None = None,
     workers: int | None = None,
+    engine: EngineName | None = None,
+    trust_remote_code: bool | None = None,
     dry_run: Switch = False,
 ) -> None:
     """Extract, label, train and evaluate each model on each data set, and write a report.
@@ -65,9 +68,12 @@ def run(
         out: Write the stores under this folder or s3:// URL, instead of the file's.
         scheduler: Override the file's scheduler with local, in-process, slurm or a Dask address.
         workers: Use this many local workers or Slurm jobs, instead of the file's number.
+        engine: Run every model with this back end, instead of the file's.
+        trust_remote_code: Run the Python code that comes with each model. Read that code first.
         dry_run: Only print what the run would do, and the disk and memory that it would need.
     """
     config = _read(experiment, out, scheduler, workers)
+    config = config.with_extraction(engine=engine, trust_remote_code=trust_remote_code)
     from probestack.flows.experiment import run_experiment
 
     for evaluation in run_experiment(config, dry_run=dry_run):

@@ -156,6 +156,13 @@ class Experiment(Settings):
         cluster = ClusterConfig.parse(self.cluster.model_dump() | given)
         return self.model_copy(update={"cluster": cluster})
 
+    def with_extraction(self, **changes: Any) -> Self:
+        """Override extraction settings for every store, whatever its model and data set say."""
+        given = {name: value for name, value in changes.items() if value is not None}
+        checked = ExtractConfig.parse(given).model_dump(include=set(given))
+        data = {name: each.model_copy(update=checked) for name, each in self.data.items()}
+        return self.model_copy(update={"data": data})
+
     @classmethod
     def read(cls, path: str | PathLike[str], **overrides: Any) -> Self:
         """Read an experiment file, with `overrides` in place of its top-level keys.

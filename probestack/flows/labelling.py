@@ -72,7 +72,7 @@ def label(
 
 def scoring_for(plan: ExtractionPlan, scoring: UncertaintyConfig) -> UncertaintyConfig:
     """Add the scores that the store's labellers read to those that were asked for."""
-    for labeller in filter(scores_needed_by, plan.label_sets):
+    for labeller in filter(scores_needed_by, plan.labellers):
         if scoring.where:
             raise ConfigError(
                 f"The labeller '{labeller}' needs every question scored; leave 'where' out of "

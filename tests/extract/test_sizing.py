@@ -1,13 +1,17 @@
 from math import ceil
 from pathlib import Path
 
+import polars as pl
 import pytest
 
+from probestack import open_store
 from probestack.config.extract import COMPONENTS, DEFAULT_POSITIONS, ExtractConfig
+from probestack.extract.plan import plan_extraction
 from probestack.extract.sizing import estimate_sizes
 from probestack.progress import size_text
 from probestack.store.recipe import CaptureRecipe, ModelInfo
 from probestack.store.snapshot import Snapshot
+from tests.support.stores import extract_here, labelled_questions, store_config
 
 # Parameters, layers, heads, key-value heads, head size.
 MODELS = {
@@ -51,3 +55,18 @@ def test_the_docs_table_is_what_a_dry_run_calculates(name, trained_store):
         cells += [size_text(n_rows * sizing.row_bytes), f"{n_shards * files:,}"]
     page = (Path(__file__).parents[2] / "docs/cluster.md").read_text()
     assert f"| {' | '.join(map(str, cells))} |" in page
+
+
+def test_the_estimate_counts_the_tokens_of_given_answers(tiny_model, tmp_path):
+    rows = labelled_questions(6).with_columns(
+        said=pl.Series(["é" * n for n in (1, 9, 30, 2, 80, 5)])
+    )
+    settings = {"positions": "last,tokens", "components": "mlp"}
+    plan = extract_here(tiny_model, rows, tmp_path / "given", **settings)
+    store = open_store(tmp_path / "given")
+    stored_bytes = sum(2 * store.activations("mlp", name).size for name in ("last", "tokens"))
+    assert plan.sizing.row_bytes == pytest.approx(stored_bytes / 6, abs=1)
+
+    reading = {"from_store": tmp_path / "given"}
+    again = store_config(tiny_model, None, tmp_path / "read", reading=reading, max_new_tokens=None)
+    assert plan_extraction(again).sizing.row_bytes == pytest.approx(stored_bytes / 6, abs=1)

@@ -46,7 +46,7 @@ def test_every_key_of_an_experiment_file_remains():
 @pytest.mark.parametrize("module", interface.MODULES)
 def test_dir_shows_the_public_names_and_no_helpers(module):
     package = import_module(module)
-    assert set(dir(package)) - {"evaluate", "flows", "train"} == set(package.__all__)
+    assert set(dir(package)) - {"evaluate", "extract", "flows", "train"} == set(package.__all__)
 
 
 def test_the_flow_that_deployments_name_stays_where_it_is():

@@ -77,3 +77,15 @@ def dask_with_tls(folder):
         client.wait_for_workers(2, timeout=120)
         settings = {"scheduler": address, "tls_ca": cert, "tls_cert": cert, "tls_key": key}
         yield SimpleNamespace(client=client, settings=settings, worker=worker)
+
+
+@contextmanager
+def transformers_serve(model):
+    port = free_port()
+    options = "--host", "127.0.0.1", "--port", port, "--dtype", "float32", "--device", "cpu"
+    command = "transformers.cli.transformers", "serve", model, *options
+    with running(
+        *command, HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_UPDATE_CHECK="1"
+    ) as process:
+        wait_until(lambda: _listens(port), process)
+        yield f"http://127.0.0.1:{port}/v1"
