@@ -60,5 +60,5 @@ def test_the_flags_of_run_reach_the_workers_job(tiny_model, tmp_path, monkeypatc
     )
     for flags in [], ["--engine", "stock", "--trust-remote-code"]:
         main(["run", str(tmp_path / "e.toml"), "--dry-run", *flags])
-    found = [(plan.job.engine, plan.job.source.trust_remote_code) for plan in plans]
-    assert found == [("packed", False), ("stock", True)]
+    found = [(plan.job.engine, plan.config.extract.trust_remote_code) for plan in plans]
+    assert found == [("packed", None), ("stock", True)]
