@@ -75,5 +75,5 @@ def test_the_docs_name_every_column_family_and_public_name():
     columns = {*schema.SAMPLES, *schema.LABELS, *schema.PREDICTIONS, *schema.RUN_ROWS}
     assert columns <= quoted_in("format.md")
     assert set(FAMILIES) <= quoted_in("extraction.md")
-    for module in "", ".flows", ".train", ".evaluate":
+    for module in "", ".extract", ".flows", ".train", ".evaluate":
         assert set(import_module(f"probestack{module}").__all__) <= quoted_in("architecture.md")

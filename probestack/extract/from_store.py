@@ -73,17 +73,21 @@ class StoreInput(ExtractionInput):
         return theirs is not None and has_vocabulary(load_tokenizer(source), theirs)
 
     def _capture(self, info: ModelInfo) -> CaptureRecipe:
-        """Capture the other store's sites by default, so that its probes can be applied."""
-        settings, origin = self._config.extract, self._origin.manifest
-        theirs = origin.recipe.capture
+        """Capture the other store's sites by default, so that its probes can be applied.
+
+        A store that has begun keeps its own, even if the other has gained some since.
+        """
+        settings, origin, earlier = self._config.extract, self._origin.manifest, self._earlier
+        theirs = earlier.capture if earlier else self._origin.catalogue.span
         same_depth = info.n_layers == origin.model.n_layers
-        layers = settings.layers or (theirs.layers if same_depth else None)
+        layers = settings.layers or (theirs.layers if earlier or same_depth else None)
         has_samples = origin.recipe.decoding.samples > 0
-        with_samples = getattr(settings, "sample_activations", None)
+        if (with_samples := dict(settings)["sample_activations"]) is None:
+            with_samples = (earlier or origin.recipe).capture.sample_activations
         own = capture_recipe(
             settings.model_copy(update={"layers": layers}),
             info,
-            has_samples and (theirs.sample_activations if with_samples is None else with_samples),
+            has_samples and with_samples,
         )
         shared = tuple(name for name in own.components if name in theirs.components)
         defaults = {"components": shared or own.components, "positions": theirs.positions}

@@ -98,7 +98,7 @@ def _describe(plan: ExtractionPlan, disk: int, n_probes: int) -> str:
         "to extract": f"{plan.n_missing:,} row{'s' * (plan.n_missing > 1)}, "
         f"in {n_shards:,} shard{'s' * (n_shards > 1)}"
         if plan.n_missing
-        else "nothing: the store has every row, so the model is not loaded",
+        else "nothing: the store has every row",
         "labels": ", ".join(plan.label_sets) or "none",
     }
     if n_probes:

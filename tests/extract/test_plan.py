@@ -64,10 +64,10 @@ def test_edited_and_removed_rows_are_reported_and_kept(tiny_model, tmp_path):
     before = contents(tmp_path)
     edited = questions(9).with_columns(pl.col("answer").replace("2", "two"))
     notes = extract_here(tiny_model, edited, tmp_path, shots=0, reading={"limit": 8}).notes
-    assert [(note.split()[5], note.split()[-1]) for note in notes[1:]] == [
-        ("edited", "q1."),
-        ("removed", "q9."),
-        ("the", "q8."),
+    assert [(note.split()[7], note.split()[-1]) for note in notes[1:]] == [
+        ("edited", "q1)."),
+        ("removed", "q9)."),
+        ("the", "q8)."),
     ]
     assert contents(tmp_path) == before
 
