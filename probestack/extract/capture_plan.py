@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +16,17 @@ from probestack.config.extract import ExtractConfig, ModelConfig, layer_numbers
 from probestack.errors import ConfigError, DataError, ModelError, StoreError, listed
 from probestack.extract.components import choose_components
 from probestack.extract.decoder_probes import load_head_shifts, run_in_use
+from probestack.extract.known_answers import cached_prompts
 from probestack.extract.plan import ExtractionPlan
 from probestack.extract.replay import is_steered, replay_recipe, values_in_rows
 from probestack.extract.sizing import Sizing, estimate_sizes
 from probestack.extract.worker import ExtractionJob
-from probestack.models.prompts import PromptBuilder, require_fit
-from probestack.models.source import ModelSource, find_model, load_tokenizer
+from probestack.models.prompts import require_fit
+from probestack.models.source import ModelSource, find_model
 from probestack.sites import CONTRAST, CONTRAST_PAIR
 from probestack.store.captures import AddedCapture, Sites, StoredCapture
 from probestack.store.catalogue import describe_sites, spanning, united, without
-from probestack.store.manifest import MANIFEST, Manifest
+from probestack.store.manifest import MANIFEST
 from probestack.store.recipe import CaptureRecipe
 from probestack.store.shards import read_commits
 from probestack.store.snapshot import Snapshot
@@ -97,11 +99,17 @@ def disk_bytes(snapshot: Snapshot, captures: Sequence[StoredCapture]) -> int:
     )
 
 
-def replay_sizes(manifest: Manifest, capture: AddedCapture, batch_size: int | None) -> Sizing:
+def replay_sizes(snapshot: Snapshot, capture: AddedCapture, batch_size: int | None) -> Sizing:
     """Estimate a capture's sizes, as those of an extraction of its sites."""
-    recipe = replay_recipe(manifest.recipe, capture.sites)
-    like = manifest.model_copy(update={"recipe": recipe})
-    return estimate_sizes(like, ExtractConfig(batch_size=batch_size))
+    recipe = replay_recipe(snapshot.manifest.recipe, capture.sites)
+    like = snapshot.manifest.model_copy(update={"recipe": recipe})
+    return estimate_sizes(like, ExtractConfig(batch_size=batch_size), [_mean_length(snapshot)])
+
+
+def _mean_length(snapshot: Snapshot) -> int:
+    """Return the mean number of tokens in the stored answers, rounded up."""
+    lengths = snapshot.answer_lengths
+    return ceil(lengths.sum() / max(1, len(lengths)))
 
 
 def sites_after(plan: ExtractionPlan) -> Sites:
@@ -117,12 +125,12 @@ def with_added_sites(plan: ExtractionPlan) -> ExtractionPlan:
     if not (added := united(*(each.spec.sites for each in snapshot.catalogue.captures))):
         return plan
     if plan.n_missing and _has_contrast(added):
-        prompts = PromptBuilder(recipe.prompt, load_tokenizer(plan.source))
+        prompts = cached_prompts(plan.source, recipe.prompt)
         widened = recipe.model_copy(update={"capture": spanning(added)})
         missing = plan.missing_rows(snapshot.commits)
         require_fit(missing, prompts, widened, manifest.model.context_tokens)
-    longest = np.full(snapshot.n_draws // snapshot.array_stride, recipe.decoding.max_new_tokens)
-    row_bytes = _STORED_BYTES * int(values_in_rows(manifest.model, added, longest).sum())
+    lengths = np.full(snapshot.n_draws // snapshot.array_stride, _mean_length(snapshot))
+    row_bytes = _STORED_BYTES * int(values_in_rows(manifest.model, added, lengths).sum())
     notes = [f"The new rows also get {describe_sites(added)}."] if plan.n_missing else []
     notes += (
         f"The model is run to finish {describe_sites(each.spec.sites)}; to give that up instead, "
@@ -206,7 +214,7 @@ def require_room_for_contrast(
     if not any(_has_contrast(each.spec.sites) for each in captures):
         return
     manifest = snapshot.manifest
-    endings = PromptBuilder(manifest.recipe.prompt, load_tokenizer(source)).contrast_endings()
+    endings = cached_prompts(source, manifest.recipe.prompt).contrast_endings()
     n_tokens = pl.col("prompt_ids").list.len() + pl.col("response_ids").list.len()
     too_long = snapshot.samples.gather_every(snapshot.array_stride).filter(
         n_tokens + max(map(len, endings)) > manifest.model.context_tokens

@@ -83,7 +83,7 @@ def _preview(
     manifest, disk = snapshot.manifest, disk_bytes(snapshot, captures)
     n_rows = sum(len(lacking_lengths(snapshot, each)) for each in captures)
     n_shards = sum(len(each.missing) for each in captures)
-    sizes = (replay_sizes(manifest, each.spec, job.batch_size) for each in captures)
+    sizes = (replay_sizes(snapshot, each.spec, job.batch_size) for each in captures)
     fields = {
         "model": f"{manifest.recipe.model.name}, {manifest.recipe.model.dtype}",
         "to add": describe_sites(united(*(each.spec.sites for each in captures))),
@@ -110,7 +110,7 @@ def _start_workers(
 ) -> None:
     """Start the workers now, so that they import torch while a private Prefect server starts."""
     first = captures[0]
-    sizing = replay_sizes(snapshot.manifest, first.spec, job.batch_size)
+    sizing = replay_sizes(snapshot, first.spec, job.batch_size)
     request = ResourceRequest("extract", len(first.missing), sizing.worker_bytes)
     cluster.start_early(request, ReplayTask.slow_import)
 
@@ -139,7 +139,7 @@ def _replay(
     task = partial(ReplayTask, manifest=manifest, capture=spec)
     tasks = {n: partial(task, number=n, shard=snapshot.commits[n]) for n in capture.missing}
     n_rows = len(lacking_lengths(snapshot, capture))
-    worker_bytes = replay_sizes(manifest, spec, job.batch_size).worker_bytes
+    worker_bytes = replay_sizes(snapshot, spec, job.batch_size).worker_bytes
     run_shards(ShardWork("capture", "Capturing", job, tasks, n_rows, worker_bytes), cluster)
 
 

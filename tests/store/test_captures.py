@@ -21,7 +21,14 @@ from probestack.store.snapshot import Snapshot
 from probestack.store.summary import summarise
 from probestack.store.verify import find_faults
 from tests.store.test_damage import DAMAGES
-from tests.support.stores import assert_same_rows, capture_here, contents, extract_here, questions
+from tests.support.stores import (
+    assert_same_rows,
+    capture_here,
+    contents,
+    extract_here,
+    labelled_questions,
+    questions,
+)
 
 FEW = {"components": ["mlp"], "positions": ["last"], "layers": [1]}
 EVERY = {"components": ["residual", "mlp", "attention"], "positions": POSITIONS, "layers": [0, 1]}
@@ -100,6 +107,15 @@ def test_sampled_answers_get_the_sites_if_they_have_the_others(
         found = open_store(tmp_path / "added").activations("mlp", position, where=where)
         expected = direct.activations("mlp", position, where=where)
         np.testing.assert_allclose(found, expected, rtol=2e-3, atol=2e-3, strict=True)
+
+
+def test_answers_without_tokens_are_replayed(tiny_model, tmp_path):
+    rows = labelled_questions(4).with_columns(said=pl.Series(["", "", "abc", ""]))
+    sites = FEW | {"positions": POSITIONS}
+    extract_here(tiny_model, rows, tmp_path / "direct", 2, **sites)
+    extract_here(tiny_model, rows, tmp_path / "added", 2, **FEW)
+    capture_here(tmp_path / "added", piece_values=1, **sites)
+    assert_same_rows(tmp_path / "added", tmp_path / "direct", exactly=False)
 
 
 def test_what_is_not_named_is_what_the_store_has(copy_of, tiny_model):
