@@ -70,7 +70,8 @@ class OwnCode:
     def files(self, folder: Path) -> list[Path]:
         """Return the folder's modules that hold the classes, or that such a module imports.
 
-        Other Python files, such as a training script, are no part of the model.
+        Other Python files, such as a training script, are no part of the model. A vocabulary that
+        only such code reads is.
         """
         present = {path.stem: path for path in folder.glob("*.py")}
         wanted = {reference.rpartition(".")[0] for reference in self.references} & present.keys()
@@ -79,7 +80,7 @@ class OwnCode:
             found.add(module := wanted.pop())
             imports = _RELATIVE_IMPORT.findall(present[module].read_text(errors="replace"))
             wanted |= set(re.findall(r"\w+", " ".join(imports))) & present.keys() - found
-        return [present[module] for module in sorted(found)]
+        return sorted([*(present[module] for module in found), *folder.glob("*.tiktoken")])
 
 
 def _texts(value: object) -> list[str]:
