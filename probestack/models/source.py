@@ -37,6 +37,7 @@ class ModelSource:
     runs_own_code: bool = False
     """Whether the classes that come with it are used. Only a caller's consent ever sets this."""
     quantization: str | None = None
+    """How its weights are quantised, if they are, as in `bitsandbytes nf4`."""
 
     @property
     def is_folder(self) -> bool:
@@ -79,8 +80,8 @@ class ModelSource:
     def _local_folder(self) -> Path | None:
         if self.is_folder:
             return Path(self.path)
-        has_weights = self.download and self._weights_in(Path(self.download))
-        return Path(self.download) if self.download and has_weights else None
+        folder = Path(self.download) if self.download else None
+        return folder if folder and self._weights_in(folder) else None
 
     def fetched(self) -> "ModelSource":
         """Download the weights if need be, and return a source that knows where they are."""

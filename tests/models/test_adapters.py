@@ -70,8 +70,8 @@ def load(name, stored=None):
 
 
 def test_a_lora_adapter_gives_the_store_of_its_merged_weights(tmp_path):
-    config = peft.LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", task_type="CAUSAL_LM")
-    save_adapter(SMOLLM2, tmp_path / "adapter", config, scale=0.02)
+    config = peft.LoraConfig(r=4, lora_alpha=8, task_type="CAUSAL_LM", **TARGETS)
+    save_adapter(SMOLLM2, tmp_path / "adapter", config, scale=0.03)
     merged = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
     before, factors = logits_of(merged), load_file(tmp_path / "adapter/adapter_model.safetensors")
     for key in (key for key in factors if "lora_A" in key):
