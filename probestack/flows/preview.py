@@ -7,6 +7,7 @@ import polars as pl
 from probestack.config.data import SPLITS
 from probestack.config.train import TrainConfig
 from probestack.errors import ConfigError, StoreError, listed
+from probestack.extract.capture_plan import sites_after
 from probestack.extract.labelling import check_labeller
 from probestack.extract.plan import ExtractionPlan
 from probestack.progress import size_text
@@ -28,7 +29,11 @@ def preview(
     """Describe each store, then refuse the run if the disk cannot hold them all."""
     needed = 0
     for plan in plans:
-        blocks = plan_blocks(plan.manifest, train) if train and plan.is_trained_on else ()
+        blocks = (
+            plan_blocks(plan.manifest, train, sites_after(plan))
+            if train and plan.is_trained_on
+            else ()
+        )
         disk = plan.n_missing * plan.sizing.row_bytes
         if train and plan.n_missing:
             disk += run_bytes(plan.manifest, blocks, len(plan.rows))

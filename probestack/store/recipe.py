@@ -25,10 +25,13 @@ class ModelRecipe(_SparseFields):
     name: str
     """A hub id, or a folder's own name. It is only shown: the revision identifies the model."""
     revision: str
-    """A hub commit, or `sha256:` and the hash of a folder's weights, tokenizer and settings."""
+    """A hub commit, or `sha256:` and the hash of a folder's weights, tokenizer and settings. It
+    also covers an adapter's base model and any code that is run, for which a commit is followed by
+    `+` and a hash."""
     dtype: str
     adapter: str | None = None
-    """If the model is a PEFT adapter, the base model that it is applied to, as `name@revision`."""
+    """If the model is a PEFT adapter, the base model that it is applied to: `hub-id@revision`, or
+    `@revision` for a folder."""
     quantization: str | None = None
     """How the checkpoint's weights are quantised, if they are."""
 
