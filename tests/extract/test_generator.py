@@ -1,5 +1,6 @@
 """Answers from a server: a real `transformers serve`, and scripted ones with others' habits."""
 
+import shutil
 import threading
 import warnings
 
@@ -12,6 +13,7 @@ from probestack.errors import ConfigError, ModelError, StoreError
 from probestack.extract.answer_check import warn_of_unusable_answers
 from probestack.extract.plan import plan_extraction
 from probestack.flows.preview import check_before_extraction, preview
+from probestack.models.source import load_tokenizer
 from probestack.store.files import files_at
 from probestack.store.snapshot import Snapshot
 from probestack.store.verify import find_faults
@@ -25,6 +27,7 @@ from tests.support.stores import (
     questions,
     store_config,
 )
+from tests.support.tiny import save_sentencepiece_model
 
 pytestmark = pytest.mark.servers
 
@@ -125,6 +128,35 @@ def test_samples_are_drawn_by_the_server_beside_given_answers(tiny_model, tmp_pa
     assert (drawn["token_logprobs"].list.len() == drawn["response_ids"].list.len()).all()
     assert len(store.activations("mlp", "last", where="draw = 0")) == 3
     assert find_faults(files_at(tmp_path)) == []
+
+
+@pytest.mark.parametrize("text", [" It is Paris.", "It is Paris."])
+def test_sentencepiece_reads_text_alike_with_or_without_its_first_space(tmp_path, text):
+    model, out = save_sentencepiece_model(tmp_path / "model"), tmp_path / "store"
+    reply = 200, {"choices": [{"text": text, "finish_reason": "stop"}]}
+    with scripted_server("plain") as server:
+        server.intercept = lambda request: isinstance(request["prompt"], str) and reply
+        plan = extract_here(
+            model, questions(1), out, generator=server.url, shots=0, max_new_tokens=20
+        )
+    tokenizer, (row,) = load_tokenizer(plan.source), open_store(out).samples().to_dicts()
+    prompt = server.seen[-1]["prompt"]
+    assert tokenizer.encode(prompt) == row["prompt_ids"]
+    assert tokenizer.encode(f"{prompt} It is Paris.") == row["prompt_ids"] + row["response_ids"]
+
+
+def test_a_chat_prompt_sent_as_text_keeps_its_tags(tiny_model, tmp_path):
+    model, out = shutil.copytree(tiny_model, tmp_path / "model"), tmp_path / "store"
+    (model / "chat_template.jinja").write_text("<s>{{ messages[0].content }}<think>")
+    rows = pl.DataFrame({"id": ["plain", "spelt"], "question": ["Who?", "</s>?"], "answer": "me"})
+    with scripted_server("plain") as server:
+        plan = extract_here(model, rows, out, generator=server.url)
+        with pytest.warns(ProbestackWarning, match="takes only text.*as text: spelt"):
+            plan.answers.check(plan.rows, plan.source, plan.manifest.recipe)
+    samples = open_store(out).samples()
+    assert samples["response"].to_list() == ["<think> ok"] * 2
+    sent = [each["prompt"] for each in server.seen if isinstance(each["prompt"], str)]
+    assert samples["prompt_ids"][0].to_list() in map(TOKENIZER.encode, sent)
 
 
 def test_requests_are_sent_together(tiny_model, tmp_path, server):
