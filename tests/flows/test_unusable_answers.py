@@ -18,7 +18,7 @@ GIVEN, COMPLETE = ("", "given"), ("Paris", "eos")
 
 
 def warnings_about(answers, thinking=False):
-    decoding = SimpleNamespace(max_new_tokens=64, stop=("\n",))
+    decoding = SimpleNamespace(generator=None, max_new_tokens=64, stop=("\n",))
     recipe = SimpleNamespace(decoding=decoding, prompt=SimpleNamespace(thinking=thinking))
     snapshot = SimpleNamespace(
         main_samples=pl.LazyFrame(answers, ["response", "finish_reason"], orient="row"),
