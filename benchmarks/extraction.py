@@ -26,7 +26,8 @@ from probestack.cluster.resources import ResourceRequest
 from probestack.config.cluster import ClusterConfig
 from probestack.config.experiment import DatasetConfig, StoreConfig
 from probestack.config.extract import ExtractConfig, ModelConfig
-from probestack.engine.packing import pack
+from probestack.engine.backends.packing import pack
+from probestack.engine.rows import Transcript
 from probestack.extract import worker
 from probestack.extract.plan import ExtractionPlan, plan_extraction
 from probestack.models.loading import best_device
@@ -44,7 +45,10 @@ def time_probestack(plan: ExtractionPlan) -> tuple[float, int]:
     """Return the seconds that the default Dask workers take, and the number of workers."""
     shards = plan.claim()
     request = ResourceRequest("extract", len(shards), plan.sizing.worker_bytes)
-    with open_cluster(ClusterConfig()) as cluster, cluster.workers(request) as workers:
+    with (
+        open_cluster(ClusterConfig(scheduler="local")) as cluster,
+        cluster.workers(request) as workers,
+    ):
         n_workers = len(workers.client.run(load_model, plan.job))
         started = time.perf_counter()
         for error in workers.run_all([worker.ShardTask(plan.job, shard) for shard in shards]):
@@ -73,7 +77,7 @@ def matmul_seconds(job: peers.Job, store: probestack.Store) -> float:
     weights_a_second = 2048**3 / median_seconds(lambda: (square @ square)[0, 0].item())
     prompts, answers = (store.samples()[name].to_list() for name in ("prompt_ids", "response_ids"))
     n_answered = sum(map(len, answers))
-    n_read = len(pack([], [], sorted(prompts)).ids) + n_answered
+    n_read = len(pack([], map(Transcript, sorted(prompts))).ids) + n_answered
     in_blocks = sum(w.numel() for w in job.model.model.layers.parameters() if w.ndim == 2)
     in_head = job.model.lm_head.weight.numel()
     return (n_read * in_blocks + (n_answered + len(answers)) * in_head) / weights_a_second
@@ -123,9 +127,12 @@ def main() -> None:
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[16, 32, 64, 128])
     parser.add_argument("--every", type=int, default=1)
     parser.add_argument("--dtype")
+    parser.add_argument("--engine", default="auto")
     given = parser.parse_args()
     data = DatasetConfig(path=given.questions, limit=given.rows)
-    settings = ExtractConfig(shots=given.shots, dtype=given.dtype, stop=("\n",))
+    settings = ExtractConfig(
+        shots=given.shots, dtype=given.dtype, stop=("\n",), engine=given.engine
+    )
     with TemporaryDirectory() as out, warnings.catch_warnings(action="ignore"):
         plan = plan_extraction(StoreConfig(ModelConfig(name=given.model), data, settings, out))
         compare(plan, given.peers, given.batch_sizes, given.every)

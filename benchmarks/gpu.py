@@ -22,11 +22,11 @@ import peers
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from probestack.engine.attention import register_attention
 from probestack.engine.capture import CaptureSpec
-from probestack.engine.loop import Engine, default_budget
+from probestack.engine.choice import choose_backend
+from probestack.engine.loop import Engine
+from probestack.engine.memory import default_budget
 from probestack.engine.requests import Request, StopCriteria
-from probestack.models.architectures import Architecture
 from probestack.models.loading import best_device, native_dtype
 from probestack.train.solvers import linear
 from probestack.train.solvers.base import FitOptions, LabelledFeatures
@@ -36,6 +36,7 @@ T = TypeVar("T")
 CHECKS = (
     "tests/engine/test_loop.py",
     "tests/engine/test_decoders.py",
+    "tests/engine/test_reading.py",
     "tests/train/test_logistic.py",
 )
 POSITIONS = ("last", "prompt_last", "least_likely", "max")
@@ -87,22 +88,22 @@ def extraction(size: Size) -> None:
     job, draw = random_job(size), partial(random.Random(0).choices, range(size.n_tokens))
     examples = draw(k=240)
     prompts = [examples + draw(k=10 + n % 21) for n in range(size.n_prompts)]
+    choice = choose_backend(job.model)
+    print(choice.note or "The packed engine passed its check.", flush=True)
     spec = CaptureSpec(
-        Architecture.of(job.model.config), peers.COMPONENTS, POSITIONS, (*range(size.n_layers),)
+        choice.backend.architecture, peers.COMPONENTS, POSITIONS, (*range(size.n_layers),)
     )
     stop_criteria = StopCriteria(job.max_new_tokens, frozenset(job.ends), (), str)
 
     def with_engine(prompts: peers.Prompts) -> tuple[list[list[int]], dict]:
-        engine = Engine(job.model, spec, stop_criteria, default_budget(DEVICE, 2**32))
+        engine = Engine(choice.backend, spec, stop_criteria, default_budget(DEVICE, 2**32))
         decoded = engine.generate([Request(prompt) for prompt in prompts])
         return [answer.ids for answer in decoded.answers], decoded.activations
 
-    job.model.set_attn_implementation(register_attention())
     with_engine(prompts[:8])
     (answers, arrays), ours = timed(partial(with_engine, prompts))
     print(f"Extraction in {job.model.dtype}: {len(prompts) / ours:.1f} rows/s", flush=True)
 
-    job.model.set_attn_implementation("sdpa")
     with_hooks = partial(peers.in_batches, peers.generate_with_hooks, job)
     with_hooks(prompts[:8], 8)
     for batch_size in 16, 32, 64, 128:

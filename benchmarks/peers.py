@@ -73,13 +73,18 @@ def bare_generate(job: Job, prompts: Prompts) -> list[Result]:
 def two_passes(job: Job, prompts: Prompts) -> list[Result]:
     """The usual research script: answer one prompt, then read both again with hooks."""
     (prompt,), ((ids, _),) = prompts, bare_generate(job, prompts)
+    return [plain_pass(job, prompt, ids)]
+
+
+def plain_pass(job: Job, prompt: list[int], ids: list[int]) -> Result:
+    """Read one prompt and its answer with hooks, making logits for the answer alone."""
     states: dict[str, list[Tensor]] = {name: [] for name in COMPONENTS}
     with _hooks(job.model, lambda name, values: states[name].append(values[0])):
         whole = torch.tensor([prompt + ids], device=job.model.device)
         logits = job.model(whole, logits_to_keep=len(ids) + 1, use_cache=False).logits[0]
     layers = {name: torch.stack(values, 1) for name, values in states.items()}
     steps = {name: values[len(prompt) - 1 :] for name, values in layers.items()}
-    return [_reduce(ids, logits, steps, {name: x.amax(0) for name, x in layers.items()})]
+    return _reduce(ids, logits, steps, {name: x.amax(0) for name, x in layers.items()})
 
 
 def generate_with_hooks(job: Job, prompts: Prompts) -> list[Result]:

@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 from probestack.config.experiment import Experiment
-from probestack.models.architectures import FAMILIES
 from probestack.store import schema
 
 ROOT = Path(__file__).parents[1]
@@ -71,9 +70,8 @@ def quoted_in(page):
     return set(re.findall(r"`([^`\s]+)`", (ROOT / "docs" / page).read_text()))
 
 
-def test_the_docs_name_every_column_family_and_public_name():
+def test_the_docs_name_every_column_and_public_name():
     columns = {*schema.SAMPLES, *schema.LABELS, *schema.PREDICTIONS, *schema.RUN_ROWS}
     assert columns <= quoted_in("format.md")
-    assert set(FAMILIES) <= quoted_in("extraction.md")
     for module in "", ".extract", ".flows", ".train", ".evaluate":
         assert set(import_module(f"probestack{module}").__all__) <= quoted_in("architecture.md")

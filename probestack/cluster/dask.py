@@ -62,7 +62,7 @@ class DaskWorkers(Workers):
         self._futures: WeakSet[Future[bytes]] = WeakSet()
         self._lock = threading.Lock()
         self._topic = f"progress-{uuid4().hex}"
-        client.subscribe_topic(self._topic, lambda event: self.on_progress(event[1]))
+        client.subscribe_topic(self._topic, lambda event: self._receive(event[1]))
 
     def run(self, task: Task[Result]) -> Result:
         result: Result = pickle.loads(self._submit(task).result())
@@ -108,7 +108,8 @@ def _run_on_worker(pickled_task: bytes, build: str, file_hashes: FileHashes, top
     if task.slow_import:
         # This is a separate call, because libraries keep alive the frames that imported them.
         compute(import_without_gc, task.slow_import)
-    return pickle.dumps(task.run(partial(get_worker().log_event, topic)))
+    send = partial(get_worker().log_event, topic)
+    return pickle.dumps(task.run(lambda reported: reported and send(reported)))
 
 
 def _is_connected(client: Client) -> bool:

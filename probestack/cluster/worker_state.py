@@ -4,8 +4,9 @@ import gc
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import cache, partial
 from importlib import import_module
 from queue import SimpleQueue
@@ -16,7 +17,8 @@ from probestack.errors import is_bug
 T = TypeVar("T")
 
 _cached: dict[Hashable, Any] = {}
-_compute_lock = threading.Lock()
+_queue_lock = threading.Lock()
+_COMPUTE_THREAD = "probestack-compute"
 
 
 def cached_model(key: Hashable, load: Callable[[], T]) -> T:
@@ -51,18 +53,26 @@ def import_without_gc(module: str) -> None:
 
 
 def compute(work: Callable[..., T], *arguments: Any) -> T:
-    """Call `work`, one call at a time and always on the same thread.
+    """Call `work`, one call at a time, in the order of arrival and always on the same thread.
 
     OpenMP keeps a thread pool for each thread that calls it. With two pools it finds the cores
     oversubscribed, and sleeps between operations, which slows small ones by a fifth.
     """
+    thread = threading.current_thread()
+    with releasing_locals():
+        if thread is threading.main_thread() or thread.name == _COMPUTE_THREAD:
+            return work(*arguments)
+        with _queue_lock:
+            _work_queue().put((result := Future[T](), partial(work, *arguments)))
+        return result.result()
+
+
+@contextmanager
+def releasing_locals() -> Iterator[None]:
+    """Keep an error from pinning the model through the frames of the calls made inside."""
     on_main_thread = threading.current_thread() is threading.main_thread()
     try:
-        if on_main_thread:
-            return work(*arguments)
-        with _compute_lock:
-            _work_queue().put((result := Future[T](), partial(work, *arguments)))
-            return result.result()
+        yield
     except KeyboardInterrupt as interrupt:
         # A notebook keeps the last traceback, whose frames would pin the model.
         raise interrupt.with_traceback(None) from None
@@ -96,5 +106,5 @@ def _work_queue() -> SimpleQueue[tuple[Future[Any], Callable[[], Any]]]:
             run_next(*queue.get())
 
     # Unlike an executor's thread, a daemon lets a worker exit in the middle of a shard.
-    threading.Thread(target=serve, daemon=True).start()
+    threading.Thread(target=serve, name=_COMPUTE_THREAD, daemon=True).start()
     return queue

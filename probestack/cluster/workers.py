@@ -4,16 +4,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from probestack.cluster import gpus
-from probestack.cluster.resources import ResourceRequest, available_memory
+from probestack.cluster.resources import WORKER_THREADS, ResourceRequest, available_memory
 from probestack.cluster.worker_state import release
 from probestack.config.cluster import ClusterConfig
+from probestack.progress import note
 
 Result = TypeVar("Result")
-ReportProgress = Callable[[int], object]
-"""Takes the amount of work, such as rows or probes, that was done since the last call."""
+ReportProgress = Callable[[int | str], object]
+"""Takes the amount of work, such as rows or probes, that was done since the last call, or a note
+for the user. A note is shown once, however many tasks send it."""
 
 
 class Task(ABC, Generic[Result]):
@@ -43,9 +46,10 @@ class Workers(ABC):
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         """How many tasks are worth having under way at once."""
-        self.on_progress: ReportProgress = lambda amount: None
-        """Receives what the tasks report."""
+        self.on_progress: Callable[[int], object] = lambda amount: None
+        """Receives the amounts of work that the tasks report."""
         self.stopped = False
+        self._note_once = cache(note)
 
     @abstractmethod
     def run(self, task: Task[Result]) -> Result:
@@ -54,6 +58,12 @@ class Workers(ABC):
     @abstractmethod
     def run_all(self, tasks: Sequence[Task[None]]) -> Iterator[Exception]:
         """Run the tasks, earlier ones first, and yield the error of each one that fails."""
+
+    def _receive(self, reported: int | str) -> None:
+        if isinstance(reported, str):
+            self._note_once(reported)
+        else:
+            self.on_progress(reported)
 
     def stop(self) -> None:
         """Cancel the tasks that are not done, which wakes whoever waits for them."""
@@ -105,11 +115,11 @@ class InProcessWorkers(Workers):
             except Exception as error:
                 yield error
 
-    def _report(self, amount: int) -> None:
+    def _report(self, reported: int | str) -> None:
         # A thread cannot be killed, so a stopped task ends when it next reports progress.
         if self.stopped:
             raise CancelledError
-        self.on_progress(amount)
+        self._receive(reported)
 
 
 class InProcessCluster(Cluster):
@@ -123,7 +133,10 @@ class InProcessCluster(Cluster):
         if request.stage == "extract" and self.config.gpus_per_worker > 1:
             # This refuses too few GPUs. The model is spread over the first of the sets.
             gpus.gpu_sets(gpus.visible_gpus(), self.config.gpus_per_worker)
-        workers = InProcessWorkers(capacity=1)
+        # A second shard keeps the engine's batch full. Whoever asks for this process by name may
+        # be debugging, and gets one task at a time on their own thread.
+        overlaps = request.stage == "extract" and self.config.scheduler is None
+        workers = InProcessWorkers(capacity=WORKER_THREADS if overlaps else 1)
         try:
             yield workers
         finally:

@@ -1,74 +1,21 @@
-"""Capture activations as running reductions of each row's states, so that no history is kept."""
+"""Capture a pass's states with hooks, and keep each decoding row's positions up to date."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
-from itertools import accumulate
+from functools import cached_property, partial
 from math import prod
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
-from probestack.engine.attention import Step
+from probestack.engine.backends.base import Step
+from probestack.engine.positions import REDUCTIONS, PromptStates, TokenStates
 from probestack.models.architectures import Architecture
+from probestack.models.taps import LayerComponent
 from probestack.sites import TOKENS
-
-
-@dataclass(frozen=True)
-class PromptStates:
-    """The last and the maximum state of whole prompts, each as (row, feature)."""
-
-    last: Tensor
-    maximum: Tensor
-
-
-@dataclass(frozen=True)
-class TokenStates:
-    """The states of the answer token that each row was just fed."""
-
-    state: Tensor
-    """The token's own state, as (row, feature)."""
-    predictor: Tensor
-    """The state one position earlier, which predicted this token, as (row, feature)."""
-    count: Tensor
-    """The number of answer tokens so far, including this one, as (row, 1)."""
-    least_likely: Tensor
-    """Whether the token is less probable than every answer token before it, as (row, 1)."""
-
-
-@dataclass(frozen=True)
-class Reduction:
-    """The rule that keeps one position's value up to date as an answer grows."""
-
-    advance: Callable[[Tensor, TokenStates], object]
-    """The function that updates the value, in place, for one more answer token."""
-    start: Callable[[PromptStates], Tensor] = lambda prompt: prompt.last
-    """The function that gives the value for an empty answer."""
-
-
-def _least_likely(value: Tensor, token: TokenStates) -> None:
-    torch.where(token.least_likely, token.predictor, value, out=value)
-
-
-def _max(value: Tensor, token: TokenStates) -> None:
-    torch.maximum(value, token.state, out=value)
-
-
-def _answer_max(value: Tensor, token: TokenStates) -> None:
-    torch.where(token.count == 1, token.state, value.maximum(token.state), out=value)
-
-
-REDUCTIONS = {
-    "last": Reduction(lambda value, token: value.copy_(token.state)),
-    "prompt_last": Reduction(lambda value, token: None),
-    "least_likely": Reduction(_least_likely),
-    "max": Reduction(_max, start=lambda prompt: prompt.maximum),
-    "answer_mean": Reduction(lambda value, token: value.lerp_(token.state, 1 / token.count)),
-    "answer_max": Reduction(_answer_max),
-}
 
 
 class CaptureChoice(Protocol):
@@ -95,7 +42,7 @@ NOTHING: CaptureChoice = _Nothing()
 class CaptureSpec:
     """The activations to capture in one model.
 
-    A state is one vector that holds every chosen component at every chosen layer.
+    A state is one vector that holds every chosen component at each chosen layer that has it.
     """
 
     architecture: Architecture
@@ -117,63 +64,97 @@ class CaptureSpec:
         return [name for name in self.positions if name != TOKENS and name not in self.endings]
 
     @property
+    def needs_prompt_maximum(self) -> bool:
+        return any(REDUCTIONS[name].needs_prompt_maximum for name in self.reductions)
+
+    @cached_property
+    def parts(self) -> dict[str, list[tuple[LayerComponent, slice]]]:
+        """For each component, its layers with their places in a state."""
+        parts, start = dict[str, list[tuple[LayerComponent, slice]]](), 0
+        for name in self.components:
+            for part in filter(None, (self.architecture.at(name, n) for n in self.layers)):
+                parts.setdefault(name, []).append((part, slice(start, start + prod(part.shape))))
+                start += prod(part.shape)
+        return parts
+
+    @cached_property
     def width(self) -> int:
         """The length of one state."""
-        return len(self.layers) * sum(map(self._layer_width, self.components))
+        return sum(prod(part.shape) for layers in self.parts.values() for part, _ in layers)
 
     @property
     def slot_bytes(self) -> int:
         """The memory that `Capture` needs for each slot."""
         return 4 * self.width * (len(self.reductions) + 3)
 
-    def _layer_width(self, component: str) -> int:
-        return prod(self.architecture.feature_shape(component))
-
     def split(self, states: Tensor) -> dict[str, Tensor]:
-        """Split (row, width) states into a (row, layer, *features) view for each component."""
-        widths = [len(self.layers) * self._layer_width(name) for name in self.components]
-        return {
-            name: states[:, end - width : end].unflatten(
-                1, (len(self.layers), *self.architecture.feature_shape(name))
-            )
-            for name, width, end in zip(self.components, widths, accumulate(widths), strict=True)
-        }
+        """Split (row, width) states into a (row, layer, *features) tensor for each component."""
+        return {name: self._array(name, states) for name in self.parts}
+
+    def _array(self, component: str, states: Tensor) -> Tensor:
+        """Return a view of the states or, if layers differ in shape, a copy padded with zeros."""
+        layers, shape = self.parts[component], self.architecture.padded_shape(component)
+        if all(part.shape == shape for part, _ in layers):
+            return states[:, layers[0][1].start : layers[-1][1].stop].unflatten(1, (-1, *shape))
+        padded = states.new_zeros(len(states), len(layers), *shape)
+        for target, (part, place) in zip(padded.unbind(1), layers, strict=True):
+            target[:, *map(slice, part.shape)] = states[:, place].unflatten(1, part.shape)
+        return padded
+
+    @contextmanager
+    def recording(
+        self, model: PreTrainedModel, step: Step, scored: Tensor, prompt_maxima: Tensor
+    ) -> Iterator[None]:
+        """Write the states of one pass's scored tokens, and its prompts' maxima if they are needed.
+
+        Both targets are (token or prompt, width).
+        """
+        maxima = prompt_maxima if self.needs_prompt_maximum else prompt_maxima[:0]
+        with ExitStack() as hooks:
+            for layers in self.parts.values():
+                for part, place in layers:
+                    record = partial(_record, step, scored[:, place], maxima[:, place])
+                    part.watch(model, record, hooks)
+            yield
+
+
+def _record(step: Step, scored: Tensor, maxima: Tensor, states: Tensor) -> None:
+    states = states.to(scored.device)  # The layer may be on another GPU.
+    scored.copy_(step.scored(states))
+    if len(maxima):
+        prompts = states.index_select(0, step.prompt_tokens.flatten())
+        maxima.copy_(prompts.unflatten(0, step.prompt_tokens.shape).amax(1))
 
 
 class Capture:
     """The running value of every position, for each slot of a batch."""
 
-    def __init__(self, model: PreTrainedModel, spec: CaptureSpec, n_slots: int) -> None:
-        self.spec, device = spec, model.device
-        self._modules = {
-            component: [spec.architecture.module(model, component, n) for n in spec.layers]
-            for component in spec.components
-        }
-        self.values = torch.empty(n_slots, len(spec.reductions), spec.width, device=device)
-        self.newest, self._previous, self.prompt_max = torch.empty(
-            3, n_slots, spec.width, device=device
-        )
+    def __init__(self, model: PreTrainedModel, spec: CaptureSpec) -> None:
+        self.spec, self._model = spec, model
+        self.values = torch.empty(0, len(spec.reductions), spec.width, device=model.device)
+        self.newest, self._previous, self._prompt_maxima = self.values.new_empty(3, 0, spec.width)
+
+    def _reserve(self, n_slots: int) -> None:
+        if n_slots > len(self.values):
+            self.values, self.newest, self._previous = (
+                _grown(tensor, n_slots + n_slots // 2)
+                for tensor in (self.values, self.newest, self._previous)
+            )
 
     @contextmanager
     def recording(self, step: Step) -> Iterator[None]:
         """Record each row's newest state and each new prompt's maximum during one forward pass."""
+        self._reserve(n_rows := len(step.scored_tokens))
         self.newest, self._previous = self._previous, self.newest
-        newest = self.spec.split(self.newest[: len(step.last_tokens)])
-        maxima = self.spec.split(self.prompt_max[: len(step.prompt_tokens)])
-        with ExitStack() as hooks:
-            for name, modules in self._modules.items():
-                layers = zip(modules, newest[name].unbind(1), maxima[name].unbind(1), strict=True)
-                for module, latest, maximum in layers:
-                    hook = partial(_record, step, name == "attention", latest, maximum)
-                    hooks.callback(module.register_forward_hook(hook).remove)
+        self._prompt_maxima = self.values.new_empty(len(step.prompt_tokens), self.spec.width)
+        with self.spec.recording(self._model, step, self.newest[:n_rows], self._prompt_maxima):
             yield
 
     def start(self, slots: slice, prefix_max: Tensor | None) -> None:
         """Initialise the positions of the rows whose prompts were just prefilled."""
-        maximum = self.prompt_max[: slots.stop - slots.start]
         if prefix_max is not None:
-            torch.maximum(maximum, prefix_max, out=maximum)
-        prompt = PromptStates(self.newest[slots], maximum)
+            torch.maximum(self._prompt_maxima, prefix_max, out=self._prompt_maxima)
+        prompt = PromptStates(self.newest[slots], self._prompt_maxima)
         for index, position in enumerate(self.spec.reductions):
             self.values[slots, index] = REDUCTIONS[position].start(prompt)
 
@@ -189,26 +170,15 @@ class Capture:
         for index, position in enumerate(self.spec.reductions):
             REDUCTIONS[position].advance(self.values[slots, index], token)
 
-    def move(self, source: int, target: int) -> None:
-        self.values[target] = self.values[source]
-        self.newest[target] = self.newest[source]
+    def move(self, source_of: Mapping[int, int]) -> None:
+        """Copy into each of these slots the state of its source."""
+        if targets := list(source_of):
+            self._reserve(max(targets) + 1)
+            sources = list(source_of.values())
+            self.values[targets], self.newest[targets] = self.values[sources], self.newest[sources]
 
 
-def _record(
-    step: Step,
-    reads_input: bool,
-    newest: Tensor,
-    maximum: Tensor,
-    module: nn.Module,
-    inputs: tuple[Tensor, ...],
-    output: Any,
-) -> None:
-    states = (inputs[0] if reads_input else output).reshape(-1, *newest.shape[1:])
-    states = states.to(newest.device)
-    if not maximum.numel():
-        # In a step without prefill, every token is its row's newest.
-        newest.copy_(states)
-        return
-    newest.copy_(states.index_select(0, step.last_tokens))
-    prompts = states.index_select(0, step.prompt_tokens.flatten())
-    maximum.copy_(prompts.unflatten(0, step.prompt_tokens.shape).amax(1))
+def _grown(tensor: Tensor, length: int) -> Tensor:
+    grown = tensor.new_empty(length, *tensor.shape[1:])
+    grown[: len(tensor)] = tensor
+    return grown

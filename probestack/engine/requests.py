@@ -14,13 +14,16 @@ class Request:
 
     prompt_ids: Sequence[int]
     given_ids: Sequence[int] | None = None
-    """An answer to feed to the model in place of its own (teacher forcing)."""
+    """An answer that the model reads, in one pass, in place of making its own."""
     seed: int | None = None
     """The seed of a sampled answer. It shares the prefill of an equal prompt just before it."""
     unconditional_prompt_ids: Sequence[int] | None = None
     """The prompt without its context, for a strategy that compares the two."""
     captured: bool = True
     """Whether its activations are kept."""
+    given_logprobs: Sequence[float] | None = None
+    """The given answer's stored log-probabilities. With them, a replay picks the same least likely
+    token as the first time, although rounding may have changed their order."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,15 @@ class StopCriteria:
         found = (text.find(stop, n_skipped if stop.isspace() else 0) for stop in self.strings)
         return min((index for index in found if index >= 0), default=None)
 
+    def recent_text(self, ids: list[int]) -> str:
+        """Decode just enough of the last tokens to show any stop string that the newest ends."""
+        # A token has at least one byte. Up to three more may be needed to complete a character.
+        n_tokens = max(len(stop.encode()) for stop in self.strings) + 2
+        for n_more in range(4):
+            if not (text := self.to_text(ids[-n_tokens - n_more :])).startswith("\ufffd"):
+                break
+        return text
+
     def may_be_stopping(self, text: str) -> bool:
         """Say whether the text ends in what could be the start of a stop string."""
         beginnings = (stop[:n] for stop in self.strings for n in range(1, len(stop)))
@@ -56,47 +68,57 @@ class Answer:
     logprobs: list[float] = field(default_factory=list)
     entropies: list[float] = field(default_factory=list)
     text: str = ""
+    """The text of an answer that the model has made. It is set when the answer ends."""
     finish_reason: str | None = None
     """One of `eos`, `stop`, `length`, `given` and `skipped`, or None while the answer grows."""
     provisional: bool = False
     """Whether the newest token may yet turn out to belong to a stop string."""
-    _text_lengths: list[int] = field(default_factory=lambda: [0])
+    _least_likely: int = 0
 
     def copy(self) -> "Answer":
-        lists = "ids", "logprobs", "entropies", "_text_lengths"
+        lists = "ids", "logprobs", "entropies"
         return replace(self, **{name: getattr(self, name).copy() for name in lists})
 
     def extend(self, token: int, logprob: float, entropy: float, stop: StopCriteria) -> None:
         """Add a token that the model chose, unless it is an end token, and apply the criteria."""
         if token in stop.end_ids:
-            self.finish_reason = "eos"
+            self._finish("eos", stop)
             return
         self.append(token, logprob, entropy)
-        self.text = stop.to_text(self.ids)
-        self._text_lengths.append(len(self.text))
-        if (stop_at := stop.first_stop(self.text)) is not None:
-            self._truncate(stop_at)
-        elif len(self.ids) == stop.max_new_tokens:
-            self.finish_reason = "length"
-        self.provisional = self.finish_reason is None and stop.may_be_stopping(self.text)
+        # The whole answer is decoded only when its end shows a stop string.
+        recent = stop.recent_text(self.ids) if stop.strings else ""
+        if any(string in recent for string in stop.strings):
+            self._cut_at_stop_string(stop)
+        if self.finish_reason is None and len(self.ids) == stop.max_new_tokens:
+            self._finish("length", stop)
+        self.provisional = self.finish_reason is None and stop.may_be_stopping(recent)
 
     def append(self, token: int, logprob: float, entropy: float) -> None:
         """Add a token without applying any stop criteria."""
         self.ids.append(token)
         self.logprobs.append(logprob)
         self.entropies.append(entropy)
+        if logprob < self.logprobs[self._least_likely]:
+            self._least_likely = len(self.ids) - 1
 
-    def _truncate(self, stop_at: int) -> None:
-        n_before = max(n for n, length in enumerate(self._text_lengths) if length <= stop_at)
+    def _finish(self, reason: str, stop: StopCriteria) -> None:
+        self.text, self.finish_reason = stop.to_text(self.ids) if self.ids else "", reason
+
+    def _cut_at_stop_string(self, stop: StopCriteria) -> None:
+        text = stop.to_text(self.ids)
+        if (stop_at := stop.first_stop(text)) is None:
+            return
+        n_before, length = len(self.ids), len(text)
+        while length > stop_at:
+            n_before -= 1
+            length = len(stop.to_text(self.ids[:n_before])) if n_before else 0
         # A token such as "%\n" holds both answer text and the stop string, so it is kept.
-        straddles = bool(self.text[self._text_lengths[n_before] : stop_at].strip())
-        n_kept = n_before + straddles
+        n_kept = n_before + bool(text[length:stop_at].strip())
         del self.ids[n_kept:], self.logprobs[n_kept:], self.entropies[n_kept:]
-        self.text = self.text[:stop_at]
-        self.finish_reason = "stop"
+        self.text, self.finish_reason = text[:stop_at], "stop"
 
     def newest_is_least_likely(self) -> bool:
-        return self.logprobs[-1] < min(self.logprobs[:-1], default=float("inf"))
+        return self._least_likely == len(self.ids) - 1
 
 
 @dataclass(frozen=True)
@@ -112,5 +134,9 @@ class Budget:
     """The number of prompt tokens to prefill in one step, besides its first prompt. The default
     keeps a core's matrix products at full speed, and still lets long answers end while other
     prompts are being read."""
+    padded_tokens: int = 16_384
+    """The number of prompt tokens, with padding, that start one batch of the stock back end."""
+    reading_tokens: int = 1024
+    """The number of tokens in one pass of reading, unless a single row has more."""
     slot_bytes: int = 2 * 2**30
     """The memory for the keys, values and running positions of all rows together."""

@@ -8,11 +8,15 @@ import psutil
 import torch
 from transformers import PreTrainedModel
 
-from probestack.engine.attention import register_attention
 from probestack.engine.capture import NOTHING, CaptureChoice, CaptureSpec
+from probestack.engine.choice import BackendChoice, choose_backend
 from probestack.engine.decoders.base import Decoder, build_decoder
-from probestack.engine.loop import Engine, Generation, OnRowsDone, default_budget
-from probestack.engine.requests import Request, StopCriteria
+from probestack.engine.endings import stop_criteria, with_thinking_tag
+from probestack.engine.loop import Engine, Executor, OnRowsDone, call_directly
+from probestack.engine.memory import default_budget
+from probestack.engine.requests import Request
+from probestack.engine.results import Generation
+from probestack.errors import ModelError
 from probestack.models import loading, onednn
 from probestack.models.architectures import Architecture
 from probestack.models.prompts import PromptBuilder
@@ -22,13 +26,20 @@ from probestack.store.recipe import DecodingRecipe
 
 
 def load_model(source: ModelSource, dtype: str | None = None, n_gpus: int = 1) -> PreTrainedModel:
-    """Load a model onto this machine's best device, with the engine's attention."""
+    """Load a model onto this machine's best device, ready for either back end."""
     device = loading.best_device()
-    dtype = dtype or loading.native_dtype(device)
-    model = loading.load_causal_model(source, dtype, device, n_gpus)
-    model.set_attn_implementation(register_attention())
-    if onednn.can_prepack(model):
-        onednn.prepack_linear_layers(model)
+    model = loading.load_causal_model(source, dtype or loading.native_dtype(device), device, n_gpus)
+    return prepare_model(model)
+
+
+def prepare_model(model: PreTrainedModel) -> PreTrainedModel:
+    """Make a loaded model as fast as it can be while it stays exact."""
+    architecture = Architecture.of(model)
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # The default attention leaves the cap out.
+    # A recurrent layer's decoding step computes with weights in ways that the trial did not see.
+    if onednn.can_prepack(model) and not architecture.mixes_without_attention:
+        onednn.prepack_linear_layers(model, architecture.borrowed_layers)
     return model
 
 
@@ -39,6 +50,8 @@ class ModelRunner:
     prompts: PromptBuilder
     engine: Engine
     decoder: Decoder
+    note: str | None = None
+    """A sentence that says why the model does not run on a faster back end."""
 
     @classmethod
     def of(
@@ -50,39 +63,34 @@ class ModelRunner:
         batch_size: int | None = None,
         probe_fields: Mapping[str, Any] | None = None,
         engine_name: str = "auto",
+        executor: Executor = call_directly,
     ) -> "ModelRunner":
         """Build a runner for a loaded model.
 
         `probe_fields` holds what the decoder takes from trained probes, such as its shifts.
         """
+        choice = choose_backend(model, engine_name)
+        decoder = build_decoder(decoding.decoder, {**dict(decoding), **(probe_fields or {})})
+        _require_support(decoding.decoder, decoder, choice)
         # Memory that an earlier engine has freed should count as available.
         torch.cuda.empty_cache()
         budget = default_budget(model.device, psutil.virtual_memory().available)
         budget = replace(budget, rows=batch_size or budget.rows)
         endings = dict(zip(CONTRAST_PAIR, prompts.contrast_endings(), strict=True))
-        spec = CaptureSpec(Architecture.of(model.config), endings=endings).selecting(capture)
-        engine = Engine(model, spec, _stop_criteria(model, prompts, decoding), budget)
-        decoder = build_decoder(decoding.decoder, {**dict(decoding), **(probe_fields or {})})
-        return cls(prompts, engine, decoder)
+        spec = CaptureSpec(choice.backend.architecture, endings=endings).selecting(capture)
+        stop = stop_criteria(prompts, decoding, loading.end_token_ids(model, prompts.tokenizer))
+        engine = Engine(choice.backend, spec, stop, budget, executor)
+        return cls(prompts, engine, decoder, choice.note)
 
     def generate(self, requests: Sequence[Request], on_rows_done: OnRowsDone = int) -> Generation:
         """Answer the requests with the runner's decoder."""
         generation = self.decoder.generate(self.engine, requests, on_rows_done)
         for answer in generation.answers:
-            # Without the tag, labellers would take thinking that was cut off for an answer.
-            if self.prompts.opens_thinking and "</think>" not in answer.text:
-                answer.text = f"<think>{answer.text.removeprefix('<think>')}"
+            answer.text = with_thinking_tag(self.prompts, answer.text)
         return generation
 
 
-def _stop_criteria(
-    model: PreTrainedModel, prompts: PromptBuilder, decoding: DecodingRecipe
-) -> StopCriteria:
-    detokenizer = prompts.detokenizer
-    return StopCriteria(
-        decoding.max_new_tokens,
-        loading.end_token_ids(model, prompts.tokenizer) | prompts.end_of_turn_ids(),
-        decoding.stop,
-        detokenizer.text if decoding.keep_leading_space else detokenizer.standalone_text,
-        skip_leading_space=decoding.keep_leading_space,
-    )
+def _require_support(name: str, decoder: Decoder, choice: BackendChoice) -> None:
+    if need := decoder.unmet_need(choice.backend):
+        reason = choice.note or f"This model runs on the engine '{choice.name}'."
+        raise ModelError(f"The decoder '{name}' needs {need}. {reason}")

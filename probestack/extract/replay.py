@@ -148,7 +148,7 @@ def _read(
     job: ExtractionJob, rows: pl.DataFrame, report: ReportProgress
 ) -> tuple[Activations, float]:
     """Return the rows' activations, and how far all their log-probabilities have moved in sum."""
-    requests = [Request(prompt, answer) for prompt, answer, _ in rows.iter_rows()]
+    requests = [Request(prompt, ids, given_logprobs=stored) for prompt, ids, stored in rows.rows()]
     generation = runner_for(job).generate(requests, report)
     pairs = zip(generation.answers, rows["token_logprobs"].to_list(), strict=True)
     drift = sum(np.abs(np.subtract(answer.logprobs, stored)).sum() for answer, stored in pairs)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import polars as pl
 
-from probestack.cluster.worker_state import cached_model, compute
+from probestack.cluster.worker_state import cached_model, compute, releasing_locals
 from probestack.cluster.workers import ReportProgress, Task
 from probestack.config.decoding import DECODERS
 from probestack.engine.requests import Answer, Request
@@ -69,7 +69,8 @@ class ShardTask(Task[None]):
             return
         # This stays outside `compute`, so that a server answers while another shard is being read.
         known = job.answers.fetch(self.shard.rows, job.source, job.recipe) if job.answers else []
-        samples, activations = compute(_generate, job, self.shard.rows, known, report)
+        with releasing_locals():
+            samples, activations = _generate(job, self.shard.rows, known, report)
         libraries, with_samples = ("torch", "transformers"), job.recipe.capture.sample_activations
         try:
             write_shard(files, number, samples, activations, libraries, with_samples)
@@ -84,10 +85,14 @@ class ShardTask(Task[None]):
 def _generate(
     job: ExtractionJob, rows: pl.DataFrame, known: list[KnownAnswer], report: ReportProgress
 ) -> tuple[pl.DataFrame, Activations]:
-    runner = runner_for(job)
-    requests = reading_requests(known, job.recipe) or requests_for(rows, runner.prompts, job.recipe)
+    """Answer a shard's rows. The engine takes turns with the worker's other shard at every step."""
+    runner = compute(runner_for, job)
+    if runner.note:
+        report(runner.note)
+    requests = reading_requests(known, job.recipe)
+    requests = requests or compute(requests_for, rows, runner.prompts, job.recipe)
     generation = runner.generate(requests, report)
-    samples = _samples(rows, requests, generation.answers, runner.prompts.detokenizer)
+    samples = compute(_samples, rows, requests, generation.answers, runner.prompts.detokenizer)
     return with_known_answers(samples, known) if known else samples, generation.activations
 
 
@@ -112,6 +117,7 @@ def runner_for(job: ExtractionJob) -> "ModelRunner":
             job.batch_size,
             job.probe_fields,
             job.engine,
+            executor=compute,
         )
     return runners[key]
 

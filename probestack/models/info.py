@@ -1,6 +1,5 @@
 """Learn a model's sizes and components without loading its weights."""
 
-from probestack.config.extract import COMPONENTS
 from probestack.models.source import ModelSource, empty_model, load_tokenizer
 from probestack.store.recipe import ModelInfo
 
@@ -10,13 +9,19 @@ def read_model_info(source: ModelSource) -> ModelInfo:
     from probestack.models.architectures import Architecture
 
     model = empty_model(source)
-    architecture = Architecture.of(model.config)
+    architecture = Architecture.of(model)
+    by_layer = {
+        name: tuple(part.shape if part else None for part in layers)
+        for name, layers in architecture.components.items()
+    }
     return ModelInfo(
         architecture=model.config.model_type,
         has_chat_template=bool(load_tokenizer(source).chat_template),
         n_layers=architecture.n_layers,
         n_parameters=model.num_parameters(),
         context_tokens=architecture.context_tokens,
-        cache_values_per_token=architecture.cache_values_per_token(),
-        shapes={component: architecture.feature_shape(component) for component in COMPONENTS},
+        cache_values_per_token=architecture.cache_values_per_token,
+        shapes={name: architecture.padded_shape(name) for name in by_layer},
+        layer_shapes={name: shapes for name, shapes in by_layer.items() if len(set(shapes)) > 1},
+        missing=dict(architecture.missing),
     )

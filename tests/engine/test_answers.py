@@ -70,3 +70,29 @@ def test_the_first_of_equally_unlikely_tokens_is_the_least_likely():
 def test_leading_white_space_does_not_end_an_answer_by_itself(pieces, stops, text, n_tokens):
     answer, _ = grow(pieces, stops, skip_leading_space=True)
     assert (answer.text, answer.ids, answer.finish_reason) == (text, [*range(n_tokens)], "stop")
+
+
+@pytest.mark.parametrize("stops", [(), ("\n",), ("\nQuestion:",)])
+def test_a_long_answer_is_not_decoded_whole_at_every_token(stops):
+    n_decoded = []
+    rule = StopCriteria(
+        2000, frozenset(), stops, lambda ids: n_decoded.append(len(ids)) or "a" * len(ids)
+    )
+    answer = Answer()
+    while answer.finish_reason is None:
+        answer.extend(1, -1.0, 0.5, rule)
+    assert answer.text == "a" * 2000
+    assert sum(n_decoded) < 15 * 2000
+
+
+def test_a_stop_string_is_seen_after_a_character_that_is_spelt_in_bytes():
+    """SentencePiece turns a whole run of bytes into U+FFFD if the run begins inside a character."""
+
+    def to_text(ids):
+        is_valid = "\ufffd" not in (text := bytes(ids).decode(errors="replace"))
+        return text if is_valid else "\ufffd" * len(ids)
+
+    answer, rule = Answer(), StopCriteria(99, frozenset(), ("\n",), to_text)
+    for byte in "日本😀\n".encode():
+        answer.extend(byte, -1.0, 0.5, rule)
+    assert (answer.text, answer.finish_reason) == ("日本😀", "stop")

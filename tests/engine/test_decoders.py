@@ -111,7 +111,7 @@ def test_samples_share_their_prompts_pass_and_need_not_be_captured(model):
 def test_iti_and_dola_in_every_family(name, tmp_path):
     folder, prompts = save_tiny_model(tmp_path, name), random_prompts(4)
     plain, requests = load_plain(folder, best_device()), list(map(Request, prompts))
-    shape = make_engine(folder).spec.architecture.feature_shape("attention")
+    shape = make_engine(folder).spec.architecture.padded_shape("attention")
     shifts = {n: torch.randn(shape, generator=torch.Generator().manual_seed(n)) for n in (0, 2)}
     expected = [plain_decoders.iti(plain, prompt, shifts, *LIMITS) for prompt in prompts]
     assert (
@@ -134,7 +134,7 @@ def test_iti_and_dola_in_every_family(name, tmp_path):
 
 def test_iti_steers_and_at_zero_is_greedy(model):
     (folder, plain), prompts = model, random_prompts(10)
-    shift = np.ones(make_engine(folder).spec.architecture.feature_shape("attention"))
+    shift = np.ones(make_engine(folder).spec.architecture.padded_shape("attention"))
     requests = list(map(Request, prompts))
     assert ids_of(decode(folder, Iti(0, {1: shift}), requests)) == greedy(plain, prompts)
     assert ids_of(decode(folder, Iti(3, {1: shift}), requests)) != greedy(plain, prompts)

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from probestack.engine import attention
+from probestack.engine.backends import attention, layout
 from probestack.engine.requests import Budget, Request, StopCriteria
-from probestack.models.architectures import FAMILIES
 from probestack.models.loading import best_device
 from tests.support.engine import (
     END_IDS,
@@ -23,10 +22,6 @@ from tests.support.tiny import CONFIGS, save_tiny_model
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("llama"))
-
-
-def test_every_family_has_a_tiny_model():
-    assert {model_type for model_type, _ in CONFIGS.values()} == set(FAMILIES)
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -84,7 +79,7 @@ def test_prompts_that_are_all_prefix(llama, prompts):
 
 
 def test_prompts_longer_than_a_block_of_queries(tmp_path, monkeypatch):
-    monkeypatch.setattr(attention, "_QUERY_BLOCK", 4)
+    monkeypatch.setattr(layout, "QUERY_BLOCK", 4)
     folder, prompts = save_tiny_model(tmp_path, "gemma2"), random_prompts(6)
     decoded = make_engine(folder).generate([Request(prompt) for prompt in prompts])
     assert_equals_plain_pass(decoded, load_plain(folder), prompts)
@@ -142,20 +137,10 @@ def test_results_keep_no_larger_buffer_alive(llama):
     assert sum(held.values()) == sum(array.nbytes for array in decoded.activations.values())
 
 
-def test_the_cache_stays_within_its_budget(llama):
-    engine = make_engine(llama, Budget(slot_bytes=60_000))
-    sizes = set()
-    engine.model.register_forward_pre_hook(
-        lambda _, __, kwargs: sizes.add(kwargs["step"].cache.data.nbytes), with_kwargs=True
-    )
-    engine.generate([Request(prompt) for prompt in random_prompts(20)])
-    assert 20_000 < max(sizes) <= 60_000 - 3 * engine.spec.slot_bytes
-
-
-def test_large_attention_scores_keep_their_order_in_half_precision():
+@pytest.mark.parametrize("softcap", [None, 1e9])
+def test_large_attention_scores_keep_their_order_in_half_precision(softcap):
     """The scores are 4096 and 4100, which bfloat16 cannot tell apart."""
-    keys, values = torch.tensor([[[64, 0], [64, 4]], [[0, 0], [1, 1]]], dtype=torch.bfloat16)
-    output, _ = attention._partial_attention(
-        torch.tensor([[[64.0, 1.0]]]), keys, values, None, None
-    )
-    assert output[0, 0, 0].item() == pytest.approx(1 / (1 + np.exp(-4)), abs=0.01)
+    cached = torch.tensor([[[[64, 0, 0, 0], [64, 4, 1, 1]]]], dtype=torch.bfloat16)
+    query, options = cached.new_tensor([[[[64, 1]]]]), attention.ScoreOptions(1.0, softcap)
+    output, _ = attention.attend(query, cached, None, options)
+    assert output[0, 0, 0, 0].item() == pytest.approx(1 / (1 + np.exp(-4)), abs=0.01)

@@ -1,6 +1,6 @@
 """Running out of memory, by an injected error, and spreading a model over devices."""
 
-from itertools import groupby
+from itertools import count
 
 import numpy as np
 import pytest
@@ -10,12 +10,13 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from probestack import open_store
 from probestack.cluster.worker_state import release
 from probestack.engine.batch import Batch
-from probestack.engine.loop import default_budget
+from probestack.engine.memory import default_budget
 from probestack.engine.requests import Request
 from probestack.errors import ModelError
 from probestack.models import loading
 from probestack.models.checkpoint import is_out_of_memory
-from tests.support.engine import make_engine, random_prompts
+from tests.support.engine import assert_equals_plain_pass, make_engine, random_prompts
+from tests.support.plain import load_plain
 from tests.support.stores import assert_same_rows, extract_here, questions
 
 POSITIONS = ("last", "least_likely", "max", "tokens")
@@ -30,16 +31,17 @@ def fresh_model():
 
 
 def limit_batches(monkeypatch, fits):
-    forward, tried = Batch.forward, []
+    """Fail each pass for which `fits(rows, pass number)` is false. Return the failed sizes."""
+    forward, passes, failed = Batch.forward, count(1), []
 
     def limited(batch, new_rows):
-        tried.append(batch.n_slots)
-        if not fits(batch, len(tried)):
+        if not fits(n_rows := len(batch.rows) + len(new_rows), next(passes)):
+            failed.append(n_rows)
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
         return forward(batch, new_rows)
 
     monkeypatch.setattr(Batch, "forward", limited)
-    return tried
+    return failed
 
 
 def test_a_batch_is_split_until_it_fits_and_recovers_for_the_next_shard(
@@ -49,20 +51,33 @@ def test_a_batch_is_split_until_it_fits_and_recovers_for_the_next_shard(
     extract_here(tiny_model, questions(80), tmp_path / "whole", 40, **settings)
     release()
     # The first failure comes when some rows are done and others are halfway.
-    tried = limit_batches(monkeypatch, lambda batch, n: n < 12 or batch.n_slots <= 5)
+    failed = limit_batches(monkeypatch, lambda n_rows, number: number < 11 or n_rows <= 5)
     extract_here(tiny_model, questions(80), tmp_path / "split", 40, **settings)
     assert_same_rows(tmp_path / "split", tmp_path / "whole", exactly=False)
-    assert (tried[1], tried[11:14]) == (16, [16, 8, 4])
     # Each of the two shards starts with the full batch, and stays small once it has been split.
-    assert [size for size, _ in groupby(tried) if size > 1] == [16, 8, 4, 16, 8, 4]
+    assert failed == [16, 8, 16, 8]
     lengths = open_store(tmp_path / "split").samples()["response_ids"].list.len()
     assert np.all(lengths.to_numpy() <= 6)
 
 
 def test_a_row_that_does_not_fit_alone_is_explained(tiny_model, tmp_path, monkeypatch):
-    limit_batches(monkeypatch, lambda batch, n: n == 1)
+    limit_batches(monkeypatch, lambda n_rows, number: False)
     with pytest.raises(ModelError, match=r"Even one row at a time.*Tried to allocate 2 GiB"):
         extract_here(tiny_model, questions(20), tmp_path)
+
+
+def test_a_pass_of_reading_is_split_until_it_fits(tiny_model):
+    engine, prompts, sizes = make_engine(tiny_model), random_prompts(9, shared=0), []
+
+    def refuse_large_passes(_, args):
+        sizes.append(args[0].numel())
+        if sizes[-1] > 40:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    engine.model.get_input_embeddings().register_forward_pre_hook(refuse_large_passes)
+    read = engine.generate([Request(prompt, [1, 2, 3]) for prompt in prompts])
+    assert sizes[0] > 40
+    assert_equals_plain_pass(read, load_plain(tiny_model), prompts)
 
 
 def test_the_processors_own_error_is_known():

@@ -4,15 +4,18 @@ import numpy as np
 import pytest
 import torch
 
+from probestack.engine.backends.packed import PackedBackend
 from probestack.engine.requests import Request
+from probestack.models.loading import load_weights
 from probestack.models.onednn import can_prepack, prepack_linear_layers
-from tests.support.engine import make_engine, random_prompts
+from tests.support.engine import engine_on, random_prompts
 from tests.support.tiny import CONFIGS, save_tiny_model
 
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_each_family_gives_what_it_gave(name, tmp_path):
-    engine = make_engine(save_tiny_model(tmp_path, name), dtype="bfloat16")
+    model = load_weights(save_tiny_model(tmp_path, name), "bfloat16", torch.device("cpu"))
+    engine = engine_on(PackedBackend(model))
     if not can_prepack(engine.model):
         pytest.skip("oneDNN has no bfloat16 on this device")
     requests = [Request(prompt, given_ids=[3, 4]) for prompt in random_prompts(6)]

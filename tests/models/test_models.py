@@ -5,11 +5,9 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig
 
 from probestack import open_store
 from probestack.errors import DataError, ModelError, StoreError
-from probestack.models.architectures import Architecture
 from tests.support.plain import load_plain, plain_generate, plain_pass
 from tests.support.stores import extract_here, questions
 from tests.support.tiny import END, save_tiny_model
@@ -47,23 +45,6 @@ def test_another_architecture_is_refused_by_name_before_any_work(
     with pytest.raises(ModelError, match=message):
         extract_here(model, questions(20), tmp_path / "store")
     assert not (tmp_path / "store").exists()
-
-
-def test_a_bidirectional_model_is_refused():
-    config = AutoConfig.for_model("gemma3_text", use_bidirectional_attention=True)
-    with pytest.raises(ModelError, match="both directions"):
-        Architecture.of(config)
-
-
-def test_longrope_is_held_to_the_length_where_rows_do_not_affect_each_other():
-    factors = {"short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
-    config = AutoConfig.for_model(
-        "phi3",
-        max_position_embeddings=131072,
-        original_max_position_embeddings=4096,
-        rope_parameters={"rope_type": "longrope", "rope_theta": 1e4, **factors},
-    )
-    assert Architecture.of(config).context_tokens == 4096
 
 
 @pytest.mark.parametrize(

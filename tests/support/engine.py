@@ -6,11 +6,12 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from probestack.engine.attention import register_attention
-from probestack.engine.capture import REDUCTIONS, CaptureSpec
+from probestack.engine.capture import CaptureSpec
+from probestack.engine.choice import CANDIDATES
 from probestack.engine.loop import Engine
+from probestack.engine.positions import REDUCTIONS
 from probestack.engine.requests import Budget, StopCriteria
-from probestack.models.architectures import Architecture
+from probestack.engine.runner import prepare_model
 from probestack.models.loading import best_device, load_weights
 from probestack.sites import TOKENS
 from tests.support.plain import plain_pass
@@ -25,19 +26,27 @@ def as_letters(ids):
     return "".join("abc"[token % 3] for token in ids)
 
 
-def make_engine(folder, budget=None, stop_criteria=None, dtype="float32", **subset):
+def load_tiny(folder, dtype="float32"):
     # By way of the CPU, since loading straight onto a GPU takes the package accelerate.
-    model = load_weights(folder, dtype, torch.device("cpu"), register_attention()).to(best_device())
-    architecture = Architecture.of(model.config)
+    return prepare_model(load_weights(folder, dtype, torch.device("cpu")).to(best_device()))
+
+
+def make_engine(
+    folder, budget=None, stop_criteria=None, dtype="float32", backend="packed", **subset
+):
+    """Build an engine on one back end, without the check that would choose another."""
+    return engine_on(CANDIDATES[backend](load_tiny(folder, dtype)), budget, stop_criteria, **subset)
+
+
+def engine_on(backend, budget=None, stop_criteria=None, **subset):
     everything = {
         "components": COMPONENTS,
         "positions": (*REDUCTIONS, TOKENS),
-        "layers": tuple(range(architecture.n_layers)),
+        "layers": tuple(range(backend.architecture.n_layers)),
     }
     stop_criteria = stop_criteria or StopCriteria(MAX_NEW_TOKENS, END_IDS, (), as_letters)
-    return Engine(
-        model, CaptureSpec(architecture, **everything | subset), stop_criteria, budget or Budget()
-    )
+    spec = CaptureSpec(backend.architecture, **everything | subset)
+    return Engine(backend, spec, stop_criteria, budget or Budget())
 
 
 def random_prompts(n, shared=13, seed=0):

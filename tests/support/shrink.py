@@ -60,6 +60,8 @@ KIND_LISTS = "layer_types", "mlp_layer_types", "layers_block_type", "indexer_typ
 # Settings of the text model for the types whose sizes depend on each other in other ways.
 _INDEXER = {"indexer_kv_heads": 1, "indexer_budget": 8, "indexer_compress_ratio": 2}
 EXTRA = {
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 48},

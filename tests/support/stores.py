@@ -59,7 +59,7 @@ def extract_here(*arguments, only=None, **settings):
     plan = plan_extraction(store_config(*arguments, **settings))
     for shard in plan.claim():
         if only is None or shard.number in only:
-            ShardTask(plan.job, shard).run(int)
+            ShardTask(plan.job, shard).run(id)
     for name in plan.label_sets:
         label_extraction(Snapshot.open(plan.config.out), name, plan.config.data, plan.rows)
     return plan

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from probestack.engine.attention import Step
+from probestack.engine.backends.base import Backend, Step
 from probestack.engine.batch import Batch
 from probestack.engine.decoders.base import Decoder
-from probestack.models.architectures import Architecture
+from probestack.models.taps import Tap
 
 _PLAUSIBILITY_CUTOFF = 0.1
 """The share of the likeliest token's probability that a token needs in order to be chosen."""
@@ -27,19 +27,22 @@ class Dola(Decoder):
     repetition_penalty: float
     _states: list[Tensor] = field(default_factory=list, init=False)
 
+    def unmet_need(self, backend: Backend) -> str | None:
+        hidden_size = backend.model.config.get_text_config().hidden_size
+        is_plain = backend.architecture.padded_shape("residual") == (hidden_size,)
+        return None if is_plain else "a single residual stream, which the output head can read"
+
     @contextmanager
-    def forward_hooks(
-        self, model: PreTrainedModel, architecture: Architecture, step: Step
-    ) -> Iterator[None]:
+    def forward_hooks(self, backend: Backend, step: Step) -> Iterator[None]:
         self._states.clear()
         with ExitStack() as hooks:
             for layer in self.early_layers:
-                block, hook = architecture.block(model, layer), partial(self._record, step)
-                hooks.callback(block.register_forward_pre_hook(hook).remove)
+                tap = backend.architecture.block_inputs[layer]
+                hooks.enter_context(tap.hook(backend.model, partial(self._record, step, tap)))
             yield
 
-    def _record(self, step: Step, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        self._states.append(inputs[0][0, step.last_tokens.to(inputs[0].device)])
+    def _record(self, step: Step, tap: Tap, states: Tensor) -> None:
+        self._states.append(step.scored(tap.states(states)))
 
     def choose(self, batch: Batch, logits: Tensor) -> Tensor:
         final, head = logits.log_softmax(-1), _head_of(batch.model)

@@ -7,16 +7,15 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 from torch import Tensor
-from transformers import PreTrainedModel
 
-from probestack.engine.attention import Step
-from probestack.engine.batch import Batch, Row
+from probestack.engine.backends.base import Backend, Step
+from probestack.engine.batch import Batch
 from probestack.engine.capture import NOTHING
 from probestack.engine.decoders.base import Decoder
+from probestack.engine.logits import distributions
 from probestack.engine.loop import Engine, Generation, OnRowsDone
 from probestack.engine.requests import Answer, Request, StopCriteria
-from probestack.engine.strategy import distributions
-from probestack.models.architectures import Architecture
+from probestack.engine.rows import Row
 
 
 @dataclass
@@ -178,11 +177,14 @@ class Opera(SearchSettings, Decoder):
         found = engine.capturing(NOTHING).generate(searches, self, on_rows_done)
         return engine.replay(requests, found.answers)
 
+    def unmet_need(self, backend: Backend) -> str | None:
+        if backend.gives_attention_weights:
+            return None
+        return "the packed engine, for the attention weights"
+
     @contextmanager
-    def forward_hooks(
-        self, model: PreTrainedModel, architecture: Architecture, step: Step
-    ) -> Iterator[None]:
-        step.weights_layer = architecture.n_layers - 1
+    def forward_hooks(self, backend: Backend, step: Step) -> Iterator[None]:
+        step.keeps_weights = True
         yield
         self._weights = step.weights
 

@@ -1,0 +1,258 @@
+"""Run a model on one unpadded sequence that holds the tokens of many rows.
+
+The model is stock transformers, given explicit positions. For the length of a pass it hands its
+queries, keys and values to `PackedStep.attend`, which keeps the rows apart. A query attends to one
+copy of the prefix that all rows share and to its own row, and the two results are merged.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel
+
+from probestack.engine.backends.attention import (
+    MASKED,
+    Attended,
+    ScoreOptions,
+    attend,
+    attention_scores,
+)
+from probestack.engine.backends.base import Backend, Prompts, RowCache, Step
+from probestack.engine.backends.cache import PooledCache, pool_for
+from probestack.engine.backends.inspection import (
+    AttentionLayer,
+    attention_named,
+    configs_of,
+    inspect_attention,
+)
+from probestack.engine.backends.layout import Layout, QueryBlock
+from probestack.engine.backends.packing import Packed, n_shared, pack
+from probestack.engine.requests import Budget
+from probestack.engine.rows import Prefix, Row, Transcript
+
+_NAME = "probestack"
+
+_SHARED_TOKEN_WEIGHT = 1 / 8
+"""The relative cost of a shared prompt token, which needs only attention and capture."""
+
+_PREFIX_QUERIES = 512
+"""The most queries that are scored against the prefix at once."""
+
+_running_step: ContextVar["PackedStep"] = ContextVar("running_step")
+
+
+class PackedBackend(Backend):
+    """Decode with continuous batching: a new row starts as soon as there is room for it."""
+
+    name = "packed"
+    shares_prefix = True
+    gives_attention_weights = True
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__(model)
+        self.layers = inspect_attention(model, self.architecture)
+        self.configs = configs_of(model)
+        sizes = (
+            each.n_kv_heads * each.width * each.dtype.itemsize for each in self.layers.values()
+        )
+        self._token_bytes = sum(sizes)
+        AttentionInterface.register(_NAME, _attend_in_running_step)
+
+    def open_cache(self, prefix: Prefix) -> RowCache:
+        return _PackedCache(self, prefix)
+
+    def cache_bytes(self, n_tokens: int) -> int:
+        return pool_for(n_tokens) * self._token_bytes
+
+    def reading_step(self, prefix: Prefix, transcripts: Sequence[Transcript]) -> Step:
+        return PackedStep(self, prefix, pack([], transcripts), transcripts)
+
+    def sort_key(self, transcript: Transcript) -> tuple[int, list[int]]:
+        # Prompts within a factor of two in length are sorted by their tokens, to share the most.
+        return -len(transcript.own_prompt).bit_length(), list(transcript.own_prompt)
+
+    def n_to_prefill(self, waiting: Iterable[Prompts], n_running: int, budget: Budget) -> int:
+        n_groups, cost = 0, 0.0
+        previous: Sequence[int] = ()
+        for prompts in waiting:
+            for prompt in prompts:
+                if n_groups:
+                    cost += len(prompt) - (1 - _SHARED_TOKEN_WEIGHT) * n_shared(previous, prompt)
+                previous = prompt
+            if cost > budget.prompt_tokens:
+                break
+            n_groups += 1
+        return n_groups
+
+    def n_to_read(self, waiting: Iterable[Transcript], budget: Budget) -> int:
+        n_rows = n_tokens = 0
+        previous: Sequence[int] = ()
+        for transcript in waiting:
+            n_saved = n_shared(previous, transcript.own_prompt)
+            n_added = transcript.n_tokens - n_saved
+            # Answers to one source stay together in a longer pass, to read that source only once.
+            limit = budget.reading_tokens * (4 if n_saved > n_added else 1)
+            if n_rows and n_tokens + n_added > limit:
+                break
+            n_rows, n_tokens, previous = n_rows + 1, n_tokens + n_added, transcript.own_prompt
+        return n_rows
+
+
+class _PackedCache(RowCache):
+    def __init__(self, backend: PackedBackend, prefix: Prefix) -> None:
+        self._backend, self._prefix = backend, prefix
+        self.pools = PooledCache(backend.layers.values())
+
+    def step(self, running: Sequence[Row], new: Sequence[Row]) -> Step:
+        prompts = [Transcript(row.own_prompt) for row in new]
+        self.pools.arrange([row.n_cached + 1 for row in running], [row.n_cached for row in new])
+        return PackedStep(self._backend, self._prefix, pack(running, prompts), prompts, self.pools)
+
+    def reorder(self, sources: Sequence[int]) -> None:
+        self.pools.places = [self.pools.places[source] for source in sources]
+
+
+class PackedStep(Step):
+    """A pass over one packed sequence."""
+
+    def __init__(
+        self,
+        backend: PackedBackend,
+        prefix: Prefix,
+        packed: Packed,
+        new: Sequence[Transcript],
+        pools: PooledCache | None = None,
+    ) -> None:
+        scored, prompts = list(range(packed.n_running)), []
+        for indices, transcript in zip(packed.indices, new, strict=True):
+            prompts.append(indices[: len(transcript.own_prompt)])
+            scored += indices[len(transcript.own_prompt) - 1 :]
+        super().__init__(torch.tensor([packed.ids], device=backend.model.device), scored, prompts)
+        self._backend, self._prefix, self._packed, self._pools = backend, prefix, packed, pools
+        # The layers may be spread over several GPUs, and each needs the indices on its own.
+        self._layout_on = cache(partial(Layout, packed, pools.places if pools else []))
+
+    def run(self, model: PreTrainedModel) -> Any:
+        positions = self._layout_on(self.ids.device).offsets[None] + len(self._prefix.ids)
+        token = _running_step.set(self)
+        try:
+            with attention_named(_NAME, self._backend.configs):
+                return model(input_ids=self.ids, position_ids=positions, use_cache=False)
+        finally:
+            _running_step.reset(token)
+
+    def attend(
+        self,
+        module: nn.Module,
+        queries: Tensor,
+        cached: Tensor,
+        options: ScoreOptions,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        """Attend with the queries of (token, head, feature), and return that shape.
+
+        `cached` has the tokens' keys and values side by side, as (token, kv_head, feature).
+        """
+        layer, layout = self._backend.layers[module], self._layout_on(queries.device)
+        self._remember(layer, layout, cached)
+        parts = [
+            attend(queries[block.queries], keys, block.bias(layer.window), options)
+            for block, keys in self._blocks(layer, layout, cached)
+        ]
+        attended = Attended(
+            *(
+                torch.cat([part.flatten(0, 1) for part in padded]).index_select(0, layout.unpadding)
+                for padded in zip(*parts, strict=True)
+            )
+        )
+        if self._prefix.ids:
+            attended = attended.merged(self._attend_to_prefix(layer, layout, queries, options))
+        if self.keeps_weights and layer.number == len(self._backend.layers) - 1:
+            self.weights = self._attention_weights(layer, layout, queries, options)
+        if sinks is None:
+            return attended.output
+        # A sink is a key with a learnt score and a value of zero.
+        return attended.output * torch.sigmoid(attended.logsumexp - sinks.flatten())[..., None]
+
+    def _remember(self, layer: AttentionLayer, layout: Layout, cached: Tensor) -> None:
+        if self.prefix_cache is not None:
+            self.prefix_cache[layer.number] = cached.transpose(0, 1)[None].contiguous()
+        for pool, write in layout.writes.items():
+            self._pool(pool, layer)[write.slots, :, write.offsets] = cached[write.tokens]
+
+    def _pool(self, pool: int, layer: AttentionLayer) -> Tensor:
+        assert self._pools
+        return self._pools.of_layer(pool, layer)
+
+    def _blocks(
+        self, layer: AttentionLayer, layout: Layout, cached: Tensor
+    ) -> Iterator[tuple[QueryBlock, Tensor]]:
+        """Yield each block of queries with its keys and values."""
+        for pool, block in layout.cached_blocks.items():
+            yield block, self._pool(pool, layer)[: len(block.queries), :, : block.n_keys]
+        for block, keys in layout.new_blocks:
+            yield block, cached[keys].transpose(1, 2)
+
+    def _attend_to_prefix(
+        self, layer: AttentionLayer, layout: Layout, queries: Tensor, options: ScoreOptions
+    ) -> Attended:
+        prefix = self._prefix.cache[layer.number]
+        parts = [
+            attend(some[None], prefix, self._prefix_bias(layer, offsets), options)
+            for some, offsets in zip(
+                queries.split(_PREFIX_QUERIES), layout.offsets.split(_PREFIX_QUERIES), strict=True
+            )
+        ]
+        return Attended(*(torch.cat(each, 1)[0] for each in zip(*parts, strict=True)))
+
+    def _prefix_bias(self, layer: AttentionLayer, offsets: Tensor) -> Tensor | None:
+        if layer.window is None:
+            return None
+        distance = offsets[:, None] + torch.arange(
+            len(self._prefix.ids), 0, -1, device=layer.device
+        )
+        return (distance >= layer.window).float().mul_(MASKED)[None, None]
+
+    def _attention_weights(
+        self, layer: AttentionLayer, layout: Layout, queries: Tensor, options: ScoreOptions
+    ) -> Tensor | None:
+        """Compute the running rows' whole softmax, which `attend` never puts together."""
+        if not (n_rows := self._packed.n_running):
+            return None
+        n_prefix, (_, n_heads, size) = len(self._prefix.ids), queries.shape
+        n_keys = n_prefix + max(block.n_keys for block in layout.cached_blocks.values())
+        scores = torch.full((n_rows, n_heads, n_keys), MASKED, device=queries.device)
+        for pool, block in layout.cached_blocks.items():
+            keys = self._pool(pool, layer)[: len(block.queries), :, : block.n_keys, :size]
+            own = attention_scores(queries[block.queries], keys, block.bias(layer.window), options)
+            scores[block.queries[:, 0], :, n_prefix : n_prefix + block.n_keys] = own[:, :, 0]
+        if n_prefix:
+            keys = self._prefix.cache[layer.number][..., :size]
+            bias = self._prefix_bias(layer, layout.offsets[:n_rows])
+            shared = attention_scores(queries[None, :n_rows], keys, bias, options)
+            scores[..., :n_prefix] = shared[0].transpose(0, 1)
+        return scores.softmax(-1)
+
+
+def _attend_in_running_step(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """Implement transformers' attention interface. The inputs are (1, head, token, feature)."""
+    options = ScoreOptions(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap)
+    queries = query[0].transpose(0, 1).to(value.dtype).contiguous()
+    cached = torch.cat([key[0].transpose(0, 1).to(value.dtype), value[0].transpose(0, 1)], -1)
+    output = _running_step.get().attend(module, queries, cached, options, s_aux)
+    return output.to(value.dtype)[None], None
