@@ -121,7 +121,7 @@ class Store:
         return lazy_view(self._snapshot, ArrayName(component, position), layers, labels)
 
     def probe_weights(
-        self, component: str, position: str, run: str | None = None, layer: Numbers = None
+        self, component: str, position: str, run: str | None = None, *, layer: Numbers = None
     ) -> ProbeWeights:
         """Return a run's linear probes. The default run is the newest.
 
