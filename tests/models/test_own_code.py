@@ -106,7 +106,7 @@ def test_without_the_flag_nothing_runs_and_no_store_is_made(tmp_path, changes):
 
 
 def test_neither_a_store_nor_a_detector_gives_consent(tmp_path, doubled, capsys):
-    model = save_own_model(tmp_path / "model", "llama", architectures=["OwnForCausalLM"])
+    model = save_own_model(tmp_path / "model")
     store, out = tmp_path / "store", tmp_path / "detector"
     rows = labelled_questions(60)
     extract_here(model, rows, store, trust_remote_code=True, **SETTINGS)
