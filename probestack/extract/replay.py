@@ -9,7 +9,7 @@ from typing import ClassVar
 import numpy as np
 import polars as pl
 
-from probestack.cluster.worker_state import compute
+from probestack.cluster.worker_state import compute, releasing_locals
 from probestack.cluster.workers import ReportProgress, Task
 from probestack.config.decoding import DECODERS
 from probestack.engine.requests import Request
@@ -82,7 +82,8 @@ class ReplayTask(Task[None]):
             return
         job = replace(self.job, recipe=replay_recipe(self.manifest.recipe, self.capture.sites))
         # A commit would take an error in reading the weights for one in writing the store.
-        compute(_load, job)
+        if note := compute(_load, job):
+            report(note)
         try:
             write_part(files, self.capture, self.number, partial(self._write, job, tokens, report))
         except FloatingPointError:
@@ -99,7 +100,8 @@ class ReplayTask(Task[None]):
         captured = self.manifest.arrays_of(job.recipe.capture)
         sizes = values_in_rows(self.manifest.model, captured, lengths)
         for number, span in enumerate(_runs_within(sizes, self.piece_values)):
-            activations, piece_drift = compute(_read, job, rows[span], report)
+            with releasing_locals():
+                activations, piece_drift = _read(job, rows[span], report)
             wanted = self._select(activations, captured)
             pieces.append(write_arrays(attempt, wanted, lengths[span], piece_folder(number)))
             drift += piece_drift
@@ -140,8 +142,9 @@ def _runs_within(sizes: np.ndarray, limit: int) -> Iterator[slice]:
     yield slice(start, len(sizes))
 
 
-def _load(job: ExtractionJob) -> None:
-    runner_for(job)
+def _load(job: ExtractionJob) -> str | None:
+    """Load the model, and return any note on its back end."""
+    return runner_for(job).note
 
 
 def _read(
@@ -149,7 +152,7 @@ def _read(
 ) -> tuple[Activations, float]:
     """Return the rows' activations, and how far all their log-probabilities have moved in sum."""
     requests = [Request(prompt, ids, given_logprobs=stored) for prompt, ids, stored in rows.rows()]
-    generation = runner_for(job).generate(requests, report)
+    generation = compute(runner_for, job).generate(requests, report)
     pairs = zip(generation.answers, rows["token_logprobs"].to_list(), strict=True)
     drift = sum(np.abs(np.subtract(answer.logprobs, stored)).sum() for answer, stored in pairs)
     if not np.isfinite(drift):

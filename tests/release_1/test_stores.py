@@ -55,11 +55,12 @@ def test_a_store_resumes_and_grows(name, prefect_url):
 
 
 @pytest.mark.filterwarnings("ignore::probestack.ProbestackWarning")
+@pytest.mark.parametrize("engine", ["packed", "stock"])
 @pytest.mark.parametrize("name", GROWN)
-def test_replay_gives_the_states_that_release_1_stored(name):
+def test_replay_gives_the_states_that_release_1_stored(name, engine):
     """Release 1 kept the state after the last token as `last`, with any steering."""
     before = contents(Path(name))
-    capture_here(name, positions=["tokens"])
+    capture_here(name, positions=["tokens"], engine=engine)
     assert before.items() <= contents(Path(name)).items()
     assert find_faults(files_at(name)) == []
     store, where = open_store(name), "len(response_ids) > 0" + " and draw = 0" * (name == "rerank")

@@ -21,6 +21,7 @@ from probestack.store.snapshot import Snapshot
 from probestack.store.summary import summarise
 from probestack.store.verify import find_faults
 from tests.store.test_damage import DAMAGES
+from tests.support.shrink import save_shrunk_model
 from tests.support.stores import (
     assert_same_rows,
     capture_here,
@@ -29,6 +30,7 @@ from tests.support.stores import (
     labelled_questions,
     questions,
 )
+from tests.support.tiny import tiny_tokenizer
 
 FEW = {"components": ["mlp"], "positions": ["last"], "layers": [1]}
 EVERY = {"components": ["residual", "mlp", "attention"], "positions": POSITIONS, "layers": [0, 1]}
@@ -116,6 +118,25 @@ def test_answers_without_tokens_are_replayed(tiny_model, tmp_path):
     extract_here(tiny_model, rows, tmp_path / "added", 2, **FEW)
     capture_here(tmp_path / "added", piece_values=1, **sites)
     assert_same_rows(tmp_path / "added", tmp_path / "direct", exactly=False)
+
+
+@pytest.mark.parametrize("model_type", ["lfm2", "gemma4_text"])
+def test_a_model_whose_layers_differ_is_replayed(model_type, tmp_path):
+    model = save_shrunk_model(tmp_path / "model", model_type)
+    tiny_tokenizer().save_pretrained(model)
+    sites = {"components": ["residual", "attention"], "positions": ["last", "tokens"]}
+    direct = Snapshot.open(extract(model, tmp_path / "direct", sites))
+    assert "attention" in direct.manifest.model.layer_shapes
+    added = extract(model, tmp_path / "added", FEW | {"components": ["residual"]})
+    capture_here(added, layers=range(direct.manifest.model.n_layers), **sites)
+    assert Snapshot.open(added).arrays == direct.arrays
+    for array, layers in direct.arrays.items():
+        for layer in layers:
+            found, expected = (
+                open_store(tmp_path / name).activations(*array, layer)
+                for name in ("added", "direct")
+            )
+            np.testing.assert_allclose(found, expected, rtol=2e-3, atol=2e-3, strict=True)
 
 
 def test_what_is_not_named_is_what_the_store_has(copy_of, tiny_model):

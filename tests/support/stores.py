@@ -74,7 +74,7 @@ def capture_here(store, only=None, piece_values=2**29, **settings):
             if only is None or number in only:
                 shard = snapshot.commits[number]
                 ReplayTask(job, snapshot.manifest, capture.spec, number, shard, piece_values).run(
-                    int
+                    id
                 )
 
 
