@@ -10,6 +10,7 @@ import polars as pl
 from probestack.methods.probe_kinds import kind_of
 from probestack.methods.rules import logit_key
 from probestack.sites import CONTRAST, CONTRAST_PAIR, ArrayName, ProbeName, Site
+from probestack.store.arrays import unpadded
 from probestack.store.captures import Sites
 from probestack.store.manifest import Manifest
 from probestack.store.recipe import ModelInfo
@@ -55,11 +56,6 @@ def layer_shape(model: ModelInfo, block: ProbeBlock) -> tuple[int, ...]:
     """
     shapes = filter(None, (model.shape_at(block.component, layer) for layer in block.layers))
     return tuple(map(max, zip(*shapes, strict=True)))
-
-
-def unpadded(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Cut (row, layer, *features) down to a layer's own shape."""
-    return values[:, :, *map(slice, shape)]
 
 
 def block_features(read: ActivationReader, block: ProbeBlock, shape: tuple[int, ...]) -> np.ndarray:

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from probestack.errors import StoreError
-from probestack.methods.features import unpadded
+from probestack.store.arrays import unpadded
 from probestack.store.runs import ProbeRun
 from probestack.store.snapshot import Snapshot
 
