@@ -23,14 +23,14 @@ from probestack.engine.loop import Engine
 from probestack.engine.memory import default_budget
 from probestack.engine.requests import Request, StopCriteria
 from probestack.engine.runner import prepare_model
-from probestack.models.loading import best_device, load_weights
+from probestack.models.loading import best_device
 
 POSITIONS = ("last", "prompt_last", "least_likely", "max")
 N_ROUNDS = 3
 
 
 def make_engine(name: str, dtype: str, engine: str) -> Engine:
-    model = prepare_model(load_weights(name, dtype, best_device()))
+    model = prepare_model(AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(best_device()))
     backend = choose_backend(model, engine).backend
     layers = tuple(range(backend.architecture.n_layers))
     spec = CaptureSpec(backend.architecture, peers.COMPONENTS, POSITIONS, layers)

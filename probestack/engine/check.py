@@ -31,6 +31,9 @@ _ROW_TOKENS = (14, 3), (9, 5), (5, 2), (2, 4)
 _END = 9
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 """The largest difference that counts as rounding, relative to the size of a state."""
+_INT8_TOLERANCE = 0.15
+"""Bitsandbytes in 8 bits picks its outlier columns from all the tokens of a pass. So two plain
+passes of unequal length already differ, on SmolLM2-135M by about 6%."""
 
 
 class _Scripted(Strategy):
@@ -69,7 +72,8 @@ def check_backend(backend: Backend) -> None:
     quantile = 1.0 if dtype == torch.float32 else 0.5
     by_row = map(_differences, _by_row(found), references)
     difference = float(torch.stack([row.quantile(quantile) for row in by_row]).max())
-    if not difference <= _TOLERANCES[dtype]:
+    is_int8 = getattr(backend.model, "is_loaded_in_8bit", False)
+    if not difference <= (_INT8_TOLERANCE if is_int8 else _TOLERANCES[dtype]):
         raise UnsupportedError(f"its results differ from a plain pass's by {difference:.2%}")
 
 

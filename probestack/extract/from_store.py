@@ -56,7 +56,8 @@ class StoreInput(ExtractionInput):
         self, source: ModelSource, info: ModelInfo, default_dtype: Callable[[], str]
     ) -> Recipe:
         origin, earlier = self._origin.manifest, self._earlier
-        dtype = self._config.extract.dtype or (earlier.model.dtype if earlier else default_dtype())
+        # In the source's dtype, the two stores differ by their models alone.
+        dtype = self._config.extract.dtype or (earlier or origin.recipe).model.dtype
         retokenize = earlier.decoding.retokenize if earlier else not self._shares_tokens(source)
         changes = {"answers_from": origin.fingerprint, "retokenize": retokenize}
         return Recipe(
