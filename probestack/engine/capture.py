@@ -119,11 +119,9 @@ class CaptureSpec:
 
 
 def _record(step: Step, scored: Tensor, maxima: Tensor, states: Tensor) -> None:
-    states = states.to(scored.device)  # The layer may be on another GPU.
     scored.copy_(step.scored(states))
     if len(maxima):
-        prompts = states.index_select(0, step.prompt_tokens.flatten())
-        maxima.copy_(prompts.unflatten(0, step.prompt_tokens.shape).amax(1))
+        maxima.copy_(step.prompt_maxima(states))
 
 
 class Capture:

@@ -31,9 +31,21 @@ _ROW_TOKENS = (14, 3), (9, 5), (5, 2), (2, 4)
 _END = 9
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 """The largest difference that counts as rounding, relative to the size of a state."""
-_INT8_TOLERANCE = 0.15
-"""Bitsandbytes in 8 bits picks its outlier columns from all the tokens of a pass. So two plain
-passes of unequal length already differ, on SmolLM2-135M by about 6%."""
+
+_QUANTISED_TOLERANCE = 0.15
+"""Some quantisers scale by all the tokens of a pass, so later tokens move earlier ones a little.
+With bitsandbytes in 8 bits, two plain passes of SmolLM2-135M differ by about 6%."""
+
+_RowValues = tuple[Tensor, Tensor]
+"""A row's last states from its prompt's last token on, and its answer's log-probabilities."""
+
+
+class TrialError(UnsupportedError):
+    """A trial raised an error, which may not come again."""
+
+
+class OverflowingModelError(ModelError):
+    """The plain model itself gives values that its dtype cannot hold."""
 
 
 class _Scripted(Strategy):
@@ -51,30 +63,63 @@ def check_backend(backend: Backend) -> None:
     """Raise `UnsupportedError` unless the back end's results are the plain model's."""
     rows = _rows(backend)
     try:
-        found = _run_engine(backend, rows)
-        expected = [_plain_pass(backend, row) for row in rows]
+        expected = [_plain_pass(backend, row, row.given_ids or ()) for row in rows]
+        _require_finite(backend, expected)
+        tolerance = _tolerance(backend, rows, expected)
+        found = _by_row(_run_engine(backend, rows))
     # A model's code fails in any way when it is called in a way that it does not expect.
     except Exception as error:
-        if is_out_of_memory(error):
+        if isinstance(error, UnsupportedError | OverflowingModelError) or is_out_of_memory(error):
             raise
-        raise UnsupportedError(f"a trial failed ({first_line(error)})") from None
+        raise TrialError(f"a trial failed ({first_line(error)})") from None
+    # The requests were each row decoded, the first once more as a sample, and each row read.
+    difference = _difference(backend, found, [expected[0], *expected, *expected])
+    if not difference <= tolerance:
+        raise UnsupportedError(f"its results differ from a plain pass's by {difference:.2%}")
+
+
+def _require_finite(backend: Backend, expected: Sequence[_RowValues]) -> None:
     if not all(part.isfinite().all() for row in expected for part in row):
-        raise ModelError(
+        raise OverflowingModelError(
             f"This '{backend.model.config.model_type}' model gives infinite or undefined values in "
             f"{str(backend.model.dtype).removeprefix('torch.')}; extract to a new store with a "
             "wider --dtype, such as bfloat16 or float32."
         )
-    # The requests were each row decoded, the first once more as a sample, and each row read.
-    references = [expected[0], *expected, *expected]
-    is_quantised = getattr(backend.model, "is_quantized", False)
-    dtype = torch.bfloat16 if is_quantised else backend.model.dtype
+
+
+def _is_precise(backend: Backend) -> bool:
+    return backend.model.dtype == torch.float32 and not _is_quantised(backend)
+
+
+def _is_quantised(backend: Backend) -> bool:
+    return getattr(backend.model, "is_quantized", False)
+
+
+def _tolerance(backend: Backend, rows: Sequence[Request], expected: Sequence[_RowValues]) -> float:
+    """Return the difference that rounding explains, which for some models is more than usual.
+
+    It is at least twice that between plain passes of different lengths. A model that is not causal
+    would hide behind that rule, and so is first tried with other later tokens of the same number.
+    """
+    if _is_precise(backend):
+        return _TOLERANCES[torch.float32]
+    usual = _TOLERANCES[torch.bfloat16 if _is_quantised(backend) else backend.model.dtype]
+    others = [_plain_pass(backend, row, row.prompt_ids[: len(row.given_ids or ())]) for row in rows]
+    leak = _difference(backend, others, expected)
+    if not leak <= (_QUANTISED_TOLERANCE if _is_quantised(backend) else usual / 2):
+        raise UnsupportedError(f"later tokens change the states of earlier ones by {leak:.2%}")
+    shorter = [_plain_pass(backend, row, ()) for row in rows]
+    return max(usual, 2 * _difference(backend, shorter, expected))
+
+
+def _difference(
+    backend: Backend, found: Sequence[_RowValues], expected: Sequence[_RowValues]
+) -> float:
+    """Return the relative difference in the row that differs most."""
     # In half precision the median token counts, since rounding may send one to another expert.
-    quantile = 1.0 if dtype == torch.float32 else 0.5
-    by_row = map(_differences, _by_row(found), references)
-    difference = float(torch.stack([row.quantile(quantile) for row in by_row]).max())
-    is_int8 = getattr(backend.model, "is_loaded_in_8bit", False)
-    if not difference <= (_INT8_TOLERANCE if is_int8 else _TOLERANCES[dtype]):
-        raise UnsupportedError(f"its results differ from a plain pass's by {difference:.2%}")
+    quantile = 1.0 if _is_precise(backend) else 0.5
+    by_row = map(_differences, found, expected)
+    return float(torch.stack([row.quantile(quantile) for row in by_row]).max())
 
 
 def _rows(backend: Backend) -> list[Request]:
@@ -99,8 +144,7 @@ def _run_engine(backend: Backend, rows: Sequence[Request]) -> Generation:
     return engine.generate([*decoded, *rows], _Scripted(rows))
 
 
-def _by_row(found: Generation) -> list[tuple[Tensor, Tensor]]:
-    """Return each row's states from its prompt's last token on, and its log-probabilities."""
+def _by_row(found: Generation) -> list[_RowValues]:
     first, tokens = (
         torch.from_numpy(found.activations[ArrayName("residual", position)]).flatten(1)
         for position in ("prompt_last", TOKENS)
@@ -113,12 +157,12 @@ def _by_row(found: Generation) -> list[tuple[Tensor, Tensor]]:
 
 
 @torch.inference_mode()
-def _plain_pass(backend: Backend, row: Request) -> tuple[Tensor, Tensor]:
+def _plain_pass(backend: Backend, row: Request, later: Sequence[int]) -> _RowValues:
+    """Read a row that is followed by later tokens, which a causal model cannot let it see."""
     model, answer, seen = backend.model, list(row.given_ids or ()), list[Tensor]()
     residual = backend.architecture.components["residual"][-1]
     assert residual
-    # The answer is followed by more tokens, which a causal model cannot let it see.
-    ids = torch.tensor([[*row.prompt_ids, *answer, *answer]], device=model.device)
+    ids = torch.tensor([[*row.prompt_ids, *answer, *later]], device=model.device)
     with ExitStack() as hooks:
         residual.watch(model, lambda states: seen.append(states.float().cpu().clone()), hooks)
         logits = model(input_ids=ids, use_cache=False).logits[0].float().cpu()
@@ -126,7 +170,7 @@ def _plain_pass(backend: Backend, row: Request) -> tuple[Tensor, Tensor]:
     return seen[0][scored], logits[scored].log_softmax(-1)[range(len(answer)), answer]
 
 
-def _differences(found: tuple[Tensor, Tensor], expected: tuple[Tensor, Tensor]) -> Tensor:
+def _differences(found: _RowValues, expected: _RowValues) -> Tensor:
     """Return each token's relative difference in state or in log-probability, the larger one."""
     (states, logprobs), (plain_states, plain_logprobs) = found, expected
     of_states = (states - plain_states).norm(dim=1) / plain_states.norm(dim=1)

@@ -18,7 +18,7 @@ from probestack.engine.backends.base import Backend
 from probestack.engine.backends.inspection import UnsupportedError
 from probestack.engine.backends.packed import PackedBackend
 from probestack.engine.backends.stock import StockBackend
-from probestack.engine.check import check_backend
+from probestack.engine.check import TrialError, check_backend
 from probestack.errors import ModelError
 from probestack.models.architectures import Architecture
 from probestack.models.configuration import read_json
@@ -58,8 +58,8 @@ class BackendChoice:
         """A sentence for the user, if a faster back end was tried and failed."""
         if not self.refusals:
             return None
-        name, reason = next(iter(self.refusals.items()))
-        return f"This model runs on the engine '{self.name}' and not on '{name}', because {reason}."
+        reasons = (f"not on '{name}', because {reason}" for name, reason in self.refusals.items())
+        return f"This model runs on the engine '{self.name}': {'; '.join(reasons)}."
 
 
 def choose_backend(model: PreTrainedModel, engine: str = "auto") -> BackendChoice:
@@ -69,9 +69,15 @@ def choose_backend(model: PreTrainedModel, engine: str = "auto") -> BackendChoic
     for name, build in CANDIDATES.items():
         if engine != "auto" and (name == PACKED) != (engine == PACKED):
             continue
-        if name not in verdicts:
-            verdicts[name] = _reason_against(build, model)
-            _save(path, verdicts)
+        try:
+            if name not in verdicts:
+                check_backend(build(model))
+                _save(path, verdicts := verdicts | {name: None})
+        except TrialError as error:
+            refusals[name] = str(error)  # This is not kept, since the cause may be the machine.
+            continue
+        except UnsupportedError as error:
+            _save(path, verdicts := verdicts | {name: str(error)})
         if verdicts[name] is None:
             return BackendChoice(build(model), name, refusals)
         refusals[name] = verdicts[name]
@@ -85,16 +91,6 @@ def choose_backend(model: PreTrainedModel, engine: str = "auto") -> BackendChoic
         f"This '{model_type}' model cannot be captured: even one row at a time, {reason}. A "
         "token's states must depend only on the tokens before it, as in a causal language model."
     )
-
-
-def _reason_against(
-    build: Callable[[PreTrainedModel], Backend], model: PreTrainedModel
-) -> str | None:
-    try:
-        check_backend(build(model))
-    except UnsupportedError as reason:
-        return str(reason)
-    return None
 
 
 def verdict_folder() -> Path:

@@ -1,6 +1,6 @@
 """Offer the engine's two operations: generating answers, and reading answers that are known."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from probestack.engine.results import Generation, Results
 from probestack.engine.rows import Prefix
 from probestack.engine.scheduler import Scheduler, Ticket
 from probestack.engine.strategy import GREEDY, Strategy
+from probestack.models.checkpoint import is_out_of_memory
 from probestack.sites import Activations, ArrayName
 
 __all__ = ["Engine", "Executor", "Generation", "OnRowsDone", "call_directly"]
@@ -72,7 +73,7 @@ class Engine:
     ) -> Generation:
         """Answer each request, capturing as the answer grows, or read the answer that it gives."""
         results, prefix = Results(self.spec, requests), self._run(self._shared_prefix, requests)
-        self._read(Reading(self.backend, self.spec, prefix, strategy, results), on_rows_done)
+        self._read(self.spec, prefix, strategy, results, on_rows_done)
         if n_open := len(results.unanswered(given=False)):
             self._decode(Ticket(results, strategy, prefix, n_open), on_rows_done)
         generation = self._run(results.generation)
@@ -86,8 +87,16 @@ class Engine:
     def _run(self, work: Callable[..., Any], *arguments: Any) -> Any:
         return self._executor(torch.inference_mode()(work), *arguments)
 
-    def _read(self, reading: Reading, on_rows_done: OnRowsDone) -> None:
-        passes: Iterator[int] = reading.passes(self.budget)
+    def _read(
+        self,
+        spec: CaptureSpec,
+        prefix: Prefix,
+        strategy: Strategy,
+        results: Results,
+        on_rows_done: OnRowsDone,
+    ) -> None:
+        reading = Reading(self.backend, spec, prefix, strategy, results, self._scheduler.free_batch)
+        passes = reading.passes(self.budget)
         while n_read := self._run(lambda: next(passes, 0)):
             on_rows_done(n_read)
 
@@ -115,7 +124,7 @@ class Engine:
         ]
         spec = replace(self.spec, positions=("prompt_last",))
         results = Results(spec, requests)
-        self._read(Reading(self.backend, spec, prefix, GREEDY, results), int)
+        self._read(spec, prefix, GREEDY, results, int)
         return {
             ArrayName(array.component, name): states[index :: len(positions)]
             for array, states in self._run(results.generation).activations.items()
@@ -124,11 +133,12 @@ class Engine:
 
     def _shared_prefix(self, requests: Sequence[Request]) -> Prefix:
         ids = self._prefix_ids(requests) if self.backend.shares_prefix and requests else ()
-        if ids != self._prefix.ids:
+        while ids != self._prefix.ids:
             try:
                 self._prefix = read_prefix(self.backend, self.spec, ids) if ids else Prefix()
             except (RuntimeError, MemoryError) as error:
-                smaller_budget(error, self.budget, n_requests=1)
+                if not (is_out_of_memory(error) and self._scheduler.free_batch()):
+                    smaller_budget(error, self.budget, n_requests=1)  # This raises.
         return self._prefix
 
     def _prefix_ids(self, requests: Sequence[Request]) -> tuple[int, ...]:

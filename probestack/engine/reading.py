@@ -1,14 +1,16 @@
 """Read known tokens: one causal pass over each prompt with its answer, and no decoding."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
-from itertools import accumulate, islice, pairwise, takewhile
+from functools import partial
+from itertools import accumulate, chain, islice, takewhile
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from probestack.engine.backends.base import Backend
+from probestack.engine.backends.base import Backend, Step
 from probestack.engine.capture import CaptureSpec
 from probestack.engine.logits import run_step, token_statistics
 from probestack.engine.memory import smaller_budget
@@ -17,6 +19,7 @@ from probestack.engine.requests import Answer, Budget, Request
 from probestack.engine.results import Results
 from probestack.engine.rows import Prefix, Transcript
 from probestack.engine.strategy import Strategy
+from probestack.models.checkpoint import is_out_of_memory
 from probestack.sites import TOKENS
 
 
@@ -39,6 +42,8 @@ class Reading:
     prefix: Prefix
     strategy: Strategy
     results: Results
+    free_batch: Callable[[], bool] = bool
+    """A function that frees any batch that is being decoded, and says whether there was one."""
 
     def passes(self, budget: Budget) -> Iterator[int]:
         """Run one pass after another, and yield the number of requests that each has read."""
@@ -50,7 +55,8 @@ class Reading:
             try:
                 self._read(numbers[:n_rows], waiting[:n_rows], budget)
             except (RuntimeError, MemoryError) as error:
-                budget = smaller_budget(error, budget, n_rows)
+                if not (is_out_of_memory(error) and self.free_batch()):
+                    budget = smaller_budget(error, budget, n_rows)
                 continue
             del numbers[:n_rows]
             yield n_rows
@@ -59,53 +65,95 @@ class Reading:
         request = self.results.requests[number]
         return Transcript(request.prompt_ids[len(self.prefix.ids) :], request.given_ids or ())
 
+    def _state_bytes(self, transcript: Transcript) -> int:
+        return 4 * self.spec.width * len(transcript.answer) + self.spec.slot_bytes
+
     def _affordable(self, waiting: Sequence[Transcript], budget: Budget) -> Iterator[Transcript]:
         """Yield the first transcripts whose states fit the budget together, and at least one."""
-        sizes = (4 * self.spec.width * len(each.answer) + self.spec.slot_bytes for each in waiting)
-        fitting = takewhile(lambda total: total <= budget.slot_bytes, accumulate(sizes))
-        return islice(waiting, max(1, len(list(fitting))))
+        totals = accumulate(map(self._state_bytes, waiting))
+        n_fitting = len(list(takewhile(lambda total: total <= budget.slot_bytes, totals)))
+        return islice(waiting, max(1, n_fitting))
 
     def _read(self, numbers: list[int], transcripts: list[Transcript], budget: Budget) -> None:
-        model, step = self.backend.model, self.backend.reading_step(self.prefix, transcripts)
-        states = torch.empty(len(step.scored_tokens), self.spec.width, device=model.device)
-        maxima = states.new_empty(len(numbers), self.spec.width)
-        chunk_size = max(1, budget.prompt_tokens // 2)
-        with (
-            self.spec.recording(model, step, states, maxima),
-            self.strategy.steering_hooks(self.backend, step),
-        ):
-            logits = run_step(model, step, chunk_size)
-        if self.prefix.max_state is not None:
-            torch.maximum(maxima, self.prefix.max_state, out=maxima)
-        # A row's scored tokens are its prompt's last and its answer's. The very last predicts none.
-        targets = [token for each in transcripts for token in (*each.answer, 0)]
-        chunks = zip(
-            logits, torch.tensor(targets, device=model.device).split(chunk_size), strict=True
-        )
-        statistics = torch.cat([token_statistics(*chunk) for chunk in chunks]).cpu().numpy()
-        bounds = pairwise(accumulate((len(each.answer) + 1 for each in transcripts), initial=0))
-        spans = {number: slice(*bound) for number, bound in zip(numbers, bounds, strict=True)}
-        answers = {number: _given_answer(statistics[span][:-1]) for number, span in spans.items()}
-        self._keep_states(spans, answers, states, maxima)
-        self.results.answers |= answers
+        step = self.backend.reading_step(self.prefix, transcripts)
+        is_too_long = self._state_bytes(transcripts[0]) > budget.slot_bytes
+        if is_too_long and TOKENS not in self.spec.positions:
+            answers = self._score(step, transcripts, budget)
+            self._reduce_in_hooks(step, numbers[0], answers[0])
+        else:
+            # The least likely token is known only after the pass, so every state is kept till then.
+            states = torch.empty(len(step.scored_tokens), self.spec.width, device=step.ids.device)
+            maxima = states.new_empty(len(numbers), self.spec.width)
+            recording = self.spec.recording(self.backend.model, step, states, maxima)
+            answers = self._score(step, transcripts, budget, recording)
+            self._reduce_kept(numbers, answers, states, maxima)
+        self.results.answers |= dict(zip(numbers, answers, strict=True))
 
-    def _keep_states(
-        self, spans: dict[int, slice], answers: dict[int, Answer], states: Tensor, maxima: Tensor
+    def _score(
+        self,
+        step: Step,
+        transcripts: list[Transcript],
+        budget: Budget,
+        recording: AbstractContextManager[object] | None = None,
+    ) -> list[Answer]:
+        """Run the pass, and return the answers with their log-probabilities and entropies."""
+        chunk_size = max(1, budget.prompt_tokens // 2)
+        with recording or nullcontext(), self.strategy.steering_hooks(self.backend, step):
+            logits = run_step(self.backend.model, step, chunk_size)
+        # A row's scored tokens are its prompt's last and its answer's. The very last predicts none.
+        targets = step.ids.new_tensor(
+            [token for each in transcripts for token in (*each.answer, 0)]
+        )
+        chunks = zip(logits, targets.split(chunk_size), strict=True)
+        statistics = torch.cat([token_statistics(*chunk) for chunk in chunks]).cpu()
+        rows = statistics.split([len(each.answer) + 1 for each in transcripts])
+        return [_given_answer(row[:-1].numpy()) for row in rows]
+
+    def _reduce_kept(
+        self, numbers: list[int], answers: list[Answer], states: Tensor, maxima: Tensor
     ) -> None:
-        values = states.new_empty(len(spans), len(self.spec.reductions), self.spec.width)
-        requests = self.results.requests
-        captured = [(row, number) for row, number in enumerate(spans) if requests[number].captured]
-        for row, number in captured:
-            own = states[spans[number]]
-            prompt = PromptStates(own[0], maxima[row])
-            whole = AnswerStates(prompt, own[1:], _least_likely(requests[number], answers[number]))
-            for value, name in zip(values[row], self.spec.reductions, strict=True):
-                reduction = REDUCTIONS[name]
-                value.copy_(reduction.whole(whole) if len(own) > 1 else reduction.start(prompt))
+        sizes, requests = [len(answer.ids) + 1 for answer in answers], self.results.requests
+        captured = [row for row, number in enumerate(numbers) if requests[number].captured]
+        values = states.new_empty(len(numbers), len(self.spec.reductions), self.spec.width)
+        rows = states.split(sizes)
+        for row in captured:
+            least_likely = _least_likely(requests[numbers[row]], answers[row])
+            self._reduce(rows[row], maxima[row], least_likely, values[row], slice(None))
         values = values.cpu()
-        token_states = states.cpu() if TOKENS in self.spec.positions else torch.empty(0)
-        for row, number in captured:
-            self.results.keep_states(number, values[row], list(token_states[spans[number]][1:]))
+        kept = states.cpu().split(sizes) if TOKENS in self.spec.positions else None
+        for row in captured:
+            self.results.keep_states(numbers[row], values[row], list(kept[row][1:]) if kept else [])
+
+    def _reduce_in_hooks(self, step: Step, number: int, answer: Answer) -> None:
+        """Read a row again whose states would not fit together, reducing one layer at a time."""
+        if not (request := self.results.requests[number]).captured:
+            return
+        model, least_likely = self.backend.model, _least_likely(request, answer)
+        values = torch.empty(len(self.spec.reductions), self.spec.width, device=model.device)
+
+        def reduce_layer(place: slice, states: Tensor) -> None:
+            scored = step.scored(states).to(values)
+            maximum = step.prompt_maxima(states).to(values)[0]
+            self._reduce(scored, maximum, least_likely, values, place)
+
+        with ExitStack() as hooks:
+            for part, place in chain.from_iterable(self.spec.parts.values()):
+                part.watch(model, partial(reduce_layer, place), hooks)
+            hooks.enter_context(self.strategy.steering_hooks(self.backend, step))
+            run_step(model, step, chunk_size=1)
+        self.results.keep_states(number, values.cpu(), [])
+
+    def _reduce(
+        self, scored: Tensor, maximum: Tensor, least_likely: int, values: Tensor, place: slice
+    ) -> None:
+        """Write a row's (position, feature) values, for the features at one place in its state."""
+        if self.prefix.max_state is not None:
+            maximum = maximum.maximum(self.prefix.max_state[place])
+        prompt = PromptStates(scored[0], maximum)
+        whole = AnswerStates(prompt, scored[1:], least_likely)
+        for value, name in zip(values[:, place], self.spec.reductions, strict=True):
+            reduction = REDUCTIONS[name]
+            value.copy_(reduction.whole(whole) if len(scored) > 1 else reduction.start(prompt))
 
 
 def _given_answer(statistics: np.ndarray) -> Answer:

@@ -67,6 +67,12 @@ class Scheduler:
             self._budget = self._full_budget
             self._drop_batch()
 
+    def free_batch(self) -> bool:
+        """Make room for other work, and say whether there was a batch to free."""
+        had_batch = self._batch is not None
+        self._drop_batch()
+        return had_batch
+
     def step(self) -> None:
         """Advance every running row by a token, and start waiting rows where there is room."""
         try:

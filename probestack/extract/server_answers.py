@@ -161,6 +161,7 @@ class _Session:
             answer.extend(token, 0.0, 0.0, self.stop)
             if answer.finish_reason:
                 return answer, listed_ids is None
+        answer.text = self.stop.to_text(answer.ids)
         if completion.hit_limit or not with_stops:
             answer.finish_reason = "length" if completion.hit_limit else "eos"
         elif listed_ids is not None and completion.hides_tokens and self._would_stop(answer.text):

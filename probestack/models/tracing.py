@@ -1,7 +1,7 @@
 """Run a model without its weights, and record which operation made each tensor from which.
 
 The hollow copy has the real model's modules and shapes, but each weight is one zero that is
-broadcast. So a trial pass takes a second or two on a CPU, however large the model is.
+broadcast. So a trial pass takes a few seconds on a CPU, however large the model is.
 """
 
 from collections import defaultdict
@@ -192,6 +192,9 @@ def hollow_copy(model: PreTrainedModel) -> PreTrainedModel:
                 experts_implementation="eager",
             )
         for module in hollow.modules():
+            # A recurrent layer pads its input to a whole chunk, which is slow if that is long.
+            if isinstance(getattr(module, "chunk_size", None), int) and module.chunk_size:
+                vars(module)["chunk_size"] = N_TOKENS + 1
             for tensors in module._parameters, module._buffers, vars(module):
                 tensors.update(_broadcast_constants(list(tensors.items())))
     return hollow.eval()

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import BertConfig, BertLMHeadModel
 
 from probestack.engine import choice
 from probestack.engine.backends import packed
@@ -100,6 +101,22 @@ def test_a_wrong_packed_attention_costs_speed_and_not_correctness(tiny_model, mo
         choose_backend(model, "packed")
 
 
+def test_a_failed_trial_is_not_remembered(tiny_model):
+    model = load_tiny(tiny_model)
+    embeddings = model.get_input_embeddings()
+    with embeddings.register_forward_hook(lambda _, args, out: out if len(out) == 1 else 1 / 0):
+        chosen = choose_backend(model, "stock")
+    assert "not on 'stock', because a trial failed" in chosen.note
+    assert choose_backend(model, "stock").name == "stock"
+
+
+def test_a_rows_recurrent_state_counts_towards_its_memory(tmp_path):
+    backend = CANDIDATES["stock"](load_tiny(save_shrunk_model(tmp_path, "mamba2")))
+    config = backend.model.config
+    state = config.num_hidden_layers * config.num_heads * config.head_dim * config.state_size
+    assert backend.cache_bytes(1) >= 4 * state
+
+
 def test_a_window_too_long_for_the_check_is_still_known(tmp_path):
     folder = save_tiny_model(tmp_path, "gemma2", sliding_window=4096)
     layers = CANDIDATES["packed"](load_tiny(folder)).layers.values()
@@ -116,14 +133,13 @@ def test_an_unknown_attention_argument_rules_packed_out(tiny_model):
     assert model.config._attn_implementation == "sdpa"
 
 
-def test_a_model_that_sees_later_tokens_is_refused(tmp_path):
-    from transformers import BertConfig, BertLMHeadModel
-
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_that_sees_later_tokens_is_refused(dtype):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 32}
     config = BertConfig(vocab_size=259, num_hidden_layers=2, initializer_range=0.2, **sizes)
     with pytest.raises(ModelError, match="only on the tokens before it"):
-        choose_backend(BertLMHeadModel(config).eval())
+        choose_backend(BertLMHeadModel(config).eval().to(dtype))
 
 
 def test_a_decoder_that_needs_packed_says_so(hybrid, tmp_path):

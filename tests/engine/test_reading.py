@@ -4,9 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
+from torch.overrides import TorchFunctionMode
 
 from probestack.engine.choice import CANDIDATES
 from probestack.engine.decoders.iti import Iti
+from probestack.engine.positions import REDUCTIONS
 from probestack.engine.requests import Budget, Request
 from tests.support.engine import assert_equals_plain_pass, make_engine, random_prompts
 from tests.support.plain import load_plain, plain_pass
@@ -95,3 +98,33 @@ def test_stored_probabilities_pick_the_least_likely_token(tiny_model):
     stored = [replace(request, given_logprobs=np.roll([-9, -1, -1], n).tolist()) for n in (1, 2)]
     read = engine.generate(stored).activations
     np.testing.assert_array_equal(read["mlp", "least_likely"], read["mlp", "tokens"][[0, 4]])
+
+
+@pytest.mark.parametrize("backend", ["packed", "stock"])
+def test_an_answer_whose_states_exceed_the_budget_is_reduced_layer_by_layer(folder, backend):
+    positions, prompts = tuple(REDUCTIONS), random_prompts(3)
+    requests = [Request(prompt, list(range(40 * n))) for n, prompt in enumerate(prompts)]
+    expected = make_engine(folder, backend=backend, positions=positions).generate(requests)
+    engine = make_engine(folder, Budget(slot_bytes=1), backend=backend, positions=positions)
+    for name, values in engine.generate(requests).activations.items():
+        np.testing.assert_allclose(values, expected.activations[name], atol=2e-4)
+
+
+def test_no_tensor_of_a_pass_has_rows_times_the_longest_row(tiny_model):
+    """One long prompt stands among short ones, and many answers share one long source."""
+
+    class Largest(TorchFunctionMode):
+        n_elements = 0
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if isinstance(result := func(*args, **kwargs or {}), torch.Tensor):
+                self.n_elements = max(self.n_elements, result.numel())
+            return result
+
+    requests = [Request([1] * 1500, [n] * 40) for n in range(100)]
+    requests += [Request([2, n], [3]) for n in range(100)]
+    budget = Budget(reading_tokens=8192)
+    engine = make_engine(tiny_model, budget, positions=("max",), components=("mlp",))
+    with Largest() as largest:
+        engine.generate(requests)
+    assert largest.n_elements <= 2**21

@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from probestack.cluster.worker_state import compute
 from probestack.engine.backends.cache import pool_for
@@ -65,6 +66,22 @@ def test_a_second_call_joins_the_batch_of_the_first(tiny_model, monkeypatch):
 def test_a_call_with_another_prefix_waits_for_its_own_batch(tiny_model):
     first, second = random_prompts(3, shared=30), random_prompts(3, shared=30, seed=1)
     calls = start_second_during_first(shared_engine(tiny_model, 4), first, second)
+    for call, asked in zip(calls, (first, second), strict=True):
+        assert_equals_plain_pass(call.result(), load_plain(tiny_model), asked)
+
+
+def test_a_call_that_finds_no_memory_beside_a_batch_frees_it(tiny_model):
+    first, second = random_prompts(3, shared=30), random_prompts(3, shared=50, seed=1)
+    engine, failed = shared_engine(tiny_model, 4), []
+
+    def fail_the_second_prefix_once(_, args):
+        if args[0].numel() == 50 and not failed:
+            failed.append(True)
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    engine.model.get_input_embeddings().register_forward_pre_hook(fail_the_second_prefix_once)
+    calls = start_second_during_first(engine, first, second)
+    assert failed
     for call, asked in zip(calls, (first, second), strict=True):
         assert_equals_plain_pass(call.result(), load_plain(tiny_model), asked)
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from probestack.models.architectures import Architecture
 
 Prompts = Sequence[Sequence[int]]
 
+_GATHERED_TOKENS = 2048
+
 
 class Step(ABC):
     """One forward pass. Its tokens are numbered as the model's input has them, row after row."""
@@ -26,8 +29,8 @@ class Step(ABC):
         self.scored_tokens = torch.tensor(scored_tokens, dtype=torch.long, device=device)
         """The tokens whose states and logits are wanted. In decoding that is each row's newest,
         and in reading it is each prompt's last token and its answer's tokens."""
-        self.prompt_tokens = torch.from_numpy(rectangle(prompt_tokens)).to(device)
-        """The tokens of each prompt that is read in this pass, as (row, token)."""
+        self.prompt_tokens = prompt_tokens
+        """The tokens of each prompt that is read in this pass."""
         self.keeps_weights = False
         """Set this to have a packed step keep the attention weights of the last layer."""
         self.weights: Tensor | None = None
@@ -45,6 +48,33 @@ class Step(ABC):
         if len(states) == len(self.scored_tokens):
             return states
         return states.index_select(0, self.scored_tokens.to(states.device))
+
+    def prompt_maxima(self, states: Tensor) -> Tensor:
+        """Reduce states of (token, feature) to each prompt's element-wise maximum."""
+        order, groups = self._prompt_groups
+        maxima = [
+            states.index_select(0, group.flatten().to(states.device))
+            .unflatten(0, group.shape)
+            .amax(1)
+            for group in groups
+        ]
+        return torch.cat(maxima).index_select(0, order.to(states.device))
+
+    @cached_property
+    def _prompt_groups(self) -> tuple[Tensor, list[Tensor]]:
+        """Return each prompt's place among the groups' rows, and each group's (row, token) indices.
+
+        A group is of limited size, so one long prompt does not make all the others long.
+        """
+        prompts, groups = self.prompt_tokens, list[np.ndarray]()
+        longest_first = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
+        start = 0
+        while start < len(prompts):
+            n_rows = max(1, _GATHERED_TOKENS // len(prompts[longest_first[start]]))
+            groups.append(rectangle([prompts[n] for n in longest_first[start : start + n_rows]]))
+            start += n_rows
+        places, *tokens = map(torch.from_numpy, (np.argsort(longest_first), *groups))
+        return places.to(self.ids.device), [group.to(self.ids.device) for group in tokens]
 
     @abstractmethod
     def run(self, model: PreTrainedModel) -> Any:

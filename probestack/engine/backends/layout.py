@@ -19,6 +19,9 @@ QUERY_BLOCK = 256
 _SHORT_BLOCK = 64
 """Up to this length, padding a block costs less than scoring two blocks would."""
 
+_MAX_BLOCK_SCORES = 2**21
+"""The most scores for each head that a block of several rows has."""
+
 _MAX_KEPT_BIAS = 2**18
 
 
@@ -110,5 +113,8 @@ def _new_rows(packed: Packed) -> Iterator[tuple[np.ndarray, np.ndarray]]:
             chunk = start // QUERY_BLOCK, n_keys.bit_length(), n_queries.bit_length()
             blocks[chunk].append((indices[start:stop], indices[:stop]))
     for rows in blocks.values():
-        queries, keys = zip(*rows, strict=True)
-        yield rectangle(queries), rectangle(keys)
+        n_queries, n_keys = (max(map(len, each)) for each in zip(*rows, strict=True))
+        n_rows = max(1, _MAX_BLOCK_SCORES // (max(n_queries, _SHORT_BLOCK) * n_keys))
+        for first in range(0, len(rows), n_rows):
+            queries, keys = zip(*rows[first : first + n_rows], strict=True)
+            yield rectangle(queries), rectangle(keys)

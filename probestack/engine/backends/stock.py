@@ -5,12 +5,14 @@ used only where `engine/check.py` has seen it give the reference's results.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from inspect import signature
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 from transformers.generation.utils import ALL_CACHE_NAMES
 
@@ -44,8 +46,20 @@ class StockBackend(Backend):
         return _ModelCache(self.model.device, self.batches and takes_positions)
 
     def cache_bytes(self, n_tokens: int) -> int:
+        per_token = self.architecture.cache_values_per_token * self.model.dtype.itemsize
         # transformers copies its cache to add a token or to drop a row, so two exist at once.
-        return 2 * n_tokens * self.architecture.cache_values_per_token * self.model.dtype.itemsize
+        return 2 * (n_tokens * per_token + self._recurrent_bytes)
+
+    @cached_property
+    def _recurrent_bytes(self) -> int:
+        """The size of one row's recurrent states, which is its whole cache after one token."""
+        if not (self.batches and self.architecture.mixes_without_attention):
+            return 0
+        ids = torch.ones(1, 1, dtype=torch.long, device=self.model.device)
+        output = self.model(input_ids=ids, use_cache=True)
+        caches = (output[name] for name in ALL_CACHE_NAMES if name in output)
+        layers = [vars(layer) for cache in caches for layer in getattr(cache, "layers", [cache])]
+        return sum(leaf.nbytes for leaf in tree_leaves(layers) if isinstance(leaf, Tensor))
 
     def reading_step(self, prefix: Prefix, transcripts: Sequence[Transcript]) -> Step:
         # Padding on the right needs no mask, since no token of a causal model sees a later one.
