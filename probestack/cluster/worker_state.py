@@ -4,9 +4,8 @@ import gc
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
-from contextlib import contextmanager
 from functools import cache, partial
 from importlib import import_module
 from queue import SimpleQueue
@@ -59,20 +58,18 @@ def compute(work: Callable[..., T], *arguments: Any) -> T:
     oversubscribed, and sleeps between operations, which slows small ones by a fifth.
     """
     thread = threading.current_thread()
-    with releasing_locals():
-        if thread is threading.main_thread() or thread.name == _COMPUTE_THREAD:
-            return work(*arguments)
-        with _queue_lock:
-            _work_queue().put((result := Future[T](), partial(work, *arguments)))
-        return result.result()
+    if thread is threading.main_thread() or thread.name == _COMPUTE_THREAD:
+        return call_releasing_locals(work, *arguments)
+    with _queue_lock:
+        _work_queue().put((result := Future[T](), partial(work, *arguments)))
+    return call_releasing_locals(result.result)
 
 
-@contextmanager
-def releasing_locals() -> Iterator[None]:
-    """Keep an error from pinning the model through the frames of the calls made inside."""
+def call_releasing_locals(work: Callable[..., T], *arguments: Any) -> T:
+    """Call `work`, and keep any error from pinning the model through its frames."""
     on_main_thread = threading.current_thread() is threading.main_thread()
     try:
-        yield
+        return work(*arguments)
     except KeyboardInterrupt as interrupt:
         # A notebook keeps the last traceback, whose frames would pin the model.
         raise interrupt.with_traceback(None) from None

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import polars as pl
 
-from probestack.cluster.worker_state import cached_model, compute, releasing_locals
+from probestack.cluster.worker_state import cached_model, call_releasing_locals, compute
 from probestack.cluster.workers import ReportProgress, Task
 from probestack.config.decoding import DECODERS
 from probestack.engine.requests import Answer, Request
@@ -69,8 +69,7 @@ class ShardTask(Task[None]):
             return
         # This stays outside `compute`, so that a server answers while another shard is being read.
         known = job.answers.fetch(self.shard.rows, job.source, job.recipe) if job.answers else []
-        with releasing_locals():
-            samples, activations = _generate(job, self.shard.rows, known, report)
+        samples, activations = call_releasing_locals(_generate, job, self.shard.rows, known, report)
         libraries, with_samples = ("torch", "transformers"), job.recipe.capture.sample_activations
         try:
             write_shard(files, number, samples, activations, libraries, with_samples)

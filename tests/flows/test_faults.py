@@ -129,12 +129,12 @@ def alive():
 
 
 def test_an_error_does_not_keep_its_model_in_memory(dask_experiment, scheduler, alive):
-    def fail(*_):
+    def fail(*_, **__):
         raise MemoryError
 
     # One shard, so that no other is still at work when the run ends.
     dask_experiment["extract"]["shard_size"] = 1000
-    with on_workers(scheduler, "probestack.engine.batch.Step", fail) as client:
+    with on_workers(scheduler, "probestack.engine.reading.run_step", fail) as client:
         with pytest.raises(ModelError, match="Even one row"):
             run_experiment(dask_experiment)
         assert set(client.run(alive).values()) == {0}

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import traceback
 
 import pytest
@@ -13,12 +14,13 @@ from torch.nn.modules.module import register_module_forward_hook
 from transformers import PreTrainedModel
 
 from probestack.cluster.worker_state import release
+from probestack.engine.batch import Batch
 from probestack.errors import UnfinishedError
 from probestack.flows import run_experiment
 from probestack.store.files import LocalFiles, files_at
 from probestack.store.verify import find_faults
 from tests.support.runs import STORE, n_committed
-from tests.support.stores import LABELLED, labelled_questions
+from tests.support.stores import LABELLED, labelled_questions, questions
 
 
 def process_state():
@@ -27,7 +29,7 @@ def process_state():
         "handlers": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
         "blocked": signal.pthread_sigmask(signal.SIG_BLOCK, []),
         "streams": (sys.stdout, sys.stderr),
-        "collector": (gc.isenabled(), gc.get_freeze_count()),
+        "collector": gc.isenabled(),
         "torch": (torch.get_num_threads(), torch.is_grad_enabled(), torch.get_default_dtype()),
         "random": torch.get_rng_state().tolist(),
     }
@@ -47,9 +49,8 @@ def test_ctrl_c_stops_the_model_at_once_and_leaves_the_process_as_it_was(experim
             if len(threads) == 1:
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-    # A model that an earlier test left would be freed by the run, and lower the frozen count.
     release()
-    before, models_before = process_state(), n_models()
+    before, models_before, n_frozen = process_state(), n_models(), gc.get_freeze_count()
     with (
         register_module_forward_hook(interrupt_in_the_second_shard),
         pytest.raises(KeyboardInterrupt),
@@ -58,9 +59,35 @@ def test_ctrl_c_stops_the_model_at_once_and_leaves_the_process_as_it_was(experim
     # No module ran after the one during which the signal came.
     assert threads == [threading.main_thread()]
     assert process_state() == before
+    assert gc.get_freeze_count() <= n_frozen
     assert n_models() <= models_before
     assert (find_faults(files_at(store)), n_committed(store, "commits")) == ([], 1)
     assert not list(store.glob(".running*"))
+
+
+def test_one_worker_decodes_two_shards_in_one_batch_and_ctrl_c_stops_both(
+    experiment, tmp_path, monkeypatch
+):
+    experiment |= {"cluster": {"workers": 1}, "data": {"sums": {"path": questions(400)}}}
+    experiment["extract"] |= {"shard_size": 20, "shots": 0, "max_new_tokens": 20}
+    store, forward, sizes = tmp_path / "out" / STORE, Batch.forward, []
+
+    def interrupt_once_shards_share(batch, new_rows):
+        sizes.append(len(batch.rows) + len(new_rows))
+        if sizes[-1] > 20 and max(sizes[:-1], default=0) <= 20:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.05)  # Real steps take longer than it takes to start the next shard.
+        return forward(batch, new_rows)
+
+    release()
+    models_before = n_models()
+    monkeypatch.setattr(Batch, "forward", interrupt_once_shards_share)
+    with pytest.raises(KeyboardInterrupt):
+        run_experiment(experiment)
+    assert max(sizes) > 20
+    assert n_committed(store, "commits") < 10
+    assert n_models() <= models_before
+    assert find_faults(files_at(store)) == []
 
 
 def test_a_bug_in_one_of_several_stores_is_shown_whole_and_not_retried(

@@ -17,8 +17,8 @@ from probestack.store.files import files_at
 from probestack.store.snapshot import Snapshot
 from probestack.store.verify import find_faults
 from tests.support.killing import run_command
-from tests.support.runs import assert_as_undisturbed
-from tests.support.stores import contents, labelled_questions
+from tests.support.runs import n_committed
+from tests.support.stores import assert_same_rows, assert_same_run, contents, labelled_questions
 
 COMMANDS = {
     "extract": (
@@ -86,16 +86,15 @@ def is_exported(folder):
 def assert_same_outcome(folder, expected, stage, model):
     store, other = folder / "store", expected / "store"
     if stage in ("train", "export"):
-        assert_as_undisturbed(store, other)
+        assert_same_run(store, other)
+    assert len(list(store.glob("shards/*"))) == n_committed(store, "commits")
     assert find_faults(files_at(store)) == []
     assert not list(folder.rglob("*.tmp"))
-    for query in "from samples", "from labels":
-        assert open_store(store).sql(query).equals(open_store(other).sql(query))
+    # Shards that are extracted again share other batches, which changes the rounding.
+    assert_same_rows(store, other, exactly=stage != "extract")
+    assert open_store(store).sql("from labels").equals(open_store(other).sql("from labels"))
     assert Snapshot.open(store).arrays == Snapshot.open(other).arrays
     assert len(list(store.glob("captures/*/*/"))) == len(list(other.glob("captures/*/*/")))
-    for array in Snapshot.open(other).arrays:
-        found, wanted = (open_store(each).activations(*array) for each in (store, other))
-        np.testing.assert_array_equal(found, wanted)
     if stage == "export":
         assert Detector.load(folder / "detector", model=model).test_metrics["rows"] > 0
         found, wanted = (

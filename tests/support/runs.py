@@ -1,13 +1,18 @@
 """One small experiment, which many tests disturb in their own ways."""
 
 import json
+import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from uuid import uuid4
 
+import torch
 from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter
 
 from probestack.store.files import files_at
 from probestack.store.verify import find_faults
+from probestack.train import train_probes
 from tests.support.processes import wait_until
 from tests.support.stores import assert_same_rows, assert_same_run
 
@@ -54,9 +59,24 @@ def wait_for_work(process, store, folder, n_commits=0):
     )
 
 
+def trained_afresh(store, folder):
+    """Copy a store without its only run, and train that run again, undisturbed, on one thread."""
+    (run,) = store.glob("probes/*/")
+    copy = shutil.copytree(store, Path(folder, "store"), ignore=shutil.ignore_patterns("probes"))
+    n_threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        train_probes(copy, name=run.name, workers=1)
+    finally:
+        torch.set_num_threads(n_threads)
+    return copy
+
+
 def assert_as_undisturbed(store, undisturbed):
     assert find_faults(files_at(store)) == []
-    assert_same_rows(store, undisturbed)
-    assert_same_run(store, undisturbed)
+    # Two shards share a batch for as long as their threads overlap, which changes the rounding.
+    assert_same_rows(store, undisturbed, exactly=False)
+    with TemporaryDirectory() as folder:
+        assert_same_run(store, trained_afresh(store, folder))
     assert len(list(store.glob("shards/*"))) == n_committed(store, "commits")
     assert not list(store.rglob("*.tmp"))
