@@ -9,7 +9,7 @@ from typing import ClassVar
 import numpy as np
 import polars as pl
 
-from probestack.cluster.worker_state import compute, releasing_locals
+from probestack.cluster.worker_state import call_releasing_locals, compute
 from probestack.cluster.workers import ReportProgress, Task
 from probestack.config.decoding import DECODERS
 from probestack.engine.requests import Request
@@ -100,8 +100,7 @@ class ReplayTask(Task[None]):
         captured = self.manifest.arrays_of(job.recipe.capture)
         sizes = values_in_rows(self.manifest.model, captured, lengths)
         for number, span in enumerate(_runs_within(sizes, self.piece_values)):
-            with releasing_locals():
-                activations, piece_drift = _read(job, rows[span], report)
+            activations, piece_drift = call_releasing_locals(_read, job, rows[span], report)
             wanted = self._select(activations, captured)
             pieces.append(write_arrays(attempt, wanted, lengths[span], piece_folder(number)))
             drift += piece_drift
