@@ -23,6 +23,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import probestack
 from probestack.cluster.factory import open_cluster
 from probestack.cluster.resources import ResourceRequest
+from probestack.cluster.worker_state import compute
 from probestack.config.cluster import ClusterConfig
 from probestack.config.experiment import DatasetConfig, StoreConfig
 from probestack.config.extract import ExtractConfig, ModelConfig
@@ -57,7 +58,7 @@ def time_probestack(plan: ExtractionPlan) -> tuple[float, int]:
 
 
 def load_model(job: worker.ExtractionJob) -> None:
-    worker.runner_for(job)
+    compute(worker.runner_for, job)
 
 
 def job_like(recipe: Recipe) -> peers.Job:

@@ -26,7 +26,7 @@ from probestack.engine.runner import prepare_model
 from probestack.models.loading import best_device
 
 POSITIONS = ("last", "prompt_last", "least_likely", "max")
-N_ROUNDS = 3
+N_ROUNDS = 2
 
 
 def make_engine(name: str, dtype: str, engine: str) -> Engine:
@@ -60,7 +60,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("answers", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--rows", type=int, default=18)
+    parser.add_argument("--rows", type=int, default=12)
     parser.add_argument("--dtype", default="float32")
     given = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(given.model)

@@ -8,7 +8,9 @@ from probestack.engine.requests import Budget
 from probestack.errors import ModelError, first_line
 from probestack.models.checkpoint import is_out_of_memory
 
-_GPU_BUDGET = Budget(prompt_tokens=4096, padded_tokens=65_536, reading_tokens=8192)
+_SHORT_ANSWER_TOKENS = 32
+
+_GPU_BUDGET = Budget(prompt_tokens=4096, padded_tokens=16_384, reading_tokens=8192)
 
 
 def default_budget(device: torch.device, free_host_bytes: int) -> Budget:
@@ -22,6 +24,12 @@ def default_budget(device: torch.device, free_host_bytes: int) -> Budget:
     if on_gpu:
         return replace(_GPU_BUDGET, slot_bytes=slot_bytes)
     return Budget(slot_bytes=min(slot_bytes, Budget.slot_bytes))
+
+
+def for_answers_of(budget: Budget, max_new_tokens: int) -> Budget:
+    """Return the budget with larger padded batches, up to four times, if the answers are long."""
+    factor = min(4, max(1, max_new_tokens // _SHORT_ANSWER_TOKENS))
+    return replace(budget, padded_tokens=factor * budget.padded_tokens)
 
 
 def smaller_budget(error: Exception, budget: Budget, n_requests: int, n_slots: int = 1) -> Budget:

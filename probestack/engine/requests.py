@@ -134,8 +134,9 @@ class Budget:
     """The number of prompt tokens to prefill in one step, besides its first prompt. The default
     keeps a core's matrix products at full speed, and still lets long answers end while other
     prompts are being read."""
-    padded_tokens: int = 16_384
-    """The number of prompt tokens, with padding, that start one batch of the stock back end."""
+    padded_tokens: int = 4096
+    """The number of prompt tokens, with padding, that start one batch of the stock back end.
+    A runner raises it for long answers, since their steps are cheaper in a larger batch."""
     reading_tokens: int = 1024
     """The number of tokens in one pass of reading, unless a single row has more."""
     slot_bytes: int = 2 * 2**30

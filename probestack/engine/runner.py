@@ -13,7 +13,7 @@ from probestack.engine.choice import BackendChoice, choose_backend
 from probestack.engine.decoders.base import Decoder, build_decoder
 from probestack.engine.endings import stop_criteria, with_thinking_tag
 from probestack.engine.loop import Engine, Executor, OnRowsDone, call_directly
-from probestack.engine.memory import default_budget
+from probestack.engine.memory import default_budget, for_answers_of
 from probestack.engine.requests import Request
 from probestack.engine.results import Generation
 from probestack.errors import ModelError
@@ -76,6 +76,7 @@ class ModelRunner:
         torch.cuda.empty_cache()
         budget = default_budget(model.device, psutil.virtual_memory().available)
         budget = replace(budget, rows=batch_size or budget.rows)
+        budget = for_answers_of(budget, decoding.max_new_tokens)
         endings = dict(zip(CONTRAST_PAIR, prompts.contrast_endings(), strict=True))
         spec = CaptureSpec(choice.backend.architecture, endings=endings).selecting(capture)
         stop = stop_criteria(prompts, decoding, loading.end_token_ids(model, prompts.tokenizer))

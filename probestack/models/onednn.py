@@ -9,6 +9,9 @@ from transformers import PreTrainedModel
 # This is only a hint for the layout, which serves any number of tokens.
 _TYPICAL_TOKENS = 64
 
+# A smaller layer gains less than it costs to compile a kernel for each number of tokens.
+_MIN_WEIGHTS = 2**16
+
 
 class _PrepackedLinear(nn.Module):
     def __init__(self, plain: nn.Linear) -> None:
@@ -25,23 +28,28 @@ class _PrepackedLinear(nn.Module):
 
 
 def can_prepack(model: PreTrainedModel) -> bool:
-    """Say whether prepacking helps. In float32, torch's plain layers are already as fast."""
+    """Say whether prepacking helps. In float32 it does on AMD's processors, where MKL is slow."""
     return (
         model.device.type == "cpu"
-        and model.dtype == torch.bfloat16
+        and torch.backends.mkldnn.is_available()
+        and _has_kernels_for(model.dtype)
         # Quantisers and adapters put their own layers in, and expect to find the weights.
         and not getattr(model, "is_quantized", False)
         and not getattr(model, "peft_config", None)
-        and torch.backends.mkldnn.is_available()
-        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     )
 
 
-def prepack_linear_layers(model: nn.Module, excluded: Container[str] = ()) -> None:
+def _has_kernels_for(dtype: torch.dtype) -> bool:
+    if dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def prepack_linear_layers(
+    model: nn.Module, excluded: Container[str] = (), min_weights: int = _MIN_WEIGHTS
+) -> None:
     """Replace the model's linear layers with prepacked ones, except those at the excluded paths."""
-    paths = [path for path, module in model.named_modules() if type(module) is nn.Linear]
-    for path in paths:
-        if path not in excluded:
-            plain = model.get_submodule(path)
-            assert isinstance(plain, nn.Linear)
+    for path in [path for path, _ in model.named_modules() if path not in excluded]:
+        plain = model.get_submodule(path)
+        if type(plain) is nn.Linear and plain.weight.numel() >= min_weights:
             model.set_submodule(path, _PrepackedLinear(plain))

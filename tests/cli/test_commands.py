@@ -159,7 +159,7 @@ def test_verify_lists_faults_and_repairs_them(cli, store_copy):
         ("train nowhere --components heads", "'residual', 'mlp'"),
         ("extract --model m --data d --out o --limit 0", "'limit' should be greater than 0"),
         ("extract --model m --data d --out o --template Q", "expected {question}"),
-        ("extract --model m", "--data"),
+        ("extract --model m --out o", "--data"),
         ("slice nowhere mlp last --out x.npy --layer 12-10", "layer: expected a range that rises"),
         ("frobnicate", "frobnicate"),
     ],

@@ -12,19 +12,20 @@ from tests.support.engine import engine_on, random_prompts
 from tests.support.tiny import CONFIGS, save_tiny_model
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.03), ("float32", 3e-5)])
 @pytest.mark.parametrize("name", CONFIGS)
-def test_each_family_gives_what_it_gave(name, tmp_path):
-    model = load_weights(save_tiny_model(tmp_path, name), "bfloat16", torch.device("cpu"))
+def test_each_family_gives_what_it_gave(name, dtype, tolerance, tmp_path):
+    model = load_weights(save_tiny_model(tmp_path, name), dtype, torch.device("cpu"))
     engine = engine_on(PackedBackend(model))
     if not can_prepack(engine.model):
-        pytest.skip("oneDNN has no bfloat16 on this device")
+        pytest.skip("oneDNN is not used for this dtype on this device")
     requests = [Request(prompt, given_ids=[3, 4]) for prompt in random_prompts(6)]
     plain = engine.generate(requests)
-    prepack_linear_layers(engine.model)
+    prepack_linear_layers(engine.model, min_weights=0)
     assert torch.nn.Linear not in map(type, engine.model.modules())
     prepacked = engine.capturing(engine.spec).generate(requests)
     for component in engine.spec.components:
         ours, theirs = (each.activations[component, "tokens"] for each in (prepacked, plain))
-        np.testing.assert_allclose(ours, theirs, atol=0.03 * np.abs(theirs).max())
+        np.testing.assert_allclose(ours, theirs, atol=tolerance * np.abs(theirs).max())
     ours, theirs = ([answer.logprobs for answer in each.answers] for each in (prepacked, plain))
-    np.testing.assert_allclose(ours, theirs, atol=0.1)
+    np.testing.assert_allclose(ours, theirs, atol=tolerance * 10 / 3)

@@ -24,7 +24,7 @@ from tests.support.stores import (
 )
 
 
-@pytest.fixture(params=["folder", "s3"])
+@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.servers)])
 def files(request, tmp_path):
     on_s3 = request.param == "s3"
     return files_at(request.getfixturevalue("s3_url") if on_s3 else tmp_path / "store")
