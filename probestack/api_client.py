@@ -188,7 +188,7 @@ class ApiClient:
         """Make the error that says what the server did, as in "answered 404"."""
         return ModelError(
             f"The {self._use.role} '{self._model}' at {self._address.netloc} {what}; "
-            f"{self._use.results} so far are kept, so fix that and run the same command again."
+            f"any {self._use.results} so far are kept, so fix that and run the same command again."
         )
 
     def note_once(self, topic: str, what: str) -> None:

@@ -43,6 +43,9 @@ class DecoderSettings(Settings):
     steers: ClassVar[bool] = False
     """Whether the decoder changes the model's states, so that a replay of its answers needs it."""
 
+    needs_packed: ClassVar[bool] = False
+    """Whether only the packed engine can run the decoder."""
+
     def for_model(self, n_layers: int) -> Self:
         """Fill in and check the settings that depend on the model's depth."""
         return self
@@ -142,6 +145,8 @@ class CadSettings(DecoderSettings):
 @decoder("opera")
 class OperaSettings(DecoderSettings):
     """Search with beams, and penalise attention that piles up on one token of the answer."""
+
+    needs_packed: ClassVar[bool] = True
 
     strength: float = 1.0
     """Give this weight to the over-trust penalty; 0 gives plain beam search."""

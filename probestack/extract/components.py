@@ -25,13 +25,15 @@ def component_notes(
     named: Sequence[str] | None, capture: CaptureRecipe, info: ModelInfo
 ) -> list[str]:
     """Say what the default leaves out, and which components only some of the layers have."""
-    left_out = () if named else (name for name in COMPONENTS if name not in capture.components)
+    left_out = (
+        () if named else (name for name in COMPONENTS if not info.layers_with(name, capture.layers))
+    )
     notes = [f"{_absence(name, info)}." for name in left_out]
     for name in capture.components:
         if (layers := info.layers_with(name, capture.layers)) != capture.layers:
             notes.append(
-                f"Only {len(layers)} of the {len(capture.layers)} layers have '{name}', so it is "
-                f"captured at {_the_layers(layers)}."
+                f"Only {len(layers)} of the {len(capture.layers)} chosen layers have '{name}', so "
+                f"it is captured at {_the_layers(layers)}."
             )
     return notes
 

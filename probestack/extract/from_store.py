@@ -149,7 +149,7 @@ class StoreInput(ExtractionInput):
         changed = both.filter(pl.col("before") != pl.col("answer_digest"))["id"]
         what = f"have another answer in {self._origin.files.location} now"
         capture = store.manifest.recipe.capture
-        notes = component_notes(capture.components, capture, store.manifest.model)
+        notes = component_notes(self._config.extract.components, capture, store.manifest.model)
         return [*notes, note_on_rows(changed, what)] if len(changed) else notes
 
 

@@ -9,6 +9,7 @@ import polars as pl
 
 from probestack.config.experiment import StoreConfig
 from probestack.errors import DataError, listed
+from probestack.extract.engine_needs import require_suitable_engine
 from probestack.extract.from_store import StoreInput
 from probestack.extract.inputs import ExtractionInput, QuestionInput, RowSurvey
 from probestack.extract.known_answers import AnswerSource, cached_prompts
@@ -134,6 +135,7 @@ def plan_extraction(
     notes += edited_column_notes(snapshot, rows)
     survey = RowSurvey()
     if len(missing):
+        require_suitable_engine(source, recipe, config.extract.engine)
         survey = origin.survey(missing, cached_prompts(source, recipe.prompt), manifest)
     notes += survey.notes
     notes += origin.notes_on(rows, snapshot)

@@ -62,6 +62,15 @@ class Architecture:
     def n_layers(self) -> int:
         return len(self.block_inputs)
 
+    @property
+    def reason_against_packing(self) -> str | None:
+        """A clause that says why rows cannot share one sequence, if the trial pass shows that."""
+        if self.mixes_without_attention:
+            return "it has recurrent or convolutional layers"
+        return (
+            "its layers count the tokens' positions themselves" if self.counts_positions else None
+        )
+
     def at(self, component: str, layer: int) -> LayerComponent | None:
         """Return a component at a layer, or None if the layer lacks it."""
         return self.components[component][layer] if component in self.components else None

@@ -12,7 +12,7 @@ from probestack.engine.decoders.cad import Cad
 from probestack.engine.decoders.dola import Dola
 from probestack.engine.decoders.greedy import Sampling
 from probestack.engine.requests import Budget, Request
-from probestack.errors import ModelError
+from probestack.errors import ModelError, ProbestackError
 from tests.support.engine import assert_equals_plain_pass, load_tiny, make_engine, random_prompts
 from tests.support.plain import load_plain
 from tests.support.shrink import save_shrunk_model
@@ -142,9 +142,27 @@ def test_a_model_that_sees_later_tokens_is_refused(dtype):
         choose_backend(BertLMHeadModel(config).eval().to(dtype))
 
 
-def test_a_decoder_that_needs_packed_says_so(hybrid, tmp_path):
-    with pytest.raises(ModelError, match=r"'opera' needs the packed engine.*convolutional layers"):
-        extract_here(hybrid, questions(20), tmp_path / "store", decoder="opera")
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"decoder": "opera"}, "'opera' needs the packed engine.*convolutional layers"),
+        ({"decoder": "opera", "engine": "stock"}, "leave out --engine stock"),
+        ({"engine": "packed"}, "convolutional layers; use --engine auto"),
+    ],
+)
+def test_a_run_that_needs_packed_is_refused_before_its_store_is_made(
+    hybrid, tmp_path, settings, message
+):
+    with pytest.raises(ProbestackError, match=message):
+        extract_here(hybrid, questions(20), tmp_path / "store", **settings)
+    assert not (tmp_path / "store").exists()
+
+
+def test_a_decoder_says_what_it_needs_of_the_engine_that_was_chosen(tmp_path):
+    folder = save_shrunk_model(tmp_path / "bloom", "bloom")
+    tiny_tokenizer().save_pretrained(folder)
+    with pytest.raises(ModelError, match=r"'opera' needs the packed engine.*in a way of its own"):
+        extract_here(folder, questions(20), tmp_path / "store", decoder="opera")
 
 
 def test_on_a_real_model_packed_and_stock_make_the_same_store(tmp_path):

@@ -35,7 +35,7 @@ def test_the_default_is_what_the_model_has(plan, hybrid):
     assert planned.notes[-2:] == (
         "The component 'mlp' cannot be captured from this model, because its blocks have only a "
         "mixer.",
-        "Only 1 of the 3 layers have 'attention', so it is captured at layer 1.",
+        "Only 1 of the 3 chosen layers have 'attention', so it is captured at layer 1.",
     )
     assert plan(layers=(0, 2)).manifest.recipe.capture.components == ("residual",)
 

@@ -107,10 +107,8 @@ def inspect_attention(
     model: PreTrainedModel, architecture: Architecture
 ) -> dict[nn.Module, AttentionLayer]:
     """Describe each attention module of a model, or say why it cannot be packed."""
-    if architecture.mixes_without_attention:
-        raise UnsupportedError("it has recurrent or convolutional layers")
-    if architecture.counts_positions:
-        raise UnsupportedError("its layers count the tokens' positions themselves")
+    if reason := architecture.reason_against_packing:
+        raise UnsupportedError(reason)
     AttentionInterface.register(_NAME, _note_attention)
     AttentionMaskInterface.register(_NAME, lambda *, mask_function, **_: _MaskRule(mask_function))
     layers: dict[nn.Module, AttentionLayer] = {}
