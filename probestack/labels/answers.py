@@ -11,6 +11,7 @@ from probestack.config.labels import LabelConfig
 from probestack.data.cells import CellError, plain, shown
 from probestack.data.references import as_references
 from probestack.errors import ConfigError, DataError, listed
+from probestack.final_answer import after_thinking
 from probestack.labels.abstention import abstains
 from probestack.labels.base import (
     AnswerLabeller,
@@ -18,7 +19,6 @@ from probestack.labels.base import (
     Labeller,
     StoreLabeller,
     Verdict,
-    after_thinking,
 )
 from probestack.labels.registry import LABELLERS
 

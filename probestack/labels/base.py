@@ -21,6 +21,8 @@ class AnswerToLabel:
     question: str
     response: str
     references: tuple[str, ...]
+    choices: tuple[str, ...] = ()
+    """For multiple choice, the texts of the choices A, B, C and so on."""
 
 
 @dataclass(frozen=True)
@@ -79,12 +81,3 @@ class StoreLabeller:
 
 
 Labeller = AnswerLabeller | StoreLabeller
-
-
-def after_thinking(response: str) -> str | None:
-    """Return the text after a response's thinking block, or None if that block never ends."""
-    # Some chat templates put the opening tag in the prompt, so only the closing one is needed.
-    _, closed, rest = response.rpartition("</think>")
-    if "<think>" in rest:
-        return None
-    return rest.strip() if closed else response

@@ -12,7 +12,8 @@ from probestack.api_client import Refusal
 from probestack.config.labels import LabelConfig
 from probestack.engine.requests import Request
 from probestack.errors import ConfigError, ModelError
-from probestack.labels.base import AnswerLabeller, AnswerToLabel, Verdict, after_thinking
+from probestack.final_answer import after_thinking
+from probestack.labels.base import AnswerLabeller, AnswerToLabel, Verdict
 from probestack.labels.endpoint import Endpoint
 from probestack.models.helper import find_helper, helper_job
 from probestack.models.info import read_model_info

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from probestack.config.labels import Equivalence
-from probestack.labels.base import after_thinking
+from probestack.final_answer import after_thinking
 from probestack.models.pair_classifier import Pair
 
 
