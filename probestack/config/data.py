@@ -23,6 +23,22 @@ Split = Literal["train", "validation", "test"]
 SPLITS: tuple[str, ...] = get_args(Split)
 PRESET_NAMES = ("triviaqa", "nq", "strategyqa")
 
+_TABLE_KINDS = {
+    ("polars", "DataFrame"): "polars",
+    ("pandas", "DataFrame"): "pandas",
+    ("datasets", "Dataset"): "datasets",
+    ("datasets", "DatasetDict"): "datasets",
+    ("probestack", "RowList"): "list",
+    ("numpy", "ndarray"): "list",
+    ("polars", "Series"): "list",
+    ("pandas", "Series"): "list",
+    ("datasets", "Column"): "list",
+}
+
+
+class RowList(list[Any]):
+    """A list that is known to hold rows. A plain list in an experiment could be one of files."""
+
 
 def _check_path(value: Any) -> Any:
     if isinstance(value, os.PathLike):
@@ -33,16 +49,20 @@ def _check_path(value: Any) -> Any:
     if isinstance(value, str) and value.strip():
         return without_credentials(value)
     raise ValueError(
-        "expected a file, a folder, a hub id, a preset, or a polars or datasets table, "
-        f"not {briefly(value)}"
+        f"expected a file, a folder, a hub id, a preset, or a table, not {briefly(value)}"
     )
 
 
 def _is_table(value: Any) -> bool:
-    """Recognise a table by the name of its type, so that neither library has to be imported."""
-    library = type(value).__module__.partition(".")[0]
-    kind = type(value).__name__
-    return library in ("polars", "datasets") and kind in ("DataFrame", "Dataset", "DatasetDict")
+    """Return whether a value holds rows in memory."""
+    return table_kind(value) is not None
+
+
+def table_kind(value: Any) -> str | None:
+    """Name a table's kind by the names of its types, so that no library has to be imported."""
+    names = ((each.__module__.partition(".")[0], each.__name__) for each in type(value).__mro__)
+    kind = next((_TABLE_KINDS[name] for name in names if name in _TABLE_KINDS), None)
+    return kind if getattr(value, "ndim", 1) else None
 
 
 DataPath = Annotated[
@@ -107,7 +127,7 @@ class Source(ReadOptions):
     """The input of one split. Its options override those of the data set."""
 
     path: DataPath
-    """Read this file, folder in the hub's layout, hub id, preset, or polars or datasets table."""
+    """Read this file, folder in the hub's layout, hub id, preset or table."""
 
     limit: Limit = None
     """Use only this many rows, from the start."""

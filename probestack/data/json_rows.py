@@ -20,9 +20,9 @@ def read_json(name: str, text: str, header: Header) -> InputTable:
     """Parse JSON or JSON Lines text into a table. `name` is used in messages."""
     values, lines = _parse_values(name, text)
     if len(values) != 1:
-        return _table_of_objects(name, values, lines, "line")
+        return table_of_objects(name, values, lines, "line")
     items = _unwrap(name, values[0], header)
-    return _table_of_objects(name, items, range(1, len(items) + 1), "item")
+    return table_of_objects(name, items, range(1, len(items) + 1), "item")
 
 
 def _parse_values(name: str, text: str) -> tuple[list[Any], list[int]]:
@@ -105,7 +105,7 @@ def _rows_of_columns(name: str, columns: dict[str, Any]) -> list[dict[str, Any]]
     return list(rows.values())
 
 
-def _table_of_objects(name: str, items: list[Any], numbers: Sequence[int], unit: str) -> InputTable:
+def table_of_objects(name: str, items: list[Any], numbers: Sequence[int], unit: str) -> InputTable:
     for item, number in zip(items, numbers, strict=True):
         if not isinstance(item, dict):
             raise DataError(

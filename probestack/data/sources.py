@@ -9,10 +9,11 @@ from typing import Any
 
 import polars as pl
 
-from probestack.config.data import Source
+from probestack.config.data import Source, table_kind
 from probestack.data.columns import expected_header
 from probestack.data.files import input_path, read_table
 from probestack.data.hub import PRESETS, Preset, dataset_table, find_preset, load_splits
+from probestack.data.objects import list_table, pandas_table
 from probestack.data.rows import SPLIT_NAMES
 from probestack.data.table import InputTable
 from probestack.errors import ConfigError, DataError, listed
@@ -54,7 +55,10 @@ def open_source(source: Source, split: str | None) -> list[Part]:
 def _locate(source: Source, preset: Preset | None) -> tuple[str, Any]:
     """Return a name for messages, and the input for `_tables`, either alone or by split."""
     if not isinstance(source.path, str):
-        return f"The {type(source.path).__name__}", source.path
+        kind = table_kind(source.path) or ""
+        name = "The list" if kind == "list" else f"The {type(source.path).__name__}"
+        convert = {"list": list_table, "pandas": pandas_table}.get(kind)
+        return name, convert(name, source.path) if convert else source.path
     if preset:
         return preset.hub_id, load_splits(preset.hub_id, source.subset)
     path = input_path(source.path)
@@ -108,6 +112,8 @@ def _choose_splits(
 
 
 def _tables(name: str, contents: Any, source: Source) -> list[InputTable]:
+    if isinstance(contents, InputTable):
+        return [contents]
     if isinstance(contents, pl.DataFrame):
         return [InputTable.from_frame(name, contents)]
     if not isinstance(contents, list):

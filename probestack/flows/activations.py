@@ -5,6 +5,7 @@ from typing import Any
 
 from probestack.config.base import require_path
 from probestack.config.cluster import ClusterConfig
+from probestack.config.data import SPLITS, RowList
 from probestack.config.experiment import DatasetConfig, StoreConfig
 from probestack.config.extract import ExtractConfig, ModelConfig
 from probestack.errors import ConfigError
@@ -37,6 +38,9 @@ def extract_activations(
     key, origin = ("from_store", location_of(data)) if isinstance(data, Store) else ("path", data)
     if origin is not None and settings.setdefault(key, origin) is not origin:
         raise ConfigError(f"{_WHERE}: give either `data` or `{key}`, not both.")
+    for name in "path", *SPLITS:
+        if isinstance(settings.get(name), list | tuple):
+            settings[name] = RowList(settings[name])
     chosen = {"name": model, "revision": settings.pop("revision", None)}
     where, extraction = (
         {name: settings.pop(name) for name in table.model_fields if name in settings}
