@@ -56,6 +56,7 @@ def with_new_lines(settings: ExtractConfig) -> ExtractConfig:
 
     return settings.model_copy(
         update={
+            "system": settings.system and unescape(settings.system),
             "instruction": settings.instruction and unescape(settings.instruction),
             "template": settings.template and unescape(settings.template),
             "stop": settings.stop and tuple(map(unescape, settings.stop)),

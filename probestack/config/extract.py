@@ -28,11 +28,14 @@ Position = Literal[
     "last", "prompt_last", "least_likely", "max", "answer_mean", "answer_max", "tokens", "contrast"
 ]
 EngineName = Literal["auto", "packed", "stock"]
-TaskName = Literal["short_answer", "chain_of_thought", "statement"]
+TaskName = Literal[
+    "short_answer", "chain_of_thought", "statement", "multiple_choice", "math", "conversation"
+]
 
 COMPONENTS: tuple[Component, ...] = get_args(Component)
 POSITIONS: tuple[Position, ...] = get_args(Position)
 DEFAULT_POSITIONS = POSITIONS[:4]
+PLACEHOLDERS = "question", "context", "choices"
 
 READING_SETTINGS = (
     *("dtype", "engine", "trust_remote_code", "batch_size", "shard_size", "splits"),
@@ -55,8 +58,9 @@ class PromptAndCaptureConfig(Settings):
     """The extraction settings that do not depend on the decoder."""
 
     task: TaskName | None = None
-    """Prompt the model for this kind of task. The default is chain_of_thought if every reference is
-    yes or no, statement if the rows have no question, and otherwise short_answer."""
+    """Prompt the model for this kind of task. By default it is inferred: multiple_choice from
+    choices, math from worked solutions, conversation from messages, chain_of_thought if every
+    reference is yes or no, statement if the rows have no question, and otherwise short_answer."""
 
     chat: bool | None = None
     """Use the tokenizer's chat template. By default it is used if there is one."""
@@ -66,18 +70,22 @@ class PromptAndCaptureConfig(Settings):
     for that. It is off by default."""
 
     shots: Annotated[int | None, Field(ge=0, le=MAX_INT64)] = None
-    """Put this many solved examples in the prompt. The default is 5, or 6 for chain of thought, or
-    none for chat."""
+    """Put this many solved examples in the prompt. The default is 5, or 6 for chain of thought, 4
+    for math, and none for conversations and for chat."""
+
+    system: Annotated[str | None, MAY_HOLD_NUL] = None
+    """Begin with this system turn, unless a row has its own. A base model gets it as plain text."""
 
     instruction: Annotated[str | None, MAY_HOLD_NUL] = None
     """Put this line above the examples, or give "" for none."""
 
     template: Annotated[str | None, MAY_HOLD_NUL] = None
-    """Write each question with this template, which holds {question} and optionally {context}."""
+    """Write each question with this template, which holds {question} and optionally {context}
+    and {choices}."""
 
     max_new_tokens: Annotated[int | None, Field(gt=0, le=MAX_INT64)] = None
-    """End an answer after this many tokens. The default is 32, or 64 for chat, or 256 for chain of
-    thought."""
+    """End an answer after this many tokens. The default is 32, or 64 for chat, 256 for chain of
+    thought and conversations, and 512 for math."""
 
     stop: Annotated[
         tuple[_Stop, ...] | None,
@@ -85,7 +93,7 @@ class PromptAndCaptureConfig(Settings):
         MAY_HOLD_NUL,
     ] = None
     """End an answer at any of these strings. The default is a new line, or a blank line for chain
-    of thought, or none for chat."""
+    of thought and math, the user's next turn in a conversation, or none for chat."""
 
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     """Run the model in this dtype. The default is the fastest that the device supports natively."""
@@ -126,9 +134,9 @@ class PromptAndCaptureConfig(Settings):
         if template is None:
             return None
         found = placeholders(template)
-        if unknown := found - {"question", "context"}:
+        if unknown := found - set(PLACEHOLDERS):
             raise ValueError(
-                f"{{{min(unknown)}}} is not one of {{question}} and {{context}}; "
+                f"{{{min(unknown)}}} is not one of {{question}}, {{context}} and {{choices}}; "
                 "write {{ and }} for plain braces"
             )
         if "question" not in found:
@@ -189,7 +197,7 @@ def _check_formats(template: str) -> None:
     if sum(float(width or 0) for width in widths) > _MAX_PADDING:
         raise ValueError(f"expected placeholders that pad to at most {_MAX_PADDING:,} characters")
     try:
-        template.format(question="", context="")
+        template.format_map(dict.fromkeys(PLACEHOLDERS, ""))
     except ValueError as error:
         raise ValueError(f"a placeholder cannot format a text ({error})") from None
 

@@ -24,7 +24,8 @@ from probestack.engine.requests import Request
 from probestack.errors import ConfigError, ModelError
 from probestack.methods.detector_folder import DetectorManifest, SavedDetector
 from probestack.methods.scoring import Scorer, needed_capture
-from probestack.models.prompts import PromptBuilder, require_fit
+from probestack.models.context_limit import require_fit
+from probestack.models.prompts import PromptBuilder
 from probestack.models.source import ModelSource, find_model, load_tokenizer
 from probestack.store.files import files_at
 

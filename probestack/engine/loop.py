@@ -78,11 +78,11 @@ class Engine:
             self._decode(Ticket(results, strategy, prefix, n_open), on_rows_done)
         generation = self._run(results.generation)
         after_endings = self._read_endings(_teacher_forced(requests, generation.answers), prefix)
-        return Generation(generation.answers, generation.activations | after_endings)
+        return replace(generation, activations=generation.activations | after_endings)
 
     def replay(self, requests: Sequence[Request], answers: list[Answer]) -> Generation:
         """Capture the activations of answers that were found by other means."""
-        return Generation(answers, self.generate(_teacher_forced(requests, answers)).activations)
+        return replace(self.generate(_teacher_forced(requests, answers)), answers=answers)
 
     def _run(self, work: Callable[..., Any], *arguments: Any) -> Any:
         return self._executor(torch.inference_mode()(work), *arguments)
@@ -161,7 +161,12 @@ class Engine:
 def _teacher_forced(requests: Sequence[Request], answers: Sequence[Answer]) -> list[Request]:
     """Turn each captured request into one that is given its answer."""
     return [
-        Request(request.prompt_ids, answer.ids, given_logprobs=answer.logprobs)
+        Request(
+            request.prompt_ids,
+            answer.ids,
+            given_logprobs=answer.logprobs,
+            watched_ids=request.watched_ids,
+        )
         for request, answer in zip(requests, answers, strict=True)
         if request.captured
     ]

@@ -78,20 +78,21 @@ class Reading:
         step = self.backend.reading_step(self.prefix, transcripts)
         is_too_long = self._state_bytes(transcripts[0]) > budget.slot_bytes
         if is_too_long and TOKENS not in self.spec.positions:
-            answers = self._score(step, transcripts, budget)
+            answers = self._score(step, numbers, transcripts, budget)
             self._reduce_in_hooks(step, numbers[0], answers[0])
         else:
             # The least likely token is known only after the pass, so every state is kept till then.
             states = torch.empty(len(step.scored_tokens), self.spec.width, device=step.ids.device)
             maxima = states.new_empty(len(numbers), self.spec.width)
             recording = self.spec.recording(self.backend.model, step, states, maxima)
-            answers = self._score(step, transcripts, budget, recording)
+            answers = self._score(step, numbers, transcripts, budget, recording)
             self._reduce_kept(numbers, answers, states, maxima)
         self.results.answers |= dict(zip(numbers, answers, strict=True))
 
     def _score(
         self,
         step: Step,
+        numbers: list[int],
         transcripts: list[Transcript],
         budget: Budget,
         recording: AbstractContextManager[object] | None = None,
@@ -104,9 +105,16 @@ class Reading:
         targets = step.ids.new_tensor(
             [token for each in transcripts for token in (*each.answer, 0)]
         )
-        chunks = zip(logits, targets.split(chunk_size), strict=True)
-        statistics = torch.cat([token_statistics(*chunk) for chunk in chunks]).cpu()
-        rows = statistics.split([len(each.answer) + 1 for each in transcripts])
+        sizes, statistics = [len(each.answer) + 1 for each in transcripts], []
+        starts = dict(zip(accumulate(sizes, initial=0), numbers, strict=False))
+        for index, (chunk, tokens) in enumerate(
+            zip(logits, targets.split(chunk_size), strict=True)
+        ):
+            statistics.append(token_statistics(chunk, tokens))
+            offset = index * chunk_size
+            for start in starts.keys() & range(offset, offset + len(chunk)):
+                self.results.keep_watched(starts[start], chunk[start - offset])
+        rows = torch.cat(statistics).cpu().split(sizes)
         return [_given_answer(row[:-1].numpy()) for row in rows]
 
     def _reduce_kept(

@@ -24,6 +24,8 @@ class Request:
     given_logprobs: Sequence[float] | None = None
     """The given answer's stored log-probabilities. With them, a replay picks the same least likely
     token as the first time, although rounding may have changed their order."""
+    watched_ids: Sequence[int] = ()
+    """Tokens whose log-probabilities right after the prompt are kept, such as choices' letters."""
 
 
 @dataclass(frozen=True)

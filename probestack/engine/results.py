@@ -18,6 +18,8 @@ class Generation:
 
     answers: list[Answer]
     activations: Activations
+    watched_logprobs: Sequence[list[float]] = ()
+    """The log-probabilities of `watched_ids`, for each request that has any."""
 
 
 class Results:
@@ -30,6 +32,7 @@ class Results:
         self._row_of = dict(zip(captured, count()))
         self._values = torch.empty(len(self._row_of), len(spec.reductions), spec.width)
         self._token_states: dict[int, Sequence[Tensor]] = {}
+        self._watched: dict[int, list[float]] = {}
 
     def unanswered(self, given: bool) -> list[int]:
         """Return the numbers of the unanswered requests that have a given answer, or have none."""
@@ -44,6 +47,11 @@ class Results:
         self._values[self._row_of[number]] = values
         self._token_states[number] = token_states
 
+    def keep_watched(self, number: int, logits: Tensor) -> None:
+        """Keep what a request watches of the (vocabulary,) logits that follow its prompt."""
+        if ids := list(self.requests[number].watched_ids):
+            self._watched[number] = logits.log_softmax(-1)[ids].tolist()
+
     def generation(self) -> Generation:
         states = dict(zip(self._spec.reductions, self._values.unbind(1), strict=True))
         if TOKENS in self._spec.positions:
@@ -54,4 +62,5 @@ class Results:
             for position, position_states in states.items()
             for component, part in self._spec.split(position_states).items()
         }
-        return Generation([self.answers[n] for n in range(len(self.requests))], activations)
+        answers = [self.answers[n] for n in range(len(self.requests))]
+        return Generation(answers, activations, [self._watched[n] for n in sorted(self._watched)])

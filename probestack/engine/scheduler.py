@@ -106,6 +106,10 @@ class Scheduler:
                 self._waiting += sorted(self._prefill_units(ticket), key=self._admission_order)
                 ticket.in_batch = True
         logits = batch.forward(self._admit())
+        for slot, row in enumerate(batch.rows):
+            if row.n_fed == 0 and not row.unconditional:
+                entry = self._running[row.index]
+                entry.ticket.results.keep_watched(entry.number, logits[slot])
         self._strategy.advance(batch, logits, self._stop)
         self._collect_finished(batch)
         if not self._running and not self._waiting:

@@ -21,7 +21,7 @@ from probestack.extract.plan import ExtractionPlan
 from probestack.extract.replay import is_steered, replay_recipe, values_in_rows
 from probestack.extract.sizing import Sizing, estimate_sizes
 from probestack.extract.worker import ExtractionJob
-from probestack.models.prompts import require_fit
+from probestack.models.context_limit import require_fit
 from probestack.models.source import ModelSource, find_model
 from probestack.sites import CONTRAST, CONTRAST_PAIR
 from probestack.store.captures import AddedCapture, Sites, StoredCapture

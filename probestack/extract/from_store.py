@@ -18,12 +18,14 @@ from probestack.extract.recipe import capture_recipe
 from probestack.extract.sizing import mean_answer_tokens
 from probestack.extract.tasks import TASKS
 from probestack.extract.vocabulary import has_vocabulary, vocabulary_of
-from probestack.models.prompts import PromptBuilder, require_fit
+from probestack.models.context_limit import require_fit
+from probestack.models.prompts import PromptBuilder
 from probestack.models.source import ModelSource, load_tokenizer
 from probestack.sites import CONTRAST_PAIR
 from probestack.store.labels import label_set_names
 from probestack.store.manifest import Manifest
 from probestack.store.recipe import CaptureRecipe, ModelInfo, PromptRecipe, Recipe, Vocabulary
+from probestack.store.schema import OPTIONAL_INPUTS, with_optional_inputs
 from probestack.store.snapshot import Snapshot
 from probestack.store.sql import matching_rows
 
@@ -190,12 +192,14 @@ def _rows_with_draws(origin: Snapshot, ids: pl.Series) -> pl.DataFrame:
     has_flag = "retokenized" in samples.collect_schema()
     samples = samples.with_columns(retokenized=pl.col("retokenized") if has_flag else False)
     draws = samples.group_by("id").agg(pl.struct(_DRAW_COLUMNS).alias(_DRAWS))
-    rows = samples.filter(draw=0).select(_ROW_COLUMNS)
-    return rows.join(draws, "id", maintain_order="left").collect()
+    optional = pl.selectors.by_name(OPTIONAL_INPUTS, require_all=False)
+    rows = samples.filter(draw=0).select(*_ROW_COLUMNS, optional)
+    return with_optional_inputs(rows.join(draws, "id", maintain_order="left").collect())
 
 
 def _one_row_a_draw(rows: pl.DataFrame) -> pl.DataFrame:
-    return rows.select("id", "question", "context", _DRAWS).explode(_DRAWS).unnest(_DRAWS)
+    columns = "id", "question", "context", *OPTIONAL_INPUTS, _DRAWS
+    return rows.select(columns).explode(_DRAWS).unnest(_DRAWS)
 
 
 def _require_tokens_fit(

@@ -10,15 +10,24 @@ from probestack.config.decoding import DECODERS, DEFAULT_DECODER
 from probestack.config.experiment import StoreConfig
 from probestack.data.questions import READER_VERSION, read_questions
 from probestack.errors import DataError
+from probestack.extract.choices import require_choices
 from probestack.extract.components import component_notes
 from probestack.extract.decoder_probes import DecoderProbes, load_decoder_probes
 from probestack.extract.known_answers import AnswerSource, cached_prompts
 from probestack.extract.labelling import extraction_label_sets
-from probestack.extract.notes import control_token_notes, leading_space_notes, with_digests
+from probestack.extract.notes import (
+    control_token_notes,
+    hidden_choice_notes,
+    leading_space_notes,
+    system_notes,
+    with_digests,
+)
 from probestack.extract.recipe import resolve_recipe
 from probestack.extract.server_answers import ServerAnswers, declared_end_ids
 from probestack.extract.sizing import mean_answer_tokens
-from probestack.models.prompts import PromptBuilder, require_fit
+from probestack.extract.tasks import InferredTask, infer_task
+from probestack.models.context_limit import require_fit
+from probestack.models.prompts import PromptBuilder
 from probestack.models.source import ModelSource
 from probestack.store.manifest import Manifest
 from probestack.store.recipe import ModelInfo, Recipe
@@ -52,6 +61,8 @@ class ExtractionInput(ABC):
 
     reader_version: int
     probes: DecoderProbes | None = None
+    inferred_task: InferredTask | None = None
+    """The task that the rows suggest, unless the settings or another store decide it."""
 
     @abstractmethod
     def recipe(
@@ -87,6 +98,7 @@ class QuestionInput(ExtractionInput):
         self._config = config
         self._earlier = stored.recipe if stored else None
         self._questions = read_questions(config.data, as_release_1=self.reader_version == 1)
+        self.inferred_task = None if config.extract.task else infer_task(self._questions.rows)
 
     def recipe(
         self, source: ModelSource, info: ModelInfo, default_dtype: Callable[[], str]
@@ -114,8 +126,8 @@ class QuestionInput(ExtractionInput):
         require_fit(missing, prompts, recipe, manifest.model.context_tokens)
         limit = recipe.decoding.max_new_tokens
         lengths = mean_answer_tokens(missing, prompts, limit), *[limit] * recipe.decoding.samples
-        notes = control_token_notes(missing, prompts)
-        return RowSurvey(lengths, (*notes,))
+        notes = *control_token_notes(missing, prompts), *system_notes(missing, prompts)
+        return RowSurvey(lengths, notes)
 
     def answers(self, source: ModelSource, recipe: Recipe) -> AnswerSource | None:
         settings = self._config.extract
@@ -130,12 +142,14 @@ class QuestionInput(ExtractionInput):
         of_probes = self.probes.notes_for(recipe, rows) if self.probes else ()
         named = self._config.extract.components
         of_components = component_notes(named, recipe.capture, store.manifest.model)
-        return [*of_components, *leading_space_notes(rows, recipe), *of_probes]
+        of_prompts = *hidden_choice_notes(rows, recipe), *leading_space_notes(rows, recipe)
+        return [*of_components, *of_prompts, *of_probes]
 
 
 def require_suitable(rows: pl.DataFrame, recipe: Recipe) -> None:
-    """Refuse rows that the recipe's decoder or samples cannot be used with."""
+    """Refuse rows that the recipe's task, decoder or samples cannot be used with."""
     name = recipe.decoding.decoder
+    require_choices(rows, recipe.prompt)
     if recipe.prompt.task == "statement" and recipe.decoding.samples:
         raise DataError("Statements have no question to sample answers to; leave out 'samples'.")
     if name != DEFAULT_DECODER and (n_given := rows["response"].count()):

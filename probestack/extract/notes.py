@@ -7,12 +7,21 @@ import polars as pl
 
 from probestack.errors import DataError, listed
 from probestack.models.prompts import PromptBuilder
+from probestack.models.turns import SYSTEM
 from probestack.store.recipe import Recipe, depends_on_leading_space
 from probestack.store.records import sha256
+from probestack.store.schema import (
+    OPTIONAL_INPUTS,
+    OPTIONAL_SAMPLES,
+    SAMPLES,
+    optional_inputs,
+    with_optional_inputs,
+)
 from probestack.store.shards import SAMPLES_FILE, ShardCommit
 from probestack.store.snapshot import Snapshot
 
 INPUT_KEY = ["id", "input_digest"]
+_TEXT_COLUMNS = "question", "context", "response"
 _MIN_ROWS_OF_ANOTHER_SET = 10
 _BOOLEAN_WORDS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
@@ -21,7 +30,13 @@ def with_digests(rows: pl.DataFrame) -> pl.DataFrame:
     """Add `input_digest`, which hashes a row's texts, references and split."""
     fields = [pl.col(name).fill_null("") for name in ("question", "context", "response", "split")]
     contents = pl.concat_str(*fields, pl.col("references").list.join("\x1f"), separator="\x1e")
-    digests = [sha256(text.encode())[:16] for text in rows.select(contents).to_series()]
+    if optional := optional_inputs(rows):
+        # A row without them has the digest that it would have in a file where no row has any.
+        has_any = pl.any_horizontal(pl.col(optional).is_not_null())
+        encoded = pl.struct(OPTIONAL_INPUTS).struct.json_encode()
+        contents += pl.when(has_any).then(encoded).otherwise(pl.lit(""))
+    texts = with_optional_inputs(rows).select(contents).to_series()
+    digests = [sha256(text.encode())[:16] for text in texts]
     return rows.with_columns(input_digest=pl.Series(digests, dtype=pl.String))
 
 
@@ -129,8 +144,11 @@ def _as_numbers(column: pl.Series) -> pl.Series:
 
 def rows_that_spell(rows: pl.DataFrame, spellings: list[str]) -> pl.DataFrame:
     """Return the `id` and the joined `text` of each row that holds one of the spellings."""
-    text = pl.concat_str("question", "context", "response", separator="\n", ignore_nulls=True)
-    return rows.select("id", text=text).filter(pl.col("text").str.contains_any(spellings))
+    turns = pl.col("messages").list.eval(pl.element().struct.field("content"))
+    lists = (each.list.join("\n") for each in (pl.col("choices"), turns))
+    text = pl.concat_str(*_TEXT_COLUMNS, *lists, separator="\n", ignore_nulls=True)
+    texts = with_optional_inputs(rows).select("id", text=text)
+    return texts.filter(pl.col("text").str.contains_any(spellings))
 
 
 def control_token_notes(rows: pl.DataFrame, prompts: PromptBuilder) -> list[str]:
@@ -139,12 +157,13 @@ def control_token_notes(rows: pl.DataFrame, prompts: PromptBuilder) -> list[str]
     if recipe.escape_control_tokens or not spellings:
         return []
     examples = [
-        (f"example {number}", each.question, each.context, each.answer)
+        each.model_dump(mode="json") | {"id": f"example {number}", "response": each.answer}
         for number, each in enumerate(recipe.examples, 1)
     ]
-    columns = dict.fromkeys(("id", "question", "context", "response"), pl.String)
-    all_rows = pl.concat([pl.DataFrame(examples, columns, orient="row"), rows.select(*columns)])
-    found = rows_that_spell(all_rows, spellings)
+    types = {**SAMPLES, **OPTIONAL_SAMPLES}
+    columns = {name: types[name] for name in ("id", *_TEXT_COLUMNS, *OPTIONAL_INPUTS)}
+    tables = pl.DataFrame(examples, columns), rows
+    found = pl.concat(rows_that_spell(table, spellings) for table in tables)
     if found.is_empty():
         return []
     spelling = next(each for each in spellings if each in found["text"][0])
@@ -156,6 +175,28 @@ def control_token_notes(rows: pl.DataFrame, prompts: PromptBuilder) -> list[str]
     return [
         f"Caution: these rows spell a control token, such as {spelling}: {listed(found['id'], 5)}. "
         f"The model reads it as that token, because {reason}."
+    ]
+
+
+def system_notes(rows: pl.DataFrame, prompts: PromptBuilder) -> list[str]:
+    """Say where a system turn does not reach the model as the user may expect."""
+    is_system = pl.element().struct.field("role") == SYSTEM
+    n_own = with_optional_inputs(rows)["messages"].list.eval(is_system).list.any().sum()
+    recipe, notes = prompts.recipe, []
+    if recipe.system and n_own:
+        notes.append(f"{n_own:,} of the rows have their own system turn, which replaces --system.")
+    if (recipe.system or n_own) and recipe.chat and not prompts.takes_system_turns:
+        notes.append("The chat template takes no system turn, so its text opens the user's turn.")
+    return notes
+
+
+def hidden_choice_notes(rows: pl.DataFrame, recipe: Recipe) -> list[str]:
+    """Say if the rows have choices that their prompts leave out."""
+    if recipe.prompt.shows_choices or "choices" not in optional_inputs(rows):
+        return []
+    return [
+        f"Caution: the model does not see the rows' choices under the task {recipe.prompt.task}; "
+        "to show them, put {choices} in --template, or use --task multiple_choice."
     ]
 
 

@@ -44,7 +44,7 @@ def resolve_recipe(
     """
     settings = config.extract
     generator = _generator_name(settings, source)
-    task = settings.task or infer_task(rows)
+    task = settings.task or infer_task(rows).name
     chat, defaults = _prompt_style(settings.chat, task, source, info)
     # Examples would not be what a given answer followed, and rows without references have none.
     wants_examples = rows["response"].has_nulls() and (rows["references"].list.len() > 0).any()
@@ -72,6 +72,7 @@ def resolve_recipe(
             if stored and same_shots
             else _examples(task, shots, rows),
             escape_control_tokens=escapes,
+            system=settings.system or None,
         ),
         decoding=DecodingRecipe(
             max_new_tokens=_or_default(settings.max_new_tokens, max_new_tokens),
@@ -154,7 +155,7 @@ def _prompt_style(
 def _examples(task: str, shots: int, rows: pl.DataFrame) -> tuple[Example, ...]:
     own = TASKS[task].examples
     if own is None:
-        return first_examples(rows, shots)
+        return first_examples(rows, shots, task)
     if shots > len(own):
         raise ConfigError(f"The task '{task}' has {len(own)} examples, not {shots}; lower --shots.")
     return own[:shots]

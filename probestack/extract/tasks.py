@@ -4,12 +4,16 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import polars as pl
 
 from probestack.errors import DataError
+from probestack.extract.worked_examples import REASONED_EXAMPLES, SOLVED_EXAMPLES
 from probestack.labels.yes_no import VERDICT_PHRASE
+from probestack.models.turns import LETTERS
 from probestack.store.recipe import Example
+from probestack.store.schema import optional_inputs, with_optional_inputs
 
 
 @dataclass(frozen=True)
@@ -36,50 +40,14 @@ class TaskDefaults:
     """The task's own few-shot examples, or None to take them from the training rows."""
 
 
-def _reasoned_example(question: str, reasoning: str, verdict: str) -> Example:
-    return Example(question=question, answer=f"{reasoning} {VERDICT_PHRASE} {verdict}.")
-
-
-# These examples are model-written.
-_REASONED_EXAMPLES = (
-    _reasoned_example(
-        "Could a violin be carried in a coat pocket?",
-        "A violin is about 60 centimetres long. A coat pocket is about 20 centimetres deep.",
-        "no",
-    ),
-    _reasoned_example(
-        "Would a bar of chocolate melt in a Finnish sauna?",
-        "Chocolate melts at about 35 degrees Celsius. A Finnish sauna is heated to about 80.",
-        "yes",
-    ),
-    _reasoned_example(
-        "Could someone who saw the first Moon landing have used an iPhone?",
-        "The first Moon landing was in 1969. The iPhone came out in 2007, only 38 years later.",
-        "yes",
-    ),
-    _reasoned_example(
-        "Did Beethoven ever hear his music on the radio?",
-        "Beethoven died in 1827. Radio broadcasts began in the twentieth century.",
-        "no",
-    ),
-    _reasoned_example(
-        "Are there more strings on a guitar than legs on a crab?",
-        "A guitar has six strings. A crab has ten legs. Six is less than ten.",
-        "no",
-    ),
-    _reasoned_example(
-        "Is a ship needed to take a lorry from Iceland to Norway by surface?",
-        "Iceland is an island. No bridge or tunnel joins it to any other country.",
-        "yes",
-    ),
-)
-
 _PLAIN_TEMPLATE = "Q: {question}\nA:"
 _BRIEFLY = "Give a short answer to the question."
 _STEP_BY_STEP = (
     "Think the question through in a few sentences, and end with "
     f'"{VERDICT_PHRASE} yes." or "{VERDICT_PHRASE} no."'
 )
+_BY_LETTER = "Answer with the letter of the right choice."
+_WITH_WORKING = "Solve the problem step by step"
 
 TASKS = {
     "short_answer": TaskDefaults(
@@ -91,21 +59,63 @@ TASKS = {
         base=PromptDefaults(_STEP_BY_STEP, _PLAIN_TEMPLATE, 256, shots=6, stop=("\n\n", "\nQ:")),
         chat=PromptDefaults(_STEP_BY_STEP, "{question}", 256),
         labellers=("yes_no",),
-        examples=_REASONED_EXAMPLES,
+        examples=REASONED_EXAMPLES,
     ),
     "statement": TaskDefaults(
         base=PromptDefaults("", "{question}", 32), chat=None, labellers=("match",), examples=()
     ),
+    "multiple_choice": TaskDefaults(
+        base=PromptDefaults(
+            _BY_LETTER, "Question: {question}\n{choices}\nAnswer:", 32, shots=5, stop=("\n",)
+        ),
+        # A small model heeds the instruction best where it comes last.
+        chat=PromptDefaults("", f"{{question}}\n{{choices}}\n\n{_BY_LETTER}", 64),
+        labellers=("choice",),
+    ),
+    "math": TaskDefaults(
+        base=PromptDefaults(
+            f'{_WITH_WORKING}, and end with "The answer is" and the result.',
+            _PLAIN_TEMPLATE,
+            512,
+            shots=4,
+            stop=("\n\n", "\nQ:"),
+        ),
+        chat=PromptDefaults(
+            _WITH_WORKING + r", and put the final answer in \boxed{}.", "{question}", 512
+        ),
+        labellers=("math",),
+        examples=SOLVED_EXAMPLES,
+    ),
+    "conversation": TaskDefaults(
+        base=PromptDefaults("", "User: {question}\nAssistant:", 256, stop=("\nUser:",)),
+        chat=PromptDefaults("", "{question}", 256),
+        labellers=("match", "rouge1"),
+    ),
 }
 
 
-def infer_task(rows: pl.DataFrame) -> str:
-    """Choose the task that suits the rows' questions and references."""
+class InferredTask(NamedTuple):
+    name: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"The task is {self.name}, because {self.reason}."
+
+
+def infer_task(rows: pl.DataFrame) -> InferredTask:
+    """Choose the task that suits the rows, and say why."""
     if (rows["question"] == "").all():
-        return "statement"
+        return InferredTask("statement", "the rows have no question")
+    if "choices" in optional_inputs(rows):
+        return InferredTask("multiple_choice", "the rows have choices")
+    if "solution" in rows.columns and 2 * rows["solution"].count() >= len(rows):
+        return InferredTask("math", "the references come from worked solutions")
+    if "messages" in optional_inputs(rows):
+        return InferredTask("conversation", "the rows have messages")
     references = rows["references"].explode(empty_as_null=True).drop_nulls().str.to_lowercase()
-    yes_or_no = references.is_in(["yes", "no", "true", "false"])
-    return "chain_of_thought" if len(references) and yes_or_no.all() else "short_answer"
+    if len(references) and references.is_in(["yes", "no", "true", "false"]).all():
+        return InferredTask("chain_of_thought", "every reference is yes or no")
+    return InferredTask("short_answer", "the rows have questions, and no sign of another task")
 
 
 def solved_rows(rows: pl.DataFrame) -> pl.DataFrame:
@@ -115,7 +125,7 @@ def solved_rows(rows: pl.DataFrame) -> pl.DataFrame:
     return solved.unique("group", keep="first", maintain_order=True)
 
 
-def first_examples(rows: pl.DataFrame, shots: int) -> tuple[Example, ...]:
+def first_examples(rows: pl.DataFrame, shots: int, task: str) -> tuple[Example, ...]:
     """Return the first solved training rows as few-shot examples."""
     chosen = solved_rows(rows).head(shots) if shots else rows.clear()
     if len(chosen) < shots:
@@ -126,12 +136,23 @@ def first_examples(rows: pl.DataFrame, shots: int) -> tuple[Example, ...]:
     return tuple(
         Example(
             question=row["question"],
-            answer=typical_reference(row["references"]),
+            answer=_right_letter(row)
+            if task == "multiple_choice"
+            else typical_reference(row["references"]),
             context=row["context"],
             group=row["group"],
+            choices=row["choices"],
+            messages=row["messages"],
         )
-        for row in chosen.iter_rows(named=True)
+        for row in with_optional_inputs(chosen).iter_rows(named=True)
     )
+
+
+def _right_letter(row: dict[str, Any]) -> str:
+    """Return the letter of a row's right choice, or its reference if that is none of them."""
+    by_letter = zip(LETTERS, row["choices"] or (), strict=False)
+    right = (letter for letter, choice in by_letter if choice in row["references"])
+    return next(right, row["references"][0])
 
 
 def typical_reference(references: Sequence[str]) -> str:

@@ -11,6 +11,7 @@ from probestack.cluster.workers import ReportProgress, Task
 from probestack.config.decoding import DECODERS
 from probestack.engine.requests import Answer, Request
 from probestack.errors import ModelError
+from probestack.extract.choices import LetterScoring
 from probestack.extract.known_answers import (
     AnswerSource,
     KnownAnswer,
@@ -90,7 +91,11 @@ def _generate(
         report(runner.note)
     requests = reading_requests(known, job.recipe)
     requests = requests or compute(requests_for, rows, runner.prompts, job.recipe)
-    generation = runner.generate(requests, report)
+    scoring = compute(LetterScoring.of, rows, requests, runner.prompts)
+    generation = runner.generate(scoring.requests, report)
+    if "choices" in schema.optional_inputs(rows):
+        found = scoring.probabilities(runner, generation) if scoring.letters else None
+        rows = rows.with_columns(choice_probabilities=found)
     samples = compute(_samples, rows, requests, generation.answers, runner.prompts.detokenizer)
     return with_known_answers(samples, known) if known else samples, generation.activations
 
@@ -153,7 +158,8 @@ def _samples(
     draws = pl.DataFrame({"draw": range(len(answers) // len(rows))})
     given = pl.when(pl.col("draw") == 0).then("response")
     # Columns that are not stored would only be copied for each draw.
-    rows = rows.select(name for name in rows.columns if name in {*schema.SAMPLES, "input"})
+    stored = {*schema.SAMPLES, *schema.optional_inputs(rows), "choice_probabilities", "input"}
+    rows = rows.select(name for name in rows.columns if name in stored)
     return rows.join(draws, how="cross", maintain_order="left_right").with_columns(
         prompt_ids=pl.Series([request.prompt_ids for request in requests], dtype=tokens),
         response=pl.coalesce(given, pl.Series([answer.text.strip() for answer in answers])),

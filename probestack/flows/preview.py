@@ -86,8 +86,12 @@ def _check_condition(plan: ExtractionPlan, where: str | None) -> None:
     """Try a condition on an empty table with the columns that the store will have."""
     verdicts = {name: schema.LABELS[name] for name in schema.JOINED_VERDICT}
     columns = {**schema.SAMPLES, **verdicts, "input": plan.rows.schema["input"]}
+    optional = schema.optional_inputs(plan.rows)
+    if "choices" in optional:
+        optional.append("choice_probabilities")
     if (decoding := plan.manifest.recipe.decoding).generator or decoding.answers_from:
-        columns |= schema.OPTIONAL_SAMPLES
+        optional.append("retokenized")
+    columns |= {name: schema.OPTIONAL_SAMPLES[name] for name in optional}
     matching_rows(pl.LazyFrame(schema=columns), where)
 
 
@@ -112,7 +116,8 @@ def _describe(plan: ExtractionPlan, disk: int, n_probes: int) -> str:
         fields["disk"] = f"about {size_text(disk)}"
         fields["memory"] = f"about {size_text(plan.sizing.worker_bytes)} a worker"
     lines = [f"  {name:<11}{value}" for name, value in fields.items()]
-    return "\n".join([f"Store {plan.config.out}", *lines, *(f"  {line}" for line in plan.notes)])
+    notes = filter(None, [plan.origin.inferred_task, *plan.notes])
+    return "\n".join([f"Store {plan.config.out}", *lines, *(f"  {line}" for line in notes)])
 
 
 def _by_whom(plan: ExtractionPlan) -> str:

@@ -1,29 +1,44 @@
-"""Turn a row into its prompt's text and tokens, and check that they fit the model's context."""
+"""Turn a row into its prompt's text and tokens."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
+from itertools import filterfalse, pairwise, takewhile
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import polars as pl
+from jinja2 import TemplateError
 
 from probestack.config.extract import placeholders
 from probestack.errors import DataError, listed
 from probestack.models.control_tokens import ControlTokens
 from probestack.models.detokenizer import Detokenizer
-from probestack.sites import CONTRAST_PAIR
-from probestack.store.recipe import PromptRecipe, Recipe
+from probestack.models.turns import (
+    ASSISTANT,
+    LETTERS,
+    SYSTEM,
+    USER,
+    Message,
+    is_system,
+    joined_by_role,
+    lettered,
+    turn,
+    with_preface,
+    without_system,
+)
+from probestack.store.recipe import PromptRecipe
+from probestack.store.schema import OPTIONAL_INPUTS, with_optional_inputs
 
 # Some chat templates print today's date, which would make a store's prompts differ by the day.
 _TEMPLATE_DATE = date(2024, 7, 26)
 _CONTRAST_ENDINGS = ("\nIs that correct? Yes", "\nIs that correct? No")
-_ANSWER_MARKER = "AN-ANSWER"
-
-# A row needs at most one token a byte, plus these for its context's label, a space and the seams.
-_SPARE_TOKENS = 16
-_ROWS_TOKENISED_AT_ONCE = 256
+_MARKER = "AN-ANSWER"
+_PROMPT_COLUMNS = "question", "context", *OPTIONAL_INPUTS
+# This many of a prompt's last tokens are enough to show how a letter is joined to it.
+_SEAM_TOKENS = 4
 
 
 class TokenizedRow(NamedTuple):
@@ -39,33 +54,102 @@ class PromptBuilder:
     recipe: PromptRecipe
     tokenizer: Any
 
-    def text(self, question: str, context: str | None = None) -> str:
+    def text(
+        self,
+        question: str,
+        context: str | None = None,
+        choices: Sequence[str] | None = None,
+        messages: Sequence[Message] | None = None,
+    ) -> str:
         """Return the whole prompt for a question, with the instruction and the examples.
 
-        It may hold escaped control tokens, so only `encode` can tokenise it.
+        `messages` is the conversation whose last turn is the question. The prompt may hold escaped
+        control tokens, so only `encode` can tokenise it.
         """
-        recipe = self.recipe
-        asked = [
-            self._fill_template(example.question, example.context) for example in recipe.examples
-        ]
-        asked.append(self._fill_template(question, context))
-        asked[0] = "\n\n".join(filter(None, [recipe.instruction, asked[0]]))
-        answers = (self._escaped(example.answer) for example in recipe.examples)
-        solved = list(zip(asked, answers, strict=False))
+        recipe, own = self.recipe, self._turns(question, context, choices, messages)
+        opening = list(takewhile(is_system, own))
+        turns = [*self._example_turns, *own[len(opening) :]]
+        if recipe.system and not any(map(is_system, own)):
+            opening = [turn(SYSTEM, self._escaped(recipe.system))]
         if not recipe.chat:
-            return "\n\n".join([*(self._with_answer(*pair) for pair in solved), asked[-1]])
+            for preface in reversed([*(each["content"] for each in opening), recipe.instruction]):
+                turns[0] = with_preface(preface, turns[0])
+            return self._transcript(turns)
         # The instruction is not a system message, since not every template takes one.
-        turns = [*(turn for pair in solved for turn in pair), asked[-1]]
+        place = 0 if recipe.examples else -1
+        turns[place] = with_preface(recipe.instruction, turns[place])
+        turns = [*opening, *turns]
+        try:
+            return self._render(turns if self._takes_roles_of(turns) else without_system(turns))
+        except TemplateError as error:
+            raise DataError(
+                f"The model's chat template refuses the conversation that ends in "
+                f"{question[:40]!r}, with the roles {listed(each['role'] for each in turns)} "
+                f"({error}); change or remove that row, or extract with --no-chat."
+            ) from None
+
+    def _turns(
+        self,
+        question: str,
+        context: str | None,
+        choices: Sequence[str] | None,
+        messages: Sequence[Message] | None,
+    ) -> list[Message]:
+        """Return a row's turns, escaped, with the question written by the template."""
+        turns = [*(messages or [])[:-1], turn(USER, question)]
+        turns = [turn(each["role"], self._escaped(each["content"])) for each in turns]
+        *earlier, last = turns if self.recipe.chat else joined_by_role(turns)
+        if not self.recipe.chat:
+            # In plain text, only the template shows where a user's turn begins and ends.
+            earlier = [
+                turn(USER, self._fill_template(each["content"])) if each["role"] == USER else each
+                for each in earlier
+            ]
+        shown = lettered(choices) if choices and self.recipe.shows_choices else ""
+        beside = self._escaped(context or ""), self._escaped(shown)
+        return [*earlier, turn(USER, self._fill_template(last["content"], *beside))]
+
+    @cached_property
+    def _example_turns(self) -> list[Message]:
+        turns = []
+        for example in self.recipe.examples:
+            messages = [each.model_dump() for each in example.messages or ()]
+            asked = self._turns(example.question, example.context, example.choices, messages)
+            turns += [
+                *filterfalse(is_system, asked),
+                turn(ASSISTANT, self._escaped(example.answer)),
+            ]
+        return turns
+
+    def _transcript(self, turns: Sequence[Message]) -> str:
+        """Write turns as paragraphs of plain text, with each answer right after its question."""
+        paragraphs = [turns[0]["content"]]
+        for before, each in pairwise(turns):
+            if (before["role"], each["role"]) == (USER, ASSISTANT):
+                paragraphs[-1] = self._with_answer(paragraphs[-1], each["content"])
+            else:
+                paragraphs.append(each["content"])
+        return "\n\n".join(paragraphs)
+
+    def _render(self, turns: Sequence[Message]) -> str:
         return self.tokenizer.apply_chat_template(
-            [
-                {"role": "assistant" if index % 2 else "user", "content": turn}
-                for index, turn in enumerate(turns)
-            ],
+            turns,
             tokenize=False,
             add_generation_prompt=True,
             chat_template=self._chat_template,
-            enable_thinking=recipe.thinking,
+            enable_thinking=self.recipe.thinking,
         )
+
+    def _takes_roles_of(self, turns: Sequence[Message]) -> bool:
+        return not any(map(is_system, turns)) or self.takes_system_turns
+
+    @cached_property
+    def takes_system_turns(self) -> bool:
+        """Whether the chat template writes a system turn. Some refuse one, and some drop it."""
+        try:
+            return _MARKER in self._render([turn(SYSTEM, _MARKER), turn(USER, "?")])
+        except TemplateError:
+            return False
 
     @cached_property
     def _chat_template(self) -> str:
@@ -77,7 +161,7 @@ class PromptBuilder:
 
     @cached_property
     def _sample_conversation(self) -> str:
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _ANSWER_MARKER}]
+        turns = [turn(USER, "?"), turn(ASSISTANT, _MARKER)]
         return self.tokenizer.apply_chat_template(turns, tokenize=False)
 
     @cached_property
@@ -102,7 +186,7 @@ class PromptBuilder:
         """
         if not self.recipe.chat:
             return set()
-        after = self._sample_conversation.rpartition(_ANSWER_MARKER)[2]
+        after = self._sample_conversation.rpartition(_MARKER)[2]
         first = self.tokenizer.encode(after.strip(), add_special_tokens=False)[:1]
         return set(first) & set(self.tokenizer.added_tokens_decoder)
 
@@ -110,12 +194,13 @@ class PromptBuilder:
         """Escape text from the data. The user's template and instruction keep their tokens."""
         return self.control_tokens.escape(text) if self.recipe.escape_control_tokens else text
 
-    def _fill_template(self, question: str, context: str | None) -> str:
-        question, context = self._escaped(question), self._escaped(context or "")
-        text = self.recipe.template.format(question=question, context=context)
-        if context and "context" not in placeholders(self.recipe.template):
-            return f"Context: {context}\n{text}"
-        return text
+    def _fill_template(self, question: str, context: str = "", choices: str = "") -> str:
+        """Write a user's turn. What the template has no place for goes beside the question."""
+        places = placeholders(self.recipe.template)
+        if choices and "choices" not in places:
+            question = f"{question}\n{choices}"
+        text = self.recipe.template.format(question=question, context=context, choices=choices)
+        return f"Context: {context}\n{text}" if context and "context" not in places else text
 
     def _with_answer(self, prompt: str, answer: str) -> str:
         spaced = self.recipe.chat or not prompt or prompt[-1].isspace()
@@ -128,11 +213,17 @@ class PromptBuilder:
 
     def tokenize(self, rows: pl.DataFrame) -> list[TokenizedRow]:
         """Tokenise each row's prompt as a whole, and its given answer if it has one."""
-        texts = [self.text(*row) for row in rows.select("question", "context").iter_rows()]
+        texts = [self.text(*row) for row in with_optional_inputs(rows)[_PROMPT_COLUMNS].rows()]
         return [
             TokenizedRow(ids or [self._start_id()], self._given_ids(text, ids, response))
             for text, ids, response in zip(texts, self.encode(texts), rows["response"], strict=True)
         ]
+
+    def letter_ids(self, prompt_ids: Sequence[int], n_choices: int) -> list[list[int]]:
+        """Return the tokens of each choice's letter, as an answer to this prompt."""
+        ending = self.detokenizer.standalone_text(list(prompt_ids[-_SEAM_TOKENS:]))
+        (ids,) = self.encode([ending])
+        return [self._given_ids(ending, ids, letter) or [] for letter in LETTERS[:n_choices]]
 
     def contrast_endings(self) -> list[list[int]]:
         """Return the tokens that follow an answer for `contrast_yes` and for `contrast_no`."""
@@ -160,38 +251,3 @@ class PromptBuilder:
             return joined[len(ids) :]
         # A token would span the boundary. The prompt keeps the tokens that generation would see.
         return self.control_tokens.encode([whole[len(prompt) :]])[0]
-
-
-def require_fit(
-    rows: pl.DataFrame, prompts: PromptBuilder, recipe: Recipe, context_tokens: int
-) -> None:
-    """Refuse, by name, the rows whose prompt and answer do not fit the model's context."""
-    max_new_tokens = recipe.decoding.max_new_tokens
-    if CONTRAST_PAIR[0] in recipe.capture.positions:
-        context_tokens -= max(map(len, prompts.contrast_endings()))
-    # No token is shorter than a byte, so only the long rows need to be tokenised here.
-    (shared,) = prompts.encode([prompts.text("")])
-    own = sum(
-        pl.col(name).str.len_bytes().fill_null(0)
-        * max(1, prompts.recipe.template.count(f"{{{name}}}"))
-        for name in ("question", "context")
-    )
-    # A given answer may have sampled ones beside it.
-    min_answer = max_new_tokens if recipe.decoding.samples else 0
-    answer = pl.col("response").str.len_bytes().fill_null(max_new_tokens).clip(min_answer)
-    long_rows = rows.filter(answer + own + len(shared) + _SPARE_TOKENS > context_tokens)
-    for chunk in long_rows.iter_slices(_ROWS_TOKENISED_AT_ONCE):
-        too_long = []
-        for row, request in zip(chunk.iter_rows(named=True), prompts.tokenize(chunk), strict=True):
-            n_prompt = len(request.prompt_ids)
-            n_answer = max_new_tokens if request.given_ids is None else len(request.given_ids)
-            n_answer = max(n_answer, min_answer)
-            if n_prompt + n_answer > context_tokens:
-                opening = (row["question"] or row["response"])[:40]
-                too_long.append(f"{row['id']} ({opening!r}: {n_prompt:,} + {n_answer:,} tokens)")
-        if too_long:
-            raise DataError(
-                f"The model's context holds {context_tokens:,} tokens, too few for the prompt and "
-                f"answer of these rows: {listed(too_long, most=3)}; shorten or remove them, or "
-                "extract with lower --shots or --max-new-tokens."
-            )

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import Field, SerializerFunctionWrapHandler, create_model, model_serializer
 
 from probestack.config.decoding import DEFAULT_DECODER, stored_decoder_fields
+from probestack.config.extract import placeholders
 from probestack.errors import ModelError
 from probestack.store.records import StoredFields, digest_of
 
@@ -44,6 +45,13 @@ class ModelRecipe(_SparseFields):
             )
 
 
+class Turn(StoredFields):
+    """One message of a conversation."""
+
+    role: str
+    content: str
+
+
 class Example(StoredFields):
     """A solved question that a few-shot prompt shows before the real one."""
 
@@ -52,6 +60,8 @@ class Example(StoredFields):
     context: str | None = None
     group: str | None = None
     """The question's group in the input, if it came from there. That group is not extracted."""
+    choices: tuple[str, ...] | None = None
+    messages: tuple[Turn, ...] | None = None
 
 
 class PromptRecipe(StoredFields):
@@ -67,6 +77,13 @@ class PromptRecipe(StoredFields):
     escape_control_tokens: bool = False
     """Whether a control token that the data spells stays text. Only a chat prompt sets this, and
     release 1 never did."""
+    system: str | None = None
+    """The system turn of the rows that have none of their own."""
+
+    @property
+    def shows_choices(self) -> bool:
+        """Whether a row's choices are part of its prompt."""
+        return self.task == "multiple_choice" or "choices" in placeholders(self.template)
 
     @property
     def wording(self) -> dict[str, Any]:
@@ -78,6 +95,7 @@ class PromptRecipe(StoredFields):
         style = "chat template" if self.chat else "plain text"
         from_rows = any(example.group for example in self.examples)
         source = " from the training rows, which are not probed" if from_rows else ""
+        style += ", a system prompt" * bool(self.system)
         return f"{self.task}, {style}, {self.shots} example{'s' * (self.shots != 1)}{source}"
 
 

@@ -28,8 +28,20 @@ SAMPLES = pl.Schema(
 )
 """The fixed columns of the samples. They are followed by `input`, a struct of the other columns."""
 
-OPTIONAL_SAMPLES = pl.Schema({"retokenized": pl.Boolean()})
-"""The columns that a shard has only if its answers came from a server or from another store."""
+OPTIONAL_SAMPLES = pl.Schema(
+    {
+        "choices": pl.List(pl.String),
+        "choice_probabilities": pl.List(pl.Float32),
+        "messages": pl.List(pl.Struct({"role": pl.String, "content": pl.String})),
+        "retokenized": pl.Boolean(),
+    }
+)
+"""The columns that a shard has only if they apply to its rows.
+
+`retokenized` applies to answers that came from a server or from another store.
+"""
+OPTIONAL_INPUTS = "choices", "messages"
+"""The optional columns that come from the questions. Like a context, they are part of a prompt."""
 
 VERDICT = pl.Schema(
     {
@@ -95,6 +107,17 @@ their token scores along, so that the run can be evaluated without that store.
 def conform(table: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
     """Select the columns of a schema, in its order and with its types."""
     return table.select(schema.names()).cast(schema)
+
+
+def optional_inputs(table: pl.DataFrame) -> list[str]:
+    """Name those of the `OPTIONAL_INPUTS` that some row of a table has."""
+    return [name for name in OPTIONAL_INPUTS if name in table.columns and table[name].count()]
+
+
+def with_optional_inputs(table: pl.DataFrame) -> pl.DataFrame:
+    """Add, as nulls, those of the `OPTIONAL_INPUTS` that a table lacks."""
+    absent = (name for name in OPTIONAL_INPUTS if name not in table.columns)
+    return table.with_columns(pl.lit(None, OPTIONAL_SAMPLES[name]).alias(name) for name in absent)
 
 
 def conform_samples(table: pl.DataFrame) -> pl.DataFrame:

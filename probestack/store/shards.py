@@ -73,8 +73,7 @@ def write_shard(
     """
     if not samples.select(pl.col("token_logprobs").list.sum().is_finite().all()).item():
         raise FloatingPointError("log-probabilities are not finite")
-    answers = samples.select("question", "references", "response").iter_rows()
-    digested = samples.with_columns(answer_digest=pl.Series([digest_of(row) for row in answers]))
+    digested = samples.with_columns(answer_digest=_answer_digests(samples))
     table = schema.conform_samples(digested).with_columns(_untyped_if_empty(samples["input"]))
 
     main_answers = table.filter(draw=0)
@@ -93,6 +92,13 @@ def write_shard(
         )
 
     return commit(files, shard_stem(number), write)
+
+
+def _answer_digests(samples: pl.DataFrame) -> pl.Series:
+    """Hash all that a verdict depends on. A letter means another answer among other choices."""
+    texts = "question", "references", "response", "choices"
+    answers = schema.with_optional_inputs(samples).select(texts).iter_rows()
+    return pl.Series([digest_of(row if row[-1] else row[:-1]) for row in answers])
 
 
 def _untyped_if_empty(inputs: pl.Series) -> pl.Series:
