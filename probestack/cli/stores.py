@@ -24,7 +24,7 @@ class _Axes(Settings):
 def questions(
     data: str, /, *, limit: int | None = None, reading: ReadFlags = ReadOptions()
 ) -> None:
-    """Show how a question file is read, as JSON lines of id, question and references.
+    """Show how a question file is read, as JSON lines, and the task that it suggests.
 
     Example:
 
@@ -37,12 +37,15 @@ def questions(
         limit: The number of rows to show. All are shown by default.
     """
     from probestack.data.questions import read_questions
+    from probestack.extract.tasks import infer_task
 
     found = read_questions(DataConfig.parse({"path": data, "limit": limit, **reading.model_dump()}))
     for line in found.notes:
         print(line, file=sys.stderr)
     rows = found.limited()
-    present = [c for c in ("context", "response", "hallucinated") if rows[c].is_not_null().any()]
+    print(f"The task is {infer_task(found.rows)}.", file=sys.stderr)
+    optional = ("choices", "messages", "context", "response", "hallucinated")
+    present = [name for name in optional if rows[name].count()]
     for batch in rows.select("id", "question", "references", *present).iter_slices():
         print(batch.write_ndjson(), end="")
 

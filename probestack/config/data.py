@@ -81,15 +81,27 @@ class ReadOptions(Settings):
     question_column: str | None = None
     """Read the questions from this column. Name a nested column by its dotted path."""
 
+    messages_column: str | None = None
+    """Read conversations from this column, as lists of turns with a role and content. A last
+    assistant turn is the reference, or the given answer if it has a label or references."""
+
+    choices_column: str | None = None
+    """Read the choices of a multiple-choice question from this column, or from several, such as
+    "A,B,C,D"."""
+
     references_column: str | None = None
     """Read the right answers from this column. It may hold text, a number, a boolean, or a list of
-    them."""
+    them. Beside choices, it holds the right one's letter, position or text."""
 
     references_separator: Annotated[str | None, Field(min_length=1), MAY_HOLD_NUL] = None
-    """Split a cell that holds several right answers at this text, such as ";"."""
+    """Split a cell that holds several right answers or choices at this text, such as ";"."""
+
+    reference_format: Literal["letter", "text", "from-0", "from-1"] | None = None
+    """Say how the right choice is named, if the column allows several readings: by its letter, its
+    text, or its position counting from 0 or from 1."""
 
     reference_index_column: str | None = None
-    """For multiple choice, this column says which of the references is right, counting from 0."""
+    """This column says which of the choices, or of the references, is right, counting from 0."""
 
     id_column: str | None = None
     """Read unique ids from this column. Without one, ids are derived from each row's content."""

@@ -15,6 +15,7 @@ TOO_LONG = f"a cell has more than {MAX_CELL_CHARACTERS:,} characters; shorten it
 MAX_DEPTH = 500
 TOO_DEEP = f"lists or objects are nested more than {MAX_DEPTH} deep; flatten them or remove the row"
 
+BOOLEAN_WORDS = {"true": "yes", "false": "no"}
 _BOOLEANS = dict.fromkeys(("1", "1.0", "true", "t", "yes", "y"), True) | dict.fromkeys(
     ("0", "0.0", "false", "f", "no", "n"), False
 )
@@ -73,16 +74,35 @@ def as_text(cell: Any) -> str | None:
     )
 
 
+def as_single_text(cell: Any) -> str | None:
+    """Return a cell's text. A list of one value, as evaluation harnesses log, is that value."""
+    while isinstance(cell, list) and len(cell) <= 1:
+        cell = cell[0] if cell else None
+    return as_text(cell)
+
+
 def as_passage(cell: Any) -> str | None:
     """Return a cell's text. A list of passages is joined with empty lines between them."""
     if isinstance(cell, list):
-        return as_text("\n\n".join(filter(None, map(as_text, cell))))
+        return as_text("\n\n".join(filter(None, map(_as_sentences, cell))))
     return as_text(cell)
+
+
+def _as_sentences(passage: Any) -> str | None:
+    if isinstance(passage, list):
+        return " ".join(filter(None, map(as_text, passage)))
+    return as_text(passage)
+
+
+def field_of(fields: dict[Any, Any], names: tuple[str, ...]) -> Any:
+    """Return the value of the first of these normalised names that an object fills."""
+    by_key = {name_key(str(name)): value for name, value in fields.items() if value is not None}
+    return next((by_key[name] for name in names if name in by_key), None)
 
 
 def as_boolean(cell: Any) -> bool | None:
     """Read 1 or 0, true or false, or yes or no. Return None if the cell is empty."""
-    text = as_text(cell)
+    text = as_single_text(cell)
     if text is None:
         return None
     if text.lower() not in _BOOLEANS:

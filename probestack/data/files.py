@@ -1,20 +1,26 @@
 """Read a table from a file of any supported format. Questions and verdicts both come this way."""
 
+import bz2
 import csv
+import gzip
 import io
+import lzma
 import os
+import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 import pyarrow as pa
 
 from probestack.config.base import expand_home
 from probestack.data.cells import TOO_LONG, shown
-from probestack.data.grid import HEADER_SEARCH_ROWS, GridRow, Header, grid_table
+from probestack.data.grid import HEADER_SEARCH_ROWS, GridRow, Header, grid_table, is_lettered
 from probestack.data.json_rows import read_json
 from probestack.data.table import POLARS_ERRORS, InputTable
 from probestack.data.workbook import read_workbook
@@ -25,6 +31,17 @@ _JSON = (".json", ".jsonl", ".ndjson")
 _PARQUET = (".parquet", ".pq")
 _WORKBOOK = (".xlsx", ".xlsm")
 SUFFIXES = _DELIMITED + _JSON + _PARQUET + _WORKBOOK
+
+_COMPRESSED: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": partial(pa.input_stream, compression="zstd"),
+}
+# A small file could otherwise unpack to more than the memory holds. Text shrinks about fivefold.
+_MAX_UNPACKED_RATIO = 100
+_ALWAYS_UNPACKED_BYTES = 50_000_000
+_CHUNK_BYTES = 1 << 20
 
 _DELIMITERS = "\t,;|"
 _SAMPLE_CHARACTERS = 100_000
@@ -52,6 +69,8 @@ def read_table(
     `header` describes the header row, so that it can be told from a title above it.
     """
     suffix = path.suffix.lower()
+    if suffix in _COMPRESSED and Path(path.stem).suffix.lower() in _DELIMITED + _JSON:
+        suffix = Path(path.stem).suffix.lower()
     if path.is_dir():
         raise DataError(f"{path}: this is a folder; name a file in it.")
     if not path.is_file():
@@ -69,7 +88,7 @@ def read_table(
         raise DataError(f"{path}: cannot be read ({error.strerror or error}).") from None
     raise DataError(
         f"{path}: expected a name that ends in one of {listed(SUFFIXES)}; save the file in one "
-        "of those formats."
+        f"of those formats. A text file's name may go on with one of {listed(_COMPRESSED)}."
     )
 
 
@@ -86,7 +105,8 @@ def refuse_repeated_ids(table: InputTable, ids: Sequence[str | None], advice: st
 
 def _read_text(path: Path, encoding: str | None) -> str:
     try:
-        return path.read_text(encoding=encoding or "utf-8-sig")
+        with _unpack(path) if path.suffix.lower() in _COMPRESSED else path.open("rb") as content:
+            return io.TextIOWrapper(content, encoding or "utf-8-sig").read()
     except UnicodeError as error:
         raise DataError(
             f"{path}: the text is not {encoding or 'UTF-8'} ({error}); save the file as UTF-8, or "
@@ -96,6 +116,27 @@ def _read_text(path: Path, encoding: str | None) -> str:
         raise ConfigError(
             f"{encoding!r} is not a known encoding; set --encoding to one such as cp1252 or utf-16."
         ) from None
+
+
+def _unpack(path: Path) -> io.BytesIO:
+    limit = max(_ALWAYS_UNPACKED_BYTES, _MAX_UNPACKED_RATIO * path.stat().st_size)
+    content = io.BytesIO()
+    try:
+        with _COMPRESSED[path.suffix.lower()](path) as packed:
+            while content.tell() <= limit and (chunk := packed.read(_CHUNK_BYTES)):
+                content.write(chunk)
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
+        raise DataError(
+            f"{path}: cannot be unpacked ({first_line(error)}); check that the file is complete, "
+            "and that its name says how it was compressed."
+        ) from None
+    if content.tell() > limit:
+        raise DataError(
+            f"{path}: unpacks to more than {_ALWAYS_UNPACKED_BYTES // 10**6} MB and "
+            f"{_MAX_UNPACKED_RATIO} times its size; if that is right, unpack it first."
+        )
+    content.seek(0)
+    return content
 
 
 def _read_parquet(path: Path) -> InputTable:
@@ -146,7 +187,8 @@ def _delimiter_score(sample: str, delimiter: str, header: Header) -> tuple[int, 
         return score, any(len(row) > 1 and header.score(row) == score for row in rows), 0
     widths = Counter(len(row) for row in rows if len(row) > 1)
     even_rows = max(widths.values(), default=0)
-    return 0, False, even_rows if even_rows >= len(rows) / 2 else 0
+    is_quiz = is_lettered([row for row in rows if len(row) > 1])
+    return 0, is_quiz, even_rows if even_rows >= len(rows) / 2 else 0
 
 
 def _split_rows(

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
+from string import ascii_uppercase
 from typing import Any
 
 from probestack.data.cells import name_key, shown
@@ -48,6 +49,17 @@ def is_written_list(cell: Any) -> bool:
     return isinstance(cell, str) and cell.lstrip().startswith(("['", '["'))
 
 
+def is_lettered(rows: Sequence[GridRow]) -> bool:
+    """Return whether the first row and most others are a question, its choices and a letter."""
+
+    def ends_in_letter(row: GridRow) -> bool:
+        count = width(row)
+        letters = tuple(ascii_uppercase[: count - 2]) if count >= 4 else ()
+        return bool(letters) and str(row[count - 1]).strip().upper() in letters
+
+    return bool(rows) and ends_in_letter(rows[0]) and sum(map(ends_in_letter, rows)) > len(rows) / 2
+
+
 def width(row: GridRow) -> int:
     """Count the cells up to and including the last one that is filled."""
     count = len(row)
@@ -75,10 +87,13 @@ def grid_table(
 
 def _find_top(rows: list[GridRow], header: Header) -> tuple[int, bool]:
     """Return the index of the table's first row, and whether that row is a header."""
+    top = next((index for index, row in enumerate(rows) if sum(map(is_filled, row)) > 1), 0)
+    # This comes first, since a choice in a later row may be a word such as "problem".
+    if is_lettered(rows[top:]) and not header.score(rows[top]):
+        return top, False
     scores = [(header.score(row), width(row) > 1) for row in rows]
     if max(scores)[0]:
         return scores.index(max(scores)), True
-    top = next((index for index, row in enumerate(rows) if sum(map(is_filled, row)) > 1), 0)
     # No column is called ['Paris'], so such a row is data.
     return top, not (header.absent or any(map(is_written_list, rows[top])))
 

@@ -8,12 +8,11 @@ from typing import Any
 
 from probestack.data.cells import TOO_DEEP, CellError, name_key, shown
 from probestack.data.grid import Header
+from probestack.data.nesting import columns_of_objects, is_list_of_objects, leads_to_rows
 from probestack.data.table import InputTable
 from probestack.errors import DataError, listed
 
 _SPACE = re.compile(r"[\s\ufeff]*")
-# Every key becomes a column, so rows keyed by their ids would take quadratic memory.
-_MAX_KEYS = 1_000
 
 
 def read_json(name: str, text: str, header: Header) -> InputTable:
@@ -66,17 +65,23 @@ def _object_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _unwrap(name: str, document: Any, header: Header) -> list[Any]:
     """Return the rows of a file that holds a single JSON value.
 
-    That value may be a list of rows, an object around such a list, an object of columns, or one
-    row.
+    That value may be a list of rows, an object of rows keyed by their ids, an object around either
+    of those, an object of columns, or one row.
     """
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
-    lists = [key for key, value in document.items() if _is_list_of_objects(value)]
+    lists = [key for key, value in document.items() if is_list_of_objects(value)]
     with_header = [key for key in lists if header.score(list(document[key][0]))]
-    row_fields = [value for key, value in document.items() if name_key(key) in header.needed]
-    if row_fields and not with_header:
+    keys = set(map(name_key, document))
+    if not with_header and keys & header.needed:
         return _rows_of_columns(name, document) if _are_columns(document) else [document]
-    lists = with_header or lists
+    if not with_header and (keyed := _keyed_rows(document, header)):
+        return keyed
+    with_rows = with_header or [key for key in lists if leads_to_rows(document[key], header)]
+    # A row has lists of its own, such as its turns or its choices.
+    if len(keys & header.usual - {"split"}) > 1 and not with_rows:
+        return [document]
+    lists = with_rows or lists
     if len(lists) > 1:
         raise DataError(
             f"{name}: expected one list of rows but found {listed(lists)}; save each as a file "
@@ -85,8 +90,15 @@ def _unwrap(name: str, document: Any, header: Header) -> list[Any]:
     return document[lists[0]] if lists else [document]
 
 
-def _is_list_of_objects(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+def _keyed_rows(document: dict[str, Any], header: Header) -> list[dict[str, Any]]:
+    """Return the rows of an object that is keyed by their ids, or that is around such an object."""
+    candidates = [document, *(value for value in document.values() if isinstance(value, dict))]
+    for rows in candidates:
+        objects = list(rows.values())
+        if all(isinstance(row, dict) for row in objects) and leads_to_rows(objects, header):
+            has_ids = "id" in map(name_key, objects[0])
+            return objects if has_ids else [{"id": key, **row} for key, row in rows.items()]
+    return []
 
 
 def _are_columns(document: dict[str, Any]) -> bool:
@@ -112,10 +124,4 @@ def table_of_objects(name: str, items: list[Any], numbers: Sequence[int], unit: 
                 f"{name}, {unit} {number}: expected an object with named fields, not "
                 f'{shown(item)}; write each row as {{"name": value, ...}}.'
             )
-    keys = dict.fromkeys(key for item in items for key in item)
-    if len(keys) > _MAX_KEYS:
-        raise DataError(
-            f"{name}: expected at most {_MAX_KEYS:,} field names but found {listed(keys, most=3)}; "
-            "write the rows as a list of objects with the same fields."
-        )
-    return InputTable(name, {key: [item.get(key) for item in items] for key in keys}, numbers, unit)
+    return InputTable(name, columns_of_objects(name, items), numbers, unit)

@@ -11,6 +11,7 @@ import polars as pl
 
 from probestack.config.data import DataConfig
 from probestack.data.cells import shown
+from probestack.data.release_1 import rows_as_release_1
 from probestack.data.rows import INPUT_PREFIX, question_rows
 from probestack.data.sources import Part, open_source
 from probestack.data.splits import assign_splits, question_groups
@@ -20,6 +21,9 @@ _COLUMNS = (
     "id",
     "question",
     "references",
+    "choices",
+    "messages",
+    "solution",
     "context",
     "response",
     "hallucinated",
@@ -40,7 +44,12 @@ class QuestionSet:
     """The rows of a question set, with its limits and the notes made while reading it."""
 
     rows: pl.DataFrame
-    """Every row, in input order and with no limit applied."""
+    """Every row, in input order and with no limit applied.
+
+    `choices` are without their letters. `messages` are the prompt's turns, of which the last is
+    the `question`. `solution` is the worked solution that ends in the reference. Each is null in
+    a row that has none.
+    """
 
     limits: Mapping[str, int]
     """The row limit of each `source`: the split that an input was given for, or else "all"."""
@@ -61,9 +70,10 @@ class QuestionSet:
 def read_questions(data: DataConfig, *, as_release_1: bool = False) -> QuestionSet:
     """Read every input of `data`. Bad input raises `DataError` or `ConfigError`.
 
-    Pass `as_release_1` to resume a store that release 1 made, so that it keeps its rows. A column
-    name with a NUL character is then accepted, and `where` selects the rows that it selected in
-    release 1. A note says so wherever that differs from the right reading.
+    Pass `as_release_1` to resume a store that release 1 made, so that it keeps its rows. Only the
+    columns that release 1 knew are then read, worked solutions stay whole, a column name with a
+    NUL character is accepted, and `where` selects the rows that it selected in release 1. A note
+    says so wherever that differs from the right reading.
     """
     with _garbage_collection_paused():
         sources = data.sources().items()
@@ -107,7 +117,8 @@ def _read_part(part: Part, as_release_1: bool) -> tuple[pl.DataFrame, list[str]]
     options = part.options
     if part.split and options.split_column is None:
         options = options.model_copy(update={"split_column": ""})
-    readings = [question_rows(table, options, as_release_1=as_release_1) for table in part.tables]
+    read = rows_as_release_1 if as_release_1 else question_rows
+    readings = [read(table, options) for table in part.tables]
     rows = _join([frame for frame, _ in readings]).with_columns(
         pl.col("split").fill_null(pl.lit(part.split, pl.String)),
         source=pl.lit(part.split or _WHOLE_SET),
@@ -132,10 +143,9 @@ def _derived_ids(rows: pl.DataFrame, split: str | None) -> pl.Series:
         pl.col("response").fill_null(""),
         pl.col("references").list.join("\x1f"),
     ]
-    contents = rows.select(pl.concat_str(fields, separator="\x1e")).to_series()
-    digests = [
-        blake2b(content.encode(), digest_size=8).hexdigest() for content in contents.to_list()
-    ]
+    content = pl.concat_str(fields, separator="\x1e")
+    contents = rows.select(_with_prompt(content, pl.col("choices"))).to_series()
+    digests = [blake2b(text.encode(), digest_size=8).hexdigest() for text in contents.to_list()]
     ids = pl.Series(digests)
     counts: Counter[str] = Counter()
     for row in ids.is_duplicated().arg_true():
@@ -146,9 +156,20 @@ def _derived_ids(rows: pl.DataFrame, split: str | None) -> pl.Series:
     return pl.Series(digests) if counts else ids
 
 
+def _with_prompt(text: pl.Expr, choices: pl.Expr) -> pl.Expr:
+    """Add a row's earlier turns and choices to a text. A row without them keeps the text."""
+    turn = pl.element().struct.field("role") + "\x1f" + pl.element().struct.field("content")
+    turns = pl.col("messages").list.eval(turn)
+    earlier = pl.when(turns.list.len() > 1).then(turns.list.join("\x1e"))
+    parts = [text, earlier, choices.list.join("\x1f")]
+    return pl.concat_str(parts, separator="\x1d", ignore_nulls=True)
+
+
 def _with_splits(rows: pl.DataFrame, data: DataConfig) -> pl.DataFrame:
     text = pl.when(pl.col("question") == "").then("response").otherwise("question")
-    groups = question_groups(rows.select(text).to_series())
+    # The same choices in another order are the same question, and belong in the same split.
+    prompts = rows.select(_with_prompt(text, pl.col("choices").list.sort())).to_series()
+    groups = question_groups(prompts)
     splits = assign_splits(
         groups,
         rows["split"],

@@ -64,20 +64,25 @@ def _unpack_cell(value: Any) -> str | Iterable[Any]:
 
 
 def _parse_text(text: str, separator: str | None) -> Any:
+    if _LIST.fullmatch(text) or _OPENS_LIKE_DATA.match(text):
+        return parse_written(text)
+    return text.split(separator) if separator else text
+
+
+def parse_written(text: str) -> Any:
+    """Parse a list or an object as JSON, Python or numpy writes it."""
     if _LIST.fullmatch(text):
         return list(map(_parse_item, _ITEM.findall(text)))
-    if _OPENS_LIKE_DATA.match(text):
-        return _parse_literal(text)
-    return text.split(separator) if separator else text
+    return parse_literal(text)
 
 
 def _parse_item(item: str) -> Any:
     if item[0] not in "'\"":
         return _WORDS.get(item.lower(), item.removesuffix(".0"))
-    return _parse_literal(item) if "\\" in item else item[1:-1]
+    return parse_literal(item) if "\\" in item else item[1:-1]
 
 
-def _parse_literal(text: str) -> Any:
+def parse_literal(text: str) -> Any:
     """Parse JSON or a Python literal. JSON is tried first, since only it joins surrogate pairs."""
     for parse in (json.loads, ast.literal_eval):
         try:

@@ -1,7 +1,7 @@
 """Hold a table as it was read from its file, before any column is given a role."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any, Self, TypeVar
@@ -14,8 +14,25 @@ from probestack.errors import DataError, first_line, listed
 T = TypeVar("T")
 Column = Sequence[Any] | pl.Series
 
+ColumnPath = str | tuple[str, ...]
+"""A column's name, a nested field's dotted path, or several of those that are read as a list."""
+
+Roles = dict[str, ColumnPath]
+"""A mapping from each role, such as "question", to where it is read from."""
+
+_HEAD_ROWS = 1_000
+
 POLARS_ERRORS = (pl.exceptions.PolarsError, pl.exceptions.PanicException)
 """What polars raises for malformed data. A panic is not an `Exception`."""
+
+
+def columns_of(path: ColumnPath) -> tuple[str, ...]:
+    return (path,) if isinstance(path, str) else path
+
+
+def column_name(path: ColumnPath) -> str:
+    """Write a path as a flag takes it, with commas between several columns."""
+    return ",".join(columns_of(path))
 
 
 @dataclass(frozen=True)
@@ -78,9 +95,29 @@ class InputTable:
             else:
                 yield from _paths_of_type(name, cells.dtype)
 
-    def cells(self, path: str) -> Sequence[Any]:
+    def column_at(self, path: str) -> str | None:
+        """Return the name of the column that a dotted path starts in."""
+        if path in self.columns:
+            return path
+        names = (name for name in self.columns if path.startswith(f"{name}."))
+        return max(names, key=len, default=None)
+
+    def first_filled(self, path: ColumnPath) -> Any:
+        """Return the first cell that is not empty, or None."""
+        column = self.columns.get(path) if isinstance(path, str) else None
+        if isinstance(column, pl.Series):
+            # Most columns show their kind at once, without being converted whole.
+            with suppress(DataError):
+                head = self._as_list(column.name, column.drop_nulls().head(_HEAD_ROWS))
+                return _first_filled(head)
+            return None
+        return _first_filled(self.cells(path))
+
+    def cells(self, path: ColumnPath) -> Sequence[Any]:
         """Return the values of a column or a nested field as Python objects."""
-        name = max((name for name in self.columns if f"{path}.".startswith(f"{name}.")), key=len)
+        if isinstance(path, tuple):
+            return [list(row) for row in zip(*map(self.cells, path), strict=True)]
+        name = self.column_at(path) or ""
         cells = self.columns[name]
         if isinstance(cells, pl.Series):
             cells = self._as_list(name, cells)
@@ -103,14 +140,16 @@ class InputTable:
                 "correct it, or remove the column."
             ) from None
 
-    def convert(self, path: str, read_cell: Callable[[Any], T]) -> list[T]:
+    def convert(self, path: ColumnPath, read_cell: Callable[[Any], T]) -> list[T]:
         """Convert every cell of a column. The error for a bad cell names its row and column."""
         values: list[T] = []
         try:
             for cell in self.cells(path):
                 values.append(read_cell(cell))
         except CellError as error:
-            raise DataError(f"{self.place(len(values))}, column '{path}': {error}.") from None
+            raise DataError(
+                f"{self.place(len(values))}, column '{column_name(path)}': {error}."
+            ) from None
         return values
 
     def plain_column(self, name: str) -> pl.Series | None:
@@ -158,6 +197,10 @@ class InputTable:
 
     def with_note(self, remark: str) -> Self:
         return replace(self, notes=(*self.notes, f"{self.name}: {remark}."))
+
+
+def _first_filled(cells: Sequence[Any]) -> Any:
+    return next((cell for cell in cells if cell not in (None, "", [])), None)
 
 
 def _paths_in(name: str, cell: Any) -> Iterator[str]:

@@ -130,7 +130,7 @@ def test_a_condition_selects_rows(write, pairs, condition):
     [
         ({"answer": "a", "gold": "b"}, {}, "answer, gold could hold the references"),
         ({"response": "a"}, {}, "--references-column or --response-column"),
-        ({"options": ["a"], "answer": 0}, {}, "--reference-index-column 'answer'"),
+        ({"options": ["a"], "answer": 0}, {}, "'options' cannot be read as choices"),
         ({"x": {"y": 1}}, {"references_column": "z"}, "no column 'z'.*question, x, x.y"),
         ({"answer": {"y": 1}}, {}, "item 1, column 'answer'.*dotted path"),
         ({"answer": "['a', 'b"}, {}, "opens like a list"),
