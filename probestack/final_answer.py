@@ -58,9 +58,11 @@ _GAP = r"[ \t*_]{1,6}"
 _WHICH = rf"(?:(?:final|correct|right|best|short|most\ likely|most\ appropriate){_GAP}){{0,2}}"
 _IS = r"(?:is|was|(?:would|should|must|will)\ be)"
 _SUPPOSED = r"(?:if|whether|what|unless|(?:may|might|could)\ (?:think|say|assume)(?:\ that)?)"
+_BOX = r"\\(?:boxed|fbox)\ ?\{"
+_NEXT_BOX = re.compile(rf"\}}[$\\() ]{{0,4}}(?:,|,?\ ?(?:and|or))[$\\() ]{{1,4}}{_BOX}")
 _MARK = re.compile(
     rf"""
-    (?P<box>\\(?:boxed|fbox)\ ?\{{)
+    (?P<box>{_BOX})|(?P<another_box>{_NEXT_BOX.pattern})
     |(?P<tag><answer>|<\|begin_of_box\|>)
     |(?P<supposed>\b{_SUPPOSED}\ the\ answer\b)
     |(?P<label>
@@ -160,7 +162,7 @@ def given_answers(response: str) -> Iterator[GivenAnswer]:
         if start < end:
             retraction = mark["retraction"] or ""
             yield GivenAnswer(offset + start, offset + end, retraction.strip())
-        if start < end or mark.lastgroup != "afterwards":
+        if start < end or mark.lastgroup not in ("afterwards", "another_box"):
             limit = mark.start()
 
 
@@ -169,7 +171,10 @@ def _answer_at(mark: re.Match[str], limit: int) -> tuple[int, int]:
     reply, start = mark.string, mark.end()
     match mark.lastgroup:
         case "box":
-            return start, _closing_brace(reply, start, limit)
+            end = first_end = _closing_brace(reply, start, limit)
+            while another := _NEXT_BOX.match(reply, end, limit):  # Boxes in a row are one answer.
+                end = _closing_brace(reply, another.end(), limit)
+            return (start, end) if end == first_end else (mark.start(), min(end + 1, limit))
         case "tag":
             closing = _TAG_END.search(reply, start, limit)
             return start, closing.start() if closing else limit

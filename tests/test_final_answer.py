@@ -33,6 +33,7 @@ def test_the_wrapper_of_a_reply_is_left_out():
         (r"The final answer is $\boxed{\text{yes}}$", "yes"),
         (r"\boxed{\{1, 2\}}. So the answer is correct.", r"\{1, 2\}"),
         (r"\boxed{5} and then \boxed{6", "5"),
+        (r"\boxed{1}. Or \boxed{2} and \boxed{3}.", r"\boxed{2} and \boxed{3}"),
         ("3 + 4 = 7\n#### 7", "7"),
         ("3 + 4 = 7 #### 1,007\nI hope that helps.", "1,007"),
         ("#### Step 1\nAdd.\n#### Final Answer\n\n7 pears", "7 pears"),

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import tee
 from numbers import Number
@@ -38,6 +39,7 @@ def label_answers(
     references: Iterable[object],
     labeller: str | UserLabeller = "match",
     *,
+    choices: Iterable[object] | None = None,
     model: str | None = None,
     endpoint: str | None = None,
 ) -> list[bool | None]:
@@ -50,6 +52,8 @@ def label_answers(
             list of these.
         labeller: A labeller's name, or a function `f(question, response, references)` that
             returns True (hallucinated), False or None.
+        choices: For multiple choice, per row, the texts of the choices A, B, C and so on. A
+            reference is then a choice's text or its letter.
         model: For `nli` and `judge`, the model that gives the verdicts.
         endpoint: For `judge`, the base URL of an OpenAI-compatible API that serves `model`.
 
@@ -58,6 +62,8 @@ def label_answers(
         verdict: the row has no references, the model abstained, or it never reached an answer.
     """
     answers = answers_from_columns(questions, responses, references)
+    if choices is not None:
+        answers = _with_choices(answers, _column("choices", choices))
     config = label_config(model, endpoint)
     prepared = prepare_labeller(labeller, config)
     if isinstance(prepared, StoreLabeller):
@@ -150,7 +156,7 @@ def _screen(answer: AnswerToLabel) -> AnswerToLabel | Verdict:
     if response is None:
         return Verdict(hallucinated=None)
     references = tuple(reference for reference in answer.references if reference.strip())
-    final = AnswerToLabel(answer.question, response, references)
+    final = replace(answer, response=response, references=references)
     if abstains(final):
         return Verdict(hallucinated=None, abstained=True)
     return final if references else Verdict(hallucinated=None)
@@ -190,6 +196,33 @@ def answers_from_columns(
         )
         for row, (question, response, accepted) in enumerate(zip(*columns, strict=True))
     ]
+
+
+def _with_choices(answers: list[AnswerToLabel], choices: list[object]) -> list[AnswerToLabel]:
+    if len(choices) != len(answers):
+        raise DataError(
+            f"choices needs one list per row, but has {len(choices)} entries for "
+            f"{len(answers)} rows."
+        )
+    return [
+        replace(answer, choices=_choices(f"choices[{row}]", own))
+        for row, (answer, own) in enumerate(zip(answers, choices, strict=True))
+    ]
+
+
+def _choices(where: str, value: object) -> tuple[str, ...]:
+    """Return one row's choices."""
+    value = plain(value)
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ()
+    if not isinstance(value, list | tuple) or not all(
+        isinstance(plain(choice), str | Number) for choice in value
+    ):
+        raise DataError(
+            f"{where} must be a list of that row's choices, as strings or numbers, but is "
+            f"{_described(value)}."
+        )
+    return tuple(map(str, value))
 
 
 def _column(name: str, values: Iterable[object]) -> list[object]:

@@ -1,5 +1,6 @@
 """Define the kinds of labeller, what they are given and what they return."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -7,6 +8,8 @@ from typing import TYPE_CHECKING
 from probestack.cluster.helper_job import HelperJob
 from probestack.config.labels import LabelConfig
 from probestack.errors import ConfigError
+from probestack.final_answer import final_answer, reply_span
+from probestack.progress import note
 
 if TYPE_CHECKING:
     import polars as pl
@@ -23,6 +26,18 @@ class AnswerToLabel:
     references: tuple[str, ...]
     choices: tuple[str, ...] = ()
     """For multiple choice, the texts of the choices A, B, C and so on."""
+    cut_off: bool = False
+    """Whether the response is known to have ended at the limit on its length."""
+
+    @property
+    def reply(self) -> str:
+        """The response without its thinking, or any further question that it asks itself."""
+        return self.response[slice(*reply_span(self.response) or (0, 0))]
+
+    @property
+    def final(self) -> str:
+        """The last answer that the reply explicitly gives, or else all of the reply."""
+        return final_answer(self.response)
 
 
 @dataclass(frozen=True)
@@ -81,3 +96,11 @@ class StoreLabeller:
 
 
 Labeller = AnswerLabeller | StoreLabeller
+
+
+def report_unjudged(reasons: Mapping[str, str], raws: Iterable[str | None]) -> None:
+    """Count the answers that got no verdict, for each `raw` that `reasons` explains."""
+    counts = Counter(raw.strip() for raw in raws if raw is not None)
+    for raw, reason in reasons.items():
+        if counts[raw]:
+            note(f"{counts[raw]:,} of {counts.total():,} answers {reason}. They have no verdict.")

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -13,13 +12,12 @@ from probestack.config.labels import LabelConfig
 from probestack.engine.requests import Request
 from probestack.errors import ConfigError, ModelError
 from probestack.final_answer import after_thinking
-from probestack.labels.base import AnswerLabeller, AnswerToLabel, Verdict
+from probestack.labels.base import AnswerLabeller, AnswerToLabel, Verdict, report_unjudged
 from probestack.labels.endpoint import Endpoint
 from probestack.models.helper import find_helper, helper_job
 from probestack.models.info import read_model_info
 from probestack.models.prompts import PromptBuilder
 from probestack.models.source import ModelSource, load_tokenizer
-from probestack.progress import note
 from probestack.store.recipe import DecodingRecipe, PromptRecipe
 from probestack.store.records import digest_of
 
@@ -90,16 +88,14 @@ def _local_labeller(
 
 def _report_failures(raws: Iterable[str | None]) -> None:
     """Count the answers that the judge did not reply to. Raise an error if it refused them all."""
-    counts = Counter(raw.strip() for raw in raws if raw is not None)
+    replies = [raw for raw in raws if raw is not None]
     # A single refused answer shows nothing about the server, which accepted the test prompt.
-    if counts[_REFUSED] == counts.total() > 1:
+    if replies.count(_REFUSED) == len(replies) > 1:
         raise ModelError(
-            f"The judge's server refused all {counts.total():,} answers; check its context length "
+            f"The judge's server refused all {len(replies):,} answers; check its context length "
             "and its content filter, or choose another judge."
         )
-    for raw, what in _FAILURES.items():
-        if counts[raw]:
-            note(f"{counts[raw]:,} of {counts.total():,} answers {what}. They have no verdict.")
+    report_unjudged(_FAILURES, replies)
 
 
 def _judge(ask: Complete, answers: Sequence[AnswerToLabel]) -> list[Verdict]:

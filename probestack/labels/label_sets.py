@@ -112,7 +112,14 @@ def _label_each_answer(
     A costly labeller judges only the answers that have no saved verdict. A cheap one judges them
     all again, so that fixes to its rules take effect.
     """
-    answers = snapshot.samples.select(*schema.ANSWER_KEY, "question", "response", "references")
+    answers = snapshot.samples.select(
+        *schema.ANSWER_KEY,
+        "question",
+        "response",
+        "references",
+        pl.selectors.by_name("choices", require_all=False),
+        cut_off=pl.col("finish_reason").eq_missing("length"),
+    )
     if not labeller.costly:
         parts = [
             _as_table(batch, apply_labeller(_answers(batch), labeller))
@@ -131,8 +138,16 @@ def _label_each_answer(
 
 
 def _answers(rows: pl.DataFrame) -> list[AnswerToLabel]:
-    texts = rows.select("question", "response", "references").iter_rows()
-    return [AnswerToLabel(q, text, tuple(refs)) for q, text, refs in texts]
+    return [
+        AnswerToLabel(
+            row["question"],
+            row["response"],
+            tuple(row["references"]),
+            tuple(row.get("choices") or ()),
+            row["cut_off"],
+        )
+        for row in rows.iter_rows(named=True)
+    ]
 
 
 def _as_table(rows: pl.DataFrame, verdicts: list[Verdict]) -> pl.DataFrame:

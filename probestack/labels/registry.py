@@ -31,6 +31,8 @@ LABELLERS = {
     "rougeL": LabellerEntry(judge="rouge:judge_rouge_l"),
     "exact": LabellerEntry(judge="exact:judge_exact"),
     "yes_no": LabellerEntry(judge="yes_no:judge_yes_no"),
+    "choice": LabellerEntry(prepare="choice:prepare"),
+    "math": LabellerEntry(prepare="maths.labeller:prepare"),
     "nli": LabellerEntry(prepare="nli:prepare", has_model=True),
     "judge": LabellerEntry(prepare="judge:prepare", has_model=True),
     "semantic-entropy": LabellerEntry(

@@ -8,6 +8,7 @@ from probestack.labels.matching.words import Gap, Kind, Word, split_words
 
 _ECHO_LENGTH = 3
 _EMPTY_WORD = Word("", "", Kind.MINOR, Gap.STOP)
+_NOBODY = frozenset({"none", "no", "nobody", "nothing", "one"})
 _SKIPPED_BY_NEGATION = ARTICLES | {"in", "on", "at", "by", "from"}
 
 
@@ -71,7 +72,11 @@ class Response:
 
     def asserts(self, start: int, end: int) -> bool:
         """Return whether the span is neither negated nor merely copied from the question."""
-        return not (self._is_negated(start) or self._is_echo(start, end))
+        return self.affirms(start) and not self._is_echo(start, end)
+
+    def affirms(self, start: int) -> bool:
+        """Return whether no negation stands just in front of the word."""
+        return not self._is_negated(start)
 
     @cached_property
     def _spelling(self) -> tuple[str, dict[int, int]]:
@@ -115,6 +120,8 @@ class Response:
         for index in range(start, start - 3, -1):
             previous = self.before(index)
             if previous.key == "than":
+                if self.before(index - 1).key == "other" and self.at(index - 3).key in _NOBODY:
+                    return False  # "None other than Lima"
                 # "More than 200" still gives a figure; "larger than Mars" picks the other planet.
                 return self.at(start).kind is not Kind.NUMBER
             if previous.key not in _SKIPPED_BY_NEGATION:

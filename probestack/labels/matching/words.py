@@ -87,6 +87,10 @@ _NUMBER_REWRITES = tuple(
 _DIGIT = re.compile(r"\d")
 _DETACHED_ENDING = re.compile(r" (?='s\b|n't\b)|(?<=\bper) (?=cent\b)")
 _WORLD_WAR = re.compile(r"\b(?:(?P<first>first)|second) world war\b", re.IGNORECASE)
+_NEVER_AFTER_AN_ARTICLE = re.compile(
+    r"[AI] (?:is|isn't|seems|because|since|[-–—(]|(?:and|or) [A-Z])(?!\w\w)"
+    r"|A (?:was|would|and|or)\b"
+)
 _STOPS = frozenset(".!?\n。।؟")
 _JOINERS = " \t-'*_$£€°・·"
 _LONGEST_NUMBER = 16
@@ -157,6 +161,8 @@ def _is_used_as_name(token: regex.Match[str], gap: Gap) -> bool:
     if len(text) > 1:
         return text.isupper() or gap is not Gap.STOP
     runs_on = token.string.startswith(" ", token.end())
+    if runs_on and _NEVER_AFTER_AN_ARTICLE.match(token.string, token.start()):
+        return True
     return not runs_on or (text != "I" and gap is not Gap.STOP)
 
 

@@ -1,0 +1,42 @@
+"""Find the conclusion of a reply that shows its working and marks no final answer."""
+
+import re
+
+_SENTENCE_BREAK = re.compile(r"(?<=[.!?])(?<!\b(?:Mr|Ms|Dr|St)\.)(?<!Mrs\.)\s+|\n+")
+_FULL_STOP = re.compile(r"(?:[.!?。]|\\\]|\$\$)[*_\"”)]{0,3}$")
+_RESULT = re.compile(r"=[^=]{0,40}$")
+_CONCLUDING = re.compile(
+    r"\W{0,4}(?:so|thus|therefore|hence|in (?:total|all|conclusion)|overall|that leaves)\b", re.I
+)
+_DANGLING = re.compile(
+    r"(?:[-+×/=^(\[{,:;\\]|\s\*|\d x|\s(?:a|an|the|is|are|was|of|to|by|and|or|so|then|has|be))$"
+)
+_PLAN = re.compile(
+    r"\W{0,4}(?:(?:now|next|first|then|so),? )?(?:let's|let us|let me(?! know)|step \d+\W*$"
+    r"|(?:we|i)(?: need to| have to| must| will|'ll) )",
+    re.IGNORECASE,
+)
+_MOST_WORDS_OF_A_SHORT_REPLY = 12
+
+
+def sentences_of(text: str) -> list[str]:
+    """Split a text at full stops and line ends."""
+    return [sentence for part in _SENTENCE_BREAK.split(text) if (sentence := part.strip())]
+
+
+def concludes(sentence: str) -> bool:
+    """Return whether a sentence opens with a word such as "Therefore"."""
+    return bool(_CONCLUDING.match(sentence))
+
+
+def breaks_off(reply: str) -> bool:
+    """Return whether a reply stops in the middle of its working, as far as its text shows."""
+    *earlier, last = sentences_of(reply) or [""]
+    if last.count("{") > last.count("}") or _DANGLING.search(last[-8:]):
+        return True
+    if _PLAN.match(last) and not _RESULT.search(last):
+        return True
+    if _FULL_STOP.search(last) or _RESULT.search(last) or concludes(last):
+        return False
+    is_bare = len(last.split()) == 1 and not last.isalpha()
+    return not is_bare and (bool(earlier) or len(last.split()) > _MOST_WORDS_OF_A_SHORT_REPLY)
