@@ -8,6 +8,7 @@ from itertools import filterfalse
 from probestack.cluster.workers import Cluster
 from probestack.config.labels import UncertaintyConfig
 from probestack.errors import ConfigError
+from probestack.evaluate.report.letters import letter_table
 from probestack.extract.labelling import label_extraction
 from probestack.extract.plan import ExtractionPlan
 from probestack.flows.tasks import as_task
@@ -63,6 +64,8 @@ def label(
 
     note(f"Labelling {plan.config.out}")
     label_by(filterfalse(scores_needed_by, plan.label_sets))
+    if letters := letter_table(snapshot):
+        note(letters.text())
     if snapshot.n_draws > 1:
         body = partial(score_store, snapshot, scoring_for(plan, scoring), cluster)
         for score in as_task("score", plan.title, body, retries)():

@@ -16,6 +16,7 @@ from probestack.evaluate.report.charts import (
     token_chart,
 )
 from probestack.evaluate.report.comparisons import label_agreement
+from probestack.evaluate.report.letters import letter_table
 from probestack.evaluate.selection import main_method
 from probestack.evaluate.table import ResultTable
 from probestack.formats import as_csv
@@ -61,7 +62,7 @@ class Section:
             ],
             verdict=[*evaluation.verdict, *_cautions(tested)],
             main=evaluation.methods.row(by_predicate=pl.col("method") == name, named=True),
-            tables=list(tables_of(evaluation)),
+            tables=[*tables_of(evaluation), *filter(None, [letter_table(rows_of)])],
             agreement=label_agreement(rows_of),
             site_charts=by_change
             + by_cost
