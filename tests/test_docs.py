@@ -71,7 +71,13 @@ def quoted_in(page):
 
 
 def test_the_docs_name_every_column_and_public_name():
-    columns = {*schema.SAMPLES, *schema.LABELS, *schema.PREDICTIONS, *schema.RUN_ROWS}
+    columns = {
+        *schema.SAMPLES,
+        *schema.OPTIONAL_SAMPLES,
+        *schema.LABELS,
+        *schema.PREDICTIONS,
+        *schema.RUN_ROWS,
+    }
     assert columns <= quoted_in("format.md")
     for module in "", ".extract", ".flows", ".train", ".evaluate":
         assert set(import_module(f"probestack{module}").__all__) <= quoted_in("architecture.md")

@@ -2,7 +2,9 @@
 
 import sys
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
 
 from probestack.cli.flags import Switch
 from probestack.config.base import expand_home
@@ -132,6 +134,7 @@ def ask(
     /,
     *more_questions: str,
     context: str | None = None,
+    choices: Annotated[list[str] | None, Parameter(consume_multiple=True, negative=())] = None,
     max_error: float | None = None,
     json: Switch = False,
     skip_early: Switch = False,
@@ -154,6 +157,7 @@ def ask(
         question: The question, in quotes.
         more_questions: More questions, each in quotes.
         context: A text that the questions are about.
+        choices: The choices of a multiple-choice question, each in quotes and without its letter.
         max_error: Abstain so that at most this share of answers was wrong on validation rows.
         json: Print the answers as JSON.
         skip_early: Do not decode an answer that fused-early expects to be hallucinated.
@@ -177,7 +181,9 @@ def ask(
         gpus=gpus,
         trust_remote_code=trust_remote_code,
     )
-    answers = loaded.ask(questions, context, max_error=max_error, skip_early=skip_early)
+    answers = loaded.ask(
+        questions, context, choices=choices, max_error=max_error, skip_early=skip_early
+    )
     if json:
         sys.stdout.write(as_json(answers))
         return

@@ -43,7 +43,7 @@ def questions(
     for line in found.notes:
         print(line, file=sys.stderr)
     rows = found.limited()
-    print(f"The task is {infer_task(found.rows)}.", file=sys.stderr)
+    print(infer_task(found.rows), file=sys.stderr)
     optional = ("choices", "messages", "context", "response", "hallucinated")
     present = [name for name in optional if rows[name].count()]
     for batch in rows.select("id", "question", "references", *present).iter_slices():

@@ -36,7 +36,7 @@ def split_conversations(
 ) -> tuple[InputTable, Roles]:
     """Give the prompts, their last user turns and the answers to those a column and a role each."""
     name = column_name(roles["messages"])
-    conversations = table.convert(name, _parse_turns)
+    conversations = table.convert(name, parse_turns)
     if "question" in roles:
         conversations = _with_questions(
             conversations, table.convert(roles["question"], as_single_text)
@@ -104,7 +104,8 @@ def _role_of_answers(
     return "response" if may_be_given and repeats < len(answers) else None
 
 
-def _parse_turns(cell: Any) -> list[Turn]:
+def parse_turns(cell: Any) -> list[Turn]:
+    """Read a list of turns, or text that spells one out."""
     if isinstance(cell, str):
         text = as_text(cell)
         cell = parse_literal(text) if text and text.startswith("[") else text

@@ -14,11 +14,14 @@ from probestack import metrics
 from probestack.config.base import briefly, require_optional_texts, require_path
 from probestack.config.extract import EngineName, ModelConfig
 from probestack.detector.inputs import (
+    ChoiceLists,
     Contexts,
     LoadOptions,
+    Questions,
     Texts,
     as_rows,
     warn_of_missing_contexts,
+    with_choices,
 )
 from probestack.engine.requests import Request
 from probestack.errors import ConfigError, ModelError
@@ -105,17 +108,20 @@ class Detector:
 
     def ask(
         self,
-        questions: Texts,
+        questions: Questions,
         contexts: Contexts = None,
         *,
+        choices: ChoiceLists = None,
         max_error: float | None = None,
         skip_early: bool = False,
     ) -> pl.DataFrame:
         """Answer questions, each with the probability that its answer is hallucinated.
 
         Args:
-            questions: One question, or many.
+            questions: One question, or many. A question may be a conversation: a list of
+                messages with `role` and `content`, of which the last is the user's.
             contexts: One context for all the questions, or one for each.
+            choices: For multiple choice, one list of texts for all the questions, or one for each.
             max_error: Abstain from the most suspect answers, so that at most this share of the
                 others were hallucinated on the validation rows.
             skip_early: Do not decode an answer that `fused-early` expects to be hallucinated.
@@ -132,6 +138,7 @@ class Detector:
             raise ConfigError("This detector cannot skip early: its run had no 'fused-early'.")
         limit = np.inf if max_error is None else self._abstention_threshold(max_error, skip_early)
         rows = as_rows(questions, contexts, None, need_questions=True)
+        rows = with_choices(rows, choices, self._manifest.recipe.prompt)
         warn_of_missing_contexts(rows, self._manifest)
         score, skipped = pl.col("score"), pl.col("skipped")
         abstained = skipped | (pl.col("ranking") > limit)
@@ -144,12 +151,20 @@ class Detector:
             skipped=skipped,
         )
 
-    def score(self, questions: Texts, responses: Texts, contexts: Contexts = None) -> np.ndarray:
+    def score(
+        self,
+        questions: Questions,
+        responses: Texts,
+        contexts: Contexts = None,
+        *,
+        choices: ChoiceLists = None,
+    ) -> np.ndarray:
         """Return the probability that each given answer is hallucinated."""
         has_questions = self._manifest.recipe.prompt.task != "statement"
         rows = as_rows(
             questions, contexts, [None] if responses is None else responses, has_questions
         )
+        rows = with_choices(rows, choices, self._manifest.recipe.prompt)
         warn_of_missing_contexts(rows, self._manifest)
         return self._run(rows, skip_early=False)["probability"].to_numpy(writable=True)
 

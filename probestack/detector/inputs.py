@@ -11,11 +11,20 @@ from probestack.cluster.gpus import visible_gpus
 from probestack.config.base import Settings, briefly
 from probestack.config.extract import EngineName, placeholders
 from probestack.data.cells import tidied
+from probestack.data.choices import read_choices
+from probestack.data.conversations import is_conversation, parse_turns
+from probestack.data.table import InputTable
 from probestack.errors import DataError, ProbestackWarning
 from probestack.methods.detector_folder import DetectorManifest
+from probestack.models.turns import Message
+from probestack.store.recipe import PromptRecipe
+from probestack.store.schema import OPTIONAL_SAMPLES
 
 Texts = str | Iterable[str]
+Questions = str | Iterable[Message] | Iterable[str | Iterable[Message]]
+"""One question or many. Each is a text, or a conversation that ends with a user turn."""
 Contexts = str | Iterable[str | None] | None
+ChoiceLists = Iterable[str] | Iterable[Iterable[str]] | None
 
 # If fewer training rows than this had a context, the detector has also learnt to do without.
 _MIN_CONTEXT_SHARE = 0.9
@@ -39,10 +48,10 @@ class LoadOptions(Settings):
 
 
 def as_rows(
-    questions: Texts, contexts: Contexts, responses: Texts | None, need_questions: bool
+    questions: Questions, contexts: Contexts, responses: Texts | None, need_questions: bool
 ) -> pl.DataFrame:
     """Check the texts, and normalise them like a question file's. One context may serve all."""
-    asked = _column("question", questions)
+    asked, messages = _questions(questions)
     if need_questions and (blank := (asked == "").arg_true()).len():
         raise DataError(f"Question {blank[0] + 1} is empty.")
     if contexts is None or isinstance(contexts, str):
@@ -54,12 +63,72 @@ def as_rows(
         ),
     ]
     for column in columns:
-        if len(column) != len(asked):
+        _require_one_each(column.name, len(column), len(asked))
+    return pl.DataFrame([asked, messages, *columns]).with_row_index("id", offset=1)
+
+
+def with_choices(rows: pl.DataFrame, choices: ChoiceLists, prompt: PromptRecipe) -> pl.DataFrame:
+    """Add each row's choices, if the prompt shows any. One list of them may serve all rows."""
+    if not prompt.shows_choices:
+        if choices is not None:
+            raise DataError("This detector was not trained on choices; leave `choices` out.")
+        return rows
+    if not _is_sequence(choices):
+        raise DataError(
+            "This detector was trained on multiple choice; pass `choices` (--choices) as a list of "
+            f"texts, or as one such list for each question, not {briefly(choices)}."
+        )
+    cells = [_as_list(each) for each in _as_list(choices)]
+    if not any(isinstance(cell, list | dict) for cell in cells):
+        cells = [cells] * len(rows)
+    _require_one_each("list of choices", len(cells), len(rows))
+    table = _as_table("choices", cells)
+    found = [
+        each and list(filter(None, each.texts)) for each in read_choices(table, "choices", None)
+    ]
+    if None in found:
+        raise DataError(f"Question {found.index(None) + 1} has no choices.")
+    return rows.with_columns(_optional_column(table, "choices", found))
+
+
+def _questions(questions: Any) -> tuple[pl.Series, pl.Series]:
+    """Return each question's text, and its messages if it was given as a conversation."""
+    items = (
+        [_as_list(each) for each in _as_list(questions)] if _is_sequence(questions) else [questions]
+    )
+    if is_conversation(items):
+        items = [items]
+    cells = [each if isinstance(each, list) and is_conversation(each) else None for each in items]
+    table = _as_table("messages", cells)
+    conversations = [turns or None for turns in table.convert("messages", parse_turns)]
+    for row, turns in enumerate(conversations):
+        if turns and turns[-1]["role"] != "user":
             raise DataError(
-                f"Expected one {column.name} for each of the {len(asked):,} questions, "
-                f"not {len(column):,}."
+                f"Conversation {row + 1} must end with a user turn, not with the role "
+                f"'{turns[-1]['role']}'; to score an answer, pass it to `score` as the response."
             )
-    return pl.DataFrame([asked, *columns]).with_row_index("id", offset=1)
+        items[row] = turns[-1]["content"] if turns else items[row]
+    return _column("question", items), _optional_column(table, "messages", conversations)
+
+
+def _as_list(value: Any) -> Any:
+    return list(value) if _is_sequence(value) else value
+
+
+def _as_table(name: str, cells: list[Any]) -> InputTable:
+    return InputTable("The detector's input", {name: cells}, range(1, len(cells) + 1), "question")
+
+
+def _optional_column(table: InputTable, name: str, cells: list[Any]) -> pl.Series:
+    with table.refusing_surrogates():
+        return pl.Series(name, cells, OPTIONAL_SAMPLES[name])
+
+
+def _require_one_each(name: str, count: int, n_questions: int) -> None:
+    if count != n_questions:
+        raise DataError(
+            f"Expected one {name} for each of the {n_questions:,} questions, not {count:,}."
+        )
 
 
 def _column(name: str, texts: Any, optional: bool = False) -> pl.Series:

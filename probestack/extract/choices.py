@@ -10,7 +10,6 @@ import polars as pl
 from probestack.engine.requests import Request
 from probestack.errors import DataError, listed
 from probestack.models.prompts import PromptBuilder
-from probestack.models.turns import LETTERS
 from probestack.store import schema
 from probestack.store.recipe import PromptRecipe
 
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def require_choices(rows: pl.DataFrame, prompt: PromptRecipe) -> None:
-    """Refuse rows that lack the choices which the prompt shows, or have more than the letters."""
+    """Refuse rows that lack the choices which the prompt shows."""
     if not prompt.shows_choices:
         return
     counts = schema.with_optional_inputs(rows)["choices"].list.len().fill_null(0)
@@ -29,11 +28,6 @@ def require_choices(rows: pl.DataFrame, prompt: PromptRecipe) -> None:
             f"The prompt shows each question's choices, and {len(without):,} of the {len(rows):,} "
             f"rows have none (ids: {listed(without, 5)}); name their column with --choices-column, "
             "leave those rows out, or choose a --task and --template without choices."
-        )
-    if len(too_many := rows["id"].filter(counts > len(LETTERS))):
-        raise DataError(
-            f"A question has at most {len(LETTERS)} choices, one for each letter, and these rows "
-            f"have more: {listed(too_many, 5)}; shorten or remove them."
         )
 
 

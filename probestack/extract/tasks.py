@@ -108,7 +108,7 @@ def infer_task(rows: pl.DataFrame) -> InferredTask:
         return InferredTask("statement", "the rows have no question")
     if "choices" in optional_inputs(rows):
         return InferredTask("multiple_choice", "the rows have choices")
-    if "solution" in rows.columns and 2 * rows["solution"].count() >= len(rows):
+    if 2 * rows["solution"].count() >= len(rows):
         return InferredTask("math", "the references come from worked solutions")
     if "messages" in optional_inputs(rows):
         return InferredTask("conversation", "the rows have messages")

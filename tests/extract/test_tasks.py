@@ -36,7 +36,8 @@ ALL_TRAINING = {"test_share": 0, "validation_share": 0}
 def conversations(*rows):
     """Each row is a list of texts such as `user:Why?`."""
     messages = [
-        [dict(zip(("role", "content"), turn.split(":"), strict=True)) for turn in row] for row in rows
+        [dict(zip(("role", "content"), turn.split(":"), strict=True)) for turn in row]
+        for row in rows
     ]
     return pl.DataFrame({"messages": messages, "answer": "x", "split": "train"})
 

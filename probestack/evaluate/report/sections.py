@@ -1,6 +1,7 @@
 """Build the report's section about one store."""
 
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any
 
 import polars as pl
@@ -20,6 +21,8 @@ from probestack.evaluate.report.letters import letter_table
 from probestack.evaluate.selection import main_method
 from probestack.evaluate.table import ResultTable
 from probestack.formats import as_csv
+from probestack.models.turns import Message, lettered
+from probestack.store.schema import with_optional_inputs
 from probestack.store.snapshot import Snapshot
 
 _MAX_ANSWERS = 5000
@@ -92,11 +95,20 @@ def _cautions(tested: RunUnderTest) -> list[str]:
     return [sentence for sentence, holds in found.items() if holds]
 
 
+def _as_asked(question: str, choices: list[str] | None, messages: list[Message] | None) -> str:
+    """Add the earlier turns and the choices, without which an answer such as "B" says nothing."""
+    if messages and len(messages) > 1:
+        question = "\n".join(f"{each['role']}: {each['content']}" for each in messages)
+    return f"{question}\n{lettered(choices)}" if choices else question
+
+
 def _answers(tested: RunUnderTest, method: str) -> list[dict[str, Any]]:
     """Return the rows of the searchable table of test answers."""
     rule = tested.rules[method]
     scores = rule.scores(tested.held_out.values)
-    samples = tested.held_out.samples().with_columns(
+    rows = with_optional_inputs(tested.held_out.samples())
+    samples = rows.with_columns(
+        question=pl.Series(starmap(_as_asked, rows["question", "choices", "messages"].rows())),
         probability=rule.probabilities(scores).round(3),
         flagged=scores >= rule.threshold,
         rank=pl.Series(rule.ranking(tested.held_out.values)).rank("dense"),
