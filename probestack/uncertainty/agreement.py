@@ -7,7 +7,14 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from probestack.labels.base import AnswerToLabel
+from probestack.labels.choice import judge_choice
 from probestack.labels.exact import normalise
+from probestack.labels.maths.expressions import (
+    concluding_expression,
+    plain_number,
+    stated_expression,
+)
 from probestack.labels.yes_no import read_yes_or_no
 from probestack.models.pair_classifier import Pair
 from probestack.uncertainty.base import CONTRADICTION, ENTAILMENT, Question, ScoreContext
@@ -70,11 +77,27 @@ def unsupported_score(reply: str | None) -> float:
 
 def self_consistency(questions: Sequence[Question], context: ScoreContext) -> list[float]:
     """Return the share of each question's samples that do not give its commonest answer."""
+    return [
+        disagreement([_vote(sample.final, question, context.task) for sample in question.samples])
+        for question in questions
+    ]
 
-    def vote(text: str) -> Hashable:
-        return read_yes_or_no(text) if context.yes_or_no else tuple(normalise(text)) or None
 
-    return [disagreement([vote(sample.final) for sample in q.samples]) for q in questions]
+def _vote(text: str, question: Question, task: str) -> Hashable:
+    """Return the result of an answer, in a form that equal results share, or None."""
+    match task:
+        case "chain_of_thought":
+            return read_yes_or_no(text)
+        case "multiple_choice":
+            # With every choice as a reference, any pick has a verdict, whose `raw` is its letter.
+            choices = question.choices
+            verdict = judge_choice(AnswerToLabel(question.text, text, choices, choices))
+            return None if verdict.hallucinated is None else verdict.raw
+        case "math":
+            result = stated_expression(text) or concluding_expression(text, question.text)
+            number = plain_number(result) if result else None
+            return result if number is None else number
+    return tuple(normalise(text)) or None
 
 
 def disagreement(votes: Sequence[Hashable]) -> float:

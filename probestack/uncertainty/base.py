@@ -39,6 +39,7 @@ class Question:
     text: str
     main: Sample
     samples: Sequence[Sample]
+    choices: tuple[str, ...] = ()
 
     def with_question(self, answer: str) -> str:
         """Put the question before an answer, since a short answer means little without it."""
@@ -55,8 +56,8 @@ class ScoreContext:
 
     score_pairs: PairScorer
     equivalence: Equivalence = "strict"
-    yes_or_no: bool = False
-    """Whether the answers are chains of thought that end in yes or no."""
+    task: str = "short_answer"
+    """The store's task, which decides what part of an answer is its result."""
 
 
 Score = Callable[[Sequence[Question], ScoreContext], list[float]]

@@ -121,9 +121,10 @@ def _compute(
     if keys.is_empty():
         return tables
     columns = *schema.ANSWER_KEY, "question", "response", "response_tokens", "token_logprobs"
-    wanted = snapshot.samples.select(columns).join(keys.lazy(), "id", "semi", maintain_order="left")
-    rows, n_draws, helper = wanted.collect(), snapshot.n_draws, group.helper
-    yes_or_no = snapshot.manifest.recipe.prompt.task == "chain_of_thought"
+    samples = snapshot.samples.select(*columns, pl.selectors.by_name("choices", require_all=False))
+    wanted = samples.join(keys.lazy(), "id", "semi", maintain_order="left").collect()
+    rows, n_draws, helper = schema.with_optional_inputs(wanted), snapshot.n_draws, group.helper
+    task = snapshot.manifest.recipe.prompt.task
     title = f"Scoring by {helper.identity['model']}" if helper else "Scoring"
     n_pairs = min(len(rows), _QUESTIONS_AT_ONCE * n_draws) * n_draws
     scorer = (
@@ -139,9 +140,7 @@ def _compute(
             questions = _questions(batch, n_draws)
             for name, parts in tables.items():
                 counted = _CountingScorer(score_pairs, [set() for _ in questions])
-                values = SCORES[name].score(
-                    questions, ScoreContext(counted, equivalence, yes_or_no)
-                )
+                values = SCORES[name].score(questions, ScoreContext(counted, equivalence, task))
                 found = {"score": values, "helper_passes": list(map(len, counted.pairs))}
                 scored = batch.filter(draw=0).hstack(pl.DataFrame(found))
                 parts.append(schema.conform(scored, schema.SCORES))
@@ -170,7 +169,8 @@ def _questions(rows: pl.DataFrame, n_draws: int) -> list[Question]:
     """Group consecutive rows into questions. The first of each `n_draws` is the main answer."""
     surprisals = pl.col("token_logprobs").list.eval(-pl.element())
     answers = list(starmap(Sample, rows.select("response", "response_tokens", surprisals).rows()))
+    asked = rows["question", "choices"].gather_every(n_draws).rows()
     return [
-        Question(rows["question"][first], answers[first], answers[first + 1 : first + n_draws])
-        for first in range(0, len(rows), n_draws)
+        Question(text, answers[first], answers[first + 1 : first + n_draws], tuple(choices or ()))
+        for first, (text, choices) in zip(range(0, len(rows), n_draws), asked, strict=True)
     ]

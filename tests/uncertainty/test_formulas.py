@@ -31,7 +31,7 @@ def pair_scorer(helper, width):
 
 
 def score(name, samples, helper=None, width=1, **setting):
-    question = Question("Q", Sample("main"), samples)
+    question = Question("Q", Sample("main"), samples, ("oak", "tin"))
     (value,) = SCORES[name].score([question], ScoreContext(pair_scorer(helper, width), **setting))
     return pytest.approx(value, abs=1e-4)
 
@@ -116,8 +116,12 @@ def test_self_consistency():
     chains = [
         Sample(f"{n} is odd. So the answer is {w}.") for n, w in enumerate(["yes", "no", "yes"])
     ]
-    assert score("self-consistency", chains, yes_or_no=True) == 1 / 3
-    assert score("self-consistency", [Sample("Hm"), Sample("Hm")], yes_or_no=True) == 1
+    assert score("self-consistency", chains, task="chain_of_thought") == 1 / 3
+    assert score("self-consistency", [Sample("Hm"), Sample("Hm")], task="chain_of_thought") == 1
+    picks = list(map(Sample, ["B", "It is tin.", "B. tin", "A"]))
+    assert score("self-consistency", picks, task="multiple_choice") == 0.25
+    solutions = [r"2 + 3 = \boxed{5}", "So the answer is 5.0.", "The answer is -5.", "It is 0.5."]
+    assert score("self-consistency", list(map(Sample, solutions)), task="math") == 0.5
     short = ["<think>Rome?</think> The Hague", "hague.", "Delft", ""]
     assert score("self-consistency", list(map(Sample, short))) == 0.5
 
