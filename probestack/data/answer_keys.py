@@ -86,6 +86,15 @@ class _KeyForm:
             return () if key == _NO_ANSWER else None
         return found if all(choices.texts[index] for index in found) else None
 
+    def read(self, rows: Sequence[tuple[Choices | None, Key]]) -> list[Positions]:
+        """Return the positions in each row, up to the first row that does not have this form."""
+        reading = []
+        for row in rows:
+            if (found := self.positions(*row)) is None:
+                break
+            reading.append(found)
+        return reading
+
 
 _FORMS = {
     "letter": _KeyForm("the letter", _by_letter, overrules=("from-0", "from-1")),
@@ -103,12 +112,13 @@ def parse_key(cell: Any, choices: Choices | None, separator: str | None = None) 
     return tuple(filter(None, parse_references(cell, separator)))
 
 
-def could_be_key(cell: Any, choices: Choices) -> bool:
-    """Return whether a cell names one of the choices, or is at least a lone letter or digit."""
+def could_be_key(cell: Any, choices: Choices, *, may_be_text: bool) -> bool:
+    """Return whether a cell names one of the choices, or is at least a lone letter."""
+    forms = [form for name, form in _FORMS.items() if may_be_text or name != "text"]
     with suppress(CellError):
         key = parse_key(cell, choices)
-        is_short = len(key) == 1 and (len(key[0]) == 1 or key == _NO_ANSWER)
-        return is_short or any(form.positions(choices, key) for form in _FORMS.values())
+        is_letter = len(key) == 1 and key[0].upper() in tuple(LETTERS)
+        return is_letter or any(form.positions(choices, key) is not None for form in forms)
     return False
 
 
@@ -122,15 +132,16 @@ def right_positions(
 
     `forms` limits the forms that are tried.
     """
-    readings = {name: [_FORMS[name].positions(*row) for row in rows] for name in forms or _FORMS}
-    fitting = [name for name, reading in readings.items() if None not in reading]
+    tried = {name: _FORMS[name] for name in forms or _FORMS}
+    readings = {name: form.read(rows) for name, form in tried.items()}
+    fitting = [name for name, reading in readings.items() if len(reading) == len(rows)]
     if not fitting:
-        name = min(readings, key=lambda name: readings[name].count(None))
-        row = readings[name].index(None)
+        name = min(tried, key=lambda name: sum(tried[name].positions(*row) is None for row in rows))
+        row = len(readings[name])
         choices, key = rows[row]
         raise DataError(
             f"{table.place(row)}, column '{column_name(path)}': expected "
-            f"{_FORMS[name].description} of one of the choices "
+            f"{tried[name].description} of one of the choices "
             f"{shown(list(choices.texts) if choices else [], most=100)}, not "
             f"{shown(', '.join(key))}; correct the cell, say what the column holds with "
             "--reference-format, or pass --choices-column '' to ask without choices."
@@ -143,4 +154,4 @@ def right_positions(
             f"{table.name}: the column '{column_name(path)}' could hold {meanings} of the right "
             f"choice; set --reference-format to one of {listed([first, *rivals])}."
         )
-    return [positions or () for positions in readings[first]], _FORMS[first].description
+    return readings[first], _FORMS[first].description

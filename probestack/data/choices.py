@@ -1,5 +1,6 @@
 """Read the choices of a multiple-choice question, however they are written."""
 
+import math
 import re
 from dataclasses import dataclass, replace
 from functools import partial
@@ -55,7 +56,7 @@ def parse_choices(cell: Any, path: ColumnPath, separator: str | None = None) -> 
     """Read a list, an object, text that spells one out, or the cells of several columns."""
     if isinstance(cell, str):
         cell = _parse_text(text, separator) if (text := as_text(cell)) else None
-    if cell is None or cell == {}:
+    if cell == {} or (not isinstance(cell, list | dict) and as_text(cell) is None):
         return None
     if isinstance(path, tuple):
         choices = Choices(_texts(cell), labels=path)
@@ -135,14 +136,23 @@ def _from_object(fields: dict[Any, Any], *, is_scored: bool) -> Choices:
         return _marked(texts, marks or [])
     # Parquet gives every row the keys of all rows, with nulls.
     fields = {str(key): value for key, value in fields.items() if value is not None}
-    has_scores = all(isinstance(value, int | float) for value in fields.values())
+    scores = _as_scores(list(fields.values()))
     has_letters = all(re.fullmatch(r"[A-Za-z]|\d\d?", key) for key in fields)
-    if has_scores and (is_scored or not has_letters):
-        return Choices(_texts(list(fields)), scores=tuple(fields.values()))
+    if scores is not None and (is_scored or not has_letters):
+        return Choices(_texts(list(fields)), scores=scores)
     if not has_letters:
         raise _not_choices(fields)
     labels = sorted(fields, key=lambda label: (len(label), label))
     return Choices(_texts([fields[label] for label in labels]), tuple(labels))
+
+
+def _as_scores(values: list[Any]) -> tuple[float, ...] | None:
+    """Return numbers, which may be written as text, or None if a value is anything else."""
+    try:
+        scores = tuple(map(float, values))
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return scores if all(map(math.isfinite, scores)) else None
 
 
 def _marked(texts: list[Any], marks: list[Any]) -> Choices:

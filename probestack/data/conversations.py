@@ -1,6 +1,7 @@
 """Read conversations, and divide each into its prompt, its question and its last answer."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,6 @@ from probestack.config.data import ReadOptions
 from probestack.data.cells import CellError, as_single_text, as_text, field_of, name_key, shown
 from probestack.data.references import parse_literal
 from probestack.data.table import InputTable, Roles, column_name
-from probestack.errors import DataError
 
 Turn = dict[str, str]
 """A turn's `role` (system, user or assistant) and its `content`."""
@@ -20,7 +20,10 @@ _SPEAKERS = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai"), "assistant"),
 }
-_WRITTEN_ROLE = re.compile(rf"""["'](?:{"|".join(_ROLE_FIELDS)})["']\s*:""", re.IGNORECASE)
+_WRITTEN_ROLE = re.compile(
+    rf"""["'](?:{"|".join(_ROLE_FIELDS)})["']\s*:\s*["'](?:{"|".join(_SPEAKERS)})["']""",
+    re.IGNORECASE,
+)
 
 
 def is_conversation(cell: Any) -> bool:
@@ -28,7 +31,7 @@ def is_conversation(cell: Any) -> bool:
     if isinstance(cell, str):
         return bool(re.match(r"\s*\[\s*\{", cell) and _WRITTEN_ROLE.search(cell))
     first = cell[0] if isinstance(cell, list) and cell else None
-    return isinstance(first, dict) and field_of(first, _ROLE_FIELDS) is not None
+    return isinstance(first, dict) and _role_of(first) is not None
 
 
 def split_conversations(
@@ -41,17 +44,8 @@ def split_conversations(
         conversations = _with_questions(
             conversations, table.convert(roles["question"], as_single_text)
         )
-    prompts, answers = [], []
-    for row, turns in enumerate(conversations):
-        is_answered = bool(turns) and turns[-1]["role"] == "assistant"
-        prompts.append(turns[:-1] if is_answered else turns)
-        answers.append(turns[-1]["content"] if is_answered else None)
-        if turns and [turn["role"] for turn in prompts[-1][-1:]] != ["user"]:
-            raise DataError(
-                f"{table.place(row)}, column '{name}': expected the conversation to end with a "
-                f"user turn and at most one answer, not {shown([t['role'] for t in turns[-3:]])}; "
-                "correct or remove the row."
-            )
+    pending = iter(conversations)
+    prompts, answers = zip(*table.convert(name, lambda _: _divide(next(pending))), strict=True)
     question, answer = f"{name} (last user turn)", f"{name} (last assistant turn)"
     columns: dict[str, list[Any]] = {
         name: [prompt or None for prompt in prompts],
@@ -64,6 +58,20 @@ def split_conversations(
     elif any(answers):
         table = table.with_note(f"the last assistant turns of '{name}' are not used")
     return replace(table, columns={**table.columns, **columns}), roles
+
+
+def _divide(turns: list[Turn]) -> tuple[list[Turn], str | None]:
+    """Return the prompt and its answer. The prompt is empty if no user asks anything."""
+    is_answered = bool(turns) and turns[-1]["role"] == "assistant"
+    prompt, answer = (turns[:-1], turns[-1]["content"]) if is_answered else (turns, None)
+    if all(turn["role"] != "user" for turn in prompt):
+        return [], answer
+    if prompt[-1]["role"] != "user":
+        raise CellError(
+            "expected the conversation to end with a user turn and at most one answer, not with "
+            f"{', '.join(turn['role'] for turn in turns[-3:])}; correct or remove the row"
+        )
+    return prompt, answer
 
 
 def _with_questions(
@@ -86,7 +94,7 @@ def _with_questions(
 
 
 def _role_of_answers(
-    table: InputTable, roles: Roles, options: ReadOptions, answers: list[str | None]
+    table: InputTable, roles: Roles, options: ReadOptions, answers: Sequence[str | None]
 ) -> str | None:
     """Decide whether the last assistant turns are references, given answers or neither."""
     may_be_given = options.response_column is None and "response" not in roles
@@ -101,7 +109,7 @@ def _role_of_answers(
         isinstance(cell, str) and cell.strip() == answer
         for cell, answer in zip(cells, answers, strict=True)
     )
-    return "response" if may_be_given and repeats < len(answers) else None
+    return "response" if may_be_given and repeats <= len(answers) / 2 else None
 
 
 def parse_turns(cell: Any) -> list[Turn]:
@@ -109,7 +117,7 @@ def parse_turns(cell: Any) -> list[Turn]:
     if isinstance(cell, str):
         text = as_text(cell)
         cell = parse_literal(text) if text and text.startswith("[") else text
-    if cell is None:
+    if not isinstance(cell, list | dict) and as_text(cell) is None:
         return []
     if not isinstance(cell, list) or not all(isinstance(turn, dict) for turn in cell):
         raise CellError(
@@ -120,9 +128,13 @@ def parse_turns(cell: Any) -> list[Turn]:
     return [turn for turn in turns if turn["content"] or turn["role"] != "system"]
 
 
-def _parse_turn(fields: dict[Any, Any]) -> Turn:
+def _role_of(fields: dict[Any, Any]) -> str | None:
     speaker = field_of(fields, _ROLE_FIELDS)
-    role = _SPEAKERS.get(speaker.strip().lower()) if isinstance(speaker, str) else None
+    return _SPEAKERS.get(speaker.strip().lower()) if isinstance(speaker, str) else None
+
+
+def _parse_turn(fields: dict[Any, Any]) -> Turn:
+    role = _role_of(fields)
     if role is None or fields.get("tool_calls"):
         raise CellError(
             f"expected a turn of text whose role is system, user or assistant, not "

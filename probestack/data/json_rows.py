@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from probestack.data.cells import TOO_DEEP, CellError, name_key, shown
+from probestack.data.conversations import is_conversation
 from probestack.data.grid import Header
 from probestack.data.nesting import columns_of_objects, is_list_of_objects, leads_to_rows
 from probestack.data.table import InputTable
@@ -66,8 +67,10 @@ def _unwrap(name: str, document: Any, header: Header) -> list[Any]:
     """Return the rows of a file that holds a single JSON value.
 
     That value may be a list of rows, an object of rows keyed by their ids, an object around either
-    of those, an object of columns, or one row.
+    of those, an object of columns, one row, or one conversation.
     """
+    if is_conversation(document) and not header.score(list(document[0])):
+        return [document]
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
     lists = [key for key, value in document.items() if is_list_of_objects(value)]
@@ -118,6 +121,11 @@ def _rows_of_columns(name: str, columns: dict[str, Any]) -> list[dict[str, Any]]
 
 
 def table_of_objects(name: str, items: list[Any], numbers: Sequence[int], unit: str) -> InputTable:
+    """Make a row of each object, and of each bare list of turns."""
+    items = [
+        {"messages": item} if isinstance(item, list) and is_conversation(item) else item
+        for item in items
+    ]
     for item, number in zip(items, numbers, strict=True):
         if not isinstance(item, dict):
             raise DataError(

@@ -14,6 +14,7 @@ from probestack.data.guessing import Guesser
 from probestack.data.table import ColumnPath, InputTable, columns_of
 
 _SAMPLE_ROWS = 50
+_PASSAGE_WORDS = 5
 
 
 def guess_layout(guesser: Guesser) -> None:
@@ -30,13 +31,17 @@ def guess_layout(guesser: Guesser) -> None:
 
 def sample_choices(guesser: Guesser, path: ColumnPath) -> dict[int, Choices]:
     """Return the choices of the first rows that have readable ones, by row."""
-    filled = (pair for pair in enumerate(guesser.table.cells(path)) if is_filled(pair[1]))
+    filled = ((row, cell) for row, cell in enumerate(guesser.table.cells(path)) if _has_any(cell))
     sample = {}
     for row, cell in islice(filled, _SAMPLE_ROWS):
         with suppress(CellError):
             if choices := parse_choices(cell, path, guesser.options.references_separator):
                 sample[row] = choices
     return sample
+
+
+def _has_any(cell: Any) -> bool:
+    return any(map(is_filled, cell)) if isinstance(cell, list) else is_filled(cell) and cell != "[]"
 
 
 def _guess_messages(guesser: Guesser) -> None:
@@ -77,6 +82,9 @@ def _guess_question(guesser: Guesser) -> None:
         if has_targets or _find_choices(guesser):
             guesser.guess("question", names.WEAK_QUESTIONS)
         guesser.guess("question", names.QUESTIONS, parents=list(guesser.free()))
+    if not roles.keys() & {"question", "response"}:
+        # Its first cell is not a conversation, and reading it will say why.
+        guesser.guess("messages", names.MESSAGES[:2])
     question = roles.get("question")
     if isinstance(question, str) and isinstance(table.first_filled(question), dict):
         inner = guesser.find("question", [*names.QUESTIONS, ["text"]], parents=[question])
@@ -112,7 +120,10 @@ def _guess_choices(guesser: Guesser) -> None:
 
 
 def _try_choices(guesser: Guesser, path: ColumnPath | None, *, needs_key: bool) -> None:
-    """Take columns for the choices, unless the answers plainly have nothing to do with them."""
+    """Take columns for the choices, unless the answers plainly have nothing to do with them.
+
+    With `needs_key`, a letter or a position must pick one, since they could also be answers.
+    """
     roles = guesser.roles
     if not path or "choices" in roles:
         return
@@ -126,8 +137,12 @@ def _try_choices(guesser: Guesser, path: ColumnPath | None, *, needs_key: bool) 
         fits = True
     else:
         cells = guesser.table.cells(key)
-        keyed = [could_be_key(cells[row], sample[row]) for row in sample if is_filled(cells[row])]
-        fits = sum(keyed) >= len(keyed) / 2
+        keyed = [
+            could_be_key(cells[row], choices, may_be_text=not needs_key)
+            for row, choices in sample.items()
+            if is_filled(cells[row])
+        ]
+        fits = sum(keyed) >= max(len(keyed) / 2, needs_key)
     if not (sample and fits):
         del roles["choices"]
     elif key and "reference_index" not in roles:
@@ -158,7 +173,7 @@ def _guess_references(guesser: Guesser) -> None:
         guesser.guess("references", names.REFERENCES, guesser.near_question())
         first = roles.get("references")
         # A second answer beside `answer` is `answer_2`.
-        stems = [name_key(first)] if isinstance(first, str) else names.ANSWER_STEMS
+        stems = [name_key(first)] if isinstance(first, str) else names.REFERENCE_STEMS
         if series := guesser.series(stems, start="2" if first else "0 1"):
             roles["references"] = (*columns_of(first or ()), *series)
     right, wrong = roles.get("references"), guesser.series(names.DISTRACTOR_STEMS)
@@ -175,16 +190,20 @@ def _guess_context(guesser: Guesser) -> None:
         guesser.guess("context", groups, parents, fits=lambda path: _holds_text(table, path))
     context = roles.get("context")
     if isinstance(context, str) and isinstance(table.first_filled(context), dict):
-        roles["context"] = guesser.find("context", names.INNER_CONTEXTS, [context]) or context
+        # Beside a whole prompt, such as RAGTruth's `input`, `passages` would be shown twice.
+        has_question = context in guesser.near_question()
+        inner = names.RELEASE_1_NAMES["context"] if has_question else names.INNER_CONTEXTS
+        roles["context"] = guesser.find("context", inner, [context]) or context
 
 
 def _holds_text(table: InputTable, path: str) -> bool:
-    """Return whether a column holds passages, and not their numbers or addresses."""
+    """Return whether a column holds passages, and not their titles, numbers or addresses."""
 
     def is_passage(cell: Any) -> bool:
-        return isinstance(cell, str) and " " in cell.strip()
+        parts = cell if isinstance(cell, list) else [cell]
+        text = " ".join(parts) if all(isinstance(part, str) for part in parts) else ""
+        # Some scripts have no spaces, and their sentences end in a mark of their own.
+        return len(text.split()) >= _PASSAGE_WORDS or text.rstrip().endswith((".", "。"))
 
-    def has_passage(cell: Any) -> bool:
-        return any(map(is_passage, cell)) if isinstance(cell, list) else is_passage(cell)
-
-    return any(map(has_passage, table.cells(path)))
+    sample = list(islice(filter(_has_any, table.cells(path)), _SAMPLE_ROWS))
+    return sum(map(is_passage, sample)) > len(sample) / 2

@@ -73,8 +73,10 @@ CHOICES = _groups(
 CHOICE_STEMS = ("", "option", "options", "choice", "choices", "op", "opt", "ending", "sol")
 """With a letter or a number after it, each of these names a column of one choice."""
 
-ANSWER_STEMS = ("answer", "answers", "ans", "mcanswer", "reference", "goldanswer", "alias")
+ANSWER_STEMS = ("answer", "answers", "ans", "mcanswer")
 """Such a series holds choices if another column picks one of them, and otherwise references."""
+
+REFERENCE_STEMS = (*ANSWER_STEMS, "reference", "goldanswer", "correctanswer", "alias")
 
 DISTRACTOR_STEMS = ("distractor", "incorrectanswer", "wronganswer", "incorrect")
 

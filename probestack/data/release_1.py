@@ -8,10 +8,12 @@ from probestack.data.table import InputTable
 from probestack.errors import ConfigError, DataError, ProbestackError
 
 _LATER_OPTIONS = ("choices_column", "messages_column", "reference_format")
-_MISREADINGS = {
+_LOST_COLUMNS = {
     "choices": "the choices are left out",
     "messages": "the conversations are left out",
     "solution": "worked solutions are not recognised",
+}
+_CHANGED_COLUMNS = {
     "context": "the context is left out",
     "references": "the references are not the right ones",
 }
@@ -26,9 +28,7 @@ def rows_as_release_1(
             f"{table.name}: the store was made by release 1, and --{later[0].replace('_', '-')} "
             "would change its rows; extract to a new store."
         )
-    # Conditions have a note of their own, and without one the two readings have the same rows.
-    whole = options.model_copy(update={"where": None})
-    right = _rows_or_none(table, whole, as_release_1=False)
+    right = _right_reading(table, options)
     try:
         rows, notes = question_rows(table, options, as_release_1=True)
     except DataError:
@@ -38,10 +38,7 @@ def rows_as_release_1(
             f"{table.name}: the store was made by release 1, which could not read this layout; "
             "extract to a new store."
         ) from None
-    old = _rows_or_none(table, whole, as_release_1=True) if options.where else rows
-    if old is None or right is None:
-        return rows, notes
-    if faults := [text for name, text in _MISREADINGS.items() if not old[name].equals(right[name])]:
+    if faults := ["a new store would refuse it"] if right is None else _misreadings(rows, right):
         notes += (
             f"{table.name}: this is misread as it was when release 1 made the store, so that the "
             f"store keeps its rows ({'; '.join(faults)}); extract to a new store for the right "
@@ -50,10 +47,18 @@ def rows_as_release_1(
     return rows, notes
 
 
-def _rows_or_none(
-    table: InputTable, options: ReadOptions, *, as_release_1: bool
-) -> pl.DataFrame | None:
+def _right_reading(table: InputTable, options: ReadOptions) -> pl.DataFrame | None:
     try:
-        return question_rows(table, options, as_release_1=as_release_1)[0]
+        return question_rows(table, options)[0]
     except ProbestackError:
         return None
+
+
+def _misreadings(old: pl.DataFrame, right: pl.DataFrame) -> list[str]:
+    faults = [fault for name, fault in _LOST_COLUMNS.items() if right[name].count()]
+    # The readings have other rows if `where` was misread, which has a note of its own.
+    if old["question"].equals(right["question"]):
+        faults += [
+            fault for name, fault in _CHANGED_COLUMNS.items() if not old[name].equals(right[name])
+        ]
+    return faults

@@ -14,7 +14,10 @@ from probestack.errors import listed
 
 _SAMPLE_ROWS = 50
 _PASSAGE_CHARACTERS = 300
-_LIKE_CHOICES = re.compile(r"(choices|options|candidates|alternatives|distractors)$")
+_LIKE_CHOICES = re.compile(
+    r"(choices|options|candidates|alternatives|distractors)$"
+    r"|^(choice|option|alternative|candidate|distractor)(\d\d?|[a-j])?(text)?$"
+)
 _LIKE_CONTEXT = re.compile(r"(context|passage|paragraph|document)s?(text)?\d*$")
 _ABOUT_THE_ANSWER = re.compile("ans|exp|rationale|solution|reason|resp|output|cot|completion")
 
@@ -27,7 +30,9 @@ def unused_column_remarks(guesser: Guesser) -> Iterator[str]:
     stems = (*names.CHOICE_STEMS, *names.ANSWER_STEMS, *names.DISTRACTOR_STEMS)
     choices = [path for path, key in free.items() if _is_like_choices(key)]
     if series := guesser.series(stems):
-        choices.append(column_name(series))
+        choices = [*(path for path in choices if path not in series), column_name(series)]
+    elif isinstance(roles.get("choices"), tuple):
+        choices += [path for path, key in free.items() if key in tuple("cdefgh")]
     if "reference_index" in roles and "choices" not in roles:
         choices.append(column_name(roles["references"]))
     turns = [path for path in free if is_conversation(table.first_filled(path))]
@@ -57,6 +62,8 @@ def _is_like_context(key: str) -> bool:
 
 
 def _is_long(guesser: Guesser, path: str, key: str) -> bool:
+    if not isinstance(guesser.table.first_filled(path), str):
+        return False
     cells = guesser.table.cells(path)[:_SAMPLE_ROWS]
     length = median(len(cell) if isinstance(cell, str) else 0 for cell in cells)
     return length >= _PASSAGE_CHARACTERS and not _ABOUT_THE_ANSWER.search(key)

@@ -11,6 +11,8 @@ _BARE_ARGUMENT = re.compile(r"[^\s$]+")
 
 def solution_answer(text: str) -> str | None:
     r"""Return what follows a closing `####`, as in GSM8K, or the last `\boxed{}`, as in MATH."""
+    if "####" not in text and "box" not in text:
+        return None
     answer = _after_hashes(text)
     return _last_boxed(answer or text) or answer
 

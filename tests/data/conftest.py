@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from probestack.config.data import DataConfig
@@ -15,6 +17,12 @@ def write(tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture
+def save(write):
+    """Write rows as a JSON list, and return the file's path."""
+    return lambda *rows: write("a.json", json.dumps(rows))
 
 
 @pytest.fixture(scope="session")

@@ -1,14 +1,7 @@
-import json
-
 import polars as pl
 import pytest
 
 from probestack.errors import DataError, ProbestackError
-
-
-@pytest.fixture
-def save(write):
-    return lambda *rows: write("a.json", json.dumps(rows))
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(write, pairs, name):
         ("a.json", '{"question": "A\\ud83d?"}', "half of a"),
         ("a.json", json.dumps({"train": RECORDS, "test": RECORDS}), "found train, test"),
         ("a.json", '{"question": ["A?", "B?"], "answer": ["x"]}', "answer has 1"),
-        ("a.json", json.dumps(dict.fromkeys(range(1001), RECORDS[0])), "at most 1,000 field"),
+        ("a.json", json.dumps(dict.fromkeys(range(1001), "Who?")), "at most 1,000 field"),
         ("a.parquet", CLEAN, "cannot be read as Parquet"),
         ("a.xlsx", CLEAN, "cannot be read as an xlsx"),
         ("a.docx", CLEAN, "ends in one of .csv"),
