@@ -44,7 +44,7 @@ def _by_text(choices: Choices, key: Key) -> Positions | None:
 def _by_letter(choices: Choices, key: Key) -> Positions | None:
     """Match the input's own labels, or else the letters from A."""
     labels = [label.casefold() for label in choices.labels]
-    if not any(len(label) == 1 and label.isalpha() for label in labels):
+    if "a" not in labels:
         labels = [*labels, *LETTERS.lower()[: len(choices.texts)]]
     if len(key) == 1 and _SEVERAL_LETTERS.fullmatch(key[0]) and key[0].casefold() not in labels:
         key = tuple(filter(str.isalpha, key[0]))

@@ -104,8 +104,9 @@ def refuse_repeated_ids(table: InputTable, ids: Sequence[str | None], advice: st
 
 
 def _read_text(path: Path, encoding: str | None) -> str:
+    content = _unpack(path) if path.suffix.lower() in _COMPRESSED else path.open("rb")
     try:
-        with _unpack(path) if path.suffix.lower() in _COMPRESSED else path.open("rb") as content:
+        with content:
             return io.TextIOWrapper(content, encoding or "utf-8-sig").read()
     except UnicodeError as error:
         raise DataError(

@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from probestack.data.cells import TOO_DEEP, CellError, name_key, shown
@@ -21,8 +22,11 @@ def read_json(name: str, text: str, header: Header) -> InputTable:
     values, lines = _parse_values(name, text)
     if len(values) != 1:
         return table_of_objects(name, values, lines, "line")
-    items = _unwrap(name, values[0], header)
-    return table_of_objects(name, items, range(1, len(items) + 1), "item")
+    document = values[0]
+    items = _unwrap(name, document, header)
+    table = table_of_objects(name, items, range(1, len(items) + 1), "item")
+    is_wrapped = isinstance(document, dict) and any(value is items for value in document.values())
+    return replace(table, outer_fields=document) if is_wrapped else table
 
 
 def _parse_values(name: str, text: str) -> tuple[list[Any], list[int]]:
@@ -105,7 +109,8 @@ def _keyed_rows(document: dict[str, Any], header: Header) -> list[dict[str, Any]
 
 
 def _are_columns(document: dict[str, Any]) -> bool:
-    return set(map(type, document.values())) in ({list}, {dict})
+    values = document.values()
+    return set(map(type, values)) in ({list}, {dict}) and not any(map(is_conversation, values))
 
 
 def _rows_of_columns(name: str, columns: dict[str, Any]) -> list[dict[str, Any]]:

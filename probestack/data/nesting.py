@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from probestack.data import names
 from probestack.data.cells import name_key
 from probestack.data.grid import Header
 from probestack.data.table import InputTable
@@ -11,6 +12,7 @@ from probestack.errors import DataError, listed
 MAX_LEVELS = 4
 # Every key becomes a column, so rows keyed by their ids would take quadratic memory.
 MAX_KEYS = 1_000
+_SAMPLE_OBJECTS = 10
 
 
 def is_list_of_objects(value: Any) -> bool:
@@ -21,8 +23,10 @@ def leads_to_rows(value: Any, header: Header, levels: int = MAX_LEVELS) -> bool:
     """Return whether a value lists objects that have the header, or that list such objects."""
     if not levels or not is_list_of_objects(value):
         return False
+    # The first paragraph may have no questions.
+    objects = [item for item in value[:_SAMPLE_OBJECTS] if isinstance(item, dict)]
     return bool(header.score(list(value[0]))) or any(
-        leads_to_rows(inner, header, levels - 1) for inner in value[0].values()
+        leads_to_rows(inner, header, levels - 1) for item in objects for inner in item.values()
     )
 
 
@@ -53,6 +57,20 @@ def flattened(table: InputTable, header: Header) -> InputTable:
             break
         table = _unpacked(table, lists[0])
     return table
+
+
+def with_outer_context(table: InputTable) -> InputTable:
+    """Give every row the passage that stands beside the list of rows, unless it has its own."""
+    context_names = {name for group in names.RELEASE_1_NAMES["context"] for name in group}
+    context_names.update(*names.CONTEXTS)
+    if not context_names.isdisjoint(map(name_key, table.columns)):
+        return table
+    outer = {
+        name: [value] * len(table)
+        for name, value in table.outer_fields.items()
+        if name_key(name) in context_names and isinstance(value, str)
+    }
+    return replace(table, columns={**table.columns, **outer})
 
 
 def _unpacked(table: InputTable, column: str) -> InputTable:

@@ -15,7 +15,7 @@ from probestack.data.conditions import filter_by_condition
 from probestack.data.conversations import split_conversations
 from probestack.data.files import refuse_repeated_ids
 from probestack.data.guessing import Guesser
-from probestack.data.nesting import flattened
+from probestack.data.nesting import flattened, with_outer_context
 from probestack.data.remarks import reference_remarks, unused_column_remarks
 from probestack.data.table import InputTable, Roles, column_name, columns_of
 from probestack.errors import DataError, listed
@@ -42,6 +42,7 @@ def question_rows(
     if not len(table):
         raise DataError(f"{table.name}: expected rows of questions but found none.")
     table = _check_names(flattened(table, expected_header(options)), as_release_1)
+    table = table if as_release_1 else with_outer_context(table)
     roles = choose_columns(table, options, as_release_1=as_release_1)
     with table.refusing_surrogates():
         if options.where:

@@ -1,5 +1,6 @@
 """Hold a table as it was read from its file, before any column is given a role."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -54,6 +55,9 @@ class InputTable:
     """Whether cells have types. In a format with only text, a boolean is written as a word."""
 
     notes: tuple[str, ...] = ()
+
+    outer_fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The fields of the JSON object that holds the list of rows, if there is such an object."""
 
     @classmethod
     def from_frame(cls, name: str, frame: pl.DataFrame) -> Self:

@@ -81,14 +81,14 @@ def test_each_layout_is_read_without_flags(read, path):
 def test_the_command_prints_choices_and_messages_and_says_the_task(capsys):
     for name, column, task in [
         ("choices-index.jsonl", "choices", "multiple_choice"),
-        ("messages.jsonl", "messages", "short_answer"),
+        ("messages.jsonl", "messages", "conversation"),
         ("worked-solution.jsonl", "references", "math"),
     ]:
         main(["questions", str(LAYOUTS / name)])
         printed = capsys.readouterr()
         first = json.loads(printed.out.splitlines()[0])
         assert first.keys() == {"id", "question", "references", column}
-        assert f"The task is {task}." in printed.err
+        assert f"The task is {task}, because" in printed.err
 
 
 def test_a_list_of_one_is_that_value(read):
