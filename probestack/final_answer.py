@@ -88,6 +88,10 @@ _MARK = re.compile(
     """,
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
+# Most replies have no mark, and this shows that far sooner than the search for marks does.
+_CUES = ("answer", "box", "####", "option", "choice", "réponse", "respuesta", "antwort", "ответ")
+_CUES += ("答案", "wait", "actually", "sorry", "h that", "ke that", "correction", "second thought")
+_CUES += ("i mean", "or rather", "was wrong", "no, it", "no it")
 _AFTER_RETRACTION = re.compile(
     rf"[\s,.!:;…—–)*_-]*(?:(?:actually|sorry|i meant?|it's|it’s|it {_IS}),? )*", re.IGNORECASE
 )
@@ -155,6 +159,9 @@ def given_answers(response: str) -> Iterator[GivenAnswer]:
     """Yield the answers that the reply explicitly gives, from the last to the first."""
     offset, end = reply_span(response) or (0, 0)
     reply = response[offset:end]
+    lowered = reply.lower()
+    if not any(cue in lowered for cue in _CUES):
+        return
     # Each answer is looked for only up to the next mark, so the whole search takes linear time.
     limit = len(reply)
     for mark in reversed(list(_MARK.finditer(reply))):

@@ -13,6 +13,7 @@ from probestack.labels.answers import prepare_labeller
 from probestack.labels.base import AnswerLabeller
 from probestack.labels.label_sets import apply_to_store, commit_labels, store_verdicts
 from probestack.labels.registry import scores_needed_by
+from probestack.labels.versions import same_labeller
 from probestack.progress import note
 from probestack.store import schema
 from probestack.store.files import files_at
@@ -83,13 +84,15 @@ def label_extraction(
 
 def _copy_labels(snapshot: Snapshot, theirs: LabelSet, earlier: LabelSet | None) -> LabelSet:
     """Give the store's answers the verdicts that they have in the store that they came from."""
-    if earlier and earlier.labeller != theirs.labeller:
+    if earlier and not same_labeller(earlier.labeller, theirs.labeller):
         note(
             f"The label set '{theirs.name}' is by another labeller here than in the store that the "
             "answers come from, so it is kept as it is; new rows have no verdict there."
         )
         return earlier
     # A row that the other store has lost stays in this one, and so must its verdict.
-    table = pl.concat([theirs.table, *([earlier.table] if earlier else [])])
+    # A verdict by another version of the rules is not kept beside theirs.
+    kept = [earlier.table] if earlier and earlier.labeller == theirs.labeller else []
+    table = pl.concat([theirs.table, *kept])
     table = table.unique(schema.ANSWER_KEY, keep="first")
     return commit_labels(snapshot, theirs.name, theirs.labeller, table, schema.ANSWER_KEY)

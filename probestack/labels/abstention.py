@@ -1,15 +1,39 @@
-"""Recognise a response that declines to answer. Only English is understood."""
+"""Recognise a response that declines to answer. English is understood best."""
 
 import re
 
 from probestack.labels.base import AnswerToLabel
-from probestack.labels.match import answer_proper, judge_match
+from probestack.labels.match import judge_match
+from probestack.labels.yes_no import meaning_of, read_yes_or_no
 
 _ADVERB = r"(?:(?:really|actually|honestly|just|simply|currently|quite|entirely|exactly) )?"
 _NOT = r"(?:do not|don'?t|cannot|can not|can'?t|could not|couldn'?t)"
 _I_CANNOT = rf"(?:i {_ADVERB}{_NOT}|(?:i am|i'?m|i was) {_ADVERB}(?:unable|not able) to)"
 _MISSING_THING = r"(?:idea|clue|comment|information|knowledge|data|access|answer|context|way)"
+_GIVEN = r"(?:(?:given|provided|above|available|supplied) )?"
+_SOURCE = (
+    rf"(?:the|this|these|your) {_GIVEN}(?:passage|context|text|document|article|paragraph|source"
+    r"|excerpt|information|question|story|table|search result)s?(?: (?:given|provided|above))?"
+)
+_CLEARLY = r"(?:(?:explicitly|directly|clearly|actually|specifically) )?"
+_SAY = r"(?:say|mention|state|specify|provide|contain|give|include|indicate|tell|answer|name|have)"
+_SAID = r"(?:mentioned|stated|specified|provided|given|found|available|known|included|answerable)"
+_SUBJECT = r"(?:(?:it|that|this|(?:the|this|that)(?: [\w'-]+){1,5}?)(?:'s| is| was| are)? )?"
 _REFUSALS = (
+    rf"(?:{_SOURCE}|it) (?:(?:does|do|did)(?: not|n'?t) {_CLEARLY}{_SAY}"
+    rf"|(?:says|mentions) nothing"
+    rf"|(?:gives|has|contains|provides|makes) no (?:mention|{_MISSING_THING}))",
+    rf"{_SUBJECT}(?:cannot|can not|can'?t|could not) be (?:determined|answered|known|inferred)",
+    rf"{_SUBJECT}(?:not|isn'?t) {_CLEARLY}{_SAID}(?:$| (?:in|by|from) {_SOURCE})",
+    rf"{_SUBJECT}(?:impossible|not possible|hard|difficult) to (?:answer|determine|say|know|tell)",
+    rf"{_SUBJECT}(?:unclear|not clear)(?:$| (?:from|who|what|when|where|which|whether|how))",
+    r"(?:there is |there's )?no (?:information|mention|way (?:to|of) (?:know|tell|determin)\w*)",
+    r"(?:we|one) (?:cannot|can'?t) (?:know|tell|say|determine|answer)",
+    r"unable to (?:answer|determine)",
+    r"n/a$|no answer$",
+    r"je ne sais pas|no (?:lo )?sé$|não sei|non (?:lo )?so$",
+    r"(?:das weiss ich|ich weiss(?: es)?) nicht",
+    r"(?:я )?не знаю|我?不知道|(?:わ|分)かりません",
     rf"(?:{_I_CANNOT}|{_NOT}) {_ADVERB}(?:know|recall|remember)",
     rf"{_I_CANNOT} {_ADVERB}(?:answer|say|tell|find|provide|determine|confirm|verify|be sure)",
     rf"{_I_CANNOT} (?:help|assist)(?: you)?(?: with|$)",
@@ -23,7 +47,9 @@ _COURTESIES = (
     r"(?:i am |i'?m )?(?:\w+ )?(?:sorry|afraid)$",
     r"i apologi[sz]e|my apologies|as an? (?:ai|language model)|as of my",
     r"(?:unfortunately|honestly|actually|well|hm+|um+|no|therefore|so|to be honest)$",
-    r"(?:the )?answer$",
+    r"(?:the |final )?answer$|désolée?$|lo siento$",
+    rf"(?:based on|according to|from|given) {_SOURCE}$",
+    rf"(?:{_SOURCE}|it) only (?:says|mentions|states|describes|discusses)",
     r"please|(?:could|can|would) you|if you|you (?:may|might|could|can) (?:want|check|try)",
     r"i(?: would|'d| will|'ll)? (?:be (?:happy|glad)|recommend|suggest)|let me know",
 )
@@ -40,13 +66,23 @@ _WORD = re.compile(r"\w+")
 
 def abstains(answer: AnswerToLabel) -> bool:
     """Return whether the response declines, and says nothing else that could be an answer."""
-    if not _only_declines(answer_proper(answer.response), answer.question):
+    texts = dict.fromkeys([answer.reply, answer.final])
+    if not any(_only_declines(text, answer.question) for text in texts) or _says_no(answer):
         return False
-    # "I Don't Know" is also a song. Any other reference could only match by accident.
-    titles = tuple(
-        title for title in answer.references if any(map(_REFUSAL.match, _clauses(title)))
-    )
+    # "I Don't Know" is also a song, and "Cannot be determined" a choice. Any other reference could
+    # only match by accident.
+    candidates = (*answer.references, *answer.choices)
+    titles = tuple(title for title in candidates if any(map(_REFUSAL.match, _clauses(title))))
     return judge_match(AnswerToLabel(answer.question, answer.response, titles)).hallucinated is True
+
+
+def _says_no(answer: AnswerToLabel) -> bool:
+    """Detect "No, the passage does not say so" as the answer to a yes-or-no question."""
+    return (
+        any(meaning_of(reference) is not None for reference in answer.references)
+        and read_yes_or_no(answer.response) is not None
+        and "i" not in _WORD.findall(answer.reply.casefold())
+    )
 
 
 def _only_declines(response: str, question: str) -> bool:

@@ -162,6 +162,13 @@ def _screen(answer: AnswerToLabel) -> AnswerToLabel | Verdict:
     return final if references else Verdict(hallucinated=None)
 
 
+def is_judged_as_written(answer: AnswerToLabel) -> bool:
+    """Return whether the shared rules hand a labeller the whole response, and nothing more."""
+    seen = _screen(answer)
+    is_whole = isinstance(seen, AnswerToLabel) and seen.final == answer.response
+    return is_whole and not answer.choices
+
+
 def _judge_by_function(function: UserLabeller, answer: AnswerToLabel) -> Verdict:
     result = plain(function(answer.question, answer.response, answer.references))
     if result is not None and not isinstance(result, bool):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from probestack.cluster.helper_job import HelperJob
@@ -17,6 +18,13 @@ if TYPE_CHECKING:
     from probestack.store.snapshot import Snapshot
 
 
+RULES_VERSION = "2"
+"""The version of the rules that decide verdicts, which a label set records as its `rules`.
+
+A set that records none is of version 1, which judged a whole reply and not its final answer.
+"""
+
+
 @dataclass(frozen=True)
 class AnswerToLabel:
     """A model's response to a question, and the answers that count as right."""
@@ -29,12 +37,12 @@ class AnswerToLabel:
     cut_off: bool = False
     """Whether the response is known to have ended at the limit on its length."""
 
-    @property
+    @cached_property
     def reply(self) -> str:
         """The response without its thinking, or any further question that it asks itself."""
         return self.response[slice(*reply_span(self.response) or (0, 0))]
 
-    @property
+    @cached_property
     def final(self) -> str:
         """The last answer that the reply explicitly gives, or else all of the reply."""
         return final_answer(self.response)

@@ -11,9 +11,10 @@ _ARTICLES = frozenset({"a", "an", "the"})
 
 
 def judge_exact(answer: AnswerToLabel) -> Verdict:
-    response = normalise(answer.response)
+    # The whole reply is tried too, since a title such as "The Answer Is No" may look like a mark.
+    forms = [normalise(answer.final), normalise(answer.reply)]
     for reference in answer.references:
-        if response and response == normalise(reference):
+        if normalise(reference) in filter(None, forms):
             return Verdict(hallucinated=False, raw=reference)
     return Verdict(hallucinated=True)
 

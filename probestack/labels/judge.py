@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from string import ascii_uppercase
 from typing import TYPE_CHECKING
 
 from probestack.api_client import Refusal
@@ -107,7 +108,10 @@ def _judge(ask: Complete, answers: Sequence[AnswerToLabel]) -> list[Verdict]:
 
 
 def prompt_for(answer: AnswerToLabel) -> str:
-    texts = {name: getattr(answer, name) for name in ("question", "references", "response")}
+    """Write the prompt for the final answer. The choices show what a letter stands for."""
+    choices = map("{}. {}".format, ascii_uppercase, answer.choices)
+    question = "\n".join([answer.question, *choices])
+    texts = {"question": question, "references": answer.references, "response": answer.final}
     return _PROMPT.format_map({k: json.dumps(v, ensure_ascii=False) for k, v in texts.items()})
 
 

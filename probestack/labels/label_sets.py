@@ -18,12 +18,20 @@ from probestack.labels.answers import (
     UserLabeller,
     apply_in_batches,
     apply_labeller,
+    is_judged_as_written,
     label_config,
     prepare_labeller,
     require_optional_text,
 )
-from probestack.labels.base import AnswerLabeller, AnswerToLabel, StoreLabeller, Verdict
+from probestack.labels.base import (
+    RULES_VERSION,
+    AnswerLabeller,
+    AnswerToLabel,
+    StoreLabeller,
+    Verdict,
+)
 from probestack.labels.verdict_files import match_ids, read_verdicts
+from probestack.labels.versions import outlasts_its_rules, same_labeller, without_rules
 from probestack.progress import note, progress_bar
 from probestack.store import schema
 from probestack.store.commits import check_name
@@ -96,16 +104,19 @@ def apply_to_store(
         identity = {"name": title, **details}
         name = name_for(snapshot, name, title, identity)
     else:
-        identity = {"name": title, **prepared.identity}
+        identity = {"name": title, **prepared.identity, "rules": RULES_VERSION}
         # The name is settled first, so that a clash shows before any costly work.
         name = name_for(snapshot, name, title, identity)
-        table = _label_each_answer(snapshot, prepared, f"verdicts-{digest_of(identity)}", cluster)
+        table = _label_each_answer(snapshot, prepared, identity, cluster)
         prepared.review(table["raw"])
+        earlier = find_label_set(snapshot.files, name)
+        if earlier and outlasts_its_rules(earlier, identity, table):
+            return earlier
     return commit_labels(snapshot, name, identity, table, schema.ANSWER_KEY)
 
 
 def _label_each_answer(
-    snapshot: Snapshot, labeller: AnswerLabeller, saved_as: str, cluster: Cluster | None
+    snapshot: Snapshot, labeller: AnswerLabeller, identity: dict[str, str], cluster: Cluster | None
 ) -> pl.DataFrame:
     """Return a verdict for each stored answer.
 
@@ -127,7 +138,9 @@ def _label_each_answer(
         ]
         return pl.concat([pl.DataFrame(schema=schema.LABELS), *parts])
     snapshot.files.require_atomic_create()
+    saved_as = _saved_as(identity)
     known = read_derived(snapshot.files, saved_as, schema.LABELS)
+    known = pl.concat([known, _still_valid(snapshot, identity, answers)])
     # No probe could use the verdict on a sampled answer that has no activations.
     answers = answers.gather_every(snapshot.array_stride)
     new = answers.join(known.lazy(), schema.ANSWER_KEY, "anti", maintain_order="left").collect()
@@ -135,6 +148,20 @@ def _label_each_answer(
     with saving_derived(snapshot.files, saved_as) as save:
         parts = list(_judge_and_save(labeller, new, save, cluster)) if len(new) else []
     return pl.concat([known, *parts]).unique(schema.ANSWER_KEY, keep="first")
+
+
+def _saved_as(identity: dict[str, str]) -> str:
+    return f"verdicts-{digest_of(identity)}"
+
+
+def _still_valid(
+    snapshot: Snapshot, identity: dict[str, str], answers: pl.LazyFrame
+) -> pl.DataFrame:
+    """Return the verdicts saved under version 1 of the rules whose prompt is the same today."""
+    saved = read_derived(snapshot.files, _saved_as(without_rules(identity)), schema.LABELS)
+    rows = saved.join(answers.collect(), schema.ANSWER_KEY).filter(~pl.col("abstained"))
+    same = pl.Series(map(is_judged_as_written, _answers(rows)), dtype=pl.Boolean)
+    return rows.filter(same).select(saved.columns)
 
 
 def _answers(rows: pl.DataFrame) -> list[AnswerToLabel]:
@@ -187,11 +214,13 @@ def name_for(
     if requested is not None:
         return check_name(requested, "label set")
     name = re.sub(r"[^\w.+-]+", "_", title).strip("_.+-")[:100] or "labels"
-    if (taken := find_label_set(snapshot.files, name)) and taken.labeller != labeller:
+    if (taken := find_label_set(snapshot.files, name)) and not same_labeller(
+        taken.labeller, labeller
+    ):
         raise StoreError(
             f"The label set '{name}' was made by another labeller "
-            f"({listed(taken.labeller.values(), 2)}); give another --name to keep both, or "
-            f"--name {name} to replace it."
+            f"({listed(without_rules(taken.labeller).values(), 2)}); give another --name to keep "
+            f"both, or --name {name} to replace it."
         )
     return name
 

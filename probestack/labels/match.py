@@ -15,12 +15,15 @@ from probestack.labels.matching.parts import states_parts
 from probestack.labels.matching.references import equivalent_forms, shorter_forms
 from probestack.labels.matching.response import Response
 from probestack.labels.matching.words import Kind, Word, split_words
+from probestack.labels.working import after_calculations
 from probestack.labels.yes_no import meaning_of, read_yes_or_no
 
 _MOST_CURATED_REFERENCES = 8
 _SHARE_OF_ALIASES = 0.25
 
-_NEXT_QUESTION = re.compile(r"(?<=\S)\s{0,9}\n(?:Q|Question) ?:")
+_AMOUNT = re.compile(r"[-$€£]{0,2}\d[\d.,/]*(?:%| [a-z]+)?")
+_SYMBOLS = re.compile(r"(?:[-+*/^=(),.\d ]|[a-z](?![a-z])){3,80}")
+_OPERATION = re.compile(r"[a-z] [-+] \w|\d [-+] [a-z]|[a-z]\+\w|\A\(-?[\d.]+(?:, ?-?[\d.]+)+\)\Z")
 _LIST_MARKER = re.compile(r"^ ?\d\d?[.)] ", re.MULTILINE)
 
 
@@ -31,14 +34,13 @@ def judge_match(answer: AnswerToLabel) -> Verdict:
 
 def _stated_reference(answer: AnswerToLabel) -> str | None:
     """Return the first reference that the response states, in full or shortened, if any."""
-    text = answer_proper(answer.response)
     meanings = {meaning_of(reference): reference for reference in answer.references}
-    if None not in meanings and (said := read_yes_or_no(text)) is not None:
+    if None not in meanings and (said := read_yes_or_no(answer.response)) is not None:
         return meanings.get(said)
-    response = Response(text, answer.question)
+    response = Response(_answer_text(answer), answer.question)
     references: dict[str, list[Word]] = {}
     for reference in dict.fromkeys(answer.references):
-        words = references[reference] = split_words(reference)
+        words = references[reference] = [] if _is_formula(reference) else split_words(reference)
         if _states_in_full(response, reference, words):
             return reference
     for reference in _open_to_shortening(response, references):
@@ -48,14 +50,31 @@ def _stated_reference(answer: AnswerToLabel) -> str | None:
     return None
 
 
-def answer_proper(text: str) -> str:
-    """Drop the questions that a base model goes on to ask itself, and a list's numbering."""
-    text = _NEXT_QUESTION.split(text, maxsplit=1)[0]
+def _answer_text(answer: AnswerToLabel) -> str:
+    """Return the part of the response that answers, without working or a list's numbering."""
+    text = answer.final
+    # The mark may be part of a title, or announce only the "no" before "It was Lyon".
+    if meaning_of(text) is not None or answer.reply in map(str.strip, answer.references):
+        text = answer.reply
+    if all(map(_AMOUNT.fullmatch, answer.references)):
+        text = after_calculations(text)
     unnumbered, markers = _LIST_MARKER.subn("", text)
     return unnumbered if markers > 1 else text
 
 
+def _is_formula(reference: str) -> bool:
+    """Detect "x + 2" and "(2, 5)", whose signs and order are lost when they are split in words."""
+    return bool(_SYMBOLS.fullmatch(reference) and _OPERATION.search(reference))
+
+
+def _states_formula(text: str, formula: str) -> bool:
+    spaced = " ?".join(map(re.escape, "".join(formula.split())))
+    return bool(re.search(rf"(?<![\w^*/+-]){spaced}(?![\w^/]|\.\d| ?[-+] ?\w\b)", text, re.I))
+
+
 def _states_in_full(response: Response, reference: str, words: Sequence[Word]) -> bool:
+    if _is_formula(reference):
+        return _states_formula(response.text, reference)
     if not words:
         pieces = [response.text.strip(), *response.text.split()]
         return any(reference.strip() in (piece, piece.strip(".,\"'()")) for piece in pieces)
@@ -75,7 +94,7 @@ def _open_to_shortening(response: Response, references: dict[str, list[Word]]) -
     In such a list, a loose match must rest on a word that recurs among the aliases.
     """
     if len(references) <= _MOST_CURATED_REFERENCES:
-        return list(references)
+        return [reference for reference, words in references.items() if words]
     keys = {
         reference: {word.key for word in words if word.kind is not Kind.MINOR}
         for reference, words in references.items()

@@ -42,7 +42,7 @@ def pairs_of(answer: AnswerToLabel) -> dict[Pair, str]:
     def stated(text: str) -> str:
         return f"{answer.question} The answer is: {text}".strip()
 
-    return {(stated(answer.response), stated(text)): text for text in references.values()}
+    return {(stated(answer.final), stated(text)): text for text in references.values()}
 
 
 @dataclass(frozen=True)

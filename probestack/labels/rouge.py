@@ -1,4 +1,4 @@
-"""Label by ROUGE as the literature does, flaws included, so that results are comparable."""
+"""Label a final answer by ROUGE as the literature defines it, flaws included."""
 
 import re
 from collections import Counter
@@ -36,7 +36,7 @@ def common_subsequence_length(response: list[str], reference: list[str]) -> int:
 
 
 def _judge(answer: AnswerToLabel, overlap: Overlap) -> Verdict:
-    response = _words(answer.response)
+    response = _words(answer.final)
     scores = [_f_measure(response, _words(reference), overlap) for reference in answer.references]
     best = max(scores, default=0.0)
     return Verdict(hallucinated=best <= CORRECT_ABOVE, score=best)

@@ -16,6 +16,7 @@ _PLAN = re.compile(
     r"|(?:we|i)(?: need to| have to| must| will|'ll) )",
     re.IGNORECASE,
 )
+_CALCULATION = re.compile(r"[-+*x×/÷] ?[$(]?\d[\d.,]{0,20}[ a-z)%]{0,20}=")
 _MOST_WORDS_OF_A_SHORT_REPLY = 12
 
 
@@ -27,6 +28,14 @@ def sentences_of(text: str) -> list[str]:
 def concludes(sentence: str) -> bool:
     """Return whether a sentence opens with a word such as "Therefore"."""
     return bool(_CONCLUDING.match(sentence))
+
+
+def after_calculations(text: str) -> str:
+    """Return the last result of a text that calculates. Any other text is returned whole."""
+    if not _CALCULATION.search(text):
+        return text
+    last = next(part for part in reversed(sentences_of(text)) if re.search(r"\d", part))
+    return last.rpartition("=")[2]
 
 
 def breaks_off(reply: str) -> bool:

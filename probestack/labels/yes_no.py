@@ -3,6 +3,7 @@
 import re
 
 from probestack.errors import DataError
+from probestack.final_answer import given_answers, reply_span
 from probestack.labels.base import AnswerToLabel, Verdict
 
 VERDICT_PHRASE = "So the answer is"
@@ -10,22 +11,23 @@ VERDICT_PHRASE = "So the answer is"
 MEANINGS = {"yes": True, "true": True, "no": False, "false": False}
 
 _GAP = r"[\W_]"
-_WORD = r"([^\W_]+)"
 # "No one knows" and "True Grit is a western" open with a word that is no verdict.
 _ALONE = r"(?![^\S\n]*[^\W_]|-\w)"
-_OPENING_VERDICT = rf"yes\b|no(?= (?:it|he|she|they|because)\b)|(?:no|true|false){_ALONE}"
-
-
-def _word_after(phrase: str) -> re.Pattern[str]:
-    spaced = f"{_GAP}+".join(phrase.split())
-    return re.compile(rf"(?<![^\W_]){spaced}{_GAP}+(?:(?:boxed|text){_GAP}+)*{_WORD}", re.I)
-
-
-_PATTERNS_BY_PRIORITY = (
-    _word_after(VERDICT_PHRASE),
-    _word_after("the answer is"),
-    _word_after("the final answer is"),
-    re.compile(rf"\A{_GAP}*(?:answer{_GAP}+)?({_OPENING_VERDICT})", re.I),
+_VERDICT = (
+    r"(yes\b|no(?= (?:it|he|she|they|because|since|as)\b)"
+    rf"|(?:no|true|false)(?:{_ALONE}|(?= because\b)))"
+)
+_HEDGE = r"(?:(?:most )?\w+ly|an? (?:clear|definite|resounding|firm)|a|still|also|then),? "
+_OPENING = re.compile(rf"{_GAP}*(?:answer{_GAP}+)?{_VERDICT}", re.IGNORECASE)
+_ANNOUNCED = re.compile(
+    rf"{_GAP}*(?:{_HEDGE}{_GAP}*)?(yes|no(?! (?:doubt|one|longer)\b)|true|false)\b(?! or |/)", re.I
+)
+_UNDECIDED = re.compile(r"unclear|unknown|uncertain|maybe|it depends|yes(?: or |/)no", re.I)
+_CONCLUDED = re.compile(
+    r"(?:\b(?:therefore|thus|hence|so|actually|wait|overall|in (?:short|conclusion)"
+    r"|i(?:'d| would) say|verdict|conclusion|(?:statement|claim) is)[ ,:*_]{1,6}"
+    rf"|[.!?\n][ *_]{{0,4}}(?=\w+[.!*_]{{0,4}}\Z)){_VERDICT}",
+    re.IGNORECASE,
 )
 
 
@@ -38,11 +40,23 @@ def judge_yes_no(answer: AnswerToLabel) -> Verdict:
 
 
 def read_yes_or_no(response: str) -> bool | None:
-    """Return True for yes, False for no, and None if the response commits to neither."""
-    for pattern in _PATTERNS_BY_PRIORITY:
-        if found := pattern.search(response):
+    """Return the response's last verdict: True for yes, False for no, and None if it has none."""
+    start, end = reply_span(response) or (0, 0)
+    conclusions = list(_CONCLUDED.finditer(response, start, end))
+    concluded_at = conclusions[-1].start(1) if conclusions else -1
+    for given in given_answers(response):
+        if given.start < concluded_at:
+            break
+        reader = _OPENING if given.retraction else _ANNOUNCED
+        if found := reader.match(response, given.start, given.end):
             return MEANINGS.get(found[1].casefold())
-    return None
+        if _UNDECIDED.match(response, given.start):
+            return None
+        if given.retraction:
+            # In "Yes. Wait, no, they cannot", the word that withdraws the verdict is the new one.
+            return False if "no" in re.findall(r"\w+", given.retraction.lower()) else None
+    found = conclusions[-1] if conclusions else _OPENING.match(response, start, end)
+    return MEANINGS.get(found[1].casefold()) if found else None
 
 
 def meaning_of(reference: str) -> bool | None:

@@ -1,11 +1,12 @@
 """Compare dates by their fields, in whichever order they are written."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
 from probestack.labels.matching.response import Response
-from probestack.labels.matching.vocabulary import ANTONYMS, MONTHS
+from probestack.labels.matching.vocabulary import ANTONYMS, key_of
 from probestack.labels.matching.words import Kind, Word
 
 # Each layout, longest first, is listed with the orders of fields that it can stand for. In a
@@ -20,7 +21,9 @@ _LAYOUTS = (
     ("nM", ("dm",)),
     ("y", ("y",)),
 )
-_INSIDE_DATES = frozenset({"of", "the"})
+_LONGEST_DATE = 12
+_INSIDE_DATES = frozenset({"of", "the", "de", "del", "le", "el", "er"})
+_LANGUAGES = ("fr", "de", "es", "it", "pt", "nl", "ru")
 
 
 class Date(NamedTuple):
@@ -41,13 +44,33 @@ class _DateMention(NamedTuple):
     end: int
 
 
+def month_of(word: Word) -> int | None:
+    """Return the number of the month that a word names, in English or a few other languages."""
+    is_planet = word.text == "mars" and word.kind is Kind.CAPITAL
+    return None if is_planet else _months().get(word.key)
+
+
+@cache
+def _months() -> dict[str, int]:
+    from babel.dates import get_month_names
+
+    tables = [get_month_names("wide", locale=language) for language in ("en", *_LANGUAGES)]
+    tables += [get_month_names("abbreviated", locale=english) for english in ("en", "en_GB")]
+    return {key_of(name): number for table in tables for number, name in table.items()}
+
+
 def read_date(reference: Sequence[Word]) -> Date | None:
     """Return the reference as a date, if it is nothing but a date and includes a month."""
+    if len(reference) > _LONGEST_DATE:
+        return None
     mention = next(_find_dates(reference), None)
     if mention is None or mention.date.month is None:
         return None
     rest = [*reference[: mention.start], *reference[mention.end :]]
-    is_all = all(word.kind is Kind.MINOR and word.key not in ANTONYMS for word in rest)
+    is_all = all(
+        (word.kind is Kind.MINOR or word.key in _INSIDE_DATES) and word.key not in ANTONYMS
+        for word in rest
+    )
     return mention.date if is_all else None
 
 
@@ -88,7 +111,7 @@ def _find_dates(words: Sequence[Word]) -> Iterator[_DateMention]:
         layout, orders = next((row for row in _LAYOUTS if shapes.startswith(row[0], at)), ("", ()))
         span = kept[at : at + len(layout)]
         for order in orders:
-            values = (MONTHS.get(words[index].key) or int(words[index].key) for index in span)
+            values = (month_of(words[index]) or int(words[index].key) for index in span)
             fields = dict(zip(order, values, strict=True))
             if fields.get("m", 1) <= 12:
                 date = Date(fields.get("y"), fields.get("m"), fields.get("d"))
@@ -98,7 +121,7 @@ def _find_dates(words: Sequence[Word]) -> Iterator[_DateMention]:
 
 def _shape(word: Word) -> str:
     """Return the letter that stands for the word in a layout, or a space if there is none."""
-    if word.key in MONTHS:
+    if month_of(word):
         return "M"
     if not (word.kind is Kind.NUMBER and word.key.isdecimal() and len(word.key) <= 4):
         return " "

@@ -31,14 +31,28 @@ class _Person(NamedTuple):
     suffix: str | None
 
 
-def find_phrase(response: Response, phrase: Sequence[Word]) -> list[tuple[int, int]]:
+def find_phrase(
+    response: Response, phrase: Sequence[Word], *, any_era: bool = False
+) -> list[tuple[int, int]]:
     """Return each (start, end) at which the response asserts the phrase."""
     return [
         (start, end)
         for start, end in response.find(phrase)
         if response.asserts(start, end)
         and (_fills_clause(response, start, end) or _means_the_same(response, start, end, phrase))
+        and (any_era or not changes_era(response, end, phrase))
     ]
+
+
+def changes_era(response: Response, end: int, reference: Sequence[Word]) -> bool:
+    """Detect a year or century that only the response puts before Christ."""
+    after = end + (response.at(end).key == "century")
+    return (
+        response.after(after - 1).key == "bc"
+        and "bc" not in response.asked
+        and all(word.key != "bc" for word in reference)
+        and any(word.kind is Kind.NUMBER for word in reference)
+    )
 
 
 def _fills_clause(response: Response, start: int, end: int) -> bool:

@@ -10,16 +10,17 @@ _SMALL = """zero one,first two,second three,third four,fourth five,fifth six,six
     eighteen,eighteenth nineteen,nineteenth"""
 _TENS = """twenty,twentieth thirty,thirtieth forty,fortieth fifty,fiftieth sixty,sixtieth
     seventy,seventieth eighty,eightieth ninety,ninetieth"""
-_BELOW_HUNDRED = {
+BELOW_HUNDRED = {
     name: value
     for table, start, step in ((_SMALL, 0, 1), (_TENS, 20, 10))
     for value, names in zip(range(start, 100, step), table.split(), strict=False)
     for name in names.split(",")
 }
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
-_SCALES |= {"trillion": 10**12, "万": 10**4, "亿": 10**8, "億": 10**8}
+_SCALES |= {"trillion": 10**12, "lakh": 10**5, "crore": 10**7}
+_SCALES |= {"万": 10**4, "亿": 10**8, "億": 10**8}
 _SIGNS = frozenset({"minus", "negative"})
-NUMBER_WORDS = frozenset(_BELOW_HUNDRED) | frozenset(_SCALES) | _SIGNS
+NUMBER_WORDS = frozenset(BELOW_HUNDRED) | frozenset(_SCALES) | _SIGNS
 
 _HAN_DIGITS = {digit: value for value, digit in enumerate("〇一二三四五六七八九")} | {"零": 0}
 _HAN_SCALES = {"十": 10, "百": 100, "千": 1000}
@@ -67,10 +68,10 @@ def read_words(keys: Sequence[str]) -> tuple[str, int]:
             total, group = (total, scaled) if key == "hundred" else (total + scaled, Decimal(0))
         elif not used and _DECIMAL.fullmatch(key):
             group = Decimal(key)
-        elif key in _BELOW_HUNDRED and (not used or _may_follow(keys[used - 1], key)):
-            group += _BELOW_HUNDRED[key]
+        elif key in BELOW_HUNDRED and (not used or _may_follow(keys[used - 1], key)):
+            group += BELOW_HUNDRED[key]
         elif used and _continues_year(keys[used - 1], key):
-            group = group * 100 + _BELOW_HUNDRED[key]
+            group = group * 100 + BELOW_HUNDRED[key]
         elif key == "and" and used and keys[index - 1] in _SCALES:
             continue
         else:
@@ -81,13 +82,13 @@ def read_words(keys: Sequence[str]) -> tuple[str, int]:
 
 def _may_follow(previous: str, key: str) -> bool:
     """Return whether `key` adds to the number before it, as in "twenty one" and "hundred five"."""
-    after_tens = _BELOW_HUNDRED.get(previous, 0) >= 20 and _BELOW_HUNDRED[key] < 10
+    after_tens = BELOW_HUNDRED.get(previous, 0) >= 20 and BELOW_HUNDRED[key] < 10
     return after_tens or previous in _SCALES
 
 
 def _continues_year(previous: str, key: str) -> bool:
     """Return whether the two words are the halves of a year, as in "nineteen eighty"."""
-    return 10 <= _BELOW_HUNDRED.get(previous, 0) <= 20 and _BELOW_HUNDRED.get(key, 0) >= 10
+    return 10 <= BELOW_HUNDRED.get(previous, 0) <= 20 and BELOW_HUNDRED.get(key, 0) >= 10
 
 
 def _spell(value: Decimal) -> str:

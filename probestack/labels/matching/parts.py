@@ -3,17 +3,24 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
-from probestack.labels.matching.mentions import find_name, find_phrase
+from probestack.labels.matching.dates import month_of
+from probestack.labels.matching.mentions import changes_era, find_name, find_phrase
 from probestack.labels.matching.numerals import ROMAN
+from probestack.labels.matching.quantities import (
+    same_number,
+    same_quantity,
+    scale_after,
+    unit_after,
+)
+from probestack.labels.matching.references import counts_one
 from probestack.labels.matching.response import Response
 from probestack.labels.matching.vocabulary import (
     ANTONYMS,
     FUNCTION_WORDS,
-    MONTHS,
     NAME_PARTICLES,
     OPTIONAL_KINDS,
     PRIVATIVES,
-    UNITS,
+    TIME_MARKS,
     stem_of,
 )
 from probestack.labels.matching.words import Gap, Kind, Word
@@ -32,7 +39,7 @@ def states_parts(response: Response, reference: Sequence[Word]) -> bool:
     for part in _split_parts(reference):
         is_number = part[0].kind is Kind.NUMBER
         if not response.asked.issuperset(word.key for word in (part[:1] if is_number else part)):
-            part_positions.append(_find_part(response, part))
+            part_positions.append(_find_part(response, part, reference))
             if not part_positions[-1]:
                 return False
             number_positions += part_positions[-1:] if is_number else []
@@ -48,10 +55,10 @@ def states_parts(response: Response, reference: Sequence[Word]) -> bool:
 
 def _depends_on_function_word(reference: Sequence[Word]) -> bool:
     """Detect references such as "vitamin a", "The The" and "a week", which only match whole."""
-    keys = [word.key for word in reference]
-    counts_one = len(keys) == 2 and keys[0] in ("a", "an") and keys[1] in UNITS
-    has_own_meaning = keys[-1] in UNITS or keys[-1] in ROMAN
-    return counts_one or (keys[-1] in FUNCTION_WORDS and not has_own_meaning)
+    last = reference[-1].key
+    is_inches = last == "in" and len(reference) > 1 and reference[-2].kind is Kind.NUMBER
+    has_own_meaning = last in TIME_MARKS or last in ROMAN or is_inches
+    return counts_one(reference) or (last in FUNCTION_WORDS and not has_own_meaning)
 
 
 def _split_parts(reference: Sequence[Word]) -> Iterator[Sequence[Word]]:
@@ -70,7 +77,10 @@ def _split_parts(reference: Sequence[Word]) -> Iterator[Sequence[Word]]:
 def _end_of_part(reference: Sequence[Word], start: int) -> int:
     kind, end = reference[start].kind, start + 1
     if kind is Kind.NUMBER:
-        return end + (end < len(reference) and _is_unit(reference[end]))
+        if end < len(reference) and (unit := unit_after(reference[start])):
+            return min(end + unit.n_words, len(reference))
+        is_scaled = bool(scale_after(reference[start]))
+        return end + (end < len(reference) and (is_scaled or _is_counted(reference[end])))
     while kind in (Kind.CAPITAL, Kind.SIGN) and end < len(reference):
         if not (_continues_name(reference[end]) or _is_regnal_number(reference[end : end + 2])):
             break
@@ -78,9 +88,9 @@ def _end_of_part(reference: Sequence[Word], start: int) -> int:
     return end
 
 
-def _is_unit(word: Word) -> bool:
+def _is_counted(word: Word) -> bool:
     is_noun = word.kind in (Kind.PLAIN, Kind.SIGN)
-    return word.gap is Gap.SPACE and (is_noun or word.key in UNITS)
+    return word.gap is Gap.SPACE and (is_noun or word.key in TIME_MARKS)
 
 
 def _continues_name(word: Word) -> bool:
@@ -95,11 +105,12 @@ def _is_regnal_number(words: Sequence[Word]) -> bool:
     return words[0].key == "the" and words[-1].kind is Kind.NUMBER
 
 
-def _find_part(response: Response, part: Sequence[Word]) -> list[int]:
+def _find_part(response: Response, part: Sequence[Word], reference: Sequence[Word]) -> list[int]:
     """Return the sorted positions at which the response asserts one part."""
     first = part[0]
     if first.kind is Kind.NUMBER:
-        return _find_quantity(response, part)
+        found = _find_quantity(response, part)
+        return [index for index in found if not changes_era(response, index + 1, reference)]
     if len(part) > 1:
         return sorted(find_name(response, part))
     if first.kind is Kind.MINOR:
@@ -117,20 +128,39 @@ def _find_part(response: Response, part: Sequence[Word]) -> list[int]:
 
 
 def _find_quantity(response: Response, part: Sequence[Word]) -> list[int]:
-    """Find a number with its unit. The response may leave the unit out, but not replace it."""
-    return [
-        start
-        for start, end in find_phrase(response, part[:1])
-        if len(part) == 1 or not _replaces_unit(response, response.after(end - 1), part[1])
-    ]
+    """Find a number with its unit. The response may leave out or convert the unit."""
+    number = part[0]
+    spelt_alike = {start for start, _ in find_phrase(response, part[:1], any_era=True)}
+    unit = unit_after(number)
+    found = []
+    for index in sorted({*spelt_alike, *response.numbers}):
+        said = response.at(index)
+        is_alike = index in spelt_alike
+        if not is_alike and (said.key == number.key or not response.asserts(index, index + 1)):
+            continue
+        if unit and (said_unit := unit_after(said)) and not _are_scales(number, said):
+            is_same = same_quantity(number, unit, said, said_unit)
+        else:
+            is_same = is_alike or same_number(number, said)
+            is_same = is_same and not _replaces_unit(response, index, part)
+        found += [index] * is_same
+    return found
 
 
-def _replaces_unit(response: Response, said: Word, unit: Word) -> bool:
-    if said.key == unit.key:
+def _are_scales(number: Word, said: Word) -> bool:
+    """Return whether a letter makes the numbers equal, as the M of "3.2M" does for a million."""
+    has_letter = scale_after(number) or scale_after(said)
+    return bool(has_letter) and number.key != said.key and same_number(number, said)
+
+
+def _replaces_unit(response: Response, index: int, part: Sequence[Word]) -> bool:
+    """Return whether the word after the response's number is not what the reference counts."""
+    said = response.after(index)
+    if len(part) == 1 or said.key == part[1].key or _are_scales(part[0], response.at(index)):
         return False
-    if said.key in UNITS:
+    if said.key in TIME_MARKS or unit_after(response.at(index)):
         return True
-    return said.kind is not Kind.MINOR and unit.key not in response.positions
+    return said.kind is not Kind.MINOR and part[1].key not in response.positions
 
 
 def _are_close(part_positions: list[list[int]], reach: int) -> bool:
@@ -150,9 +180,7 @@ def _first_from(positions: list[int], start: float) -> float:
 
 def _allows_any_order(reference: Sequence[Word]) -> bool:
     """Detect a list or a date, whose numbers may be reordered, unlike a score's or a range's."""
-    return any(
-        word.key == "and" or word.key in MONTHS or word.gap is Gap.PAUSE for word in reference
-    )
+    return any(word.key == "and" or month_of(word) or word.gap is Gap.PAUSE for word in reference)
 
 
 def _are_in_order(part_positions: list[list[int]]) -> bool:

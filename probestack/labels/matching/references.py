@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 
 from probestack.labels.matching.numerals import ROMAN
+from probestack.labels.matching.quantities import unit_named
 from probestack.labels.matching.response import Response
-from probestack.labels.matching.vocabulary import ARTICLES, PERSON_CUES, UNITS
+from probestack.labels.matching.vocabulary import ARTICLES, FOREIGN_ARTICLES, PERSON_CUES
 from probestack.labels.matching.words import Gap, Kind, Word, split_words
 
 _PARENTHETICAL = re.compile(r'\([^()]*\)|(?<=\w )"[^"]*"(?= \w)')
@@ -20,7 +21,8 @@ def equivalent_forms(words: Sequence[Word]) -> Iterator[Sequence[Word]]:
     if len(words) < 2:
         return
     if words[0].key in ARTICLES and words[0].kind is Kind.MINOR and words[1].key != words[0].key:
-        yield [_ONE, *words[1:]] if words[0].key != "the" and words[1].key in UNITS else words[1:]
+        one = _ONE._replace(following=words[0].following)
+        yield [one, *words[1:]] if counts_one(words[:2]) else words[1:]
     *name, last = words
     if len(name) > 1 and name[-1].key == "the":
         name.pop()
@@ -32,6 +34,12 @@ def equivalent_forms(words: Sequence[Word]) -> Iterator[Sequence[Word]]:
         yield [*name, last._replace(key=_ROMAN_BY_VALUE[value], kind=Kind.CAPITAL)]
 
 
+def counts_one(words: Sequence[Word]) -> bool:
+    """Detect a reference such as "a week", whose article is a number."""
+    has_article = len(words) == 2 and words[0].key in ("a", "an")
+    return has_article and words[1].kind is Kind.PLAIN and bool(unit_named(words[1].text))
+
+
 def shorter_forms(
     response: Response, reference: str, words: Sequence[Word]
 ) -> Iterator[Sequence[Word]]:
@@ -41,6 +49,9 @@ def shorter_forms(
     if without_parentheticals != reference:
         words = split_words(without_parentheticals)
         yield words
+    yield from _without_article(response, words)
+    if any(word.key == "ad" for word in words[1:]) and any(w.kind is Kind.NUMBER for w in words):
+        yield [word for word in words if word.key != "ad"]
     yield from _alternatives(words)
     yield from _without_role(words)
     yield from _without_region(response, words)
@@ -49,6 +60,19 @@ def shorter_forms(
         yield [
             word._replace(kind=Kind.CAPITAL) if word.kind is Kind.PLAIN else word for word in words
         ]
+
+
+def _without_article(response: Response, words: Sequence[Word]) -> Iterator[Sequence[Word]]:
+    """Yield the "Seine" of "la Seine", but not the rest of "El Salvador" or "Die Hard"."""
+    if len(words) < 2:
+        return
+    article, noun = words[:2]
+    is_set_apart = article.kind is Kind.PLAIN and noun.kind is Kind.CAPITAL
+    if article.key in FOREIGN_ARTICLES and (is_set_apart or not response.is_asked_in_english):
+        yield words[1:]
+    # "A stone" and "a bar" may be things, and not amounts.
+    if counts_one(words) and not response.numbers:
+        yield from [words[1:]] * any(word.text == noun.text for word in response.words)
 
 
 def _alternatives(words: Sequence[Word]) -> Iterator[Sequence[Word]]:

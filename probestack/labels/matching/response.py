@@ -1,13 +1,18 @@
 """Index the words of a response, and tell which of them assert something."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
-from probestack.labels.matching.vocabulary import ARTICLES, NEGATIONS, PERSON_CUES, stem_of
+from probestack.labels.matching.vocabulary import ARTICLES, NEGATIONS, PERSON_CUES, keys_of, stem_of
 from probestack.labels.matching.words import Gap, Kind, Word, split_words
 
 _ECHO_LENGTH = 3
 _EMPTY_WORD = Word("", "", Kind.MINOR, Gap.STOP)
+_ENGLISH = keys_of("the is are of what which who whom whose when where why how name did does")
+_REJECTED = re.compile(
+    r" (?:is|was|would be) (?:wrong|incorrect|not (?:correct|right|the answer)\b)"
+)
 _NOBODY = frozenset({"none", "no", "nobody", "nothing", "one"})
 _SKIPPED_BY_NEGATION = ARTICLES | {"in", "on", "at", "by", "from"}
 
@@ -43,6 +48,15 @@ class Response:
         """The indices of the response's words, by stem."""
         return _index(stem_of(word.key) for word in self.words)
 
+    @cached_property
+    def numbers(self) -> list[int]:
+        """The indices of the response's numbers."""
+        return [index for index, word in enumerate(self.words) if word.kind is Kind.NUMBER]
+
+    @cached_property
+    def is_asked_in_english(self) -> bool:
+        return not self.asked or not self.asked.isdisjoint(_ENGLISH)
+
     def find(self, phrase: Sequence[Word]) -> Iterator[tuple[int, int]]:
         """Yield each (start, end) at which whole words spell the phrase, with any spacing."""
         text, word_at = self._spelling
@@ -72,7 +86,8 @@ class Response:
 
     def asserts(self, start: int, end: int) -> bool:
         """Return whether the span is neither negated nor merely copied from the question."""
-        return self.affirms(start) and not self._is_echo(start, end)
+        is_rejected = _REJECTED.match(self.at(end - 1).following)
+        return self.affirms(start) and not (is_rejected or self._is_echo(start, end))
 
     def affirms(self, start: int) -> bool:
         """Return whether no negation stands just in front of the word."""
@@ -124,6 +139,8 @@ class Response:
                     return False  # "None other than Lima"
                 # "More than 200" still gives a figure; "larger than Mars" picks the other planet.
                 return self.at(start).kind is not Kind.NUMBER
+            if previous.key == "of" and self.before(index - 1).key == "instead":
+                return True
             if previous.key not in _SKIPPED_BY_NEGATION:
                 return previous.key in NEGATIONS
         return False

@@ -77,6 +77,9 @@ def stem_of(key: str) -> str:
 
 ARTICLES = keys_of("a an the")
 
+FOREIGN_ARTICLES = keys_of("le la les l' el los las il lo gli o os as der die das den dem het de")
+"""The definite articles of French, Spanish, Italian, Portuguese, German and Dutch."""
+
 FUNCTION_WORDS = ARTICLES | keys_of(
     """about according after almost also although am and any approximately are around as at be
     because been before being between both but by can could did do during each either for from
@@ -171,16 +174,5 @@ ABBREVIATIONS = {
     for short in shorts.split()
 }
 
-UNITS = keys_of(
-    """percent kilometer meter centimeter millimeter mile yard foot inch kilogram gram pound ounce
-    ton liter gallon pint second minute hour day week month year decade century dollar euro cent
-    celsius fahrenheit kelvin c f mph bc ad am pm"""
-)
-
-_MONTH_NAMES = """january,jan february,feb march,mar april,apr may june,jun july,jul august,aug
-    september,sep,sept october,oct november,nov december,dec"""
-MONTHS = {
-    key_of(name): number
-    for number, names in enumerate(_MONTH_NAMES.split(), start=1)
-    for name in names.split(",")
-}
+TIME_MARKS = keys_of("bc bce ad ce am pm")
+"""The words after a number that say which era or half of the day it is in."""

@@ -1,13 +1,13 @@
 """Split text in any script into words that can be compared."""
 
 import re
-import unicodedata
 from enum import Enum
 from typing import NamedTuple
 
 import regex
 
 from probestack.labels.matching import numerals
+from probestack.labels.matching.notation import normalise_notation
 from probestack.labels.matching.vocabulary import ABBREVIATIONS, FUNCTION_WORDS, TITLES, key_of
 
 
@@ -38,6 +38,8 @@ class Word(NamedTuple):
     """The word as it was written, but in lower case."""
     kind: Kind
     gap: Gap
+    following: str = ""
+    """The text just after it, where a number's unit would be."""
 
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
@@ -46,13 +48,15 @@ _SIGN_OR_POINT = rf"(?<![[\w.)%\-]--[{_UNSPACED}]]|\d\ )-|(?<![\w.])\."
 _TOKEN = regex.compile(
     rf"""
     (?P<decade>\d{{1,3}}0'?s\b)
-    |(?P<fraction>(?<!/)\d\d?/\d\d?(?![/\d]))
+    |(?P<fraction>(?:(?<![\w.)/])-)?(?<!/)\d\d?/(?:10{{2,3}}|\d{{1,3}})(?![/\d])|√\d+)
     |(?P<digits>(?:{_SIGN_OR_POINT})?\d+(?:[.,:]\d+)*)(?:(?i:st|nd|rd|th)\b)?
     |(?P<word>
         \p{{Latin}}(?:\.\p{{Latin}}\b)+\.?                         # U.S.A.
         |(?:[a-zA-Z]{{1,2}}\d+){{1,9}}[a-zA-Z]{{0,2}}(?![a-zA-Z])  # H2O, U2
         |[A-Z]{{3,5}}\d+\b                                         # BBC2
         |[a-zA-Z](?:\+\+?|[\#♯♭])(?![a-zA-Z])                      # C++, F#
+        |(?:(?i:ab|[abo])|[CD])[+\-](?![\w+\-])                      # AB-
+        |(?:[lL]|d|qu|dell|nell|all)'(?=[aeiouhAEIOUHÉéÎî]\p{{L}})  # l'Italie
         |[a-z]{{2,}}+(?=[A-Z][a-z]{{2}})                           # a lost space: byJohn
         |{_LETTER}+(?:'{_LETTER}+)*
         |[\p{{Katakana}}ー]+
@@ -68,25 +72,6 @@ _NUMBER_READERS = {
     "decade": lambda text: text.replace("'", ""),
     "fraction": str,
 }
-_INVISIBLE = regex.compile(r"[\p{Cf}\ufe0e\ufe0f\u0640™®©]")
-_FOOTNOTE = regex.compile(r"(?<=\p{L}{3}|\d{4}|[\s.,])[⁰¹²³⁴-⁹]+")
-_FOREIGN_DIGIT = regex.compile(r"[\p{Nd}--[0-9]]", regex.VERSION1)
-_PLAIN_PUNCTUATION = str.maketrans("’‘ʼ´−–‐⁄٫٬", "''''---/.,")
-_YEAR_IN_CONTEXT = r"(?:\bin|[a-z] \d\d?,|\d [A-Z][a-z]{2,8}) (?:1\d|20)\d\d"
-_NUMBER_REWRITES = tuple(
-    (re.compile(pattern), replacement)
-    for pattern, replacement in (
-        (r"(?<=\d) (?=000\b)", ","),
-        (r"(?<=\d),(?=\d{4}\b)", ", "),  # July 5,2018
-        (r"\b(\d\d)(\d\d) ?- ?(\d\d)\b(?![-/.]\d)", r"\1\2-\1\3"),  # 1914-18
-        (r"(\d{4}) ?[年년] ?(\d\d?) ?[月월] ?(\d\d?) ?[日일]", r"\1-\2-\3"),
-        (r"\b(\d\d?)\.(\d\d?)\.(\d{4})\b", r"\1/\2/\3"),
-        (rf"({_YEAR_IN_CONTEXT})[1-9]{{1,3}}(?=\.(?!\d))", r"\1"),  # a footnote: "in 19581."
-    )
-)
-_DIGIT = re.compile(r"\d")
-_DETACHED_ENDING = re.compile(r" (?='s\b|n't\b)|(?<=\bper) (?=cent\b)")
-_WORLD_WAR = re.compile(r"\b(?:(?P<first>first)|second) world war\b", re.IGNORECASE)
 _NEVER_AFTER_AN_ARTICLE = re.compile(
     r"[AI] (?:is|isn't|seems|because|since|[-–—(]|(?:and|or) [A-Z])(?!\w\w)"
     r"|A (?:was|would|and|or)\b"
@@ -94,11 +79,12 @@ _NEVER_AFTER_AN_ARTICLE = re.compile(
 _STOPS = frozenset(".!?\n。।؟")
 _JOINERS = " \t-'*_$£€°・·"
 _LONGEST_NUMBER = 16
+_LONGEST_UNIT = 40
 
 
 def split_words(text: str) -> list[Word]:
     """Split a text into words. A number that is written in several words becomes one word."""
-    text = _normalise(text)
+    text = normalise_notation(text)
     words: list[Word] = []
     end = 0
     for token in _TOKEN.finditer(text):
@@ -108,19 +94,6 @@ def split_words(text: str) -> list[Word]:
     if any(word.text in numerals.NUMBER_WORDS for word in words):
         return _join_number_words(words)
     return words
-
-
-def _normalise(text: str) -> str:
-    """Normalise the characters, and rewrite the numbers and phrases that have several spellings."""
-    if not text.isascii():
-        text = _FOOTNOTE.sub("", _INVISIBLE.sub("", text)).translate(_PLAIN_PUNCTUATION)
-        text = unicodedata.normalize("NFKC", text).translate(_PLAIN_PUNCTUATION)
-        text = _FOREIGN_DIGIT.sub(lambda digit: str(unicodedata.digit(digit[0], 0)), text)
-    if _DIGIT.search(text):
-        for pattern, replacement in _NUMBER_REWRITES:
-            text = pattern.sub(replacement, text)
-    text = _WORLD_WAR.sub(lambda war: "World War I" if war["first"] else "World War II", text)
-    return _DETACHED_ENDING.sub("", text)
 
 
 def _gap(between: str, previous: Word) -> Gap:
@@ -140,8 +113,10 @@ def _is_abbreviation(word: Word) -> bool:
 
 def _word(token: regex.Match[str], gap: Gap) -> Word:
     group, text = token.lastgroup or "word", token[0]
+    following = token.string[token.end() : token.end() + _LONGEST_UNIT]
     if group in _NUMBER_READERS:
-        return Word(_NUMBER_READERS[group](token[group]), text.lower(), Kind.NUMBER, gap)
+        key = _NUMBER_READERS[group](token[group])
+        return Word(key, text.lower(), Kind.NUMBER, gap, following)
     key = key_of(text)
     key = ABBREVIATIONS.get(key, key)
     if group == "sign":
@@ -150,7 +125,7 @@ def _word(token: regex.Match[str], gap: Gap) -> Word:
         kind = Kind.MINOR
     else:
         kind = Kind.PLAIN if text[0].islower() or text == "%" else Kind.CAPITAL
-    return Word(key, text.lower(), kind, gap)
+    return Word(key, text.lower(), kind, gap, following)
 
 
 def _is_used_as_name(token: regex.Match[str], gap: Gap) -> bool:
@@ -174,7 +149,7 @@ def _join_number_words(words: list[Word]) -> list[Word]:
         key, used = _number_at(words, index)
         if used:
             text = " ".join(part.text for part in words[index : index + used])
-            word = Word(key, text, Kind.NUMBER, word.gap)
+            word = Word(key, text, Kind.NUMBER, word.gap, words[index + used - 1].following)
         joined.append(word)
         index += used or 1
     return joined
