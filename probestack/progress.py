@@ -8,12 +8,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from html import escape
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 _SECONDS_BETWEEN_LOG_LINES = 30
+_REDRAWS_PER_SECOND = 2
 _READER_GONE = errno.EPIPE, errno.EIO
 """The errors of writing to a pipe or a terminal whose other end has closed."""
 
@@ -77,26 +79,62 @@ class _Meter:
 def progress_bar(title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
     """Show a progress bar, and yield a function to call with each amount of work done.
 
-    Where stderr is not a terminal, a line is printed from time to time instead.
+    Where stderr is neither a terminal nor a notebook, a line is printed from time to time instead.
     """
     console, meter = Console(stderr=True), _Meter(total, unit)
+    showing = (
+        _notebook_bar(title, meter) if console.is_jupyter else _text_bar(title, meter, console)
+    )
+    with showing as redraw:
+
+        def advance(amount: int) -> None:
+            # Work that is redone after a worker's death is reported twice.
+            meter.done = min(total, meter.done + amount)
+            redraw()
+
+        yield advance
+        meter.done = total
+    note(f"{title}: {meter}")
+
+
+@contextmanager
+def _notebook_bar(title: str, meter: _Meter) -> Iterator[Callable[[], None]]:
+    """Show the bar as an output that is updated in place. Rich's own would need ipywidgets."""
+    from IPython.display import display
+
+    def output() -> dict[str, str]:
+        bar = f'<progress max="{meter.total}" value="{meter.done}"></progress>'
+        return {"text/plain": f"{title}: {meter}", "text/html": f"{escape(title)} {bar} {meter}"}
+
+    def redraw() -> None:
+        if time.monotonic() - meter.logged > 1 / _REDRAWS_PER_SECOND:
+            meter.logged = time.monotonic()
+            shown.update(output(), raw=True)
+
+    shown = display(output(), raw=True, display_id=True)
+    try:
+        yield redraw
+    finally:
+        shown.update(output(), raw=True)
+
+
+@contextmanager
+def _text_bar(title: str, meter: _Meter, console: Console) -> Iterator[Callable[[], None]]:
     columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[meter]}")
     bar = Progress(
         *columns,
         console=console,
         transient=True,
         redirect_stdout=False,
-        refresh_per_second=2,
+        refresh_per_second=_REDRAWS_PER_SECOND,
         disable=not console.is_terminal,
     )
-    task = bar.add_task(title, total=total, meter=meter)
+    task = bar.add_task(title, total=meter.total, meter=meter)
 
-    def advance(amount: int) -> None:
-        # Work that is redone after a worker's death is reported twice.
-        meter.done = min(total, meter.done + amount)
+    def redraw() -> None:
         bar.update(task, completed=meter.done)
         due = time.monotonic() - meter.logged > _SECONDS_BETWEEN_LOG_LINES
-        if bar.disable and due and meter.done < total:
+        if bar.disable and due and meter.done < meter.total:
             meter.logged = time.monotonic()
             note(f"{title}: {meter}")
 
@@ -104,10 +142,8 @@ def progress_bar(title: str, total: int, unit: str) -> Iterator[Callable[[int], 
         with _ignoring_broken_stderr():
             bar.start()
     try:
-        yield advance
+        yield redraw
     finally:
         if not bar.disable:
             with _ignoring_broken_stderr():
                 bar.stop()
-    meter.done = total
-    note(f"{title}: {meter}")

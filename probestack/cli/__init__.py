@@ -15,7 +15,7 @@ from typing import Any
 from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
 
-from probestack.cli import capture, detectors, pipeline, stores
+from probestack.cli import capture, detectors, housekeeping, pipeline, stores
 from probestack.cli.streams import guarded_streams
 from probestack.config.base import explain, shortened
 from probestack.errors import ProbestackError, ProbestackWarning, UnfinishedError
@@ -56,6 +56,7 @@ def build_app() -> App:
         *capture.COMMANDS,
         *detectors.COMMANDS,
         *stores.COMMANDS,
+        *housekeeping.COMMANDS,
     ]
     for order, command in enumerate(commands):
         app.command(command, help=_description(command), sort_key=order)

@@ -29,7 +29,8 @@ from probestack.methods.detector_folder import DetectorManifest, SavedDetector
 from probestack.methods.scoring import Scorer, needed_capture
 from probestack.models.context_limit import require_fit
 from probestack.models.prompts import PromptBuilder
-from probestack.models.source import ModelSource, find_model, load_tokenizer
+from probestack.models.source import ModelSource, load_tokenizer
+from probestack.models.stored import find_stored_model, where_it_went
 from probestack.store.files import files_at
 
 if TYPE_CHECKING:
@@ -267,11 +268,8 @@ def _find_model(
     if given is None and ModelSource(trained.name, trained.revision).is_folder:
         given = manifest.model_folder and Path(location, manifest.model_folder)
         if not given or not Path(given).is_dir():
-            raise ModelError(
-                f"The detector's model is a folder, '{trained.name}', which is not where it was; "
-                "give its path as the model."
-            )
+            raise ModelError(f"The detector's model {where_it_went(trained)} as the model.")
     settings = {"name": str(given or trained.name), "trust_remote_code": options.trust_remote_code}
-    source = find_model(ModelConfig.parse(settings), trained)
+    source = find_stored_model(ModelConfig.parse(settings), trained)
     trained.require_same(location, source.path, source.revision)
     return source

@@ -22,6 +22,7 @@ from probestack.engine.check import TrialError, check_backend
 from probestack.errors import ModelError
 from probestack.models.architectures import Architecture
 from probestack.models.configuration import read_json
+from probestack.models.in_memory import is_patched
 
 PACKED = "packed"
 
@@ -64,8 +65,10 @@ class BackendChoice:
 
 def choose_backend(model: PreTrainedModel, engine: str = "auto") -> BackendChoice:
     """Return the first back end that `engine` allows and that matches the plain model."""
-    model_type, path = model.config.model_type, verdict_folder() / f"{_identity(model)}.json"
-    verdicts, refusals = read_json(path), dict[str, str]()
+    # What a caller's hooks do cannot be hashed, so no verdict on such a model is kept.
+    path = None if is_patched(model) else verdict_folder() / f"{_identity(model)}.json"
+    model_type, refusals = model.config.model_type, dict[str, str]()
+    verdicts = read_json(path) if path else {}
     for name, build in CANDIDATES.items():
         if engine != "auto" and (name == PACKED) != (engine == PACKED):
             continue
@@ -97,8 +100,10 @@ def verdict_folder() -> Path:
     return user_cache_path("probestack") / "engine-checks"
 
 
-def _save(path: Path, verdicts: dict[str, str | None]) -> None:
+def _save(path: Path | None, verdicts: dict[str, str | None]) -> None:
     """Keep the verdicts if possible. A missing or torn file only causes another check."""
+    if path is None:
+        return
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(verdicts))

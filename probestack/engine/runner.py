@@ -27,6 +27,8 @@ from probestack.store.recipe import DecodingRecipe
 
 def load_model(source: ModelSource, dtype: str | None = None, n_gpus: int = 1) -> PreTrainedModel:
     """Load a model onto this machine's best device, ready for either back end."""
+    if source.loaded:
+        return source.loaded.model
     device = loading.best_device()
     model = loading.load_causal_model(source, dtype or loading.native_dtype(device), device, n_gpus)
     return prepare_model(model)
@@ -35,12 +37,16 @@ def load_model(source: ModelSource, dtype: str | None = None, n_gpus: int = 1) -
 def prepare_model(model: PreTrainedModel) -> PreTrainedModel:
     """Make a loaded model as fast as it can be while it stays exact."""
     architecture = Architecture.of(model)
-    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
-        model.set_attn_implementation("eager")  # The default attention leaves the cap out.
+    use_exact_attention(model)
     # A recurrent layer's decoding step computes with weights in ways that the trial did not see.
     if onednn.can_prepack(model) and not architecture.mixes_without_attention:
         onednn.prepack_linear_layers(model, architecture.borrowed_layers)
     return model
+
+
+def use_exact_attention(model: PreTrainedModel) -> None:
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # The default attention leaves the cap out.
 
 
 @dataclass(frozen=True)

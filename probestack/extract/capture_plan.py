@@ -22,11 +22,13 @@ from probestack.extract.replay import is_steered, replay_recipe, values_in_rows
 from probestack.extract.sizing import Sizing, estimate_sizes
 from probestack.extract.worker import ExtractionJob
 from probestack.models.context_limit import require_fit
-from probestack.models.source import ModelSource, find_model
+from probestack.models.source import ModelSource
+from probestack.models.stored import find_stored_model, where_it_went
 from probestack.sites import CONTRAST, CONTRAST_PAIR
 from probestack.store.captures import AddedCapture, Sites, StoredCapture
 from probestack.store.catalogue import describe_sites, spanning, united, without
 from probestack.store.manifest import MANIFEST
+from probestack.store.neighbours import stores_beside
 from probestack.store.recipe import CaptureRecipe
 from probestack.store.shards import read_commits
 from probestack.store.snapshot import Snapshot
@@ -134,7 +136,7 @@ def with_added_sites(plan: ExtractionPlan) -> ExtractionPlan:
     notes = [f"The new rows also get {describe_sites(added)}."] if plan.n_missing else []
     notes += (
         f"The model is run to finish {describe_sites(each.spec.sites)}; to give that up instead, "
-        f"remove the store's folder {each.spec.folder}."
+        f"run `probestack remove --capture {each.spec.name}` on the store."
         for each in open_captures(snapshot)
     )
     sizing = replace(plan.sizing, row_bytes=plan.sizing.row_bytes + row_bytes)
@@ -163,12 +165,9 @@ def _find_model(snapshot: Snapshot, config: CaptureConfig) -> ModelSource:
     if name is None and ModelSource(stored.name, stored.revision).is_folder:
         name = manifest.model_folder and str(Path(location, manifest.model_folder))
         if not name or not Path(name).is_dir():
-            raise ModelError(
-                f"The model of {location} is a folder, '{stored.name}', which is not where it "
-                "was; give its path with --model."
-            )
+            raise ModelError(f"The model of {location} {where_it_went(stored)} with --model.")
     settings = {"name": name or stored.name, "trust_remote_code": config.trust_remote_code}
-    source = find_model(ModelConfig.parse(settings), stored)
+    source = find_stored_model(ModelConfig.parse(settings), stored)
     if source.revision != stored.revision:
         raise ModelError(
             f"The store {location} was made by {stored.name} at {stored.revision[:19]}, and "
@@ -187,7 +186,7 @@ def _steering(snapshot: Snapshot, probe_store: str | None) -> Mapping[str, Any]:
                 f"No probes steered the model of {location}; leave out --probe-store."
             )
         return {}
-    for source in [Snapshot.open(probe_store)] if probe_store else _stores_beside(location):
+    for source in [Snapshot.open(probe_store)] if probe_store else stores_beside(location):
         if run := run_in_use(source, location):
             heads = dict(recipe.decoding)["heads"]
             settings = ItiSettings(probe_store=source.files.location, probe_run=run, heads=heads)
@@ -196,15 +195,6 @@ def _steering(snapshot: Snapshot, probe_store: str | None) -> Mapping[str, Any]:
         f"The answers of {location} were steered by a probe run that is not in "
         f"{probe_store or 'any store beside it'}; name the store that has it with --probe-store."
     )
-
-
-def _stores_beside(location: str) -> Iterator[Snapshot]:
-    """Yield the readable stores in the same local folder as this one."""
-    if "://" in location:
-        return
-    for manifest in sorted(Path(location).parent.glob(f"*/{MANIFEST}")):
-        with suppress(StoreError, OSError):
-            yield Snapshot.open(manifest.parent)
 
 
 def require_room_for_contrast(

@@ -15,10 +15,11 @@ from probestack.methods.scoring import Scorer
 from probestack.methods.steering import head_shifts
 from probestack.store.files import files_at
 from probestack.store.manifest import find_manifest
+from probestack.store.neighbours import guide_digest
 from probestack.store.reader import current_run
 from probestack.store.recipe import Recipe
 from probestack.store.records import digest_of
-from probestack.store.runs import ProbeRun, main_runs
+from probestack.store.runs import main_runs
 from probestack.store.snapshot import Snapshot
 
 
@@ -66,7 +67,7 @@ def load_head_shifts(settings: ItiSettings, out: str) -> DecoderProbes:
     return DecoderProbes(
         origin=f"the run '{run.name}' in {source.files.location}",
         recipe=source.manifest.recipe,
-        digest=_run_digest(source, run),
+        digest=guide_digest(source, run),
         decoder_fields={"shifts": head_shifts(source, run, settings.heads)},
         seen_groups=frozenset(run.rows.filter(pl.col("split") != "test")["group"]),
     )
@@ -77,11 +78,7 @@ def run_in_use(source: Snapshot, out: str) -> str | None:
     stored = find_manifest(files_at(out))
     used = stored.recipe.decoding.guide if stored else None
     runs = main_runs(source.files)
-    return next((run.name for run in runs if _run_digest(source, run) == used), None)
-
-
-def _run_digest(snapshot: Snapshot, run: ProbeRun) -> str:
-    return digest_of([snapshot.manifest.fingerprint, run.spec.digest])
+    return next((run.name for run in runs if guide_digest(source, run) == used), None)
 
 
 def _load_detector(location: str) -> DecoderProbes:

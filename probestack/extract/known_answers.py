@@ -67,6 +67,11 @@ def cached_prompts(model: ModelSource, recipe: PromptRecipe) -> PromptBuilder:
         return _load_prompts(model, recipe)
 
 
+def forget_prompts() -> None:
+    """Drop the cached prompts, which would keep a caller's loaded model in memory."""
+    _load_prompts.cache_clear()
+
+
 @lru_cache(maxsize=1)
 def _load_prompts(model: ModelSource, recipe: PromptRecipe) -> PromptBuilder:
     return PromptBuilder(recipe, load_tokenizer(model))

@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 import polars as pl
 
 from probestack.config.experiment import StoreConfig
+from probestack.config.extract import ModelConfig
 from probestack.errors import DataError, listed
 from probestack.extract.engine_needs import require_suitable_engine
 from probestack.extract.from_store import StoreInput
@@ -23,11 +24,13 @@ from probestack.extract.sizing import Sizing, estimate_sizes
 from probestack.extract.vocabulary import vocabulary_of
 from probestack.extract.worker import ExtractionJob
 from probestack.models.info import read_model_info
-from probestack.models.source import ModelSource, find_model
+from probestack.models.source import ModelSource
+from probestack.models.stored import find_stored_model
 from probestack.store import schema
 from probestack.store.files import Files, files_at, path_from
 from probestack.store.manifest import Manifest, create_store, find_manifest, require_vacant
 from probestack.store.plans import claim_shards
+from probestack.store.recipe import ModelRecipe
 from probestack.store.shards import Shard, ShardCommit, read_commits
 from probestack.store.snapshot import Snapshot
 
@@ -94,7 +97,9 @@ class ExtractionPlan:
 
 
 def plan_extraction(
-    config: StoreConfig, default_dtype: Callable[[], str] = native_dtype_here
+    config: StoreConfig,
+    default_dtype: Callable[[], str] = native_dtype_here,
+    find_model: Callable[[ModelConfig, ModelRecipe | None], ModelSource] = find_stored_model,
 ) -> ExtractionPlan:
     """Plan an extraction from its input and the model's configuration.
 
@@ -120,7 +125,7 @@ def plan_extraction(
         ),
         samples_schema={name: str(dtype) for name, dtype in schema.SAMPLES.items()},
         default_labels=given.default_labels,
-        model_folder=path_from(files.location, source.path) if source.is_folder else None,
+        model_folder=path_from(files.location, source.path) if source.is_saved_here else None,
         reader_version=origin.reader_version,
     )
 

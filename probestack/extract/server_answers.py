@@ -92,8 +92,9 @@ def declared_end_ids(model: ModelSource, prompts: PromptBuilder) -> frozenset[in
     from probestack.models.loading import end_token_ids
 
     empty = empty_model(model)
-    with suppress(OSError):
-        empty.generation_config = GenerationConfig.from_pretrained(model.settings_folder())
+    if not model.loaded:
+        with suppress(OSError):
+            empty.generation_config = GenerationConfig.from_pretrained(model.settings_folder())
     return end_token_ids(empty, prompts.tokenizer)
 
 

@@ -32,24 +32,27 @@ from probestack.store.shards import Shard, read_commits
 from probestack.store.snapshot import Snapshot
 
 
-def run_extraction(store: StoreConfig, config: ClusterConfig, dry_run: bool = False) -> None:
-    """Extract and label one store."""
+def run_extraction(
+    store: StoreConfig, config: ClusterConfig, dry_run: bool = False
+) -> ExtractionPlan:
+    """Extract and label one store, as a flow, and return what was planned."""
     if dry_run:
-        preview(plan_stores([store], config), show=print)
-        return
-
-    def body() -> None:
-        with heartbeat([plan.files]):
-            snapshot = extract(plan, cluster)
-            with labelling_stage([plan], cluster):
-                label(plan, snapshot, config.retries, cluster=cluster)
-
+        preview(plans := plan_stores([store], config), show=print)
+        return plans[0]
     with prefect_server(), open_cluster(config) as cluster:
         (plan,) = plan_stores([store], config)
         preview([plan], show=note)
         check_before_extraction([plan])
         start_workers([plan], cluster)
-        run_flow("probestack-extract", store.out, body)
+        run_flow("probestack-extract", store.out, partial(extract_and_label, plan, cluster))
+    return plan
+
+
+def extract_and_label(plan: ExtractionPlan, cluster: Cluster) -> None:
+    with heartbeat([plan.files]):
+        snapshot = extract(plan, cluster)
+        with labelling_stage([plan], cluster):
+            label(plan, snapshot, cluster.config.retries, cluster=cluster)
 
 
 class _NativeDtypeTask(Task[str]):

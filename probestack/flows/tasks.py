@@ -3,8 +3,10 @@
 import logging
 import signal
 import threading
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any, TypeVar
 from uuid import UUID
 
@@ -18,6 +20,8 @@ T = TypeVar("T")
 _FIRST_DELAY_SECONDS = 2
 _MAX_DELAY_SECONDS = 120
 _POLL_SECONDS = 3
+
+_uses_prefect = ContextVar("uses_prefect", default=True)
 
 
 def run_flow(name: str, run_name: str, body: Callable[[], T]) -> T:
@@ -44,6 +48,16 @@ def run_flow(name: str, run_name: str, body: Callable[[], T]) -> T:
             get_client(sync_client=True).set_flow_run_state(run_id, Cancelled(), force=True)
 
 
+@contextmanager
+def without_prefect() -> Iterator[None]:
+    """Make tasks plain calls, which are retried alike but need no server and are not recorded."""
+    token = _uses_prefect.set(False)
+    try:
+        yield
+    finally:
+        _uses_prefect.reset(token)
+
+
 def as_task(
     name: str,
     subject: str,
@@ -52,9 +66,6 @@ def as_task(
     is_stopped: Callable[[], bool] = bool,
 ) -> Any:
     """Wrap `body` as a task that is retried after a transient error, with exponential backoff."""
-    from prefect import task
-    from prefect.cache_policies import NO_CACHE
-
     title, errors = f"{name} {subject}", list[Exception]()
     delays = [float(min(_MAX_DELAY_SECONDS, _FIRST_DELAY_SECONDS * 3**n)) for n in range(retries)]
 
@@ -70,6 +81,20 @@ def as_task(
             return False
         note(f"Trying to {title} again in {delays[len(errors) - 1]:g} s: {describe(errors[-1])}.")
         return True
+
+    def run_until_done() -> T:
+        while True:
+            try:
+                return run()
+            except Exception:
+                if not should_retry():
+                    raise
+            time.sleep(delays[len(errors) - 1])
+
+    if not _uses_prefect.get():
+        return run_until_done
+    from prefect import task
+    from prefect.cache_policies import NO_CACHE
 
     return task(
         name=name,
@@ -90,12 +115,12 @@ def run_tasks(
     Tasks that must take turns run on the calling thread, where Ctrl-C interrupts them at once.
     Closing the generator early cancels the tasks that are not done.
     """
-    from prefect.futures import as_completed
-    from prefect.task_runners import ThreadPoolTaskRunner
-
     if workers.capacity == 1:
         yield from enumerate(map(_error_of, tasks))
         return
+    from prefect.futures import as_completed
+    from prefect.task_runners import ThreadPoolTaskRunner
+
     with ThreadPoolTaskRunner[Any](max_workers=workers.capacity) as runner:
         try:
             indices: dict[Any, int] = {runner.submit(task, {}): n for n, task in enumerate(tasks)}

@@ -12,6 +12,9 @@ from probestack.store.records import sha256
 HASHED = "sha256:"
 """The start of a folder's revision. A hub model's starts with its commit."""
 
+IN_MEMORY = "+in-memory"
+"""The end of the revision of a model that a caller had loaded, and that no checkpoint equalled."""
+
 WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 
 # Other JSON files are left out, so that results saved beside a model do not change its hash.
@@ -31,6 +34,11 @@ def hash_adapter(folder: Path) -> str:
     """Return the revision of an adapter's own folder, which does not depend on its base's path."""
     hashes = hash_files(_matching(folder, *_CONFIG_FILES, *ADAPTER_WEIGHTS))
     return _digest(hashes | {ADAPTER_CONFIG: portable_settings(folder)})
+
+
+def of_loaded(**parts: object) -> str:
+    """Return the revision of a model in memory, from a description of each of its parts."""
+    return HASHED + sha256(json.dumps(parts, sort_keys=True).encode()) + IN_MEMORY
 
 
 def hash_files(paths: Iterable[Path]) -> dict[str, object]:

@@ -21,6 +21,14 @@ _TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "tokenizer.model"
 _TEKKEN_TOKENS: dict[str, Any] = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
 
 
+@dataclass(frozen=True, eq=False)
+class LoadedModel:
+    """A model that the caller has in memory, with its tokenizer."""
+
+    model: Any
+    tokenizer: Any
+
+
 @dataclass(frozen=True)
 class ModelSource:
     """A model or a PEFT adapter at a pinned revision, on the Hugging Face hub or in a folder."""
@@ -38,10 +46,17 @@ class ModelSource:
     """Whether the classes that come with it are used. Only a caller's consent ever sets this."""
     quantization: str | None = None
     """How its weights are quantised, if they are, as in `bitsandbytes nf4`."""
+    loaded: LoadedModel | None = None
+    """The model itself, if the caller has loaded it. No file of it is then read."""
 
     @property
     def is_folder(self) -> bool:
         return self.revision.startswith(HASHED)
+
+    @property
+    def is_saved_here(self) -> bool:
+        """Whether `path` is a local folder from which this very model can be loaded."""
+        return self.is_folder and not (self.loaded and self.revision.endswith(revisions.IN_MEMORY))
 
     @property
     def name(self) -> str:
@@ -85,6 +100,8 @@ class ModelSource:
 
     def fetched(self) -> "ModelSource":
         """Download the weights if need be, and return a source that knows where they are."""
+        if self.loaded:
+            return self
         base = self.base and self.base.fetched()
         return replace(self, download=str(self.weights_folder()), base=base)
 
@@ -227,6 +244,8 @@ def load_tokenizer(source: ModelSource) -> Any:
     """Load the model's tokenizer, with the same interface whichever files it comes from."""
     from transformers import AutoTokenizer
 
+    if source.loaded:
+        return source.loaded.tokenizer
     options: dict[str, Any] = {}
     folder = source.own_folder()
     if source.base:
@@ -259,6 +278,8 @@ def empty_model(source: ModelSource) -> Any:
 
     It has neither an adapter nor quantised layers, which change no module's input or output shape.
     """
+    if source.loaded:
+        return source.loaded.model
     source.require_packages()
     whole = source.checkpoint
     return build_without_weights(_read_config(whole), whole.path, whole.runs_own_code)

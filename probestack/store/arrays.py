@@ -1,7 +1,7 @@
 """Store activations as Zarr, with a file for each array and a checksummed chunk for each layer."""
 
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, pairwise
 from math import prod
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import google_crc32c
 import numpy as np
 
-from probestack.sites import TOKENS, Activations, ArrayName
+from probestack.sites import TOKENS, ArrayName
 from probestack.store.commits import Attempt
 from probestack.store.files import Files
 from probestack.store.records import StoredFields, damaged, read_committed
@@ -36,8 +36,26 @@ def dimension_names(array: ArrayName) -> tuple[str, ...]:
     return ("token" if array.position == TOKENS else "row", "layer", *features)
 
 
+def narrowest(values: np.ndarray) -> np.ndarray:
+    """Convert values to float16, or to float32 if float16 would overflow."""
+    peak = max(values.max(initial=0), -values.min(initial=0))
+    if not np.isfinite(peak):
+        raise FloatingPointError("activations are not finite")
+    return values.astype("<f2" if peak <= np.finfo(np.float16).max else "<f4")
+
+
+def lossless(values: np.ndarray) -> np.ndarray:
+    """Convert float32 values to float16 only if that changes none of them."""
+    narrow = narrowest(values)
+    return narrow if np.array_equal(narrow, values) else values
+
+
 def write_arrays(
-    attempt: Attempt, activations: Activations, answer_lengths: np.ndarray, folder: str = ""
+    attempt: Attempt,
+    activations: Mapping[ArrayName, np.ndarray],
+    answer_lengths: np.ndarray,
+    folder: str = "",
+    narrow: Callable[[np.ndarray], np.ndarray] = narrowest,
 ) -> dict[str, ArrayEntry]:
     """Write activations to a folder of an attempt, and return the entry of each array by name."""
     import zarr
@@ -50,7 +68,7 @@ def write_arrays(
         _add_array(group, "token_offsets", offsets, ("boundary",))
     entries = {}
     for array, values in activations.items():
-        name, stored = str(array), narrowest(values)
+        name, stored = str(array), narrow(values)
         _add_array(group, name, stored, dimension_names(array))
         shard = pending.get(_file_of(name, stored.ndim))
         entries[name] = _locate_chunks(stored, None if shard is None else shard.as_numpy_array())
@@ -61,14 +79,6 @@ def write_arrays(
     for path, metadata in pending.items():
         attempt.write(f"{root}/{path}", metadata.to_bytes())
     return entries
-
-
-def narrowest(values: np.ndarray) -> np.ndarray:
-    """Convert values to float16, or to float32 if float16 would overflow."""
-    peak = max(values.max(initial=0), -values.min(initial=0))
-    if not np.isfinite(peak):
-        raise FloatingPointError("activations are not finite")
-    return values.astype("<f2" if peak <= np.finfo(np.float16).max else "<f4")
 
 
 def _add_array(group: Any, name: str, values: np.ndarray, dimensions: tuple[str, ...]) -> None:

@@ -50,9 +50,13 @@ class AddedCapture(Record):
         return cls(kind=SITES, contents=contents, fingerprint=manifest.fingerprint, created=now)
 
     @cached_property
+    def name(self) -> str:
+        """The capture's name. Two commands that add the same thing share one."""
+        return f"{self.kind}-{digest_of(self.contents)[:8]}"
+
+    @property
     def folder(self) -> str:
-        """The capture's folder. Two commands that add the same thing share one."""
-        return f"{CAPTURES}/{self.kind}-{digest_of(self.contents)[:8]}"
+        return f"{CAPTURES}/{self.name}"
 
     @cached_property
     def sites(self) -> Sites:

@@ -56,7 +56,8 @@ class Catalogue:
         return (
             f"In {self.files.location}, {len(capture.missing):,} of the {len(self.shards):,} "
             f"shards still lack {describe_sites(capture.spec.sites)}; run `probestack capture` on "
-            f"the store to finish that, or remove its folder {capture.spec.folder} to give it up."
+            f"the store to finish that, or `probestack remove --capture {capture.spec.name}` to "
+            "give it up."
         )
 
     def chunks(self, array: ArrayName, layer: int) -> list[Chunk]:

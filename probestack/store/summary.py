@@ -2,7 +2,7 @@
 
 from probestack.errors import listed
 from probestack.progress import size_text
-from probestack.store.captures import CAPTURES, StoredCapture
+from probestack.store.captures import StoredCapture
 from probestack.store.catalogue import (
     describe_shapes,
     describe_sites,
@@ -86,7 +86,7 @@ def _describe_capture(capture: StoredCapture) -> str:
     if n_missing:
         n_shards = n_missing + len(capture.parts)
         details.append(f"unfinished ({n_missing} of {n_shards} shards missing)")
-    return f"Capture '{spec.folder.removeprefix(f'{CAPTURES}/')}': {'; '.join(details)}"
+    return f"Capture '{spec.name}': {'; '.join(details)}"
 
 
 def _describe_run(snapshot: Snapshot, run: ProbeRun) -> str:
