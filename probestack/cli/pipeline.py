@@ -199,15 +199,17 @@ def label(
     """
     from probestack.cluster.factory import open_cluster
     from probestack.labels.label_sets import apply_to_store, import_verdicts
+    from probestack.store.heartbeat import heartbeat
     from probestack.store.labels import describe_labels
     from probestack.store.reader import open_store, snapshot_of
 
     snapshot = snapshot_of(open_store(store))
     if labelling.labeller and not file:
-        with open_cluster(ClusterConfig.of(cluster)) as workers:
+        with open_cluster(ClusterConfig.of(cluster)) as workers, heartbeat([snapshot.files]):
             labels = apply_to_store(snapshot, labelling.labeller, name, labelling, workers)
     elif file and labelling == LabelConfig():
-        labels = import_verdicts(snapshot, file, name, encoding)
+        with heartbeat([snapshot.files]):
+            labels = import_verdicts(snapshot, file, name, encoding)
     else:
         raise ConfigError("Give either --labeller NAME or --from FILE.")
     print(describe_labels(labels, snapshot.samples))
@@ -264,11 +266,13 @@ def train(
         other_stores: Also use the training and validation rows of these stores of the same model.
     """
     from probestack.cluster.factory import open_cluster
+    from probestack.store.heartbeat import heartbeat
     from probestack.store.reader import snapshots_of
     from probestack.train.sweep import train_run
 
-    with open_cluster(ClusterConfig.of(cluster)) as workers:
-        print(train_run(snapshots_of([store, *other_stores]), settings, workers))
+    snapshots = snapshots_of([store, *other_stores])
+    with open_cluster(ClusterConfig.of(cluster)) as workers, heartbeat([snapshots[0].files]):
+        print(train_run(snapshots, settings, workers))
 
 
 COMMANDS = (run, deploy, extract, label, score, train)

@@ -1,7 +1,6 @@
 """Plan what `capture` adds to a store, and find the model that made it. No weights are loaded."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import ceil
 from pathlib import Path
@@ -27,7 +26,6 @@ from probestack.models.stored import find_stored_model, where_it_went
 from probestack.sites import CONTRAST, CONTRAST_PAIR
 from probestack.store.captures import AddedCapture, Sites, StoredCapture
 from probestack.store.catalogue import describe_sites, spanning, united, without
-from probestack.store.manifest import MANIFEST
 from probestack.store.neighbours import stores_beside
 from probestack.store.recipe import CaptureRecipe
 from probestack.store.shards import read_commits

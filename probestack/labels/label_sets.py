@@ -36,6 +36,7 @@ from probestack.progress import note, progress_bar
 from probestack.store import schema
 from probestack.store.commits import check_name
 from probestack.store.derived import read_derived, saving_derived
+from probestack.store.heartbeat import heartbeat
 from probestack.store.labels import LabelSet, find_label_set, write_label_set
 from probestack.store.reader import StoreLike, location_of, warn_if_unfinished
 from probestack.store.records import digest_of
@@ -79,7 +80,7 @@ def label_store(
     # The store is opened again, so that rows added since `store` was opened are labelled too.
     snapshot = Snapshot.open(location_of(store))
     warn_if_unfinished(snapshot)
-    with cluster:
+    with cluster, heartbeat([snapshot.files]):
         return apply_to_store(snapshot, labeller, name, config, cluster).name
 
 

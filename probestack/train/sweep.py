@@ -16,6 +16,7 @@ from probestack.errors import TransientError, describe, is_transient, is_worker_
 from probestack.methods.features import batches, layer_bytes
 from probestack.progress import note, progress_bar
 from probestack.store.commits import remove_losing_attempts
+from probestack.store.heartbeat import heartbeat
 from probestack.store.manifest import MANIFEST, Manifest
 from probestack.store.reader import StoreLike, snapshots_of
 from probestack.store.runs import ProbeRun
@@ -50,8 +51,9 @@ def train_probes(
         The run's name.
     """
     where = ClusterConfig.parse({"workers": workers, "scheduler": scheduler}, "train_probes")
-    with open_cluster(where) as cluster:
-        return train_run(snapshots_of(store), TrainConfig.parse(settings, "train_probes"), cluster)
+    snapshots, config = snapshots_of(store), TrainConfig.parse(settings, "train_probes")
+    with open_cluster(where) as cluster, heartbeat([snapshots[0].files]):
+        return train_run(snapshots, config, cluster)
 
 
 def train_run(

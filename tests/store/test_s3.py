@@ -6,13 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from probestack import open_store
+from probestack import label_store, open_store
+from probestack.cli import main
 from probestack.errors import DamagedStoreError, StoreError
 from probestack.flows import run_experiment
 from probestack.store import s3
 from probestack.store.files import files_at
 from probestack.store.repair import repair
 from probestack.store.verify import find_faults
+from probestack.train import train_probes
 from tests.support.s3 import s3_server
 from tests.support.stores import (
     LABELLED,
@@ -196,3 +198,17 @@ def test_checksums_are_sent_only_if_the_user_asks(s3_url, monkeypatch, tmp_path,
     assert files.read("a") == b"1"
     has_checksum = [any("checksum" in name.lower() for name in r.headers) for r in requests]
     assert has_checksum == [bool(asked_in), bool(asked_in), False]
+
+
+def test_a_store_is_copied_to_s3_and_tidied_there(s3_url, old_store, tmp_path):
+    main(["copy", str(old_store), "--out", s3_url])
+    files = files_at(s3_url)
+    copied = files.walk()
+    label_store(s3_url, "exact")
+    run = train_probes(s3_url, components="mlp", positions="last", fuse=False, workers=1)
+    for flag, name in ("--labels", "exact"), ("--run", run):
+        main(["remove", s3_url, flag, name])
+    assert files.walk() == copied
+    assert not find_faults(files)
+    main(["copy", s3_url, "--out", str(tmp_path / "back")])
+    assert_same_rows(tmp_path / "back", old_store)
