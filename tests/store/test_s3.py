@@ -205,7 +205,7 @@ def test_a_store_is_copied_to_s3_and_tidied_there(s3_url, old_store, tmp_path):
     files = files_at(s3_url)
     copied = files.walk()
     label_store(s3_url, "exact")
-    run = train_probes(s3_url, components="mlp", positions="last", fuse=False, workers=1)
+    run = train_probes(s3_url, components="residual", positions="last", fuse=False, workers=1)
     for flag, name in ("--labels", "exact"), ("--run", run):
         main(["remove", s3_url, flag, name])
     assert files.walk() == copied
