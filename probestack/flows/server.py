@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial, partialmethod
 from typing import TYPE_CHECKING, TypeVar
@@ -59,13 +60,19 @@ def prefect_server() -> Iterator[None]:
         for name in quiet_prefect():
             stack.callback(os.environ.pop, name, None)
         if not user_settings().api.url:
-            from prefect.events.worker import EventsWorker
-
             url = stack.enter_context(_private_server())
             stack.enter_context(_private_settings(url))
             stack.enter_context(_without_proxies())
-            stack.callback(EventsWorker.drain_all, timeout=5)
+            stack.callback(_send_last_events)
         yield
+
+
+def _send_last_events() -> None:
+    from prefect.events.worker import EventsWorker
+
+    # On a thread with an event loop, such as a notebook's, Prefect would only return a coroutine.
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(EventsWorker.drain_all, timeout=5).result()
 
 
 @contextmanager
