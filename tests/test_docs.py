@@ -77,6 +77,7 @@ def test_the_docs_name_every_column_and_public_name():
         *schema.LABELS,
         *schema.PREDICTIONS,
         *schema.RUN_ROWS,
+        *schema.TARGET_ROWS,
     }
     assert columns <= quoted_in("format.md")
     for module in "", ".extract", ".flows", ".train", ".evaluate":

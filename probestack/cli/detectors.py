@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from probestack.cli.flags import Switch
+from probestack.cli.flags import RunName, Switch
 from probestack.config.base import expand_home
 from probestack.config.extract import EngineName
 from probestack.errors import ConfigError
@@ -17,7 +17,7 @@ def evaluate(
     store: str,
     /,
     *,
-    name: str | None = None,
+    name: RunName = None,
     by: str | None = None,
     labels: str | None = None,
     on: str | None = None,
@@ -34,8 +34,8 @@ def evaluate(
 
     Args:
         store: The store's folder or s3:// URL.
-        name: The name of the probe run. The default is the newest.
-        by: A column, or an SQL expression over the samples, to break the AUROC down by.
+        name: The name of the probe run. The default is the newest without a target.
+        by: A column, or an SQL expression over the samples, to break the results down by.
         labels: A label set to evaluate the scores against, instead of the run's.
         on: Another store of the same model to test on.
         other_model: Let --on be a store of another model or checkpoint of the same shape, and
@@ -46,9 +46,12 @@ def evaluate(
     import polars as pl
 
     from probestack.evaluate.evaluation import evaluate_probes
+    from probestack.evaluate.results import describe_run
     from probestack.formats import as_json
 
     found = evaluate_probes(store, name=name, labels=labels, on=on, by=by, other_model=other_model)
+    if json:
+        note(describe_run(found))
     table = found.methods
     if found.changes is not None:
         table = table.join(found.changes, "method", "left", maintain_order="left")
@@ -64,7 +67,7 @@ def report(
     *other_stores: str,
     out: Path = Path("report.html"),
     tables: Path | None = None,
-    name: str | None = None,
+    name: RunName = None,
     by: str | None = None,
     labels: str | None = None,
     on: str | None = None,
@@ -83,8 +86,8 @@ def report(
         other_stores: More stores to compare. A comparison of decoders needs no probe runs.
         out: The file to write. Its name must end in .html.
         tables: A folder to write each table to, as CSV, Markdown and LaTeX.
-        name: The name of the probe run in each store. The default is the newest.
-        by: A column, or an SQL expression over the samples, to break the AUROC down by.
+        name: The probe run in each store. The default is the newest without a target.
+        by: A column, or an SQL expression over the samples, to break the results down by.
         labels: A label set to evaluate the scores against, instead of each run's.
         on: Another store of the same model to test each run on.
         other_model: Let --on be a store of another model or checkpoint of the same shape, and
@@ -107,7 +110,7 @@ def report(
     note(f"The report is {out}")
 
 
-def export(store: str, /, *, out: str, method: str | None = None, name: str | None = None) -> None:
+def export(store: str, /, *, out: str, method: str | None = None, name: RunName = None) -> None:
     """Save one method of a probe run as a small folder, which `ask` can use without the store.
 
     Example:
@@ -120,7 +123,7 @@ def export(store: str, /, *, out: str, method: str | None = None, name: str | No
         store: The store's folder or s3:// URL.
         out: The new folder or s3:// URL to save the detector to.
         method: One of the methods that `evaluate` lists. The default is fused.
-        name: The name of the probe run. The default is the newest.
+        name: The name of the probe run. The default is the newest without a target.
     """
     from probestack.detector.export import export_detector
     from probestack.store.snapshot import Snapshot

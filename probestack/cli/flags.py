@@ -45,6 +45,7 @@ ClusterFlags = Annotated[WorkerConfig, _flattened(_WORKERS)]
 HelperFlags = Annotated[ModelWorkerConfig, _flattened(_WORKERS)]
 SchedulerFlags = Annotated[SchedulerConfig, _flattened(_WORKERS)]
 DecodingFlags = Annotated[DecodingConfig, _flattened(_DECODING)]
+RunName = Annotated[str | None, Parameter(name=["--name", "--run"])]
 Switch = Annotated[bool, Parameter(negative=())]
 
 

@@ -259,6 +259,7 @@ def train(
 
     ```sh
     probestack train runs/first --name late --positions last --layers 20-29
+    probestack train runs/first --target topic --test-where "language = 'fr'"
     ```
 
     Args:

@@ -11,6 +11,7 @@ from probestack.config.base import Settings
 from probestack.config.data import DataConfig, ReadOptions
 from probestack.config.extract import Layers
 from probestack.errors import StoreError
+from probestack.progress import note
 
 
 class _Axes(Settings):
@@ -82,11 +83,16 @@ def query(
         require_outside_stores,
         save_result,
     )
-    from probestack.store.reader import open_store
+    from probestack.store.reader import open_store, snapshot_of
+    from probestack.store.sql import mentions_verdicts
 
     if path := out and output_path(out, RESULT_WRITERS):
         require_outside_stores(path)
-    result = open_store(store).sql(sql, labels)
+    opened = open_store(store)
+    result = opened.sql(sql, labels)
+    if "samples" in sql.lower() and mentions_verdicts(" ".join([sql, *result.columns])):
+        used = labels or snapshot_of(opened).manifest.default_labels
+        note(f"The verdicts in `samples` are those of the labels '{used}'.")
     if path is None:
         print(FORMATS[format](result), end="")
         return

@@ -1,11 +1,13 @@
 """Declare which probes are trained, and on which rows."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, model_validator
 
 from probestack.config.base import Settings, many
 from probestack.config.extract import Components, Layers, Positions
+
+TargetType = Literal["binary", "multiclass", "number"]
 
 _SMALLEST_C = 1e-38
 _RunCount = Annotated[int, Field(ge=0, le=100_000)]
@@ -64,6 +66,16 @@ class TrainConfig(Settings):
     where: str | None = None
     """Use only the rows that meet this SQL condition on the samples."""
 
+    test_where: Annotated[str | None, Field(min_length=1)] = None
+    """Test on the rows that meet this SQL condition, and train and validate on the other
+    questions, whatever their stored splits."""
+
+    target: Annotated[str | None, Field(min_length=1)] = None
+    """Predict this column, SQL expression or label set, instead of detecting hallucinations."""
+
+    target_type: TargetType | None = None
+    """Treat the target as this type. By default the type is inferred from its values."""
+
     with_samples: bool = False
     """Also fit on the sampled answers to the training questions. Validation and testing still use
     only the main answers."""
@@ -71,7 +83,7 @@ class TrainConfig(Settings):
     c_values: Annotated[
         tuple[Annotated[PositiveFloat, AfterValidator(_check_c)], ...] | None, many
     ] = None
-    """Choose a linear probe's C from these values. The default is eight that suit its width."""
+    """Choose a linear probe's C from these values. The defaults suit its width."""
 
     folds: Annotated[int, Field(ge=2, le=20)] = 4
     """Divide the training rows into this many folds, for the out-of-fold scores that are fused."""
@@ -100,3 +112,9 @@ class TrainConfig(Settings):
 
     allow_unfinished: bool = False
     """Train even if some of the store's planned rows are missing."""
+
+    @model_validator(mode="after")
+    def _check_target_type(self) -> Self:
+        if self.target_type and not self.target:
+            raise ValueError("a target's type needs a target; give one, or leave the type out")
+        return self

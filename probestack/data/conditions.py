@@ -79,6 +79,8 @@ def _evaluate(
     """Return whether each row meets the condition, in the order of the input."""
     table = columns.to_arrow()
     rows = database.from_arrow(table.append_column(_ROW_NUMBER, [range(columns.height)]))
+    # With this name, `input.topic` reaches a column as it does in a store.
+    rows = rows.set_alias("input")
     *sql_names, row_number = rows.columns
     exact = _with_sql_names(condition, dict(zip(columns.columns, sql_names, strict=True)))
     # Window functions and subqueries may return the rows in another order.

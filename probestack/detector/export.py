@@ -8,6 +8,7 @@ import polars as pl
 from probestack.errors import ConfigError, listed
 from probestack.evaluate.held_out import RunUnderTest
 from probestack.evaluate.measures import compare_methods
+from probestack.evaluate.results import holdout_sentences
 from probestack.evaluate.selection import main_method
 from probestack.evaluate.verdict import verdict
 from probestack.methods.detector_folder import DetectorManifest, SavedDetector
@@ -19,6 +20,7 @@ from probestack.store import schema
 from probestack.store.files import files_at, path_from
 from probestack.store.reader import current_run
 from probestack.store.recipe import Recipe
+from probestack.store.runs import require_detection_run
 from probestack.store.snapshot import Snapshot
 from probestack.uncertainty.registry import SCORES
 
@@ -32,7 +34,8 @@ def export_detector(
             f"A detector decodes greedily, and the answers of {snapshot.files.location} are by "
             f"'{decoder}'; export from a greedy store."
         )
-    tested, files = RunUnderTest.of(snapshot, current_run(snapshot, name)), files_at(out)
+    run = require_detection_run(current_run(snapshot, name), "a detector")
+    tested, files = RunUnderTest.of(snapshot, run), files_at(out)
     method = _chosen(method, list(tested.rules), tested.run.name)
     if method in SCORES:
         raise ConfigError(f"A detector answers once, and '{method}' needs samples; export another.")
@@ -73,9 +76,8 @@ def export_detector(
         validation["logits"] = rule.logits(tested.validation.values)
     SavedDetector(detector, probes, validation | {"labels": tested.validation.labels}).write(files)
     note(f"Saved '{method}' of the probe run '{tested.run.name}' to {out}.")
-    note(
-        " ".join(verdict(measured, method, tested.rules, tested.held_out, tested.validation.labels))
-    )
+    sentences = verdict(measured, method, tested.rules, tested.held_out, tested.validation.labels)
+    note(" ".join([*sentences, *holdout_sentences(snapshot, run, snapshot)]))
     return detector
 
 

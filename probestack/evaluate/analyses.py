@@ -1,13 +1,14 @@
 """Analyse the methods further: AUROC by a column, its spread over runs, and their cost."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
 import polars as pl
 
 from probestack import metrics
-from probestack.errors import ConfigError, DataError
+from probestack.errors import ConfigError, DataError, ProbestackWarning
 from probestack.evaluate.held_out import HeldOutRows, own_test_rows
 from probestack.evaluate.measures import with_interval
 from probestack.evaluate.selection import ValidationData, choose_rules, run_values
@@ -18,12 +19,12 @@ from probestack.store import schema
 from probestack.store.derived import read_scores
 from probestack.store.runs import ProbeRun, all_runs
 from probestack.store.snapshot import Snapshot
-from probestack.store.sql import query_tables
+from probestack.store.sql import column_values, input_columns, is_stored_name
 
 _MAX_DISTINCT_NUMBERS = 12
 _MAX_VALUES = 40
 # With fewer rows than this in either class, a bootstrap interval is far too narrow.
-_MIN_TO_RESAMPLE = 5
+MIN_TO_RESAMPLE = 5
 
 
 def break_down(rules: Mapping[str, DecisionRule], held_out: HeldOutRows, by: str) -> pl.DataFrame:
@@ -33,29 +34,23 @@ def break_down(rules: Mapping[str, DecisionRule], held_out: HeldOutRows, by: str
     """
     rankings = np.stack([rule.ranking(held_out.values) for rule in rules.values()])
     parts = []
-    for value, indices in _groups(_column(held_out.samples(), by)).iter_rows():
+    for value, indices in groups_by(held_out.samples(), by).iter_rows():
         labels = held_out.labels[indices]
         auroc = partial(metrics.auroc, rankings[:, indices], labels)
         summary = {"value": value, "rows": len(indices), "share_hallucinated": labels.mean()}
         measured = with_interval("auroc", auroc, held_out.groups[indices])
-        if min(labels.sum(), (~labels).sum()) < _MIN_TO_RESAMPLE:
+        if min(labels.sum(), (~labels).sum()) < MIN_TO_RESAMPLE:
             measured["auroc_low"][:] = measured["auroc_high"][:] = np.nan
         parts.append(pl.DataFrame(summary | {"method": list(rules)} | measured))
     return pl.concat(parts).fill_nan(None)
 
 
-def _column(samples: pl.DataFrame, by: str) -> pl.Series:
-    if samples["input"].dtype == pl.Struct:
-        taken = {name.lower() for name in samples.columns}
-        fields = samples["input"].struct.unnest()
-        samples = samples.hstack([field for field in fields if field.name.lower() not in taken])
-    if by in samples.columns:
-        return samples[by]
-    numbered = {"samples": samples.with_row_index("_place").lazy()}
-    found = query_tables(f"select ({by}\n) from samples order by _place", numbered)
-    if found.shape != (len(samples), 1):
-        raise ConfigError(f"Expected one value for each row to break down by, not {by!r}.")
-    return found.to_series()
+def groups_by(samples: pl.DataFrame, by: str) -> pl.DataFrame:
+    """Return each value of a column or an SQL expression, with the indices of its rows."""
+    if by in input_columns(samples.schema) and is_stored_name(samples.schema, by):
+        message = f"'{by}' is the store's own column; write input.{by} for that of the input."
+        warnings.warn(message, ProbestackWarning, stacklevel=5)
+    return _groups(column_values(samples.lazy(), by))
 
 
 def _groups(column: pl.Series) -> pl.DataFrame:
@@ -93,10 +88,15 @@ def _quartiles(numbers: pl.Series) -> pl.Series:
     return ends.select(span).to_series()
 
 
-def spread_over(snapshot: Snapshot, run: ProbeRun, shuffles: bool) -> pl.DataFrame | None:
-    """Summarise AUROC over a run and its finished repeats, or over its finished shuffles.
+def spread_over(
+    snapshot: Snapshot,
+    run: ProbeRun,
+    shuffles: bool,
+    measure: Callable[[Snapshot, ProbeRun], Mapping[str, float]],
+) -> pl.DataFrame | None:
+    """Summarise a figure over a run and its finished repeats, or over its finished shuffles.
 
-    Return None if the run has no such companions.
+    `measure` gives the figure of each of a run's methods. Return None if there are no such runs.
     """
     companions = [
         other
@@ -108,15 +108,16 @@ def spread_over(snapshot: Snapshot, run: ProbeRun, shuffles: bool) -> pl.DataFra
     if not companions:
         return None
     runs = companions if shuffles else [run, *companions]
-    found = [pair for each in runs for pair in _aurocs(snapshot, each).items()]
-    auroc = pl.col("auroc")
-    table = pl.DataFrame(found, {"method": pl.String, "auroc": pl.Float64}, orient="row")
+    found = [pair for each in runs for pair in measure(snapshot, each).items()]
+    value = pl.col("value")
+    table = pl.DataFrame(found, {"method": pl.String, "value": pl.Float64}, orient="row")
     return table.group_by("method", maintain_order=True).agg(
-        runs=pl.len(), mean=auroc.mean(), deviation=auroc.std(), least=auroc.min(), most=auroc.max()
+        runs=pl.len(), mean=value.mean(), deviation=value.std(), least=value.min(), most=value.max()
     )
 
 
-def _aurocs(snapshot: Snapshot, run: ProbeRun) -> dict[str, float]:
+def method_aurocs(snapshot: Snapshot, run: ProbeRun) -> dict[str, float]:
+    """Return the AUROC of each method of a run, on its own test rows."""
     values = run_values(snapshot, run)
     try:
         held_out = own_test_rows(snapshot, run, values, None)

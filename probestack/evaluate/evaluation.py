@@ -10,46 +10,44 @@ import polars as pl
 from probestack.config.base import briefly, require_optional_texts
 from probestack.errors import ConfigError, ProbestackWarning
 from probestack.evaluate import tables
-from probestack.evaluate.analyses import break_down, costs, spread_over
+from probestack.evaluate.analyses import break_down, costs, method_aurocs, spread_over
 from probestack.evaluate.held_out import HeldOutRows, RunUnderTest
 from probestack.evaluate.measures import compare_methods, count_verdicts, measure_probes
 from probestack.evaluate.other_model import require_applicable
 from probestack.evaluate.paired import PairedRows
+from probestack.evaluate.results import RunResults, holdout_sentences
 from probestack.evaluate.selection import BEST, BEST_IN_LAYER, main_method
 from probestack.evaluate.table import ResultTable
+from probestack.evaluate.targets.evaluation import TargetEvaluation
+from probestack.evaluate.targets.predictions import own_target_test, transfer_target_test
 from probestack.evaluate.verdict import verdict
-from probestack.formats import printable
 from probestack.labels.registry import LABELLERS
 from probestack.methods.rules import DecisionRule
 from probestack.sites import AFTER_TOKENS
 from probestack.store import schema
 from probestack.store.reader import StoreLike, current_run, snapshot_of, warn_if_unfinished
-from probestack.store.runs import main_runs
+from probestack.store.runs import detection_runs
 from probestack.uncertainty.registry import SCORES
 
 _ARRAY = ["kind", "component", "position"]
 _AFTER_TOKENS = pl.col("position").str.starts_with(AFTER_TOKENS)
 
 
-class Evaluation:
-    """A run's results as polars tables, computed on first use. Printing it gives them as text."""
+class Evaluation(RunResults):
+    """The results of a run that detects hallucinations."""
 
     def __init__(
         self, tested: RunUnderTest, by: str | None = None, paired: PairedRows | None = None
     ) -> None:
+        held_out = tested.held_out
+        super().__init__(tested.snapshot, tested.run, held_out.snapshot, held_out.label_set, by)
         self._tested, self._paired = tested, paired
-        self.store = tested.snapshot.files.location
-        self.model = tested.snapshot.manifest.recipe.model.name
-        self.tested_on = tested.held_out.snapshot.files.location
-        self.run = tested.run.name
-        self.labels = tested.held_out.label_set
-        self.by = by
         self.methods = _measured(tested.rules, tested.held_out)
         main = main_method(list(tested.rules))
         self.verdict = verdict(
             self.methods, main, tested.rules, tested.held_out, tested.validation.labels
         )
-        self.changes: pl.DataFrame | None = None
+        self.verdict[1:1] = holdout_sentences(tested.snapshot, tested.run, held_out.snapshot)
         if paired:
             self.changes = paired.method_changes(tested.rules)
             self.verdict.insert(1, paired.describe(self.changes, main))
@@ -57,12 +55,8 @@ class Evaluation:
         self.statistics = count_verdicts(tested.held_out)
         self.breakdown = None if by is None else break_down(tested.rules, tested.held_out, by)
 
-    def __repr__(self) -> str:
-        heading = f"{self.model}, probe run '{self.run}' in {self.store}"
-        if self.tested_on != self.store:
-            heading += f", tested on {self.tested_on}"
-        opening = "\n".join(map(printable, [heading, *self.verdict]))
-        return "\n\n".join([opening, *(table.text() for table in tables_of(self))])
+    def _tables(self) -> Iterator[ResultTable]:
+        return _detection_tables(self)
 
     @cached_property
     def _probes(self) -> pl.DataFrame:
@@ -124,7 +118,9 @@ class Evaluation:
 
     def _spread(self, shuffles: bool) -> pl.DataFrame | None:
         tested = self._tested
-        return spread_over(tested.snapshot, tested.run, shuffles) if tested.is_plain else None
+        if not tested.is_plain:
+            return None
+        return spread_over(tested.snapshot, tested.run, shuffles, method_aurocs)
 
     def _best_and_mean(self, probes: pl.DataFrame) -> pl.DataFrame:
         held_out = self._tested.held_out
@@ -140,8 +136,10 @@ class Evaluation:
         return measure_probes(best, held_out, intervals=True).drop("name", "threshold")
 
 
-def tables_of(evaluation: Evaluation) -> Iterator[ResultTable]:
-    """Yield an evaluation's tables in the order in which they are printed."""
+AnyEvaluation = Evaluation | TargetEvaluation
+
+
+def _detection_tables(evaluation: Evaluation) -> Iterator[ResultTable]:
     labels = f"labels '{evaluation.labels}'"
     yield tables.methods_table(evaluation.methods, labels)
     if evaluation._paired and evaluation.changes is not None:
@@ -179,7 +177,7 @@ def _score_probes(tested: RunUnderTest) -> Iterator[pl.DataFrame]:
 def _comparable_run(tested: RunUnderTest, labels: str) -> RunUnderTest | None:
     """Find the newest other run that was trained on these labels and has the same test rows."""
     snapshot, held_out = tested.snapshot, tested.held_out
-    for run in reversed(main_runs(snapshot.files) if held_out.snapshot is snapshot else []):
+    for run in reversed(detection_runs(snapshot.files) if held_out.snapshot is snapshot else []):
         if run.spec.labels != labels or run.name == tested.run.name or run.open_blocks():
             continue
         if held_out.rows.join(run.rows.filter(split="test"), schema.ANSWER_KEY, "anti").is_empty():
@@ -203,15 +201,15 @@ def evaluate_probes(
     on: StoreLike | None = None,
     by: str | None = None,
     other_model: bool = False,
-) -> Evaluation:
+) -> AnyEvaluation:
     """Compare the methods of a probe run on test rows. Nothing is retrained or chosen anew.
 
     Args:
         store: A store, or its path or URL.
-        name: The name of the probe run. The default is the newest.
+        name: The name of the probe run. The default is the newest that has no target.
         labels: A label set to evaluate the scores against, instead of the run's.
         on: Another store of the same model, whose test rows are used instead of the run's.
-        by: A column, or an SQL expression over the samples, to break the AUROC down by.
+        by: A column, or an SQL expression over the samples, to break the results down by.
         other_model: Let `on` be a store of another model or checkpoint of the same shape, and
             measure the paired change on the test rows that the two stores share.
     """
@@ -226,5 +224,15 @@ def evaluate_probes(
     run = current_run(snapshot, name)
     if other:
         require_applicable(snapshot, other, other_model)
-    tested = RunUnderTest.of(snapshot, run, labels, other)
-    return Evaluation(tested, by, PairedRows.of(tested) if other_model else None)
+    if (target := run.spec.target) is None:
+        tested = RunUnderTest.of(snapshot, run, labels, other)
+        return Evaluation(tested, by, PairedRows.of(tested) if other_model else None)
+    if other_model or labels not in (None, run.spec.labels):
+        raise ConfigError(
+            f"The probe run '{run.name}' predicts {target.describe()}, and "
+            f"{'--other-model' if other_model else '--labels'} is only for runs without a target; "
+            "leave it out."
+        )
+    if other is None:
+        return TargetEvaluation(snapshot, own_target_test(snapshot, run, target), by)
+    return TargetEvaluation(snapshot, transfer_target_test(snapshot, run, target, other), by)

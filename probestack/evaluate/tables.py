@@ -23,7 +23,7 @@ AUROC: dict[str, CellFormat] = {
     "AUROC": "{auroc:.3f}",
     "95% interval": "{auroc_low:.3f} to {auroc_high:.3f}",
 }
-_SPREAD: dict[str, CellFormat] = {
+SPREAD: dict[str, CellFormat] = {
     "Method": "{method}",
     "Runs": "{runs}",
     "Mean": "{mean:.3f}",
@@ -97,12 +97,19 @@ def further_metrics_table(methods: pl.DataFrame, labels: str) -> ResultTable:
     return ResultTable("metrics", title, methods, columns, "In the last three, lower is better.")
 
 
-def sites_table(sites: pl.DataFrame, labels: str) -> ResultTable:
-    columns: dict[str, CellFormat] = {
+def site_columns(sites: pl.DataFrame) -> dict[str, CellFormat]:
+    """Return the columns that name each array and its best site."""
+    return {
         **({"Probe": "{kind}"} if sites["kind"].n_unique() > 1 else {}),
         "Component": _abbreviated("component"),
         "Position": _abbreviated("position"),
         "Best site": _best_site,
+    }
+
+
+def sites_table(sites: pl.DataFrame, labels: str) -> ResultTable:
+    columns: dict[str, CellFormat] = {
+        **site_columns(sites),
         **AUROC,
         "Macro-F1": "{macro_f1:.3f}",
         "Sites": "{sites:,}",
@@ -171,9 +178,9 @@ def breakdown_table(breakdown: pl.DataFrame, title: str) -> ResultTable:
 
 
 def repeats_table(repeats: pl.DataFrame, labels: str) -> ResultTable:
-    return ResultTable("repeats", f"Over splits: test AUROC, {labels}", repeats, _SPREAD)
+    return ResultTable("repeats", f"Over splits: test AUROC, {labels}", repeats, SPREAD)
 
 
 def shuffles_table(shuffles: pl.DataFrame, labels: str) -> ResultTable:
     title = f"Control: test AUROC after shuffling the {labels}"
-    return ResultTable("shuffles", title, shuffles, _SPREAD, "Each mean should be near 0.5.")
+    return ResultTable("shuffles", title, shuffles, SPREAD, "Each mean should be near 0.5.")

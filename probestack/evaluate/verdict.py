@@ -12,7 +12,7 @@ from probestack.evaluate.measures import REFERENCE
 from probestack.evaluate.table import bracketed
 from probestack.methods.rules import DecisionRule
 
-_FEW_TEST_ROWS = 30
+FEW_TEST_ROWS = 30
 _FEW_VALIDATION_ROWS = 10
 _POOR_CALIBRATION = 0.1
 
@@ -57,9 +57,9 @@ def _against_reference(row: Mapping[str, Any]) -> str:
 def _cautions(
     main: Mapping[str, Any], length: Mapping[str, Any], held_out: HeldOutRows
 ) -> Iterator[str]:
-    if (n_rarer := min(held_out.labels.sum(), (~held_out.labels).sum())) < _FEW_TEST_ROWS:
+    if (n_rarer := min(held_out.labels.sum(), (~held_out.labels).sum())) < FEW_TEST_ROWS:
         yield f"Caution: the rarer class has only {n_rarer} of the test answers."
-    if (n_questions := len(set(held_out.groups))) < min(_FEW_TEST_ROWS, len(held_out.groups)):
+    if (n_questions := len(set(held_out.groups))) < min(FEW_TEST_ROWS, len(held_out.groups)):
         yield f"Caution: the intervals resample questions, and the test has only {n_questions}."
     if main["auroc_low"] <= 0.5:
         yield "Caution: it is not shown to be better than chance."

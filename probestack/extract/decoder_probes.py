@@ -19,7 +19,7 @@ from probestack.store.neighbours import guide_digest
 from probestack.store.reader import current_run
 from probestack.store.recipe import Recipe
 from probestack.store.records import digest_of
-from probestack.store.runs import main_runs
+from probestack.store.runs import main_runs, require_detection_run
 from probestack.store.snapshot import Snapshot
 
 
@@ -64,8 +64,9 @@ def load_decoder_probes(config: StoreConfig) -> DecoderProbes | None:
 def load_head_shifts(settings: ItiSettings, out: str) -> DecoderProbes:
     source = Snapshot.open(settings.probe_store)
     run = current_run(source, settings.probe_run or run_in_use(source, out))
+    require_detection_run(run, "iti")
     return DecoderProbes(
-        origin=f"the run '{run.name}' in {source.files.location}",
+        origin=f"the run '{run.name}' in {source.files.location} (labels '{run.spec.labels}')",
         recipe=source.manifest.recipe,
         digest=guide_digest(source, run),
         decoder_fields={"shifts": head_shifts(source, run, settings.heads)},

@@ -21,7 +21,7 @@ from probestack.errors import (
     is_transient,
     listed,
 )
-from probestack.evaluate.evaluation import Evaluation, evaluate_probes
+from probestack.evaluate.evaluation import AnyEvaluation, evaluate_probes
 from probestack.evaluate.report.summary import source_digest, summary
 from probestack.extract.plan import ExtractionPlan
 from probestack.flows.extraction import extract, plan_stores, start_workers
@@ -46,7 +46,7 @@ _REPORT_END = b"</html>"
 
 def run_experiment(
     config: str | PathLike[str] | Mapping[str, Any] | Experiment, *, dry_run: bool = False
-) -> list[Evaluation]:
+) -> list[AnyEvaluation]:
     """Run an experiment as a Prefect flow. Whatever is already in its stores is not redone.
 
     A store that fails does not stop the others. The error comes at the end, after their report.
@@ -63,7 +63,7 @@ def run_experiment(
         plan_experiment(experiment, print)
         return []
 
-    def body() -> list[Evaluation]:
+    def body() -> list[AnyEvaluation]:
         with heartbeat([plan.files for plan in plans]):
             return run_plans(experiment, plans, cluster)
 
@@ -144,7 +144,7 @@ class _ActiveStores:
 
 def run_plans(
     experiment: Experiment, plans: Sequence[ExtractionPlan], cluster: Cluster
-) -> list[Evaluation]:
+) -> list[AnyEvaluation]:
     """Run each stage on all stores, so that a model loads once and a stage gets workers once."""
     stores, retries, evaluations = _ActiveStores(plans), experiment.cluster.retries, []
     snapshots, runs = dict[str, Snapshot](), dict[str, str]()
@@ -180,14 +180,15 @@ def run_plans(
 def _train(
     experiment: Experiment, plan: ExtractionPlan, snapshot: Snapshot, cluster: Cluster
 ) -> str:
-    labels = experiment.train.labels or plan.label_sets[0]
-    settings = experiment.train.model_copy(update={"labels": labels})
+    settings = experiment.train
+    if not (settings.labels or settings.target):
+        settings = settings.model_copy(update={"labels": plan.label_sets[0]})
     body = partial(train_run, [snapshot], settings, cluster, may_grow=True)
     return as_task("train", plan.title, body, experiment.cluster.retries)()
 
 
 def publish_report(
-    out: str, evaluations: Sequence[Evaluation], untrained: Sequence[Snapshot]
+    out: str, evaluations: Sequence[AnyEvaluation], untrained: Sequence[Snapshot]
 ) -> None:
     """Write the report, unless it is up to date, and attach its summary to the flow run."""
     from prefect.artifacts import create_markdown_artifact

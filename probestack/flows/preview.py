@@ -18,6 +18,7 @@ from probestack.store.sql import matching_rows
 from probestack.train.blocks import plan_blocks
 from probestack.train.plan import count_probes, run_bytes
 from probestack.train.rows import require_sample_activations
+from probestack.train.target_source import TargetSource
 
 
 def preview(
@@ -39,7 +40,7 @@ def preview(
             disk += run_bytes(plan.manifest, blocks, len(plan.rows))
         if train and plan.is_trained_on:
             _check_training(plan, train)
-        _check_condition(plan, scoring_where)
+        matching_rows(_empty_samples(plan), scoring_where)
         needed += disk
         show(_describe(plan, disk, count_probes(plan.manifest, blocks)))
     free = plans[0].files.free_bytes()
@@ -65,9 +66,9 @@ def check_before_extraction(plans: Sequence[ExtractionPlan]) -> None:
 
 
 def _check_training(plan: ExtractionPlan, train: TrainConfig) -> None:
-    """Check the label set's name and the condition now, and not after hours of extraction."""
+    """Check the labels, the target and the conditions now, and not after hours of extraction."""
     known = dict.fromkeys([*plan.label_sets, *label_set_names(plan.files)])
-    if train.labels is None and not plan.label_sets:
+    if not (train.labels or train.target or plan.label_sets):
         raise StoreError(
             f"{plan.config.data.from_store} has no label set to train on; `probestack label` "
             "makes one."
@@ -79,11 +80,17 @@ def _check_training(plan: ExtractionPlan, train: TrainConfig) -> None:
         )
     if train.with_samples:
         require_sample_activations([plan.manifest])
-    _check_condition(plan, train.where)
+    samples = _empty_samples(plan)
+    for condition in train.where, train.test_where:
+        matching_rows(samples, condition)
+    if train.target:
+        source = TargetSource.of(train, samples.collect_schema(), known)
+        if source.label_set is None:
+            source.column(samples, known)
 
 
-def _check_condition(plan: ExtractionPlan, where: str | None) -> None:
-    """Try a condition on an empty table with the columns that the store will have."""
+def _empty_samples(plan: ExtractionPlan) -> pl.LazyFrame:
+    """Return an empty table with the columns that the store will have, to try SQL on."""
     verdicts = {name: schema.LABELS[name] for name in schema.JOINED_VERDICT}
     columns = {**schema.SAMPLES, **verdicts, "input": plan.rows.schema["input"]}
     optional = schema.optional_inputs(plan.rows)
@@ -92,7 +99,7 @@ def _check_condition(plan: ExtractionPlan, where: str | None) -> None:
     if (decoding := plan.manifest.recipe.decoding).generator or decoding.answers_from:
         optional.append("retokenized")
     columns |= {name: schema.OPTIONAL_SAMPLES[name] for name in optional}
-    matching_rows(pl.LazyFrame(schema=columns), where)
+    return pl.LazyFrame(schema=columns)
 
 
 def _describe(plan: ExtractionPlan, disk: int, n_probes: int) -> str:

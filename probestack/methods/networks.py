@@ -15,10 +15,11 @@ _ROWS_SCORED_AT_ONCE = 1024
 
 
 def linear_logits(weights: dict[str, Tensor], raw: Tensor) -> Tensor:
-    """Apply linear or mass-mean probes."""
+    """Apply linear or mass-mean probes. Multinomial ones give (site, class, row)."""
+    direction = weights["direction"].double()
     # Float64 is needed because the bias cancels the features' means, which may be in the thousands.
-    products = raw.double() @ weights["direction"].double()[..., None]
-    return products[..., 0] + weights["bias"][:, None]
+    products = raw.double() @ direction.reshape(len(raw), -1, raw.shape[-1]).mT
+    return products.mT.squeeze(1) + weights["bias"][..., None]
 
 
 def saplma_forward(weights: dict[str, Tensor], features: Tensor) -> Tensor:

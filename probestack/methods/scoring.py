@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
@@ -26,6 +27,9 @@ from probestack.store.manifest import Manifest
 from probestack.store.recipe import CaptureRecipe
 from probestack.store.records import StoredFields
 from probestack.store.runs import ProbeBlock, ProbeRun
+
+if TYPE_CHECKING:
+    import torch
 
 
 class ProbeGroup(StoredFields):
@@ -73,8 +77,8 @@ class SavedProbes:
     weights: dict[str, np.ndarray]
     """The weight arrays by name, each (probe, ...)."""
 
-    def values(self, read: ActivationReader) -> dict[str, np.ndarray]:
-        """Return each probe's probabilities, and any logits, for the rows that `read` gives."""
+    def logits(self, read: ActivationReader) -> "torch.Tensor":
+        """Return the probes' outputs for the rows that `read` gives, as (probe, ..., row)."""
         import torch
 
         from probestack.methods import networks
@@ -84,7 +88,11 @@ class SavedProbes:
         features = torch.from_numpy(sites[list(group.places)])
         weights = {name: torch.from_numpy(array) for name, array in self.weights.items()}
         network = kind.network if group.has_logits else kind.release_1_network or kind.network
-        logits = getattr(networks, str(network))(weights, features)
+        return getattr(networks, str(network))(weights, features)
+
+    def values(self, read: ActivationReader) -> dict[str, np.ndarray]:
+        """Return each probe's probabilities, and any logits, for the rows that `read` gives."""
+        group, logits = self.group, self.logits(read)
         values = dict(zip(group.names, logits.sigmoid().float().numpy(), strict=True))
         if group.has_logits:
             values |= zip(map(logit_key, group.names), logits.float().numpy(), strict=True)

@@ -15,7 +15,7 @@ from probestack.sites import ArrayName
 from probestack.store.arrays import unpadded
 from probestack.store.catalogue import describe_layers, describe_shapes, layers_by_shape
 from probestack.store.recipe import ModelInfo
-from probestack.store.runs import ProbeRun, finished_run, main_runs
+from probestack.store.runs import ProbeRun, detection_runs, finished_run
 from probestack.store.snapshot import Snapshot
 from probestack.store.sql import Where, matching_rows, run_sql
 
@@ -28,7 +28,9 @@ Numbers = int | Iterable[int] | None
 class ProbeWeights(NamedTuple):
     """The weights of linear probes.
 
-    A row's logit is `activation @ direction + bias`, for activations as they are stored.
+    A row's logit is `activation @ direction + bias`, for activations as they are stored. For a
+    numeric target that is the prediction. A multiclass target adds an axis of classes to both
+    arrays, after the layers and heads.
     """
 
     directions: np.ndarray
@@ -123,7 +125,7 @@ class Store:
     def probe_weights(
         self, component: str, position: str, run: str | None = None, *, layer: Numbers = None
     ) -> ProbeWeights:
-        """Return a run's linear probes. The default run is the newest.
+        """Return a run's linear probes. The default run is the newest one without a target.
 
         `layer` is as in `activations`, and defaults to each layer that the run trained.
         """
@@ -187,13 +189,14 @@ def warn_if_unfinished(snapshot: Snapshot) -> None:
 def current_run(snapshot: Snapshot, name: str | None) -> ProbeRun:
     """Return a finished run, with a warning if the store's rows or labels have changed since."""
     run = finished_run(snapshot.files, name)
-    if name is None and (newest := main_runs(snapshot.files)[-1]).name != run.name:
+    if name is None and (newest := detection_runs(snapshot.files)[-1]).name != run.name:
         message = f"The newest probe run, '{newest.name}', is unfinished; using '{run.name}'."
         warnings.warn(message, ProbestackWarning, stacklevel=3)
     if snapshot.is_stale(run):
+        labels = f" or its '{run.spec.labels}' labels" * bool(run.spec.labels)
         warnings.warn(
-            f"The probe run '{run.name}' is stale: the store's rows or its '{run.spec.labels}' "
-            "labels have changed since it was trained.",
+            f"The probe run '{run.name}' is stale: the store's rows{labels} have changed since it "
+            "was trained.",
             ProbestackWarning,
             stacklevel=3,
         )

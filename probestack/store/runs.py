@@ -11,6 +11,7 @@ import polars as pl
 import safetensors.numpy
 from pydantic import BeforeValidator, model_serializer
 
+from probestack.config.train import TargetType
 from probestack.errors import StoreError, listed
 from probestack.sites import ArrayName
 from probestack.store import schema
@@ -64,6 +65,30 @@ def _typed_block(block: Any) -> Any:
 Block = Annotated[ProbeBlock | FusionBlock, BeforeValidator(_typed_block)]
 
 
+class Target(StoredFields):
+    """What a run's probes predict, if that is not whether an answer is hallucinated."""
+
+    name: str
+    """The column, the SQL expression or the label set, as the user wrote it."""
+    type: TargetType
+    classes: tuple[str, ...] = ()
+    """The classes that the training rows have. Of two, the second is the positive one."""
+
+    def describe(self) -> str:
+        """Name the target and its type, as in `the target 'topic' (4 classes)`."""
+        form = {
+            "binary": f"binary, {' against '.join(map(repr, reversed(self.classes)))}",
+            "multiclass": f"multiclass, {len(self.classes)} classes",
+            "number": "a number",
+        }
+        return f"the target '{self.name}' ({form[self.type]})"
+
+
+def label_column(rows: pl.DataFrame) -> str:
+    """Return the name of the column that a run with these rows predicts."""
+    return "target_value" if "target_value" in rows.columns else "hallucinated"
+
+
 class RunSpec(Commit):
     """The record that starts a run, and says what it will train."""
 
@@ -71,6 +96,7 @@ class RunSpec(Commit):
     """A hash of the settings, blocks, rows and labels. Equal digests mean the same work."""
     created: datetime
     labels: str
+    """The label set that the run depends on. It is empty if a target's run reads none."""
     source_digest: str
     """A hash of the store's answers and their labels when the run began."""
     settings: dict[str, Any]
@@ -79,6 +105,14 @@ class RunSpec(Commit):
     """The names of the stores that gave further training and validation rows."""
     companion_of: str | None = None
     """The name of the run that this one repeats on other splits, or on shuffled labels."""
+    target: Target | None = None
+
+    def describe_labels(self) -> str:
+        """Say what the run predicts, and which label set it reads."""
+        labels = f"the labels '{self.labels}'"
+        if self.target is None:
+            return labels
+        return self.target.describe() + f" with {labels}" * bool(self.labels)
 
     @property
     def probe_blocks(self) -> dict[int, ProbeBlock]:
@@ -125,8 +159,18 @@ class ProbeRun:
 
     @cached_property
     def rows(self) -> pl.DataFrame:
-        """The rows that the run uses: those with a verdict, in the order of the scores."""
-        return self.all_rows.drop_nulls("hallucinated")
+        """The rows that the run uses: those with a label, in the order of the scores."""
+        return self.all_rows.drop_nulls(label_column(self.all_rows))
+
+    @property
+    def target_type(self) -> TargetType:
+        return self.spec.target.type if self.spec.target else "binary"
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        """The label of each of `rows`: a boolean, the index of a class, or a number."""
+        values = self.rows[label_column(self.rows)].to_numpy()
+        return values.astype(bool) if self.target_type == "binary" else values
 
     def block_numbers(self, **wanted: str) -> list[int]:
         """List the committed blocks with the given `kind`, `component` or `position`."""
@@ -220,10 +264,26 @@ def main_runs(files: Files) -> list[ProbeRun]:
     return [run for run in all_runs(files) if run.spec.companion_of is None]
 
 
+def detection_runs(files: Files) -> list[ProbeRun]:
+    """Return the main runs that have no target, oldest first. Only these are ever a default."""
+    return [run for run in main_runs(files) if run.spec.target is None]
+
+
+def require_detection_run(run: ProbeRun, user: str) -> ProbeRun:
+    """Return the run, unless it has a target. `user` names what needs the run."""
+    if run.spec.target:
+        raise StoreError(
+            f"The probe run '{run.name}' predicts {run.spec.target.describe()}, and {user} needs "
+            "one that was trained without --target, to detect hallucinations; name such a run. "
+            "`Store.probe_weights` returns this run's linear probes."
+        )
+    return run
+
+
 def finished_run(files: Files, name: str | None) -> ProbeRun:
     """Return the named run, or by default the newest finished one. Refuse an unfinished run."""
     if name is None:
-        runs = main_runs(files)
+        runs = detection_runs(files)
         run = next((run for run in reversed(runs) if not run.open_blocks()), None)
         run = run or next(reversed(runs), None)
     else:
@@ -232,6 +292,12 @@ def finished_run(files: Files, name: str | None) -> ProbeRun:
         # The store's only run may have been renamed, and training again is not the remedy then.
         for folder in files.names("probes"):
             require_own(files, "probes", folder)
+        if targeted := main_runs(files):
+            raise StoreError(
+                f"The store {files.location} has only probe runs with a target, which are never "
+                f"the default; name one of {listed(run.name for run in targeted)} with --run, or "
+                "train one without --target."
+            )
     if run is None:
         wanted = "probe runs" if name is None else f"probe run '{name}'"
         others = f" (it has: {listed(run.name for run in main_runs(files))})" if name else ""
@@ -250,7 +316,8 @@ def begin_run(files: Files, name: str, spec: RunSpec, rows: pl.DataFrame) -> Pro
     """Commit a run's spec, or join the run of that name if it is the same work."""
 
     def write(attempt: Attempt) -> RunSpec:
-        attempt.write_table(ROWS_FILE, schema.conform(rows, schema.RUN_ROWS))
+        columns = {**schema.RUN_ROWS, **(schema.TARGET_ROWS if spec.target else {})}
+        attempt.write_table(ROWS_FILE, schema.conform(rows, pl.Schema(columns)))
         return spec
 
     if find_run(files, name) is None:

@@ -83,6 +83,12 @@ METRICS = pl.Schema(
         "validation_macro_f1": pl.Float64(),
         "test_auroc": pl.Float64(),
         "test_macro_f1": pl.Float64(),
+        "validation_accuracy": pl.Float64(),
+        "test_accuracy": pl.Float64(),
+        "validation_r2": pl.Float64(),
+        "test_r2": pl.Float64(),
+        "validation_correlation": pl.Float64(),
+        "test_correlation": pl.Float64(),
     }
 )
 PREDICTIONS = pl.Schema({**SITE, "scores": pl.List(pl.Float32), "logits": pl.List(pl.Float32)})
@@ -101,6 +107,12 @@ RUN_ROWS = pl.Schema(
 
 The last three columns are null for the rows of the run's own store. Rows from another store carry
 their token scores along, so that the run can be evaluated without that store.
+"""
+TARGET_ROWS = pl.Schema({"target": pl.String(), "target_value": pl.Float64()})
+"""The columns that a run with a target adds to its rows.
+
+`target` is the value as text. `target_value` is the number or the index of the class, and is null
+for a row that the run does not use.
 """
 
 

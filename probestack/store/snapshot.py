@@ -16,7 +16,7 @@ from probestack.store.arrays import read_slice
 from probestack.store.catalogue import Catalogue
 from probestack.store.consistency import foreign_records, has_replaced_commits, repeating_shards
 from probestack.store.files import Files, files_at
-from probestack.store.labels import find_label_set, label_set_names, read_label_set
+from probestack.store.labels import LabelSet, find_label_set, label_set_names, read_label_set
 from probestack.store.manifest import MANIFEST, Manifest, find_manifest
 from probestack.store.plans import PlannedShard, read_plans, shards_of
 from probestack.store.runs import ProbeRun
@@ -124,7 +124,14 @@ class Snapshot:
                 )
         else:
             found = read_label_set(self.files, labels)
-        verdicts = found.table if found else pl.DataFrame(schema=schema.LABELS)
+        return self._with_verdicts(found)
+
+    def labelled_for_run(self, labels: str) -> pl.LazyFrame:
+        """Return the samples with the verdicts that a run reads. An empty name gives none."""
+        return self.labelled(labels) if labels else self._with_verdicts(None)
+
+    def _with_verdicts(self, labels: LabelSet | None) -> pl.LazyFrame:
+        verdicts = labels.table if labels else pl.DataFrame(schema=schema.LABELS)
         return self.samples.join(
             verdicts.lazy().select(*schema.ANSWER_KEY, *schema.JOINED_VERDICT),
             on=schema.ANSWER_KEY,
@@ -145,12 +152,12 @@ class Snapshot:
 
     def source_digest(self, labels: str) -> str:
         """Return a hash that changes whenever an answer or its label does."""
-        used = self.labelled(labels).select(*schema.ANSWER_KEY, "hallucinated")
+        used = self.labelled_for_run(labels).select(*schema.ANSWER_KEY, "hallucinated")
         return table_digest(used.sort(schema.KEY).collect())
 
     def is_stale(self, run: ProbeRun) -> bool:
         """Return whether the answers or labels have changed since a run was trained."""
-        gone = find_label_set(self.files, run.spec.labels) is None
+        gone = bool(run.spec.labels) and find_label_set(self.files, run.spec.labels) is None
         return gone or self.source_digest(run.spec.labels) != run.spec.source_digest
 
     def places_of(self, rows: pl.DataFrame) -> np.ndarray:

@@ -15,13 +15,11 @@ from probestack.store.labels import label_set_names, read_label_set
 from probestack.store.runs import ProbeRun, main_runs
 from probestack.store.snapshot import Snapshot
 from probestack.store.sql_guard import connect_offline, require_expression, require_harmless
-from probestack.store.sql_values import fetch_result, with_sql_names
+from probestack.store.sql_values import fetch_result, sql_names, with_sql_names
 
 if TYPE_CHECKING:
     import duckdb
 
-
-__all__ = ["Where", "connect_offline", "matching_rows", "query_tables", "run_sql"]
 
 TABLES = ("samples", "labels", "scores", "probes", "predictions")
 
@@ -36,7 +34,9 @@ _HINTS = {
 # This is a view, so that a condition on the probe applies before its scores are unnested.
 _PREDICTIONS = """
     create view predictions as
-    select run, kind, component, position, layer, head, id, draw, split, hallucinated, score, logit
+    select
+        run, kind, component, position, layer, head, id, draw, split, hallucinated, score, logit,
+        target, classes[try_cast(score as int) + 1] as predicted_class
     from (
         select
             * exclude (scores, logits),
@@ -46,7 +46,10 @@ _PREDICTIONS = """
         from _scores
     )
     join _run_rows using (run, place)
+    left join _classes using (run)
 """
+
+_CLASSES = pl.Schema({"classes": pl.List(pl.String)})
 
 # Arrow reports a failure in mid-stream as an `OSError`. A panic of polars is not an `Exception`.
 _CONVERSION_ERRORS = pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError, UnicodeError
@@ -74,10 +77,18 @@ def run_sql(snapshot: Snapshot, query: str, labels: str | None) -> pl.DataFrame:
     tables["_scores"] = _by_run(snapshot, schema.PREDICTIONS, ProbeRun.predictions)
     tables["_run_rows"] = _by_run(
         snapshot,
-        {"place": pl.UInt32(), **schema.RUN_ROWS},
+        {"place": pl.UInt32(), **schema.RUN_ROWS, **schema.TARGET_ROWS},
         lambda run: run.rows.with_row_index("place").filter(pl.col("store").is_null()),
     )
+    tables["_classes"] = _by_run(snapshot, _CLASSES, _predicted_classes)
     return query_tables(query, tables, setup=_PREDICTIONS)
+
+
+def _predicted_classes(run: ProbeRun) -> pl.DataFrame:
+    """Return a row with the classes that a run's scores are indices of, if they are."""
+    target = run.spec.target
+    rows = [list(target.classes)] if target and target.type == "multiclass" else []
+    return pl.DataFrame({"classes": rows}, _CLASSES)
 
 
 def _stacked(
@@ -165,17 +176,59 @@ def matching_rows(samples: pl.LazyFrame, where: Where) -> np.ndarray | None:
         raise StoreError(
             f"Expected `where` as a polars expression or an SQL condition, not {where!r:.60}."
         )
-    numbered = samples.with_row_index("_place")
     if isinstance(where, str):
-        with _connection_to({"samples": numbered}) as connection:
-            require_expression(connection, where)
-            found = _run(connection, f"select _place from samples where ({where}\n)")
+        found = _with_expression(samples, where, "select _place from samples where ({}\n)")
     else:
         try:
-            found = numbered.filter(where).select("_place").collect()
+            found = samples.with_row_index("_place").filter(where).select("_place").collect()
         except pl.exceptions.PolarsError as error:
             raise StoreError(
                 f"The condition cannot be applied ({first_line(error)}); "
                 f"the columns are {listed(samples.collect_schema(), most=30)}."
             ) from None
     return np.sort(found["_place"].to_numpy().astype(np.int64))
+
+
+def column_values(samples: pl.LazyFrame, name: str) -> pl.Series:
+    """Return a column of the samples or of their input, or the value of an SQL expression.
+
+    A name that is given alone needs no quotes, whatever characters it has.
+    """
+    columns = samples.collect_schema()
+    if name in columns:
+        return samples.select(pl.nth(columns.names().index(name))).collect().to_series()
+    for index, field in enumerate(input_columns(columns)):
+        if name == f"input.{field}" or (name == field and not is_stored_name(columns, field)):
+            return samples.select(pl.col("input").struct[index]).collect().to_series()
+    found = _with_expression(samples, name, "select ({}\n) from samples order by _place")
+    if found.shape != (samples.select(pl.len()).collect().item(), 1):
+        raise StoreError(f"Expected a column, or one value for each row, not {name!r:.100}.")
+    return found.to_series()
+
+
+def mentions_verdicts(sql: str) -> bool:
+    """Return whether SQL may read the columns that a label set adds to the samples."""
+    return not set(re.findall(r"\w+", sql.lower())).isdisjoint(schema.JOINED_VERDICT)
+
+
+def input_columns(columns: pl.Schema) -> list[str]:
+    """Return the names of the input's own columns, given the columns of some samples."""
+    dtype = columns.get("input")
+    return [field.name for field in dtype.fields] if isinstance(dtype, pl.Struct) else []
+
+
+def is_stored_name(columns: pl.Schema, name: str) -> bool:
+    """Return whether a bare name means one of the store's columns, and so none of the input's."""
+    return name.lower() in {"_place", *map(str.lower, columns)}
+
+
+def _with_expression(samples: pl.LazyFrame, expression: str, query: str) -> pl.DataFrame:
+    """Run a query with a user's expression in its `{}`. There, `topic` may be `input.topic`."""
+    columns = samples.collect_schema()
+    names = sql_names(input_columns(columns)).values()
+    quoted = (n.replace('"', '""') for n in names if n and not is_stored_name(columns, n))
+    bare = "".join(f', input."{name}" as "{name}"' for name in quoted)
+    with _connection_to({"_samples": samples.with_row_index("_place")}) as connection:
+        connection.sql(f"create view samples as select *{bare} from _samples")
+        require_expression(connection, expression)
+        return _run(connection, query.format(expression))

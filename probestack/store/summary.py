@@ -92,10 +92,12 @@ def _describe_capture(capture: StoredCapture) -> str:
 def _describe_run(snapshot: Snapshot, run: ProbeRun) -> str:
     details = [
         f"{' and '.join(run.kinds)} probes",
-        f"labels '{run.spec.labels}'",
+        run.spec.describe_labels().removeprefix("the "),
         f"{len(run.rows):,} rows",
         f"begun {run.spec.created:%Y-%m-%d %H:%M} UTC",
     ]
+    if test_where := run.spec.settings.get("test_where"):
+        details.append(f"tested where {test_where!r}")
     if run.spec.other_stores:
         details.append(f"trained also on {listed(run.spec.other_stores)}")
     if n_open := len(run.open_blocks()):

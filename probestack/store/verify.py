@@ -213,6 +213,6 @@ def check_runs(
             if number >= len(spec.blocks) and block not in faulty:
                 faults[block] = Fault(block, "is not one of its run's blocks", block)
         has_version = any(record.startswith(f"{labels}/") for record in records)
-        if not has_version and f"{labels}/{LOST_MARK}" not in paths:
+        if spec.labels and not has_version and f"{labels}/{LOST_MARK}" not in paths:
             faults.setdefault(labels, Fault(labels, f"is missing, and {run} was trained on it"))
     return list(faults.values())

@@ -26,6 +26,7 @@ def plan_blocks(
 ) -> tuple[Block, ...]:
     """Plan the chosen kinds at the chosen sites, the paper's baselines and the fused detectors.
 
+    A run with a target has neither of the last two.
     `stored` is what the store holds. The default is what its extraction captures.
     """
     model = manifest.model
@@ -34,7 +35,7 @@ def plan_blocks(
     kinds = sorted(resolve_kinds(config.probe), key=lambda kind: kind_of(kind).reads != "site")
     baseline_layers = sites.get(_BASELINE_ARRAY, ())
     blocks: list[ProbeBlock] = []
-    if kind_of(kinds[0]).reads != "site":
+    if kind_of(kinds[0]).reads != "site" and not config.target:
         blocks += _split_into_blocks(model, "linear", _BASELINE_ARRAY, baseline_layers)
     for kind in kinds:
         # Only that first kind is also trained after 1, 2, 4, ... answer tokens.
@@ -42,6 +43,8 @@ def plan_blocks(
         n_tokens = manifest.recipe.decoding.max_new_tokens if per_token else 0
         for array, layers in _sites_of_kind(kind, sites, n_tokens).items():
             blocks += _split_into_blocks(model, kind, array, layers)
+    if config.target:
+        return tuple(blocks)
     if (last := model.n_layers - 1) in baseline_layers:
         for kind in _BASELINE_KINDS:
             if kind not in {block.kind for block in blocks}:

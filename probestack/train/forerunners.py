@@ -83,7 +83,7 @@ def find_original(
 def copy_block(source: ProbeRun, original: int, run: ProbeRun, number: int) -> bool:
     """Commit a forerunner's block to a run. Return False for one from release 1, without logits."""
     predictions = source.block_scores(original).select("scores", "logits")
-    if predictions["logits"].has_nulls():
+    if predictions["logits"].has_nulls() and run.target_type == "binary":
         return False
     parts = [source.block_metrics(original), predictions]
     if needs_folds(run, run.spec.probe_blocks[number]):

@@ -1,5 +1,6 @@
 """Size a probe run, check its stores, and commit its spec."""
 
+import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from math import prod
@@ -8,7 +9,7 @@ from pathlib import PurePosixPath
 import polars as pl
 
 from probestack.config.train import TrainConfig
-from probestack.errors import ConfigError, StoreError
+from probestack.errors import ConfigError, StoreError, listed
 from probestack.methods.features import is_captured, layer_shape, site_shape
 from probestack.methods.probe_kinds import kind_of
 from probestack.progress import note
@@ -21,6 +22,7 @@ from probestack.store.runs import (
     ProbeBlock,
     ProbeRun,
     RunSpec,
+    Target,
     begin_run,
     find_run,
 )
@@ -30,6 +32,8 @@ from probestack.train.blocks import plan_blocks
 from probestack.train.forerunners import has_fewer_sites
 from probestack.train.kinds import describe_estimator, resolve_kinds
 from probestack.train.rows import can_fold, select_rows, shuffled
+from probestack.train.target_source import labels_read
+from probestack.train.targets import left_out_notes
 
 # The sites are not listed here, since the blocks record them however they were specified.
 _RECORDED_SETTINGS = {
@@ -42,6 +46,8 @@ _RECORDED_SETTINGS = {
     "resplit_seed",
     "seed",
 }
+# Leaving these out by default keeps the digests, and so the names, of the runs that lack them.
+_RECORDED_IF_SET = {"with_samples", "target", "test_where"}
 
 
 def count_probes(manifest: Manifest, blocks: Sequence[Block]) -> int:
@@ -77,16 +83,20 @@ def begin_runs(
     own = snapshots[0]
     for sentence in (each for snapshot in snapshots for each in snapshot.catalogue.unfinished):
         note(sentence)
-    labels = config.labels or own.manifest.default_labels
+    labels = labels_read(own, config)
     blocks = plan_blocks(own.manifest, config, own.arrays)
     named = find_run(own.files, config.name) if config.name else None
     outgrown = named is not None and has_fewer_sites(own, config, named, blocks)
     if named and outgrown and not may_grow:
         blocks = named.spec.blocks
     _check_stores(snapshots, blocks, config)
-    rows, spec = select_rows(snapshots, labels, config), _spec(snapshots, labels, config, blocks)
+    rows, target = select_rows(snapshots, labels, config)
+    if target:
+        _introduce_target(target, rows, config)
+    spec = _spec(snapshots, labels, config, blocks, target)
     main = _with_digest(spec, rows)
-    name = config.name or f"{labels[:70]}-{main.digest[:8]}"
+    stem = "-".join(re.findall(r"\w+", target.name) or ["target"]) if target else labels
+    name = config.name or f"{stem[:70]}-{main.digest[:8]}"
     if named and may_grow and (outgrown or named.spec.source_digest != main.source_digest):
         name = f"{name[:70]}-{main.digest[:8]}"
     elif named and outgrown and named.spec.digest == main.digest:
@@ -98,14 +108,31 @@ def begin_runs(
     runs = {name: (main, rows)}
     for number in range(1, config.repeats + 1):
         split_seed = {"resplit_seed": (config.resplit_seed or 0) + number}
-        resplit = select_rows(snapshots, labels, config.model_copy(update=split_seed))
-        runs[f"{name}+split{number}"] = _companion(name, spec, split_seed, resplit)
+        same_type = {"target_type": target and target.type}
+        settings = config.model_copy(update=split_seed | same_type)
+        resplit, its_target = select_rows(snapshots, labels, settings)
+        # Other training rows may have other classes.
+        repeat = spec.model_copy(update={"target": its_target})
+        runs[f"{name}+split{number}"] = _companion(name, repeat, split_seed, resplit)
     for number in range(1, config.shuffles + 1):
         control = shuffled(rows, [config.seed, number])
         runs[f"{name}+shuffle{number}"] = _companion(name, spec, {"shuffle": number}, control)
     for each in runs:
         check_name(each, "probe run")
     return [begin_run(snapshots[0].files, each, *work) for each, work in runs.items()]
+
+
+def _introduce_target(target: Target, rows: pl.DataFrame, config: TrainConfig) -> None:
+    """Say how the target was read, and refuse the kinds of probe that cannot predict it."""
+    if target.type != "binary" and (others := resolve_kinds(config.probe).keys() - {"linear"}):
+        raise ConfigError(
+            f"Only linear probes can predict {target.describe()}, since {listed(sorted(others))} "
+            "can only tell two classes apart; leave --probe out."
+        )
+    if config.target_type is None:
+        note(f"Inferred the type of {target.describe()}; --target-type chooses another.")
+    for sentence in left_out_notes(rows):
+        note(sentence)
 
 
 def _check_stores(
@@ -130,16 +157,21 @@ def _check_stores(
 
 
 def _spec(
-    snapshots: Sequence[Snapshot], labels: str, config: TrainConfig, blocks: tuple[Block, ...]
+    snapshots: Sequence[Snapshot],
+    labels: str,
+    config: TrainConfig,
+    blocks: tuple[Block, ...],
+    target: Target | None,
 ) -> RunSpec:
     kinds, others = resolve_kinds(config.probe), snapshots[1:]
     settings = config.model_dump(mode="json", include=_RECORDED_SETTINGS) | {
         "probe": ",".join(kinds),
         "estimators": [describe_estimator(each) for each in kinds.values() if each is not None],
         "other_recipes": [other.manifest.fingerprint for other in others],
-        "other_labels": [other.labels_like(labels) for other in others],
+        "other_labels": [labels and other.labels_like(labels) for other in others],
     }
-    settings |= config.model_dump(include={"with_samples"}, exclude_defaults=True)
+    settings |= config.model_dump(include=_RECORDED_IF_SET, exclude_defaults=True)
+    settings |= {"target_type": target.type} if target else {}
     return RunSpec(
         digest="",
         created=datetime.now(UTC),
@@ -148,6 +180,7 @@ def _spec(
         settings=settings,
         blocks=blocks,
         other_stores=tuple(PurePosixPath(other.files.location).name for other in others),
+        target=target,
     )
 
 

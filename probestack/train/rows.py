@@ -13,32 +13,50 @@ from probestack.errors import ConfigError, DataError
 from probestack.progress import note
 from probestack.store import schema
 from probestack.store.manifest import Manifest
+from probestack.store.runs import Target, label_column
 from probestack.store.snapshot import Snapshot
 from probestack.store.sql import matching_rows
+from probestack.train.holdout import splits_by_condition, without_test_questions
+from probestack.train.target_source import TargetSource
+from probestack.train.targets import require_varied, with_target_values
 
 # With this many questions and the default shares, chance alone rarely leaves a split empty.
 _ENOUGH_QUESTIONS = 30
 
 
-def select_rows(snapshots: Sequence[Snapshot], labels: str, config: TrainConfig) -> pl.DataFrame:
-    """Select the rows that meet the condition, store by store. Only the first gives test rows.
+def select_rows(
+    snapshots: Sequence[Snapshot], labels: str, config: TrainConfig
+) -> tuple[pl.DataFrame, Target | None]:
+    """Select the rows that meet the condition, store by store, and return any target with them.
 
-    No store's test question is trained on, so that the run can be tested on any of the stores.
+    Only the first store gives test rows. No store's test question is trained on, so that the run
+    can be tested on any of the stores.
     """
     own, *others = snapshots
+    source = TargetSource.in_store(own, config) if config.target else None
     if config.with_samples:
         require_sample_activations([each.manifest for each in snapshots])
-    parts = [_rows_of(own, labels, config).drop(schema.TOKEN_SCORES)]
+    parts = [_rows_of(own, labels, config, source).drop(schema.TOKEN_SCORES)]
     for number, other in enumerate(others):
-        if (theirs := config.labels or other.labels_like(labels)) != labels:
+        if (theirs := labels and (config.labels or other.labels_like(labels))) != labels:
             note(f"{other.files.location} has no labels '{labels}'; using its '{theirs}'.")
-        parts.append(_rows_of(other, theirs, config).with_columns(store=pl.lit(number)))
-    selected = pl.concat(parts, how="diagonal")
-    rows = pl.concat(
-        [pl.DataFrame(schema=schema.RUN_ROWS), _without_overlap(selected)], how="diagonal"
-    )
+        parts.append(_rows_of(other, theirs, config, source).with_columns(store=pl.lit(number)))
+    selected = pl.concat([pl.DataFrame(schema=schema.RUN_ROWS), *parts], how="diagonal")
+    if config.test_where:
+        selected = without_test_questions(selected, config.test_where)
+    rows = _without_overlap(selected)
     rows = rows.filter(pl.col("store").is_null() | (pl.col("split") != "test")).drop("context")
     _check_splits(snapshots, selected, rows, config)
+    rows = rows.with_columns(pl.col("abstained").fill_null(False))
+    if source is None:
+        _check_verdicts(rows, labels, config)
+        return rows, None
+    rows, target = with_target_values(rows, source)
+    require_varied(rows, target, config.test_where)
+    return rows, target
+
+
+def _check_verdicts(rows: pl.DataFrame, labels: str, config: TrainConfig) -> None:
     if config.with_samples and rows.filter(pl.col("draw") > 0)["hallucinated"].is_null().all():
         raise DataError(
             f"No sampled training answer has a verdict in the labels '{labels}'; use labels that "
@@ -46,7 +64,11 @@ def select_rows(snapshots: Sequence[Snapshot], labels: str, config: TrainConfig)
         )
     for split in ("train", "validation"):
         _require_both_classes(rows.filter(split=split)["hallucinated"].drop_nulls(), split, labels)
-    return rows.with_columns(pl.col("abstained").fill_null(False))
+    if config.test_where and rows.filter(split="test")["hallucinated"].is_null().all():
+        raise DataError(
+            f"No row that meets --test-where {config.test_where!r} has a verdict in the labels "
+            f"'{labels}'; hold out other rows, or label these."
+        )
 
 
 def _check_splits(
@@ -72,24 +94,31 @@ def require_sample_activations(manifests: Sequence[Manifest]) -> None:
         )
 
 
-def _rows_of(snapshot: Snapshot, labels: str, config: TrainConfig) -> pl.DataFrame:
-    samples = snapshot.labelled(labels)
+def _rows_of(
+    snapshot: Snapshot, labels: str, config: TrainConfig, source: TargetSource | None
+) -> pl.DataFrame:
+    samples = snapshot.labelled_for_run(labels)
     rows = samples.select(*(set(schema.RUN_ROWS) - {"store"}), "context").collect()
+    if source:
+        rows = rows.with_columns(target=source.values(snapshot, samples))
+    if config.test_where:
+        rows = rows.with_columns(split=splits_by_condition(samples, config))
     if (matching := matching_rows(samples, config.where)) is not None:
         if len(rows) and not len(matching):
             raise DataError(
-                f"No row has a verdict and meets the condition {config.where!r}: it matches no row "
-                f"of {snapshot.files.location}, so every split is empty; change --where."
+                f"No row has a {'target' if source else 'verdict'} and meets the condition "
+                f"{config.where!r}: it matches no row of {snapshot.files.location}, so every split "
+                "is empty; change --where."
             )
         rows = rows[matching]
-    if rows["hallucinated"].is_null().all():
+    if source is None and rows["hallucinated"].is_null().all():
         condition = f" and meets the condition {config.where!r}" if config.where else ""
         raise DataError(
             f"No row has a verdict in the labels '{labels}' of {snapshot.files.location}"
-            f"{condition}; probes need labelled rows, so give references, or verdicts with "
-            "`probestack label --from`."
+            f"{condition}; probes need labelled rows, so give references, verdicts with "
+            "`probestack label --from`, or a column to predict with --target."
         )
-    if config.resplit_seed is not None:
+    if config.resplit_seed is not None and not config.test_where:
         rows = rows.with_columns(split=assign_splits(rows["group"], seed=config.resplit_seed))
     sampled = config.with_samples and snapshot.manifest.recipe.capture.sample_activations
     return rows.filter((pl.col("draw") == 0) | ((pl.col("split") == "train") & sampled))
@@ -109,13 +138,14 @@ def can_fold(rows: pl.DataFrame, settings: Mapping[str, Any]) -> bool:
 
 
 def shuffled(rows: pl.DataFrame, seed: Sequence[int]) -> pl.DataFrame:
-    """Permute the verdicts within each split, so that there is nothing left to learn."""
-    verdicts = rows["hallucinated"]
+    """Permute the labels within each split, so that there is nothing left to learn."""
+    labels = rows[label_column(rows)]
     source = np.arange(len(rows))
     for number, split in enumerate(SPLITS):
-        indices = np.flatnonzero((rows["split"] == split) & verdicts.is_not_null())
+        indices = np.flatnonzero((rows["split"] == split) & labels.is_not_null())
         source[indices] = np.random.default_rng([*map(abs, seed), number]).permutation(indices)
-    return rows.with_columns(verdicts[source])
+    moved = schema.TARGET_ROWS if labels.name in schema.TARGET_ROWS else [labels.name]
+    return rows.with_columns(rows[name][source] for name in moved)
 
 
 def _without_overlap(rows: pl.DataFrame) -> pl.DataFrame:
@@ -151,7 +181,7 @@ def why_empty(
     """Return a clause that says that the split is empty, why, and what to do about it.
 
     `selected` holds the `group` and `split` of the rows that met the run's condition. `stored`
-    holds the splits of all rows in the stores. `settings` has `where` and `resplit_seed`.
+    holds the splits of all rows in the stores. `settings` are those of the run.
     """
     return f"the {split} split is empty, because {_cause(split, selected, stored, settings)}"
 
@@ -160,6 +190,9 @@ def _cause(
     split: str, selected: pl.DataFrame, stored: pl.Series, settings: Mapping[str, Any]
 ) -> str:
     where, is_resplit = settings["where"], settings["resplit_seed"] is not None
+    if test_where := settings.get("test_where"):
+        n_left = selected.filter(pl.col("split") != "test")["group"].n_unique()
+        return f"--test-where {test_where!r} leaves too few other questions ({n_left}); narrow it"
     if split in selected["split"]:
         return (
             "each of its questions is also in a later split, and is kept only there; give the "

@@ -27,6 +27,8 @@ from probestack.train.plan import begin_runs, count_probes
 
 # A worker holds a layer as it was read, its training rows, a standardised copy, and temporaries.
 _COPIES_OF_A_LAYER = 5
+# The multinomial solver holds several arrays with a value for each C, class and row.
+_BYTES_FOR_CLASSES = 2**29
 
 
 def train_probes(
@@ -45,7 +47,8 @@ def train_probes(
             each GPU or core. With 1 and no scheduler, the work runs in the calling process.
         scheduler: "local", "in-process", "slurm", or the address of a running Dask scheduler.
         settings: The keys of an experiment file's `[train]` table, such as `name`, `labels`,
-            `components`, `positions`, `probe` and `where`. `probe` also takes an estimator.
+            `target`, `components`, `positions`, `probe`, `where` and `test_where`. `probe` also
+            takes an estimator.
 
     Returns:
         The run's name.
@@ -61,6 +64,7 @@ def train_run(
 ) -> str:
     """Train the blocks that the run and its companions lack, and return the run's name."""
     runs = begin_runs(snapshots, config, may_grow)
+    note(f"The probe run '{runs[0].name}' uses {runs[0].spec.describe_labels()}.")
     earlier = {run.name: forerunners(snapshots[0], config, run) for run in runs}
     interrupted = {r.name: r for found in earlier.values() for r in found if r.open_blocks()}
     for name in interrupted:
@@ -166,7 +170,8 @@ def _worker_bytes(manifest: Manifest, run: ProbeRun) -> int:
         len(batches(manifest, block, n_rows)[0].layers) * layer_bytes(manifest, block, n_rows)
         for block in run.spec.probe_blocks.values()
     )
-    return RUNTIME_BYTES + _COPIES_OF_A_LAYER * largest_batch
+    by_class = _BYTES_FOR_CLASSES if run.target_type == "multiclass" else 0
+    return RUNTIME_BYTES + _COPIES_OF_A_LAYER * largest_batch + by_class
 
 
 def _run_stage(workers: Workers, tasks: Sequence[BlockTask]) -> None:

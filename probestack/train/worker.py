@@ -1,6 +1,7 @@
 """Train one block on a worker: read its layers from the stores, fit its probes, and commit."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -19,6 +20,7 @@ from probestack.methods.features import (
     store_reader,
 )
 from probestack.methods.rules import sigmoid
+from probestack.methods.target_metrics import ProbePredictions
 from probestack.sites import ArrayName
 from probestack.store import schema
 from probestack.store.runs import (
@@ -35,7 +37,11 @@ from probestack.train.forerunners import copy_block
 from probestack.train.fusion import fuse, needs_folds
 from probestack.train.kinds import solver_for
 from probestack.train.rows import training_folds
-from probestack.train.solvers.base import FitOptions, LabelledFeatures
+from probestack.train.solvers.base import FitOptions, FittedProbes, LabelledFeatures
+from probestack.train.solvers.losses import LOGISTIC, Loss, MultinomialLoss, SquaredLoss
+
+# The solver holds several arrays of this many values for each C, so many classes limit its sites.
+_CLASS_LOGITS_AT_ONCE = 2**21
 
 
 @dataclass(frozen=True)
@@ -85,7 +91,7 @@ def train_block(
         return
     parts = batches(manifest, block, len(run.rows))
     tables, weights = zip(
-        *(_train_layers(opened, batch, estimator) for batch in parts), strict=True
+        *(each for batch in parts for each in _train_layers(opened, batch, estimator)), strict=True
     )
     shape = site_shape(manifest, block) or (1,)
     joined = {
@@ -97,29 +103,38 @@ def train_block(
 
 def _train_layers(
     opened: _OpenRun, block: ProbeBlock, estimator: Any
-) -> tuple[pl.DataFrame, dict[str, np.ndarray]]:
-    """Fit the probes of some layers, and return their table and their weights."""
+) -> Iterator[tuple[pl.DataFrame, dict[str, np.ndarray]]]:
+    """Fit the probes of some layers, and yield their tables and their weights."""
     run, device = opened.run, torch.device("cuda" if torch.cuda.is_available() else "cpu")
     manifest = opened.snapshot.manifest
     own_shape = layer_shape(manifest.model, block)
     features = torch.from_numpy(block_features(opened.read, block, own_shape)).to(device)
-    labels = torch.tensor(run.rows["hallucinated"].to_numpy(), dtype=torch.float32, device=device)
-    train, validation = (
-        LabelledFeatures(_at_rows(features, rows), labels[rows])
-        for rows in (torch.tensor(run.places_in(s), device=device) for s in ("train", "validation"))
-    )
-    fitted = solver_for(block.kind)(train, validation, _options(run, block, estimator, device))
-
-    shape = site_shape(manifest, block)
+    options, shape = _options(run, block, estimator, device), site_shape(manifest, block)
     layers, *heads = np.indices(shape).reshape(len(shape), -1) if shape else [None]
+    at_once = len(features)
+    if options.loss.n_outputs > 1:
+        at_once = max(1, _CLASS_LOGITS_AT_ONCE // (options.loss.n_outputs * len(run.rows)))
+    for start in range(0, len(features), at_once):
+        some = slice(start, start + at_once)
+        sites = {
+            **block.model_dump(exclude={"layers"}),
+            "layer": None if layers is None else np.take(block.layers, layers[some]),
+            "head": heads[0][some] if heads else None,
+        }
+        yield _train_sites(run, block, features[some], options, sites)
+
+
+def _train_sites(
+    run: ProbeRun,
+    block: ProbeBlock,
+    features: torch.Tensor,
+    options: FitOptions,
+    sites: dict[str, Any],
+) -> tuple[pl.DataFrame, dict[str, np.ndarray]]:
+    fitted = _fit(run, block, features, options)
     out_of_fold = None if fitted.out_of_fold is None else fitted.out_of_fold.sigmoid()
     details = {"c": fitted.c, "converged": fitted.converged, "out_of_fold": out_of_fold}
-    columns = {
-        **block.model_dump(exclude={"layers"}),
-        "layer": None if layers is None else np.take(block.layers, layers),
-        "head": heads[0] if heads else None,
-        **{name: value.cpu().numpy() for name, value in details.items() if value is not None},
-    }
+    columns = sites | {n: value.cpu().numpy() for n, value in details.items() if value is not None}
     logits = fitted.logits(features).cpu()
     weights = {name: tensor.cpu().numpy() for name, tensor in fitted.weights.items()}
     results = logits.float(), *fitted.weights.values(), fitted.out_of_fold
@@ -128,7 +143,32 @@ def _train_layers(
             f"The '{block.kind}' probes of {block.array} diverged to infinite or undefined values; "
             "use a less extreme --c-values or --learning-rate."
         )
-    return _table(run, logits.sigmoid().numpy(), logits.numpy(), columns), weights
+    if run.target_type == "binary":
+        return _table(run, logits.sigmoid().numpy(), logits.numpy(), columns), weights
+    predicted = logits.argmax(1) if run.target_type == "multiclass" else logits
+    return _table(run, predicted.numpy(), None, columns), weights
+
+
+def _fit(
+    run: ProbeRun, block: ProbeBlock, features: torch.Tensor, options: FitOptions
+) -> FittedProbes:
+    """Fit probes on the run's training and validation rows. A number is standardised meanwhile."""
+    device, trained = features.device, run.labels[run.places_in("train")]
+    centre, scale = (trained.mean(), trained.std()) if run.target_type == "number" else (0, 1)
+    labels = torch.tensor((run.labels - centre) / scale, dtype=torch.float32, device=device)
+    train, validation = (
+        LabelledFeatures(_at_rows(features, rows), labels[rows])
+        for rows in (torch.tensor(run.places_in(s), device=device) for s in ("train", "validation"))
+    )
+    fitted = solver_for(block.kind)(train, validation, options)
+    if run.target_type != "number":
+        return fitted
+    direction, bias = fitted.weights["direction"], fitted.weights["bias"]
+    return replace(
+        fitted,
+        weights={"direction": direction * scale, "bias": bias * scale + centre},
+        logits=lambda raw: fitted.logits(raw) * scale + centre,
+    )
 
 
 def _at_rows(features: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
@@ -144,23 +184,35 @@ def _options(run: ProbeRun, block: ProbeBlock, estimator: Any, device: torch.dev
     tuning = ("c_values", "epochs", "learning_rate") if block.kind in run.kinds else ()
     chosen = {key: settings[key] for key in tuning}
     # torch takes a seed of 64 bits, and reads a negative one in just this way.
-    return FitOptions(**chosen, seed=settings["seed"] % 2**64, folds=folds, estimator=estimator)
+    seed = settings["seed"] % 2**64
+    return FitOptions(**chosen, seed=seed, folds=folds, estimator=estimator, loss=_loss(run))
+
+
+def _loss(run: ProbeRun) -> Loss:
+    if (target := run.spec.target) is None or target.type == "binary":
+        return LOGISTIC
+    return SquaredLoss() if target.type == "number" else MultinomialLoss(len(target.classes))
 
 
 def _table(
-    run: ProbeRun, scores: np.ndarray, logits: np.ndarray, details: dict[str, Any]
+    run: ProbeRun, scores: np.ndarray, logits: np.ndarray | None, details: dict[str, Any]
 ) -> pl.DataFrame:
-    """Return a row for each probe, with its `details`, scores, logits, threshold and metrics."""
-    scores, logits = scores.astype(np.float32), logits.astype(np.float32)
-    labels, validation = run.rows["hallucinated"].to_numpy(), run.places_in("validation")
-    threshold = metrics.best_threshold(scores[:, validation], labels[validation])
-    predicted = scores >= threshold[:, None]
-    on_validation = predicted[:, validation]
-    columns = {"threshold": threshold, "one_class": on_validation.all(1) | ~on_validation.any(1)}
+    """Return a row for each probe, with its `details`, scores and metrics.
+
+    Only binary probes have logits and a threshold. The scores of the others are their predictions.
+    """
+    scores, validation = scores.astype(np.float32), run.places_in("validation")
+    columns: dict[str, Any] = {"scores": scores, "logits": None}
+    predictions = ProbePredictions(scores, scores)
+    if logits is not None:
+        threshold = metrics.best_threshold(scores[:, validation], run.labels[validation])
+        predictions = ProbePredictions(scores >= threshold[:, None], logits.astype(np.float32))
+        columns |= {"threshold": threshold, "logits": predictions.ranking}
+    if run.target_type != "number":
+        on_validation = predictions.values[:, validation]
+        columns["one_class"] = (on_validation == on_validation[:, :1]).all(1)
     for split in ("validation", "test"):
         rows = run.places_in(split)
-        columns[f"{split}_auroc"] = metrics.auroc(logits[:, rows], labels[rows])
-        columns[f"{split}_macro_f1"] = metrics.macro_f1(predicted[:, rows], labels[rows])
-    return pl.DataFrame(
-        dict.fromkeys(schema.METRICS) | details | columns | {"scores": scores, "logits": logits}
-    )
+        measures = predictions[:, rows].metrics(run.target_type, run.labels[rows])
+        columns |= {f"{split}_{name}": metric() for name, metric in measures.items()}
+    return pl.DataFrame(dict.fromkeys(schema.METRICS) | details | columns)

@@ -12,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 from probestack import open_store
 from probestack.errors import DataError, StoreError
 from probestack.evaluate import evaluate_probes
-from probestack.evaluate.evaluation import tables_of
+from probestack.evaluate.results import tables_of
 from probestack.evaluate.selection import METHODS, ValidationData
 from probestack.labels.label_sets import store_verdicts
 from probestack.store.snapshot import Snapshot

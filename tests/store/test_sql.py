@@ -17,8 +17,8 @@ from probestack.formats import FORMATS
 from probestack.store.files import files_at
 from probestack.store.outputs import RESULT_WRITERS
 from probestack.store.runs import begin_run, find_run
-from probestack.store.sql import connect_offline, query_tables
-from probestack.store.sql_guard import require_expression, require_harmless
+from probestack.store.sql import query_tables
+from probestack.store.sql_guard import connect_offline, require_expression, require_harmless
 from tests.support.stores import contents, extract_here
 
 FORMAT_1 = Path(__file__).parent / "format_1"

@@ -7,31 +7,34 @@ from itertools import combinations, product
 import polars as pl
 
 from probestack.errors import DataError, ModelError
-from probestack.evaluate.evaluation import Evaluation, run_under_test
+from probestack.evaluate.evaluation import AnyEvaluation, Evaluation, run_under_test
 from probestack.evaluate.held_out import transfer_test_rows
 from probestack.evaluate.measures import compare_methods
+from probestack.evaluate.results import sources_of
 from probestack.evaluate.selection import main_method
 from probestack.evaluate.table import CellFormat, ResultTable
 from probestack.evaluate.tables import AUROC
+from probestack.methods.target_metrics import main_metric
 from probestack.store.labels import label_set_names
 from probestack.store.snapshot import Snapshot
 
 
-def overview(evaluations: Mapping[str, Evaluation]) -> ResultTable:
-    """Tabulate each method's AUROC in each store, as the paper's first table does."""
-    parts = [
-        each.methods.select("method", pl.selectors.starts_with("auroc").name.suffix(f"_{number}"))
-        for number, each in enumerate(evaluations.values(), 1)
-    ]
-    data, columns = parts[0], dict[str, CellFormat](Method="{method}")
+def overview(evaluations: Mapping[str, AnyEvaluation]) -> ResultTable:
+    """Tabulate each method's main metric in each store, as the paper's first table does."""
+    parts, columns, measured = [], dict[str, CellFormat](Method="{method}"), dict[str, None]()
+    for n, (title, evaluation) in enumerate(evaluations.items(), 1):
+        main, metric = main_metric(sources_of(evaluation)[1].target_type)
+        figures = pl.selectors.starts_with(main).name.suffix(f"_{n}")
+        parts.append(evaluation.methods.select("method", figures))
+        subject = f"{metric} of '{evaluation.target}'" if evaluation.target else None
+        cell = f"{{{main}_{n}:.3f}} ({{{main}_low_{n}:.3f}} to {{{main}_high_{n}:.3f}})"
+        columns[f"{n}. {title}, " + (subject or f"'{evaluation.labels}'")] = cell
+        measured[metric] = None
+    data = parts[0]
     for part in parts[1:]:
         data = data.join(part, "method", "full", coalesce=True, maintain_order="left_right")
-    for n, (title, evaluation) in enumerate(evaluations.items(), 1):
-        figures = f"{{auroc_{n}:.3f}} ({{auroc_low_{n}:.3f}} to {{auroc_high_{n}:.3f}})"
-        columns[f"{n}. {title}, '{evaluation.labels}'"] = figures
-    return ResultTable(
-        "overview", "Methods by stores: test AUROC with 95% intervals", data, columns
-    )
+    title = f"Methods by stores: test {' or '.join(measured)} with 95% intervals"
+    return ResultTable("overview", title, data, columns)
 
 
 def transfer(evaluations: Mapping[str, Evaluation]) -> ResultTable | None:

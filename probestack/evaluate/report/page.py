@@ -12,15 +12,17 @@ import jinja2
 import vl_convert
 
 from probestack.evaluate.decoders import compare_decoders
-from probestack.evaluate.evaluation import Evaluation, evaluate_probes, run_under_test
+from probestack.evaluate.evaluation import AnyEvaluation, Evaluation, evaluate_probes
 from probestack.evaluate.report.charts import transfer_chart
 from probestack.evaluate.report.comparisons import overview, transfer
 from probestack.evaluate.report.sections import Section
 from probestack.evaluate.report.summary import source_digest, titled, titles
+from probestack.evaluate.results import describe_run, sources_of
 from probestack.evaluate.table import ResultTable
+from probestack.progress import note
 from probestack.store.files import replace_file
 from probestack.store.reader import Store, warn_if_unfinished
-from probestack.store.runs import main_runs
+from probestack.store.runs import detection_runs, main_runs
 from probestack.store.snapshot import Snapshot
 
 
@@ -37,18 +39,19 @@ class Report:
     @classmethod
     def of(
         cls,
-        evaluations: Sequence[Evaluation],
+        evaluations: Sequence[AnyEvaluation],
         untrained: Sequence[Snapshot] = (),
         labels: str | None = None,
     ) -> "Report":
         """Build a report. `untrained` stores have no probe run, and only compare decoders."""
-        by_title, several = titled(evaluations), len(evaluations) > 1
-        stores = [*(run_under_test(each).snapshot for each in evaluations), *untrained]
-        on_their_own = not any(run_under_test(each).is_transfer for each in evaluations)
+        by_title, sources = titled(evaluations), list(map(sources_of, evaluations))
+        detectors = {title: e for title, e in by_title.items() if isinstance(e, Evaluation)}
+        stores = [*(own for own, _, _ in sources), *untrained]
+        on_their_own = all(other is own for own, _, other in sources)
         return cls(
             [Section.of(title, evaluation) for title, evaluation in by_title.items()],
-            overview(by_title) if several else None,
-            transfer(by_title) if several and on_their_own else None,
+            overview(by_title) if len(by_title) > 1 else None,
+            transfer(detectors) if len(detectors) > 1 and on_their_own else None,
             compare_decoders(dict(zip(titles(stores), stores, strict=True)), labels),
             source_digest(evaluations, untrained),
         )
@@ -67,7 +70,8 @@ class Report:
         stores = [Snapshot.open(location) for location in locations]
         decoders = {store.manifest.recipe.decoding.decoder for store in stores}
         compared = "greedy" in decoders and len(decoders) > 1
-        untrained = [store for store in stores if compared and not main_runs(store.files)]
+        runs_of = main_runs if name else detection_runs
+        untrained = [store for store in stores if compared and not runs_of(store.files)]
         for store in untrained:
             warn_if_unfinished(store)
         evaluations = [
@@ -77,7 +81,14 @@ class Report:
             for store in stores
             if store not in untrained
         ]
+        for each in evaluations:
+            note(describe_run(each))
         return cls.of(evaluations, untrained, labels)
+
+    @property
+    def heading(self) -> str:
+        only_targets = self.sections and all(section.target for section in self.sections)
+        return "Probes" if only_targets else "Hallucination detection"
 
     def html(self) -> str:
         environment = jinja2.Environment(

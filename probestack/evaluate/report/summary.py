@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from probestack.build import build_name
-from probestack.evaluate.evaluation import Evaluation, run_under_test, tables_of
+from probestack.evaluate.evaluation import AnyEvaluation
+from probestack.evaluate.results import sources_of, tables_of
 from probestack.evaluate.table import markdown_text
 from probestack.store.labels import label_set_names
 from probestack.store.records import digest_of
@@ -22,17 +23,17 @@ def titles(snapshots: Sequence[Snapshot]) -> list[str]:
     return [t if found.count(t) == 1 else f"{t} ({n})" for n, t in enumerate(found, 1)]
 
 
-def titled(evaluations: Sequence[Evaluation]) -> dict[str, Evaluation]:
+def titled(evaluations: Sequence[AnyEvaluation]) -> dict[str, AnyEvaluation]:
     """Key the evaluations by their stores' titles, with that of any other store tested on."""
-    runs = list(map(run_under_test, evaluations))
+    sources = list(map(sources_of, evaluations))
     keys = [
-        f"{title}, tested with {titles([each.held_out.snapshot])[0]}" if each.is_transfer else title
-        for title, each in zip(titles([each.snapshot for each in runs]), runs, strict=True)
+        title if other is own else f"{title}, tested with {titles([other])[0]}"
+        for title, (own, _, other) in zip(titles([s[0] for s in sources]), sources, strict=True)
     ]
     return dict(zip(keys, evaluations, strict=True))
 
 
-def summary(evaluations: Sequence[Evaluation]) -> str:
+def summary(evaluations: Sequence[AnyEvaluation]) -> str:
     """Return each store's verdict and first table, in Markdown."""
     return "\n".join(
         f"## {markdown_text(title)}\n\n{markdown_text(' '.join(each.verdict))}\n\n"
@@ -41,17 +42,18 @@ def summary(evaluations: Sequence[Evaluation]) -> str:
     )
 
 
-def source_digest(evaluations: Sequence[Evaluation], untrained: Sequence[Snapshot] = ()) -> str:
+def source_digest(evaluations: Sequence[AnyEvaluation], untrained: Sequence[Snapshot] = ()) -> str:
     """Hash everything that a report is built from, so that equal digests mean equal reports."""
-    stores = [*(run_under_test(each).snapshot for each in evaluations), *untrained]
-    stores += [r.held_out.snapshot for r in map(run_under_test, evaluations) if r.is_transfer]
+    sources = list(map(sources_of, evaluations))
+    stores = [*(own for own, _, _ in sources), *untrained]
+    stores += [other for own, _, other in sources if other is not own]
     return digest_of(
         [build_name(), titles(stores), *map(_sources, evaluations), *map(_contents, stores)]
     )
 
 
-def _sources(evaluation: Evaluation) -> list[object]:
-    snapshot, name = run_under_test(evaluation).snapshot, evaluation.run
+def _sources(evaluation: AnyEvaluation) -> list[object]:
+    snapshot, name = sources_of(evaluation)[0], evaluation.run
     runs = (run for run in all_runs(snapshot.files) if name in (run.name, run.spec.companion_of))
     return [
         [name, evaluation.labels, evaluation.by, evaluation.changes is None],
@@ -61,4 +63,5 @@ def _sources(evaluation: Evaluation) -> list[object]:
 
 
 def _contents(snapshot: Snapshot) -> list[object]:
-    return [(labels, snapshot.source_digest(labels)) for labels in label_set_names(snapshot.files)]
+    names = label_set_names(snapshot.files) or [""]
+    return [(labels, snapshot.source_digest(labels)) for labels in names]

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from probestack.train.solvers.losses import LOGISTIC, Loss
+
 
 @dataclass(frozen=True)
 class LabelledFeatures:
     features: Tensor
     """The raw features, as (site, row, feature)."""
     labels: Tensor
-    """The labels, as (row,): 1.0 for hallucinated and 0.0 for right."""
+    """The labels, as (row,): 1.0 for hallucinated and 0.0 for right, or a target's values."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class FitOptions:
     epochs: int | None = None
     learning_rate: float | None = None
     estimator: Any = None
+    loss: Loss = LOGISTIC
+    """The loss of a linear probe. The other kinds tell only two classes apart."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,11 @@ class FittedProbes:
     weights: dict[str, Tensor]
     """The tensors to save, each (site, ...)."""
     logits: Callable[[Tensor], Tensor]
-    """The function from raw features (site, row, feature) to logits (site, row)."""
+    """The function from raw features (site, row, feature) to logits (site, row).
+
+    With the multinomial loss they are (site, class, row), and with the squared loss they are the
+    predicted numbers.
+    """
     c: Tensor | None = None
     converged: Tensor | None = None
     out_of_fold: Tensor | None = None

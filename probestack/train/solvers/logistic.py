@@ -1,6 +1,6 @@
-"""Solve L2 logistic regression for many sites and values of C at once, using only torch.
+"""Solve logistic or ridge regression for many sites and values of C at once, using only torch.
 
-Each problem minimises scikit-learn's objective, `C * sum(log loss) + |w|^2 / 2`, with a free bias.
+Each problem minimises scikit-learn's objective, `C * sum(loss) + |w|^2 / 2`, with a free bias.
 The method is nonlinear conjugate gradients, preconditioned by the leading eigenvectors of the
 site's Gram matrix, which all values of C share. An iteration reads the features twice.
 """
@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
 
+from probestack.train.solvers.losses import LOGISTIC, Loss, problem_sum
 from probestack.train.solvers.products import Products, products_of
 
 # The objective may stay above its minimum by this share of it.
@@ -29,9 +29,9 @@ _OPEN_SHARE_TO_DROP_AT = 0.7
 @dataclass(frozen=True)
 class Solution:
     weights: Tensor
-    """The weights, as (site, c, feature)."""
+    """The weights, as (site, c, feature), or (site, c, class, feature) for the multinomial loss."""
     biases: Tensor
-    """The biases, as (site, c)."""
+    """The biases, as (site, c) or (site, c, class)."""
     converged: Tensor
     """Whether each problem met the tolerance, as (site, c)."""
 
@@ -42,21 +42,22 @@ def solve(
     c_values: Tensor,
     left_out: Tensor | None = None,
     is_done: Callable[[Solution], Tensor] = lambda solution: solution.converged.all(1),
+    loss: Loss = LOGISTIC,
 ) -> Solution:
     """Solve the problem of each site and each value of C.
 
-    `labels` are 0 or 1. `c_values` are (c,) or (site, c), in ascending order. `left_out` is a (c,
+    `c_values` are (c,) or (site, c), in ascending order. For the logistic loss, `left_out` is a (c,
     row) mask of the rows that each of a site's problems ignores. Given the solution so far,
     `is_done` says which sites need no more work.
     """
-    state = _State.start(sites, labels, c_values, left_out)
+    state = _State.start(sites, labels, c_values, left_out, loss)
     parameters = state.parameters.clone()
-    converged = torch.zeros_like(parameters[..., 0], dtype=torch.bool)
-    solution = Solution(parameters[..., :-1], parameters[..., -1], converged)
+    converged = torch.zeros_like(parameters[..., 0, 0], dtype=torch.bool)
+    solution = Solution(parameters.squeeze(2)[..., :-1], parameters.squeeze(2)[..., -1], converged)
     for iteration in range(1, _MAX_ITERATIONS + 1):
-        curvature = _update_direction(state, sites, labels)
+        curvature = _update_direction(state, sites, labels, loss)
         if iteration % _ITERATIONS_BETWEEN_CHECKS == 0:
-            done = state.is_near_optimum(labels)
+            done = state.is_near_optimum(labels, loss)
             index = sites.indices, slice(-done.shape[1], None)
             parameters[index], converged[index] = state.parameters, done
             open_sites, done = ~is_done(solution)[sites.indices].cpu(), done.cpu()
@@ -70,7 +71,8 @@ def solve(
             if n_solved := int(done.all(0).cumprod(0).sum()):
                 larger = slice(None), slice(n_solved, None)
                 state, curvature = state.only(larger), curvature[larger]
-        _take_step(state, sites, curvature, min(1, iteration / _ITERATIONS_TO_FULL_DAMPING))
+        damping = loss.curvature_growth * min(1, iteration / _ITERATIONS_TO_FULL_DAMPING)
+        _take_step(state, sites, curvature, loss, damping)
     return solution
 
 
@@ -126,14 +128,14 @@ def _eigen_of_gram(features: Tensor) -> tuple[Tensor, Tensor]:
 
 @dataclass
 class _State:
-    """The solver's state, in tensors of shape (site, c, ...).
+    """The solver's state, in tensors of shape (site, c, output, ...).
 
     The objective is divided by C, and the bias is the last parameter.
     """
 
     penalty: Tensor
     parameters: Tensor
-    logits: Tensor
+    outputs: Tensor
     gradient: Tensor
     direction: Tensor
     descent: Tensor
@@ -141,49 +143,58 @@ class _State:
 
     @classmethod
     def start(
-        cls, sites: SiteFeatures, labels: Tensor, c_values: Tensor, left_out: Tensor | None
+        cls,
+        sites: SiteFeatures,
+        labels: Tensor,
+        c_values: Tensor,
+        left_out: Tensor | None,
+        loss: Loss,
     ) -> "_State":
         (n_sites, width, _), n_rows = sites.eigenvectors.shape, len(labels)
-        shape = n_sites, c_values.shape[-1], width + 1
+        shape = n_sites, c_values.shape[-1], loss.n_outputs, width + 1
         parameters, gradient, direction = sites.eigenvectors.new_zeros(3, *shape)
         kept = labels if left_out is None else torch.where(left_out, torch.nan, labels)
-        parameters[..., -1] = kept.nanmean(-1).logit(eps=1e-6)
-        penalty = (1 / c_values)[..., None].expand(n_sites, -1, -1)
-        logits = parameters[..., -1:].repeat(1, 1, n_rows)
+        parameters[..., -1] = loss.start(kept)
+        penalty = (1 / c_values)[..., None, None].expand(n_sites, -1, -1, -1)
+        outputs = parameters[..., -1:].repeat(1, 1, 1, n_rows)
         if left_out is not None:
             # An infinite logit on the side of a row's label adds no loss, gradient or curvature.
-            logits = torch.where(left_out, (2 * labels - 1) * torch.inf, logits)
-        return cls(penalty, parameters, logits, gradient, direction, torch.ones_like(penalty))
+            outputs = torch.where(left_out[:, None], (2 * labels - 1) * torch.inf, outputs)
+        return cls(penalty, parameters, outputs, gradient, direction, torch.ones_like(penalty))
 
     def only(self, index: Any) -> "_State":
         return _State(*(getattr(self, field.name)[index].contiguous() for field in fields(self)))
 
-    def is_near_optimum(self, labels: Tensor) -> Tensor:
+    def is_near_optimum(self, labels: Tensor, loss: Loss) -> Tensor:
         # The penalty makes the objective strongly convex in the weights, so the gradient bounds
         # the gap. The preconditioner's estimate alone is far too low where rows are outliers.
         weights, slope = self.parameters[..., :-1], self.gradient[..., :-1]
         gap = (_dot(slope, slope) / self.penalty + self.descent) / 2
-        loss = -logsigmoid(self.logits * (2 * labels - 1)).sum(-1, keepdim=True)
-        return (gap <= _TOLERANCE * (loss + self.penalty * _dot(weights, weights) / 2))[..., 0]
+        objective = loss.total(self.outputs, labels) + self.penalty * _dot(weights, weights) / 2
+        return (gap <= _TOLERANCE * objective)[..., 0, 0]
 
 
 def _dot(left: Tensor, right: Tensor) -> Tensor:
-    return (left * right).sum(-1, keepdim=True)
+    return problem_sum(left * right)
 
 
-def _update_direction(state: _State, sites: SiteFeatures, labels: Tensor) -> Tensor:
-    """Update the gradient and the search direction, and return each row's curvature."""
-    probability = state.logits.sigmoid()
-    curvature = torch.addcmul(probability, probability, probability, value=-1)
-    residual = probability.sub_(labels)
-    by_weights = sites.features.over_rows(residual).addcmul_(
-        state.penalty, state.parameters[..., :-1]
-    )
+def _for_each_output(product: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Apply a function of (site, k, ...) tensors to tensors of shape (site, c, output, ...)."""
+    return product(*(each.flatten(1, 2) for each in tensors)).unflatten(1, tensors[0].shape[1:3])
+
+
+def _update_direction(state: _State, sites: SiteFeatures, labels: Tensor, loss: Loss) -> Tensor:
+    """Update the gradient and the search direction, and return the rows' curvature weights."""
+    residual, curvature, total = loss.derivatives(state.outputs, labels)
+    by_weights = _for_each_output(sites.features.over_rows, residual)
+    by_weights.addcmul_(state.penalty, state.parameters[..., :-1])
     by_bias = residual.sum(-1, keepdim=True)
-    total = curvature.sum(-1, keepdim=True).clamp_(min=1e-12)
-    scaled_weights = sites.precondition(by_weights, total / len(labels), state.penalty)
+    total.clamp_(min=1e-12)
+    scaled_weights = _for_each_output(
+        sites.precondition, by_weights, total / len(labels), state.penalty.expand_as(total)
+    )
     gradient = torch.cat([by_weights, by_bias], -1)
-    scaled = torch.cat([scaled_weights, by_bias / total], -1)
+    scaled = loss.project(torch.cat([scaled_weights, by_bias / total], -1))
 
     descent = _dot(gradient, scaled)
     # This is the Polak-Ribière formula, with a restart where it would be negative.
@@ -193,17 +204,20 @@ def _update_direction(state: _State, sites: SiteFeatures, labels: Tensor) -> Ten
     return curvature
 
 
-def _take_step(state: _State, sites: SiteFeatures, curvature: Tensor, damping: float) -> None:
+def _take_step(
+    state: _State, sites: SiteFeatures, curvature: Tensor, loss: Loss, damping: float
+) -> None:
     """Take a damped Newton step along the direction."""
     weights, bias = state.direction[..., :-1], state.direction[..., -1:]
-    change = sites.features.over_features(weights).add_(bias)
-    second_derivative = curvature.mul_(change).mul_(change).sum(-1, keepdim=True)
+    change = _for_each_output(sites.features.over_features, weights).add_(bias)
+    second_derivative = loss.curvature_along(change, curvature)
     second_derivative += state.penalty * _dot(weights, weights)
     step = (-_dot(state.gradient, state.direction) / second_derivative).nan_to_num_(0, 0, 0)
     # The loss's curvature grows at most exponentially along a line, so with full damping this
     # step is sure to descend. Such steps are short, so damping sets in gradually, and easy
     # problems converge long before it is full.
-    max_logit_change = (damping * step.abs() * change.abs().amax(-1, keepdim=True)).clamp_(min=1e-6)
-    step *= max_logit_change.log1p() / max_logit_change
+    max_change = damping * step.abs() * change.abs().amax((-2, -1), keepdim=True)
+    max_change.clamp_(min=1e-6)
+    step *= max_change.log1p() / max_change
     state.parameters.addcmul_(step, state.direction)
-    state.logits.addcmul_(step, change)
+    state.outputs.addcmul_(step, change)

@@ -1,0 +1,1 @@
+"""Evaluate the runs that predict a target, instead of detecting hallucinations."""
