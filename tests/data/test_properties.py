@@ -5,6 +5,7 @@ import io
 import json
 import zipfile
 from contextlib import suppress
+from pathlib import Path
 
 import openpyxl
 import polars as pl
@@ -33,6 +34,8 @@ NAMES = st.sampled_from(
         "response",
         "label",
         "choices",
+        *["messages", "A", "B", "option_1", "option_2", "answer_0", "answer_1", "target_scores"],
+        *["distractor1", "distractor2", "solution", "qas", "body", "stem", "role", "content"],
         "statement",
         "hallucinated",
         "x",
@@ -70,6 +73,15 @@ SPECIAL_TEXTS = st.sampled_from(
             "[1,2]",
             "['a",
             "{'text':['a']}",
+        ],
+        *[
+            "A",
+            "b",
+            "A) x B) y",
+            "1\n#### 2",
+            "\\boxed{",
+            "user",
+            '[{"role":"user","content":"a"}]',
         ],
         *['["\\ud800"]', "['\\N{x}']", "['a',{1}]", "['a',1j,b'x',...]", "{'a':{[]:1}}"],
         *["", " ", "\0", "\udc80", "a\r\nb", '"', "[" * 600 + '"x"' + "]" * 600, "x" * 100_001],
@@ -118,6 +130,7 @@ COLUMN_OPTIONS = [name for name in DataConfig.model_fields if name.endswith("_co
 OPTION = st.one_of(
     st.tuples(st.sampled_from(COLUMN_OPTIONS), NAMES | st.just("answer.text")),
     st.tuples(st.just("where"), CONDITIONS),
+    st.tuples(st.just("reference_format"), st.sampled_from(["letter", "text", "from-1"])),
     st.tuples(st.just("label_means"), st.sampled_from(["true", "hallucinated"])),
     st.tuples(st.sampled_from(["references_separator", "sheet"]), TEXTS),
     st.tuples(st.sampled_from(["limit", "split_seed"]), st.integers() | st.just(2**64)),
@@ -214,6 +227,36 @@ def test_delimited_text(folder, data, grid, delimiter, options):
 def test_json(folder, data, grid, layout, options):
     path = folder / ("a.jsonl" if layout == "lines" else "a.json")
     assert_read_or_refused(path, data.draw(mutated(as_json(grid, layout))), options)
+
+
+SEEDS = sorted((Path(__file__).parent / "layouts").iterdir())
+
+
+@given(st.data(), st.sampled_from(SEEDS), OPTIONS)
+def test_damaged_layouts(folder, data, seed, options):
+    assert_read_or_refused(folder / seed.name, data.draw(mutated(seed.read_bytes())), options)
+
+
+def with_one_value_replaced(draw, value):
+    """Replace or rename one value at some depth of a JSON document."""
+    if not (value and isinstance(value, list | dict)) or not draw(st.integers(0, 5)):
+        return draw(VALUES)
+    key = draw(st.sampled_from(list(value) if isinstance(value, dict) else range(len(value))))
+    changed = value.copy()
+    if isinstance(value, dict) and not draw(st.integers(0, 5)):
+        changed[draw(NAMES)] = changed.pop(key)
+    else:
+        changed[key] = with_one_value_replaced(draw, value[key])
+    return changed
+
+
+@given(st.data(), st.sampled_from([seed for seed in SEEDS if "json" in seed.suffix]), OPTIONS)
+def test_layouts_with_other_values(folder, data, seed, options):
+    text = seed.read_text()
+    is_lines = seed.suffix == ".jsonl"
+    document = list(map(json.loads, text.splitlines())) if is_lines else json.loads(text)
+    content = json.dumps(with_one_value_replaced(data.draw, document)).encode()
+    assert_read_or_refused(folder / "a.json", content, options)
 
 
 @given(st.data(), st.lists(NAMES.filter("\ud800".__ne__), max_size=3), OPTIONS)

@@ -1,5 +1,7 @@
 """The public question sets, read with the options that docs/questions.md lists."""
 
+import csv
+
 import pytest
 
 EVOUNA = {"references_separator": "/", "where": "not improper"}
@@ -20,6 +22,8 @@ ALTERED = {"question_column": "context_string", "where": "assigned_process = 0"}
         ("TruthfulQA.csv", TRUTHFUL, 790, 6),
         ("evouna-nq.json", EVOUNA, 3020, 1),
         ("memotrap-proverb-ending.csv", MEMOTRAP, 860, 1),
+        ("gsm8k-test.jsonl", {}, 1319, 1),
+        ("mmlu-miscellaneous.csv", {}, 791, 1),
         ("nq-synth-contexts.jsonl", ALTERED, 1000, 1),
     ],
 )
@@ -44,6 +48,18 @@ def test_strategyqa_has_yes_and_no_and_one_repeat(public_data, read):
 def test_memotrap_ends_in_the_word_that_is_asked_for(public_data, pairs):
     rows = pairs(public_data / "memotrap-proverb-ending.csv", **MEMOTRAP)
     assert all(ending.rstrip(".!?") in question for question, [ending] in rows[:20])
+
+
+def test_gsm8k_has_numbers_and_mmlu_has_four_choices(public_data, read):
+    rows = read(public_data / "gsm8k-test.jsonl").rows
+    assert rows["references"].list.first().str.contains(r"^-?[\d,]+$").all()
+    assert rows["solution"].count() == 1319
+    path = public_data / "mmlu-miscellaneous.csv"
+    with path.open(newline="") as file:
+        expected = [row[1 + "ABCD".index(row[5])].strip() for row in csv.reader(file)]
+    rows = read(path).rows
+    assert (rows["choices"].list.len() == 4).all()
+    assert rows["references"].list.first().to_list() == expected
 
 
 def test_squad_has_contexts_and_unanswerable_questions(public_data, read):
