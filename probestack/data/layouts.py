@@ -59,7 +59,7 @@ def _guess_headerless(guesser: Guesser) -> None:
     """Read a table with no header as a question, its choices and the right letter, as MMLU's."""
     table = guesser.table
     columns = [f"column_{number + 1}" for number in range(len(table.columns))]
-    if list(table.columns) != columns:
+    if not columns or list(table.columns) != columns:
         return
     rows = zip(*(table.cells(name)[:HEADER_SEARCH_ROWS] for name in columns), strict=True)
     layout: dict[str, ColumnPath] = {
