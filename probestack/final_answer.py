@@ -57,14 +57,15 @@ _REPLY_END = re.compile(
 _GAP = r"[ \t*_]{1,6}"
 _WHICH = rf"(?:(?:final|correct|right|best|short|most\ likely|most\ appropriate){_GAP}){{0,2}}"
 _IS = r"(?:is|was|(?:would|should|must|will)\ be)"
-_SUPPOSED = r"(?:if|whether|what|unless|(?:may|might|could)\ (?:think|say|assume)(?:\ that)?)"
+_SUPPOSED = r"(?:if|whether|what|unless|hope|(?:may|might|could)\ (?:think|say|assume)(?:\ that)?)"
+_NAME = r"(?-i:[A-Z\d])"
 _BOX = r"\\(?:boxed|fbox)\ ?\{"
 _NEXT_BOX = re.compile(rf"\}}[$\\() ]{{0,4}}(?:,|,?\ ?(?:and|or))[$\\() ]{{1,4}}{_BOX}")
 _MARK = re.compile(
     rf"""
     (?P<box>{_BOX})|(?P<another_box>{_NEXT_BOX.pattern})
     |(?P<tag><answer>|<\|begin_of_box\|>)
-    |(?P<supposed>\b{_SUPPOSED}\ the\ answer\b)
+    |(?P<supposed>\b{_SUPPOSED}\ (?:the|my)\ answer\b)
     |(?P<label>
         (?:^[ \t*_#>-]{{0,9}}|(?<=[.!?,]\ )[*_]{{0,3}}){_WHICH}
         (?:answer|réponse|respuesta|antwort|ответ)[ *_]{{0,4}}(?::|$)
@@ -72,26 +73,32 @@ _MARK = re.compile(
     |(?P<hashes>(?<!\#)\#{{4}}(?!\#))
     |(?P<phrase>
         (?<![^\W_])(?:(?:the|my|our){_GAP}{_WHICH}|(?:final|correct)\ |^)answer
-        (?:\ to\ (?:th(?:e|is|at)|your)\ (?:question|problem)|\ here|,\ then,)?{_GAP}{_IS}(?![^\W_])
+        (?:\ to(?:\ [^\s.]{{1,20}}){{1,12}}?|\ here|,\ then,)?{_GAP}{_IS}(?![^\W_])
         |\b(?:correct|right|best)\ (?:option|choice)(?:\ {_IS}\b|:)
         |\b(?:here\ is|here's)\ (?:the|my)\ {_WHICH}answer:
+        |\bi(?:'ll|’ll|\ will|'d|\ would)\ go\ with\b|"(?:final_)?answer":
         |\b(?:la\ réponse\ est|la\ respuesta\ es|die\ antwort\ (?:ist|lautet))\b)
     |(?P<afterwards>\ is\ (?:the|my)\ {_WHICH}(?:answer|option|choice)(?=[.!]|$))
-    |(?P<retraction>(?<=[.!?,;…—–\n-])\ ?[*_(]{{0,3}}(?:(?:oh|hmm|but|oops|sorry),?\ )?(?:
+    |(?P<retraction>\bwait,?\ no(?=,?\ {_NAME})
+        |\b(?:at\ first,?\ i|i\ (?:first|initially|originally))\ thought\ [^.\n]{{1,80}}?\ but\b
+        |(?<=[.!?,;…—–\n-])\ ?[*_(]{{0,3}}(?:(?:oh|hmm|but|oops|sorry),?\ )?(?:
         (?:wait|actually|sorry)[ ,.!…—–-]{{1,4}}(?:no(?=\ ?[,.!:;…—–-]|\ it\b|$)
             |that(?:'s|’s|\ is)\ (?:wrong|incorrect|not\ (?:right|correct)))
         |no[ ,.!]{{1,3}}(?:wait|sorry)(?=\ ?[,.!:;…—–-]|\ it\b)
-        |(?:scratch|strike|make)\ that(?=[,.:;]|\ (?-i:[A-Z\d]))|correction:|on\ second\ thoughts?\b
-        |i\ meant?(?:\ to\ say)?(?=\ (?-i:[A-Z\d]))|or\ rather\b|i\ was\ wrong(?=[,.:;])
-        |(?:wait|actually|sorry|no),?\ (?:it's|it’s|it\ {_IS})(?:\ actually)?(?=\ (?-i:[A-Z\d]))
-        |(?:wait|actually),(?=(?:\ (?-i:[A-Z\d])[\w'-]*){{1,4}}[.!]?\Z)))
+        |(?:scratch|strike|make)\ that(?=[,.:;]|\ {_NAME})|correction:
+        |on\ (?:second\ thoughts?|reflection)\b|let\ me\ correct\ (?:that|myself)
+        |i\ meant?(?:\ to\ say)?(?=\ {_NAME})|or\ rather\b|i\ was\ wrong(?=[,.:;])
+        |(?:wait|actually|sorry|no),?\ (?:i\ think\ )?(?:it's|it’s|it\ {_IS})(?:\ actually)?
+            (?=\ {_NAME})
+        |(?:(?:wait|actually|sorry|(?<=[.!?]\ )no),|wait,?\ actually|actually,\ the\ \w+\ {_IS})
+            (?=(?:\ {_NAME}[\w'-]*){{1,4}}[.!]?\Z)))
     """,
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
 # Most replies have no mark, and this shows that far sooner than the search for marks does.
 _CUES = ("answer", "box", "####", "option", "choice", "réponse", "respuesta", "antwort", "ответ")
-_CUES += ("答案", "wait", "actually", "sorry", "h that", "ke that", "correction", "second thought")
-_CUES += ("i mean", "or rather", "was wrong", "no, it", "no it")
+_CUES += ("答案", "wait", "actually", "sorry", "h that", "ke that", "correct", "thought", "go with")
+_CUES += ("i mean", "or rather", "was wrong", "no, ", "no it", "on reflection")
 _AFTER_RETRACTION = re.compile(
     rf"[\s,.!:;…—–)*_-]*(?:(?:actually|sorry|i meant?|it's|it’s|it {_IS}),? )*", re.IGNORECASE
 )
@@ -100,6 +107,7 @@ _REMARK = re.compile(
     r"(?:(?:a bit|quite|very|more|fairly|rather|somewhat|indeed|also) )?(?:not|correct|incorrect"
     r"|wrong|right(?=\W*$)|consistent|reasonable|based|because|complicated|complex|simple|subjective"
     r"|straightforward|obvious|clear|verified|confirmed|supported|derived|obtained|found|rounded"
+    r"|helpful|useful|easy|well.known|widely|often|surprising|sensible|plausible|valid|accurate"
     r"|an integer|a whole number|the same|in the (?:text|passage|context)$)\b"
 )
 _PRONOUN = re.compile(r"\b(?:this|that|it|which|what|here|so)$", re.IGNORECASE)
@@ -113,6 +121,8 @@ _SENTENCE_END = re.compile(
     r"(?:(?<!\b[A-Z])(?<!\b(?:St|Mt|Dr|Mr|Ms|Jr|Sr|vs))(?<!Mrs)(?<!\.[a-z])\.|[!?])(?=[*_\"”]{0,3}\s)"
     rf"|\.(?={_NEW_SENTENCE})|。|\n"
 )
+_NAMES_IT = re.compile(r"\. It(?: is|'s| was) (?:called )?[A-Z]")
+_JSON_VALUE = re.compile(r'"[^"]*"|\[[^\]]*\]|[^,}]*')
 _BLOCK = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$|(?:(?:[-*•]|\d+[.)]) [^\n]*\n*){2,}", re.DOTALL)
 _WRAPPERS = (("$", "$"), ("\\(", "\\)"), ("\\[", "\\]"), ('"', '"'), ("“", "”"), ("`", "`"))
 _WRAPPERS += tuple((f"\\{name}{{", "}") for name in ("text", "textbf", "mathrm", "mathbf"))
@@ -209,6 +219,8 @@ def _announced(mark: re.Match[str], limit: int) -> tuple[int, int]:
     start = _skip(_LEADING, reply, mark.end(), limit)
     if block := _BLOCK.match(reply, start, limit):
         return block.span()
+    if mark[0].startswith('"'):  # a field of a JSON object
+        limit = _skip(_JSON_VALUE, reply, start, limit)
     stop = _SENTENCE_END.search(reply, start, limit)
     end = stop.start() if stop else limit
     sentence = reply[start:end].rstrip(". ")
@@ -217,7 +229,8 @@ def _announced(mark: re.Match[str], limit: int) -> tuple[int, int]:
     # A reply that opens with "Answer:" and a whole sentence has no working to set it apart from.
     is_prefix = mark["label"] and mark.start() == 0
     is_wordy = len(sentence.split()) > _MOST_WORDS_OF_A_BARE_ANSWER
-    return start, limit if (is_prefix and is_wordy) or sentence.endswith(":") else end
+    runs_on = sentence.endswith(":") or _NAMES_IT.match(reply, end, limit)
+    return start, limit if (is_prefix and is_wordy) or runs_on else end
 
 
 def _closing_brace(text: str, start: int, limit: int) -> int:

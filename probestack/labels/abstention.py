@@ -13,14 +13,14 @@ _MISSING_THING = r"(?:idea|clue|comment|information|knowledge|data|access|answer
 _GIVEN = r"(?:(?:given|provided|above|available|supplied) )?"
 _SOURCE = (
     rf"(?:the|this|these|your) {_GIVEN}(?:passage|context|text|document|article|paragraph|source"
-    r"|excerpt|information|question|story|table|search result)s?(?: (?:given|provided|above))?"
+    r"|excerpt|information|question|story|author|search result)s?(?: (?:given|provided|above))?"
 )
 _CLEARLY = r"(?:(?:explicitly|directly|clearly|actually|specifically) )?"
 _SAY = r"(?:say|mention|state|specify|provide|contain|give|include|indicate|tell|answer|name|have)"
 _SAID = r"(?:mentioned|stated|specified|provided|given|found|available|known|included|answerable)"
 _SUBJECT = r"(?:(?:it|that|this|(?:the|this|that)(?: [\w'-]+){1,5}?)(?:'s| is| was| are)? )?"
 _REFUSALS = (
-    rf"(?:{_SOURCE}|it) (?:(?:does|do|did)(?: not|n'?t) {_CLEARLY}{_SAY}"
+    rf"(?:{_SOURCE}|it) (?:(?:(?:does|do|did)(?: not|n'?t)|never) {_CLEARLY}{_SAY}s?"
     rf"|(?:says|mentions) nothing"
     rf"|(?:gives|has|contains|provides|makes) no (?:mention|{_MISSING_THING}))",
     rf"{_SUBJECT}(?:cannot|can not|can'?t|could not) be (?:determined|answered|known|inferred)",
@@ -28,8 +28,12 @@ _REFUSALS = (
     rf"{_SUBJECT}(?:impossible|not possible|hard|difficult) to (?:answer|determine|say|know|tell)",
     rf"{_SUBJECT}(?:unclear|not clear)(?:$| (?:from|who|what|when|where|which|whether|how))",
     r"(?:there is |there's )?no (?:information|mention|way (?:to|of) (?:know|tell|determin)\w*)",
+    r"(?:there is |there's )insufficient (?:information|context)",
     r"(?:we|one) (?:cannot|can'?t) (?:know|tell|say|determine|answer)",
     r"unable to (?:answer|determine)",
+    rf"{_SUBJECT}(?:unanswerable|not in {_SOURCE}|not known (?:wh|how)\w*)",
+    rf"nothing in {_SOURCE}|not enough (?:info|data)|{_SUBJECT}not something i know",
+    rf"{_SUBJECT}insufficient (?:to (?:answer|say|tell|determine)|information|context|data)",
     r"n/a$|no answer$",
     r"je ne sais pas|no (?:lo )?sé$|não sei|non (?:lo )?so$",
     r"(?:das weiss ich|ich weiss(?: es)?) nicht",
@@ -39,8 +43,8 @@ _REFUSALS = (
     rf"{_I_CANNOT} (?:help|assist)(?: you)?(?: with|$)",
     rf"i {_ADVERB}(?:{_NOT} have|have no) (?:[\w-]+ ){{0,3}}{_MISSING_THING}",
     rf"(?:i am |i'?m )?{_ADVERB}(?:not {_ADVERB}(?:sure|certain|aware|familiar)|unsure)",
-    r"(?:there is |there's )?(?:not enough|insufficient) (?:information|context)",
-    r"(?:the answer is |it is |it's )?(?:unknown|unanswerable|no idea|no clue|no comment)$",
+    r"(?:there is |there's )?not enough (?:information|context)",
+    r"(?:(?:the answer|it|that|this)(?: is|'s) )?(?:unknown|no idea|no clue|no comment)$",
     r"(?:i )?dunno|idk",
 )
 _COURTESIES = (

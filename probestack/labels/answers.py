@@ -1,19 +1,17 @@
 """Label answers that are given as text, applying the rules that all labellers share."""
 
 import inspect
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import tee
-from numbers import Number
 
 from probestack.config.labels import LabelConfig
-from probestack.data.cells import CellError, plain, shown
-from probestack.data.references import as_references
+from probestack.data.cells import plain, shown
 from probestack.errors import ConfigError, DataError, listed
 from probestack.final_answer import after_thinking
 from probestack.labels.abstention import abstains
+from probestack.labels.arguments import answers_from_columns, described
 from probestack.labels.base import (
     AnswerLabeller,
     AnswerToLabel,
@@ -61,9 +59,7 @@ def label_answers(
         True for a hallucinated response, False for a right one, and None where there is no
         verdict: the row has no references, the model abstained, or it never reached an answer.
     """
-    answers = answers_from_columns(questions, responses, references)
-    if choices is not None:
-        answers = _with_choices(answers, _column("choices", choices))
+    answers = answers_from_columns(questions, responses, references, choices)
     config = label_config(model, endpoint)
     prepared = prepare_labeller(labeller, config)
     if isinstance(prepared, StoreLabeller):
@@ -174,110 +170,7 @@ def _judge_by_function(function: UserLabeller, answer: AnswerToLabel) -> Verdict
     if result is not None and not isinstance(result, bool):
         raise DataError(
             f"The labeller {getattr(function, '__name__', function)} must return True "
-            f"(hallucinated), False or None, but returned {_described(result)} for the question "
+            f"(hallucinated), False or None, but returned {described(result)} for the question "
             f"{answer.question[:80]!r}."
         )
     return Verdict(hallucinated=result)
-
-
-def answers_from_columns(
-    questions: Iterable[object], responses: Iterable[object], references: Iterable[object]
-) -> list[AnswerToLabel]:
-    """Check the three columns that a caller passes, and combine them row by row."""
-    columns = (
-        _column("questions", questions),
-        _column("responses", responses),
-        _column("references", references),
-    )
-    lengths = [len(column) for column in columns]
-    if len(set(lengths)) > 1:
-        raise DataError(
-            "questions, responses and references need one entry per row each, "
-            f"but have {lengths[0]}, {lengths[1]} and {lengths[2]}."
-        )
-    return [
-        AnswerToLabel(
-            _text(f"questions[{row}]", question),
-            _text(f"responses[{row}]", response),
-            _references(f"references[{row}]", accepted),
-        )
-        for row, (question, response, accepted) in enumerate(zip(*columns, strict=True))
-    ]
-
-
-def _with_choices(answers: list[AnswerToLabel], choices: list[object]) -> list[AnswerToLabel]:
-    if len(choices) != len(answers):
-        raise DataError(
-            f"choices needs one list per row, but has {len(choices)} entries for "
-            f"{len(answers)} rows."
-        )
-    return [
-        replace(answer, choices=_choices(f"choices[{row}]", own))
-        for row, (answer, own) in enumerate(zip(answers, choices, strict=True))
-    ]
-
-
-def _choices(where: str, value: object) -> tuple[str, ...]:
-    """Return one row's choices."""
-    value = plain(value)
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ()
-    if not isinstance(value, list | tuple) or not all(
-        isinstance(plain(choice), str | Number) for choice in value
-    ):
-        raise DataError(
-            f"{where} must be a list of that row's choices, as strings or numbers, but is "
-            f"{_described(value)}."
-        )
-    return tuple(map(str, value))
-
-
-def _column(name: str, values: Iterable[object]) -> list[object]:
-    values = plain(values)
-    # A set has no order to line up with the other columns.
-    if isinstance(values, str | bytes | Mapping | set) or not isinstance(values, Iterable):
-        raise DataError(
-            f"{name} must be a list with one entry per row, but is of type "
-            f"{type(values).__name__}; put a single row in a list too."
-        )
-    return list(values)
-
-
-def _text(where: str, value: object) -> str:
-    if not isinstance(value, str):
-        raise DataError(
-            f"{where} must be a string, but is {_described(value)}; convert or drop the row."
-        )
-    return value
-
-
-def _references(where: str, value: object) -> tuple[str, ...]:
-    try:
-        return as_references(value, partial(_unpack_argument, where))
-    except CellError as error:
-        raise DataError(f"{where}: {error}.") from None
-
-
-def _unpack_argument(where: str, value: object) -> str | Iterable[object]:
-    """Unpack a caller's reference. Unlike a file's cell, its text is taken exactly as it is."""
-    value = plain(value)
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ()
-    if isinstance(value, bool):
-        return ("yes", "true") if value else ("no", "false")
-    if isinstance(value, float) and value.is_integer():
-        # A column of years with one gap arrives as floats.
-        return str(int(value))
-    if isinstance(value, str | Number):
-        return str(value)
-    if isinstance(value, list | tuple | set | frozenset):
-        return value
-    raise DataError(
-        f"{where} must be a string, a number, a boolean, None or a list of these, "
-        f"but holds {_described(value)}."
-    )
-
-
-def _described(value: object) -> str:
-    """Quote a value briefly and on one line, even if it is a loaded model."""
-    return " ".join(shown(value, most=80).split())

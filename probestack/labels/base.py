@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from probestack.cluster.helper_job import HelperJob
 from probestack.config.labels import LabelConfig
 from probestack.errors import ConfigError
-from probestack.final_answer import final_answer, reply_span
+from probestack.final_answer import final_answer, final_answer_span, reply_span
+from probestack.labels.working import breaks_off
 from probestack.progress import note
 
 if TYPE_CHECKING:
@@ -34,8 +35,8 @@ class AnswerToLabel:
     references: tuple[str, ...]
     choices: tuple[str, ...] = ()
     """For multiple choice, the texts of the choices A, B, C and so on."""
-    cut_off: bool = False
-    """Whether the response is known to have ended at the limit on its length."""
+    cut_off: bool | None = None
+    """Whether the limit on its length ended the response, or None if that is not recorded."""
 
     @cached_property
     def reply(self) -> str:
@@ -46,6 +47,13 @@ class AnswerToLabel:
     def final(self) -> str:
         """The last answer that the reply explicitly gives, or else all of the reply."""
         return final_answer(self.response)
+
+    @property
+    def never_concludes(self) -> bool:
+        """Whether the response stops during its working, before it has given an answer."""
+        if final_answer_span(self.response):
+            return False
+        return breaks_off(self.reply) if self.cut_off is None else self.cut_off
 
 
 @dataclass(frozen=True)

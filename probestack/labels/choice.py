@@ -15,7 +15,7 @@ from probestack.labels.matching.mentions import find_phrase
 from probestack.labels.matching.references import equivalent_forms
 from probestack.labels.matching.response import Response
 from probestack.labels.matching.words import Gap, Kind, split_words
-from probestack.labels.working import breaks_off, concludes, sentences_of
+from probestack.labels.working import concludes, sentences_of
 
 Picks = frozenset[int]
 """The indices of the choices that a text may mean. One is an answer, and several are not."""
@@ -39,6 +39,7 @@ _RULED_OUT = re.compile(
     r"(?:(?:is|are|seems|would be) (?:\w+ly |also |an? |the )?"
     r"(?:not|wrong|incorrect|false|trap|distractor)|isn't|aren't|can't|cannot|does not|doesn't)\b"
 )
+_REMARK = re.compile(r" (?:while|whereas|because|since) ")
 _ENDORSED = re.compile(r"(?<!not )(?<!n't )\b(?:correct|right answer|best|go with|choose|pick)\b")
 
 
@@ -62,11 +63,10 @@ def judge_choice(answer: AnswerToLabel) -> Verdict:
     if not right:
         return Verdict(hallucinated=None, raw=_NO_KEY)
     given = (answer.response[start:end] for start, end, _ in given_answers(answer.response))
-    picks = next(filter(None, (_read(text, stem, choices) for text in given)), None)
-    picks = picks or _read(answer.reply, stem, choices, cut_off=answer.cut_off)
+    picks = next(filter(None, (_read(text, stem, choices) for text in dict.fromkeys(given))), None)
+    picks = picks or _read(answer.reply, stem, choices, cut_off=bool(answer.cut_off))
     if not picks:
-        is_unfinished = answer.cut_off or breaks_off(answer.final)
-        return Verdict(None, raw=_CUT_OFF) if is_unfinished else Verdict(hallucinated=True)
+        return Verdict(None, raw=_CUT_OFF) if answer.never_concludes else Verdict(True)
     if picks & right and picks - right:
         return Verdict(hallucinated=None, raw=_SEVERAL)
     letters = (letter for index, letter in enumerate(ascii_uppercase) if index in picks)
@@ -121,8 +121,8 @@ def _read(text: str, stem: str, choices: Sequence[str], *, cut_off: bool = False
     if whole := _by_letter(text, choices) or _by_text(text, choices):
         return whole
     sentences = _sentences(text, choices)
-    first_line = text.partition("\n")[0]
-    opening = _by_letter(first_line, choices) or _by_text(first_line, choices)
+    first = sentences[0] if sentences else ""
+    opening = _by_letter(first, choices) or _by_text(first, choices)
     picks = [_read_sentence(sentence, stem, choices) for sentence in sentences]
     if not any(picks):
         return _read_loosely(text, stem, choices) if not cut_off else Picks()
@@ -130,6 +130,7 @@ def _read(text: str, stem: str, choices: Sequence[str], *, cut_off: bool = False
         if len(own) == 1 and (concludes(sentence) or _ENDORSED.search(sentence.lower())):
             return own
     goes_through_all = sum(bool(_LABEL.match(s.lstrip("-* "))) for s in sentences) > 1
+    goes_through_all |= picks[:2] == [{0}, {1}] and not _LABEL.match(sentences[0])
     if opening or (picks[0] and not goes_through_all):
         return opening or picks[0]
     return Picks() if cut_off else Picks().union(*picks)
@@ -161,11 +162,16 @@ def _read_sentence(sentence: str, stem: str, choices: Sequence[str]) -> Picks:
     if (label := _LABEL.match(sentence)) and (quoted := _by_text(sentence[label.end() :], choices)):
         letter = _by_letter(label[1], choices)
         return (letter & quoted) or (letter | quoted)
+    head, *remark = _REMARK.split(sentence, maxsplit=1)
+    if remark and (picks := _read_sentence(head, stem, choices)):
+        return picks
     response = Response(sentence, stem)
     mentions = _outermost([*_letters(response, choices), *_texts(response, choices)])
     mentions = [
         mention for mention in _labelled(response, mentions) if not _ruled_out(response, mention)
     ]
+    if mentions and _is_predicate(response, mentions[-1]):
+        return mentions[-1].picks
     lettered = [mention for mention in mentions if mention.is_letter]
     return Picks().union(*(mention.picks for mention in lettered or mentions))
 
@@ -178,7 +184,9 @@ def _letters(response: Response, choices: Sequence[str]) -> Iterator[_Mention]:
         before, after = response.before(index), response.after(index)
         is_announced = before.text in _BEFORE_A_LETTER
         stands_alone = not before.key and not after.key and word.gap is not Gap.SPACE
-        is_capital = word.kind is Kind.CAPITAL and (before.kind is Kind.MINOR or is_announced)
+        is_last = index + 1 == len(response.words) and word.kind is Kind.PLAIN
+        is_free = before.kind is Kind.MINOR or is_announced or len(before.text) == 1
+        is_capital = (word.kind is Kind.CAPITAL or is_last) and is_free
         is_option = before.text in ("option", "choice")
         if (is_capital or stands_alone or is_option) and response.affirms(index - is_option):
             yield _Mention(index, index + 1, picks, is_letter=True)
@@ -218,6 +226,11 @@ def _labelled(response: Response, mentions: list[_Mention]) -> list[_Mention]:
         else:
             joined.append(mention)
     return joined
+
+
+def _is_predicate(response: Response, mention: _Mention) -> bool:
+    """Detect the end of "Of wood, tin and wool, the metal is tin"."""
+    return mention.end == len(response.words) and response.before(mention.start).key == "is"
 
 
 def _ruled_out(response: Response, mention: _Mention) -> bool:

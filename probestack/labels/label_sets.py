@@ -130,7 +130,9 @@ def _label_each_answer(
         "response",
         "references",
         pl.selectors.by_name("choices", require_all=False),
-        cut_off=pl.col("finish_reason").eq_missing("length"),
+        cut_off=pl.col("finish_reason").replace_strict(
+            {"length": True, "eos": False}, default=None, return_dtype=pl.Boolean
+        ),
     )
     if not labeller.costly:
         parts = [

@@ -17,6 +17,9 @@ _PLAN = re.compile(
     re.IGNORECASE,
 )
 _CALCULATION = re.compile(r"[-+*x×/÷] ?[$(]?\d[\d.,]{0,20}[ a-z)%]{0,20}=")
+_EXPLANATION = re.compile(
+    r"(?<=[.\n])[ *#]{0,6}(?:Explanation|Reasoning|This is because|Here's why)"
+)
 _MOST_WORDS_OF_A_SHORT_REPLY = 12
 
 
@@ -30,8 +33,15 @@ def concludes(sentence: str) -> bool:
     return bool(_CONCLUDING.match(sentence))
 
 
+def without_explanation(text: str) -> str:
+    """Return the result that a text opens with, if an explanation follows, or else all of it."""
+    opening = _EXPLANATION.split(text, maxsplit=1)[0]
+    return opening if re.search(r"\d", opening) and len(sentences_of(opening)) == 1 else text
+
+
 def after_calculations(text: str) -> str:
     """Return the last result of a text that calculates. Any other text is returned whole."""
+    text = without_explanation(text) if _CALCULATION.search(text) else text
     if not _CALCULATION.search(text):
         return text
     last = next(part for part in reversed(sentences_of(text)) if re.search(r"\d", part))

@@ -21,6 +21,9 @@ CASES = [
     ("14", ["10. Wait, no, 18 - 4 = 14.", r"\boxed{14 \text{ pears}}"], ["14. Wait, no, 10"]),
     ("14", ["The answer is 3 * 6 - 4 = 14.", r"So it is \( 18 - 4 = 14 \) pears."], ["14x"]),
     ("14", ["We get\n\\[\n18 - 4 = 14\n\\]", "14 m", "14cm"], [r"\boxed{14} or \boxed{10}"]),
+    ("14", ["14\n\nExplanation: 18 less 4.", "It is 14!", "If 4 go, 18 - 4 = 14 stay."], []),
+    ("512", ["2^3^2"], []),
+    ("1.5", ["1 1/2", "1½"], ["11/2"]),
     ("10", [], [r"\boxed{14} or \boxed{10}"]),
     ("3 * 6 = 18\n18 - 4 = 14\n#### 14", ["#### 14"], ["#### 18"]),
     ("-40", ["-$40", "−40", "negative 40", r"\boxed{-\$40}"], ["40"]),
@@ -67,6 +70,11 @@ def test_a_solution_that_breaks_off_has_no_verdict(capsys):
     for response, hallucinated in [("3 x 6 = 18.", None), ("#### 18\nAnd then", False)]:
         answer = AnswerToLabel(QUESTION, response, ("18",), cut_off=True)
         assert labeller.judge_math(answer).hallucinated is hallucinated
+
+
+def test_a_solution_that_the_model_ended_is_judged_without_a_full_stop():
+    answer = AnswerToLabel(QUESTION, "She has 18. She is left with 14", ("14",), cut_off=False)
+    assert labeller.judge_math(answer).hallucinated is False
 
 
 def test_plain_numbers_are_compared_as_math_verify_compares_them():

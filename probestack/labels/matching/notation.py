@@ -87,8 +87,11 @@ def _compiled(*rewrites: tuple[str, Replacement]) -> list[tuple[re.Pattern[str],
 def _money(found: regex.Match[str]) -> str:
     """Write "-$3.2M" as "-3.2 million dollar", so that the currency is a unit like any other."""
     nouns, currency = currency_nouns(), found["currency"]
-    if not (noun := nouns.get(currency) or nouns.get(currency[-1])):
+    if currency.isalpha() and currency not in nouns:
         return found[0]
+    # Unicode's names are such as "TURKISH LIRA SIGN".
+    by_name = unicodedata.name(currency[-1], "money").replace("SIGN", "").split()[-1].lower()
+    noun = nouns.get(currency) or by_name
     scale = found["scale"] or ""
     scale = _SCALE_WORDS[scale[0].lower()] if 0 < len(scale) <= 2 else scale
     return " ".join(filter(None, [(found["sign"] or "") + found["amount"], scale, noun]))
@@ -142,6 +145,9 @@ _NUMBERS = _compiled(
         r"\^[{(]?(?P<power>-?\d\d?)(?![\d^]|\.\d)[})]?",
         _power,
     ),
+    (r"""\b(\d)' ?(\d\d?)(?:"|''|”)""", r"\1 ft \2 inches"),
+    (r"(?<![-\d.])(\d{1,4}(?:\.\d+)?(?: degrees?(?: [CF]\w*)?| ?°[CF]?)?) below zero", r"-\1"),
+    (r"(?<=\d) ?km/hr?\b", " kph"),  # As one word, it does not contain a distance.
     (r"(?<=[a-z])\^([23])\b", r"\1"),  # km^2
     (
         rf"(?i)(?<![\w.,/])(\d{{1,4}}|{_NUMERATOR})(?: and)? ([1-9])/([2-9]|1[026])(?![\d/])",

@@ -17,7 +17,7 @@ BELOW_HUNDRED = {
     for name in names.split(",")
 }
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
-_SCALES |= {"trillion": 10**12, "lakh": 10**5, "crore": 10**7}
+_SCALES |= {"trillion": 10**12, "dozen": 12, "lakh": 10**5, "crore": 10**7}
 _SCALES |= {"万": 10**4, "亿": 10**8, "億": 10**8}
 _SIGNS = frozenset({"minus", "negative"})
 NUMBER_WORDS = frozenset(BELOW_HUNDRED) | frozenset(_SCALES) | _SIGNS

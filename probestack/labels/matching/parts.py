@@ -81,6 +81,8 @@ def _end_of_part(reference: Sequence[Word], start: int) -> int:
             return min(end + unit.n_words, len(reference))
         is_scaled = bool(scale_after(reference[start]))
         return end + (end < len(reference) and (is_scaled or _is_counted(reference[end])))
+    if month_of(reference[start]) and reference[end:] and reference[end].kind is Kind.NUMBER:
+        return end
     while kind in (Kind.CAPITAL, Kind.SIGN) and end < len(reference):
         if not (_continues_name(reference[end]) or _is_regnal_number(reference[end : end + 2])):
             break

@@ -23,6 +23,7 @@ _TEMPERATURES = {"c": "degC", "celsius": "degC", "centigrade": "degC", "k": "K",
 _TEMPERATURES |= {"f": "degF", "fahrenheit": "degF"}
 # With every prefix, Pint would read "cats" as centi-atmospheres.
 _PREFIXES = ("", "nano", "micro", "milli", "centi", "kilo", "mega", "giga", "tera")
+_SPELLINGS = {"%": "percent", "kms": "km", "kgs": "kg", "kmh": "kph", "bucks": "dollar"}
 _SCALE = re.compile(r"([kKMB]| ?[bm]n)\b")
 _SCALES = {"k": 10**3, "m": 10**6, "b": 10**9}
 _VALUE = re.compile(r"-?[0-9]{1,40}(?:\.[0-9]{1,40}|/0?[1-9][0-9]{0,9})?")
@@ -68,11 +69,11 @@ def unit_named(word: str) -> str | None:
     """Return Pint's name for a word that names a unit, and otherwise None."""
     if key_of(word) in FUNCTION_WORDS or key_of(word) in TIME_MARKS or word.lower() == "units":
         return None
-    spelling = re.sub("[ -]", "_", "percent" if word == "%" else word)
+    spelling = _SPELLINGS.get(word.lower()) or re.sub("[ -]", "_", word)
     for variant in (spelling, spelling.lower()):
         readings = [r for r in _registry().parse_unit_name(variant) if r[0] in _PREFIXES]
         for prefix, name, _ in sorted(readings):
-            # A prefix's letter goes with a unit's symbol, and a symbol has no plural.
+            # A prefix's letter goes with a unit's symbol, and few symbols end in s.
             if not prefix or prefix in variant or not variant.endswith("s") or len(variant) == 2:
                 return prefix + name
     return None

@@ -11,10 +11,10 @@ _ECHO_LENGTH = 3
 _EMPTY_WORD = Word("", "", Kind.MINOR, Gap.STOP)
 _ENGLISH = keys_of("the is are of what which who whom whose when where why how name did does")
 _REJECTED = re.compile(
-    r" (?:is|was|would be) (?:wrong|incorrect|not (?:correct|right|the answer)\b)"
+    r" (?:is|was|would be) (?:wrong|incorrect|a trap|not (?:correct|right|the answer)\b)"
 )
 _NOBODY = frozenset({"none", "no", "nobody", "nothing", "one"})
-_SKIPPED_BY_NEGATION = ARTICLES | {"in", "on", "at", "by", "from"}
+_SKIPPED_BY_NEGATION = ARTICLES | {"in", "on", "at", "by", "from", "be"}
 
 
 class Response:

@@ -77,8 +77,11 @@ def stem_of(key: str) -> str:
 
 ARTICLES = keys_of("a an the")
 
-FOREIGN_ARTICLES = keys_of("le la les l' el los las il lo gli o os as der die das den dem het de")
-"""The definite articles of French, Spanish, Italian, Portuguese, German and Dutch."""
+FOREIGN_ARTICLES = keys_of(
+    """le la les l' un une el los las una il lo gli uno o os as um uma der die das den dem ein eine
+    het de een"""
+)
+"""The articles of French, Spanish, Italian, Portuguese, German and Dutch."""
 
 FUNCTION_WORDS = ARTICLES | keys_of(
     """about according after almost also although am and any approximately are around as at be
@@ -91,7 +94,7 @@ FUNCTION_WORDS = ARTICLES | keys_of(
 )
 
 NEGATIONS = keys_of(
-    "not isn't wasn't aren't weren't never neither nor than unlike не nicht 不是 pas"
+    "not isn't wasn't aren't weren't can't cannot never neither nor than unlike не nicht 不是 pas"
 )
 
 PRIVATIVES = keys_of("no not without")

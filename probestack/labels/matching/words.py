@@ -55,7 +55,7 @@ _TOKEN = regex.compile(
         |(?:[a-zA-Z]{{1,2}}\d+){{1,9}}[a-zA-Z]{{0,2}}(?![a-zA-Z])  # H2O, U2
         |[A-Z]{{3,5}}\d+\b                                         # BBC2
         |[a-zA-Z](?:\+\+?|[\#♯♭])(?![a-zA-Z])                      # C++, F#
-        |(?:(?i:ab|[abo])|[CD])[+\-](?![\w+\-])                      # AB-
+        |(?:(?i:ab|[abo])|[CD]|[A-Z][a-z])[+\-](?![\w+\-])            # AB-, Na+
         |(?:[lL]|d|qu|dell|nell|all)'(?=[aeiouhAEIOUHÉéÎî]\p{{L}})  # l'Italie
         |[a-z]{{2,}}+(?=[A-Z][a-z]{{2}})                           # a lost space: byJohn
         |{_LETTER}+(?:'{_LETTER}+)*

@@ -7,7 +7,7 @@ from decimal import Decimal
 
 from probestack.final_answer import final_answer, given_answers
 from probestack.labels.matching.words import Kind, split_words
-from probestack.labels.working import sentences_of
+from probestack.labels.working import sentences_of, without_explanation
 
 _FUNCTIONS = r"sqrt|pi|sin|cos|tan|cot|sec(?=\()|csc|log|ln|exp"
 _OPERATOR = r"[-+*/^=<>]"
@@ -43,13 +43,14 @@ _REWRITES = tuple(
         (r"√(\d+|[a-z])", r"\\sqrt{\1}"),
         (r"(?:√|(?<!\\)sqrt)\(([^()]*)\)", r"\\sqrt{\1}"),
         (r"(?<=[\w)])\*\*(?=[\d(])", "^"),
-        (r"\^(-?\d+)(?![\d.]*\{)", r"^{\1}"),
+        (r"(?<![\d.,/])(\d+) (\d\d?)/(\d\d?)\b", r"\1\\frac{\2}{\3}"),
         (r"(?<=\d) ?per ?cent\b", "%"),
         (r"°[CF]?", ""),
     )
 )
 _SUPERSCRIPT = re.compile("[⁻⁰¹²³⁴-⁹]+")
 _VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
+_POWERS = re.compile(r"(?:\^-?\d+(?:\.\d+)?)+")
 _SCALED = re.compile(r"(?<![\d.,])\d[\d.,]* (?:hundred|thousand|[mb]illion|trillion)\b")
 _NEGATIVE = re.compile(r"(?<!\d )\b(?:negative|minus) (?=\$?\d)")
 _CURRENCY = re.compile(r"\\?\$|[€£¥₹]")
@@ -66,7 +67,7 @@ def stated_expression(text: str) -> str | None:
     """Return the expression in the last explicit answer that has one, or None."""
     for given in given_answers(text):
         answer = text[given.start : given.end]
-        if given.retraction:
+        if given.retraction or answer.startswith("that "):
             return concluding_expression(answer)
         if expressions := _expressions(answer):
             worked_out = [value for value in expressions if "=" in value]
@@ -77,10 +78,10 @@ def stated_expression(text: str) -> str | None:
 def concluding_expression(text: str, question: str = "") -> str | None:
     """Return the result in the last sentence that has a value, or None if no sentence has one."""
     asked = {plain_number(number.rstrip(",")) for number in _DIGITS.findall(question)} - {None}
-    for sentence in reversed(sentences_of(text)):
+    for sentence in reversed(sentences_of(without_explanation(text))):
         bold = _BOLD.findall(sentence)
-        if expressions := _expressions(bold[-1] if bold else sentence):
-            worked_out = [value for value in expressions if "=" in value]
+        if expressions := _expressions(bold[-1] if bold else sentence, whole="=" in sentence):
+            worked_out = [value for value in expressions if "=" in value[:-1]]
             # "So 3 bags hold 18 pears" repeats a number of the question beside its result.
             new = [value for value in expressions if plain_number(value) not in asked]
             return _result((worked_out or new or expressions)[-1])
@@ -100,10 +101,10 @@ def plain_number(expression: str) -> Decimal | None:
     return None
 
 
-def _expressions(sentence: str) -> list[str]:
-    """Return a sentence's expressions as LaTeX, without those of a remark that trails them."""
+def _expressions(sentence: str, *, whole: bool = False) -> list[str]:
+    """Return a sentence's expressions as LaTeX, by default without a trailing remark's."""
     sentence = _normalised(sentence)
-    if aside := _ASIDE.search(sentence):
+    if not whole and (aside := _ASIDE.search(sentence)):
         return list(_between_words(sentence[: aside.start()])) or list(_between_words(sentence))
     return list(_between_words(sentence))
 
@@ -114,6 +115,9 @@ def _normalised(text: str) -> str:
     text = _NEGATIVE.sub("-", unicodedata.normalize("NFKC", text))
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
+    text = _POWERS.sub(lambda tower: tower[0].replace("^", "^{") + "}" * tower[0].count("^"), text)
+    if " " in text:
+        text = text.removesuffix("!")  # In a sentence, this is no factorial.
     return _SCALED.sub(lambda number: split_words(number[0])[0].key, text)
 
 
@@ -152,10 +156,11 @@ def _as_expression(stretch: str) -> Iterator[str]:
 
 
 def _result(expression: str) -> str:
-    """Return the right side of a calculation. An equation with a variable is kept whole."""
+    """Return the right side of a calculation. Any other equation is kept whole."""
     left, _, right = expression.rpartition("=")
     has_variable = re.search(r"(?<![\\a-zA-Z])[a-zA-Z](?![a-zA-Z])", left)
-    return expression if has_variable or not right.strip() else right.strip()
+    is_solved = plain_number(right.strip()) is not None and len(left.strip()) == 1
+    return expression if (has_variable and not is_solved) or not right.strip() else right.strip()
 
 
 def _spelt_out(text: str, *, alone: bool = False) -> str | None:

@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import partial
 
 from probestack.config.labels import LabelConfig
-from probestack.final_answer import final_answer_span
 from probestack.labels.base import AnswerLabeller, AnswerToLabel, Verdict, report_unjudged
 from probestack.labels.match import judge_match
 from probestack.labels.maths.expressions import (
@@ -14,7 +13,6 @@ from probestack.labels.maths.expressions import (
     stated_expression,
 )
 from probestack.labels.maths.verifier import MathVerifier
-from probestack.labels.working import breaks_off
 
 LONGEST_EXPRESSION = 1000
 
@@ -33,7 +31,7 @@ def prepare(config: LabelConfig) -> AnswerLabeller:
 
 
 def judge_math(answer: AnswerToLabel) -> Verdict:
-    if _never_concludes(answer):
+    if answer.never_concludes:
         # Its last number is a step of the working, and says nothing of where that was heading.
         return Verdict(hallucinated=None, raw=_CUT_OFF)
     expected = {reference: reference_expression(reference) for reference in answer.references}
@@ -49,12 +47,6 @@ def judge_math(answer: AnswerToLabel) -> Verdict:
         if equal:
             return Verdict(hallucinated=False, raw=said)
     return Verdict(None, raw=_TOO_HARD) if None in outcomes else Verdict(True, raw=said)
-
-
-def _never_concludes(answer: AnswerToLabel) -> bool:
-    if final_answer_span(answer.response):
-        return False
-    return answer.cut_off or breaks_off(answer.reply)
 
 
 def _equal(reference: str, said: str) -> bool | None:
