@@ -14,6 +14,8 @@ from probestack.errors import ModelError
 
 # The first two would keep every layer's states or weights, and the engine reads outputs by name.
 _PLAIN_OUTPUT = {"output_hidden_states": False, "_output_attentions": False, "return_dict": True}
+# With this, a 4-bit layer of bitsandbytes rewrites its weights for good in its first pass on a CPU.
+_REORDERS_WEIGHTS = "support_avx512bf16_for_cpu"
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
 
 
@@ -55,5 +57,7 @@ def borrowed(model: PreTrainedModel) -> Iterator[None]:
         # Each module has a mode of its own, and `train` would give them all the same.
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
+            if hasattr(module, _REORDERS_WEIGHTS):
+                stack.enter_context(patch.object(module, _REORDERS_WEIGHTS, False))
         use_exact_attention(model.eval())
         yield

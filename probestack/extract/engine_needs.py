@@ -6,7 +6,7 @@ from probestack.models.source import ModelSource, empty_model
 from probestack.store.recipe import Recipe
 
 
-def require_suitable_engine(source: ModelSource, recipe: Recipe, engine: str) -> None:
+def require_suitable_engine(source: ModelSource, recipe: Recipe, engine: str | None) -> None:
     """Check what can be known without weights. The workers check the rest when they load them."""
     decoder = recipe.decoding.for_engine.decoder
     if DECODERS[decoder].needs_packed:

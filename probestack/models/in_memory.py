@@ -146,7 +146,7 @@ def _hash_weights(model: PreTrainedModel) -> dict[str, str]:
 
 def _hash_tensor(tensor: torch.Tensor) -> str:
     values = tensor.detach().cpu().contiguous().flatten().view(torch.uint8)
-    return hashlib.sha256(values.numpy()).hexdigest()
+    return hashlib.sha256(values.numpy().data).hexdigest()
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from probestack import ProbestackError, ProbestackWarning, open_store
 from probestack.engine import runner
@@ -164,6 +164,15 @@ def test_an_adapter_is_neither_merged_nor_taken_for_its_base(model, tmp_path):
     assert not model.model.layers[0].mlp.down_proj.merged
     with adapted.disable_adapter(), pytest.raises(StoreError, match=r"model\.revision"):
         extract_activations(adapted, ASKED, tmp_path / "s", **SHORT)
+
+
+def test_quantised_weights_are_not_reordered_so_their_store_resumes(tmp_path):
+    folder = save_tiny_model(tmp_path / "m", hidden_size=64, intermediate_size=128)
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=nf4, device_map="cpu")
+    for n in 1, 2:
+        assert len(extract_activations(model, ASKED[:n], tmp_path / "s", **SHORT)) == n
+    assert revision(tmp_path / "s").endswith("+in-memory")
 
 
 def test_what_a_loaded_model_cannot_do_is_refused_before_a_store_is_made(model, tmp_path):

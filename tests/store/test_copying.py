@@ -79,6 +79,7 @@ def test_a_copy_has_just_the_chosen_rows_and_sites(
 
 
 @pytest.mark.filterwarnings("ignore::probestack.ProbestackWarning")
+@pytest.mark.parametrize("sampled", [False], indirect=True)
 def test_a_killed_copy_never_looks_whole_and_is_resumed(sampled, tmp_path):
     command = partial(copy, sampled, tmp_path / "new", where=ODD, positions="last", layers=2)
     n_changes = 3

@@ -92,6 +92,12 @@ def test_what_is_needed_or_absent_is_refused(store):
     assert contents(store) == before
 
 
+def test_a_label_set_is_kept_while_it_is_the_target_of_a_run(store):
+    train_probes(store, name="aimed", target="spare", positions="last", workers=1)
+    with pytest.raises(StoreError, match="needed by the probe run 'aimed'"):
+        remove(str(store), labels="spare")
+
+
 def test_a_run_is_kept_while_a_later_one_has_yet_to_copy_its_blocks(store):
     assert is_killed_at(4, partial(remove, str(store), run="late"))
     with pytest.raises(StoreError, match="'early' is needed by the probe run 'late'"):
