@@ -7,7 +7,7 @@ import polars as pl
 
 from probestack.errors import DataError, listed
 from probestack.models.prompts import PromptBuilder
-from probestack.models.turns import SYSTEM
+from probestack.models.turns import SYSTEM, USER
 from probestack.store.recipe import Recipe, depends_on_leading_space
 from probestack.store.records import sha256
 from probestack.store.schema import (
@@ -180,13 +180,14 @@ def control_token_notes(rows: pl.DataFrame, prompts: PromptBuilder) -> list[str]
 
 def system_notes(rows: pl.DataFrame, prompts: PromptBuilder) -> list[str]:
     """Say where a system turn does not reach the model as the user may expect."""
-    is_system = pl.element().struct.field("role") == SYSTEM
-    n_own = with_optional_inputs(rows)["messages"].list.eval(is_system).list.any().sum()
+    roles = with_optional_inputs(rows)["messages"].list.eval(pl.element().struct.field("role"))
+    own = roles.filter(roles.list.contains(SYSTEM))
     recipe, notes = prompts.recipe, []
-    if recipe.system and n_own:
-        notes.append(f"{n_own:,} of the rows have their own system turn, which replaces --system.")
-    if (recipe.system or n_own) and recipe.chat and not prompts.takes_system_turns:
-        notes.append("The chat template takes no system turn, so its text opens the user's turn.")
+    if recipe.system and len(own):
+        notes.append(f"{len(own):,} of the rows have their own system turn in place of --system.")
+    orders = own.unique().to_list() + [[SYSTEM, USER]] * bool(recipe.system)
+    if recipe.chat and not all(map(prompts.keeps_system_turns, orders)):
+        notes.append("Where the chat template takes no system turn, its text joins the user's.")
     return notes
 
 

@@ -79,12 +79,13 @@ class PromptBuilder:
         place = 0 if recipe.examples else -1
         turns[place] = with_preface(recipe.instruction, turns[place])
         turns = [*opening, *turns]
+        roles = [each["role"] for each in turns]
         try:
-            return self._render(turns if self._takes_roles_of(turns) else without_system(turns))
+            return self._render(turns if self.keeps_system_turns(roles) else without_system(turns))
         except TemplateError as error:
             raise DataError(
                 f"The model's chat template refuses the conversation that ends in "
-                f"{question[:40]!r}, with the roles {listed(each['role'] for each in turns)} "
+                f"{question[:40]!r}, with the roles {listed(roles)} "
                 f"({error}); change or remove that row, or extract with --no-chat."
             ) from None
 
@@ -140,16 +141,18 @@ class PromptBuilder:
             enable_thinking=self.recipe.thinking,
         )
 
-    def _takes_roles_of(self, turns: Sequence[Message]) -> bool:
-        return not any(map(is_system, turns)) or self.takes_system_turns
+    def keeps_system_turns(self, roles: Sequence[str]) -> bool:
+        """Say whether the chat template writes every system turn among turns with these roles.
 
-    @cached_property
-    def takes_system_turns(self) -> bool:
-        """Whether the chat template writes a system turn. Some refuse one, and some drop it."""
+        Some templates refuse or drop all of them, and some those that do not come first.
+        """
+        if SYSTEM not in roles:
+            return True
         try:
-            return _MARKER in self._render([turn(SYSTEM, _MARKER), turn(USER, "?")])
+            text = self._render([turn(role, _MARKER if role == SYSTEM else "?") for role in roles])
         except TemplateError:
             return False
+        return text.count(_MARKER) >= roles.count(SYSTEM)
 
     @cached_property
     def _chat_template(self) -> str:

@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 from scipy.special import softmax
+from transformers import AutoTokenizer
 
 from probestack import label_answers, open_store
 from probestack.errors import DataError
@@ -17,7 +18,7 @@ from probestack.store.snapshot import Snapshot
 from tests.support.completions import scripted_server
 from tests.support.plain import load_plain, plain_pass
 from tests.support.stores import capture_here, extract_here, store_config
-from tests.support.tiny import CHAT_TEMPLATE, END, tiny_tokenizer
+from tests.support.tiny import CHAT_TEMPLATE, END, save_sentencepiece_model, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
 SMALL = {"layers": [0], "components": ["mlp"], "max_new_tokens": 3}
@@ -230,6 +231,30 @@ def test_a_template_without_system_turns_gets_their_text(tiny_model, tmp_path, o
     plan = extract_here(model, TALKS[1:], tmp_path / "store", system="Be brief.", **SMALL)
     assert prompts(tmp_path / "store") == ["[user]Be brief.\n\nWho?"]
     assert any("takes no system turn" in note for note in plan.notes)
+
+
+def test_a_later_system_turn_is_not_lost(tiny_model, tmp_path):
+    template = CHAT_TEMPLATE.replace("messages", "messages if m.role != 'system'")
+    model = with_template(tiny_model, tmp_path / "model", "{{ messages[0].content }}" + template)
+    rows = conversations(["system:A", "user:Hi", "assistant:Yes?", "system:B", "user:Why?"])
+    plan = extract_here(model, rows, tmp_path / "store", **SMALL)
+    assert prompts(tmp_path / "store")[0].endswith("[assistant]Yes?[user]B\n\nWhy?[assistant]")
+    assert any("takes no system turn" in note for note in plan.notes)
+
+
+def test_another_tokenizer_reads_the_turns_and_letters(chat_model, tmp_path):
+    rows = pl.concat(
+        [TALKS.drop("answer", "split"), CHOICES[:2].drop("question")], how="horizontal"
+    )
+    extract_here(chat_model, rows, tmp_path / "first", **SMALL)
+    model, store = save_sentencepiece_model(tmp_path / "model"), tmp_path / "second"
+    extract_here(
+        model, None, store, reading={"from_store": str(tmp_path / "first")}, max_new_tokens=None
+    )
+    samples = open_store(store).samples()
+    text = AutoTokenizer.from_pretrained(model).decode(samples["prompt_ids"][0].to_list())
+    assert all(part in text for part in ("Question: Hi", "Answer: Yes", "A. oak\nB. tin\nAnswer:"))
+    np.testing.assert_allclose(samples["choice_probabilities"].list.sum(), 1, atol=1e-6)
 
 
 def test_a_conversation_that_the_template_refuses_is_named(tiny_model, tmp_path):
