@@ -45,8 +45,8 @@ class ModelRecipe(_SparseFields):
             )
 
 
-class Turn(StoredFields):
-    """One message of a conversation."""
+class ExampleTurn(StoredFields):
+    """One message of the conversation that an example comes from."""
 
     role: str
     content: str
@@ -61,7 +61,7 @@ class Example(StoredFields):
     group: str | None = None
     """The question's group in the input, if it came from there. That group is not extracted."""
     choices: tuple[str, ...] | None = None
-    messages: tuple[Turn, ...] | None = None
+    messages: tuple[ExampleTurn, ...] | None = None
 
 
 class PromptRecipe(StoredFields):

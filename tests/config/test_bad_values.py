@@ -86,7 +86,7 @@ REFUSED = [
     ("extract.template", "{question!x}", "Unknown conversion specifier x"),
     ("extract.template", "{question:d}", "Unknown format code 'd'"),
     ("extract.template", "{question:{context}}", "no braces inside a placeholder"),
-    ("extract.template", "{question.x}", "is not one of {question} and {context}"),
+    ("extract.template", "{question.x}", "is not one of {question}, {context} and {choices}"),
     ("extract.instruction", "caf\udce9", "not valid UTF-8"),
     ("train.where", "'\ud800'", "not valid UTF-8"),
     ("data.set.path", "\ud800.csv", "not valid UTF-8"),
