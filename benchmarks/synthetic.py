@@ -11,6 +11,7 @@ import probestack
 from probestack.config.experiment import DatasetConfig, StoreConfig
 from probestack.config.extract import ExtractConfig, ModelConfig
 from probestack.extract.plan import plan_extraction
+from probestack.sites import ArrayName
 from probestack.store.shards import write_shard
 
 _N_TOKENS = 49_152
@@ -45,7 +46,7 @@ def fill(folder: Path, model: str, n_rows: int) -> None:
     plan = plan_extraction(StoreConfig(ModelConfig(name=model), data, settings, str(folder)))
     capture, shapes = plan.manifest.recipe.capture, plan.manifest.model.shapes
     loadings = {
-        (name, position): random.standard_normal(
+        ArrayName(name, position): random.standard_normal(
             (_N_FACTORS, len(capture.layers) * prod(shapes[name])), np.float32
         )
         / np.arange(1, _N_FACTORS + 1, dtype=np.float32)[:, None] ** 0.5

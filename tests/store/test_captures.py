@@ -11,10 +11,12 @@ import zarr
 
 from probestack import ProbestackWarning, open_store
 from probestack.cli import main
+from probestack.config.copying import CopyConfig
 from probestack.config.extract import POSITIONS
 from probestack.errors import DamagedStoreError, StoreError
 from probestack.sites import ArrayName
 from probestack.store.captures import AddedCapture, PartCommit, write_part
+from probestack.store.copying import copy_store
 from probestack.store.files import files_at
 from probestack.store.repair import repair
 from probestack.store.snapshot import Snapshot
@@ -130,6 +132,10 @@ def test_a_model_whose_layers_differ_is_replayed(model_type, tmp_path):
     added = extract(model, tmp_path / "added", FEW | {"components": ["residual"]})
     capture_here(added, layers=range(direct.manifest.model.n_layers), **sites)
     assert Snapshot.open(added).arrays == direct.arrays
+    heads = copy_store(
+        Snapshot.open(added), str(tmp_path / "copy"), CopyConfig(components="attention")
+    )
+    assert heads.arrays == {k: v for k, v in direct.arrays.items() if k.component == "attention"}
     for array, layers in direct.arrays.items():
         for layer in layers:
             found, expected = (
@@ -137,6 +143,9 @@ def test_a_model_whose_layers_differ_is_replayed(model_type, tmp_path):
                 for name in ("added", "direct")
             )
             np.testing.assert_allclose(found, expected, rtol=2e-3, atol=2e-3, strict=True)
+            if array in heads.arrays:
+                copied = open_store(tmp_path / "copy").activations(*array, layer)
+                np.testing.assert_array_equal(copied, found)
 
 
 def test_what_is_not_named_is_what_the_store_has(copy_of, tiny_model):
