@@ -170,7 +170,7 @@ def ask(
         gpus: The number of GPUs to spread the model over, if it is too large for one.
         trust_remote_code: Run the Python code that comes with the model. Read that code first.
     """
-    from probestack.detector.inference import Detector
+    from probestack.detector.inference import Detector, describe_detector
     from probestack.formats import as_json, text_table
 
     questions = [question, *more_questions]
@@ -184,6 +184,7 @@ def ask(
         gpus=gpus,
         trust_remote_code=trust_remote_code,
     )
+    note(describe_detector(loaded))
     answers = loaded.ask(
         questions, context, choices=choices, max_error=max_error, skip_early=skip_early
     )

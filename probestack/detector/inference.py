@@ -240,6 +240,11 @@ class Detector:
         return pl.concat([pl.DataFrame(schema=_RESULT_COLUMNS), *parts])
 
 
+def describe_detector(detector: Detector) -> str:
+    """Say which method and labels a detector's probabilities come from."""
+    return f"Using '{detector.method}', for the labels '{detector._manifest.labels}'."
+
+
 def _run_batch(
     runner: "ModelRunner", scorer: Scorer, early: Scorer | None, rows: pl.DataFrame
 ) -> pl.DataFrame:

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from math import prod
 from pathlib import PurePosixPath
+from typing import get_args
 
 import polars as pl
 
-from probestack.config.train import TrainConfig
+from probestack.config.train import TargetType, TrainConfig
 from probestack.errors import ConfigError, StoreError, listed
 from probestack.methods.features import is_captured, layer_shape, site_shape
 from probestack.methods.probe_kinds import kind_of
@@ -130,7 +131,8 @@ def _introduce_target(target: Target, rows: pl.DataFrame, config: TrainConfig) -
             "can only tell two classes apart; leave --probe out."
         )
     if config.target_type is None:
-        note(f"Inferred the type of {target.describe()}; --target-type chooses another.")
+        choices = listed(get_args(TargetType))
+        note(f"Inferred the type of {target.describe()}; --target-type takes {choices}.")
     for sentence in left_out_notes(rows):
         note(sentence)
 

@@ -73,7 +73,8 @@ class TargetSource:
             inputs = listed(input_columns(samples.collect_schema()), most=30)
             raise StoreError(
                 f"The target {self.name!r:.100} cannot be read: the input's own columns are "
-                f"{inputs}, and the label sets are {listed(sets)}. {error}"
+                f"{inputs}, and the label sets are {listed(sets)}. A column that was read as the "
+                f"references is now `references`, and one of labels is the set 'given'. {error}"
             ) from None
         if values.dtype.is_nested() or values.dtype in (pl.Binary, pl.Duration):
             raise ConfigError(

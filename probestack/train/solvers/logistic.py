@@ -85,7 +85,7 @@ class SiteFeatures:
     eigenvectors: Tensor
     """The eigenvectors, as (site, feature, rank)."""
     eigenvalues: Tensor
-    """The ascending eigenvalues, as (site, 1, rank). The smallest stands in for all the others."""
+    """The ascending eigenvalues, as (site, 1, 1, rank). The smallest stands in for the rest."""
 
     @classmethod
     def of(cls, features: Tensor) -> "SiteFeatures":
@@ -102,7 +102,7 @@ class SiteFeatures:
             values, rotation = _eigen_of_gram(products.over_features(basis.mT).mT)
             vectors = basis @ rotation
         indices = torch.arange(n_sites, device=features.device)
-        return cls(indices, products, vectors, values.clamp(min=0)[:, None])
+        return cls(indices, products, vectors, values.clamp(min=0)[:, None, None])
 
     def only(self, kept: Tensor) -> "SiteFeatures":
         features = self.features.of_sites(kept)
@@ -111,13 +111,15 @@ class SiteFeatures:
         )
 
     def precondition(self, gradient: Tensor, curvature: Tensor, penalty: Tensor) -> Tensor:
-        """Multiply by the inverse of `curvature * X'X + penalty * I`."""
-        along = gradient @ self.eigenvectors
-        inverse = 1 / (curvature * self.eigenvalues + penalty)
-        if along.shape == gradient.shape:
-            return (along * inverse) @ self.eigenvectors.mT
+        """Multiply (site, c, output, feature) by the inverse of `curvature * X'X + penalty * I`."""
+        flat = gradient.flatten(1, 2)
+        along = flat @ self.eigenvectors
+        inverse = (1 / (curvature * self.eigenvalues + penalty)).flatten(1, 2)
+        if along.shape == flat.shape:
+            return ((along * inverse) @ self.eigenvectors.mT).view_as(gradient)
         rest = inverse[..., :1]
-        return (gradient * rest).baddbmm_(along * (inverse - rest), self.eigenvectors.mT)
+        scaled = (flat * rest).baddbmm_(along * (inverse - rest), self.eigenvectors.mT)
+        return scaled.view_as(gradient)
 
 
 def _eigen_of_gram(features: Tensor) -> tuple[Tensor, Tensor]:
@@ -178,21 +180,16 @@ def _dot(left: Tensor, right: Tensor) -> Tensor:
     return problem_sum(left * right)
 
 
-def _for_each_output(product: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-    """Apply a function of (site, k, ...) tensors to tensors of shape (site, c, output, ...)."""
-    return product(*(each.flatten(1, 2) for each in tensors)).unflatten(1, tensors[0].shape[1:3])
-
-
 def _update_direction(state: _State, sites: SiteFeatures, labels: Tensor, loss: Loss) -> Tensor:
     """Update the gradient and the search direction, and return the rows' curvature weights."""
     residual, curvature, total = loss.derivatives(state.outputs, labels)
-    by_weights = _for_each_output(sites.features.over_rows, residual)
+    # To the products, each output of each C is one more row of a matrix.
+    shape = *residual.shape[:-1], -1
+    by_weights = sites.features.over_rows(residual.flatten(1, 2)).view(shape)
     by_weights.addcmul_(state.penalty, state.parameters[..., :-1])
     by_bias = residual.sum(-1, keepdim=True)
     total.clamp_(min=1e-12)
-    scaled_weights = _for_each_output(
-        sites.precondition, by_weights, total / len(labels), state.penalty.expand_as(total)
-    )
+    scaled_weights = sites.precondition(by_weights, total / len(labels), state.penalty)
     gradient = torch.cat([by_weights, by_bias], -1)
     scaled = loss.project(torch.cat([scaled_weights, by_bias / total], -1))
 
@@ -209,7 +206,7 @@ def _take_step(
 ) -> None:
     """Take a damped Newton step along the direction."""
     weights, bias = state.direction[..., :-1], state.direction[..., -1:]
-    change = _for_each_output(sites.features.over_features, weights).add_(bias)
+    change = sites.features.over_features(weights.flatten(1, 2)).view_as(curvature).add_(bias)
     second_derivative = loss.curvature_along(change, curvature)
     second_derivative += state.penalty * _dot(weights, weights)
     step = (-_dot(state.gradient, state.direction) / second_derivative).nan_to_num_(0, 0, 0)

@@ -10,7 +10,7 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import softplus
 
 
 def problem_sum(values: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ class LogisticLoss(Loss):
         return labels.nanmean(-1, keepdim=True).logit(eps=1e-6)
 
     def total(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        return -problem_sum(logsigmoid(outputs * (2 * labels - 1)))
+        return problem_sum(softplus(outputs * (1 - 2 * labels)))
 
     def derivatives(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         probability = outputs.sigmoid()
