@@ -110,7 +110,8 @@ def _train_layers(
     own_shape = layer_shape(manifest.model, block)
     features = torch.from_numpy(block_features(opened.read, block, own_shape)).to(device)
     options, shape = _options(run, block, estimator, device), site_shape(manifest, block)
-    layers, *heads = np.indices(shape).reshape(len(shape), -1) if shape else [None]
+    # Each site's place among the layers, and then its head. A probe of all layers has neither.
+    places = np.indices(shape).reshape(len(shape), len(features))
     at_once = len(features)
     if options.loss.n_outputs > 1:
         at_once = max(1, _CLASS_LOGITS_AT_ONCE // (options.loss.n_outputs * len(run.rows)))
@@ -118,8 +119,8 @@ def _train_layers(
         some = slice(start, start + at_once)
         sites = {
             **block.model_dump(exclude={"layers"}),
-            "layer": None if layers is None else np.take(block.layers, layers[some]),
-            "head": heads[0][some] if heads else None,
+            "layer": np.take(block.layers, places[0, some]) if shape else None,
+            "head": places[1, some] if len(shape) > 1 else None,
         }
         yield _train_sites(run, block, features[some], options, sites)
 
