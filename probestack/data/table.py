@@ -112,7 +112,9 @@ class InputTable:
         if isinstance(column, pl.Series):
             # Most columns show their kind at once, without being converted whole.
             with suppress(DataError):
-                head = self._as_list(column.name, column.drop_nulls().head(_HEAD_ROWS))
+                head = self._as_list(
+                    column.name, column.alias("cells").drop_nulls().head(_HEAD_ROWS)
+                )
                 return _first_filled(head)
             return None
         return _first_filled(self.cells(path))

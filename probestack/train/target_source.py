@@ -68,7 +68,7 @@ class TargetSource:
     def column(self, samples: pl.LazyFrame, sets: Collection[str]) -> pl.Series:
         """Return the values of a target that is no label set. `sets` are listed in an error."""
         try:
-            values = column_values(samples, self.name)
+            values = column_values(samples, self.name).alias("target")
         except StoreError as error:
             inputs = listed(input_columns(samples.collect_schema()), most=30)
             raise StoreError(

@@ -274,6 +274,12 @@ def test_columns_that_differ_only_by_case_are_never_confused(awkward):
     assert awkward.samples("input.topic_2 = 'c'")["input"].struct["topic"].to_list() == ["c"]
 
 
+def test_a_bare_name_reaches_the_input_only_if_it_is_unambiguous(awkward):
+    assert awkward.samples("""topic_2 = 'c' and "*" = '2'""")["id"].to_list() == ["2"]
+    with pytest.raises(StoreError, match="'topic' is named topic_2"):
+        awkward.samples("topic = 'c'")
+
+
 def test_the_same_holds_for_a_table_of_such_columns():
     tables = {"t": pl.LazyFrame({"topic": ["a"], "Topic": ["A"], "topic_1": ["other"]})}
     with pytest.raises(StoreError, match="'topic' is named topic_3"):
