@@ -206,4 +206,4 @@ def _holds_text(table: InputTable, path: str) -> bool:
         return len(text.split()) >= _PASSAGE_WORDS or text.rstrip().endswith((".", "。"))
 
     sample = list(islice(filter(_has_any, table.cells(path)), _SAMPLE_ROWS))
-    return sum(map(is_passage, sample)) > len(sample) / 2
+    return sum(map(is_passage, sample)) > len(sample) / 4

@@ -104,6 +104,6 @@ INNER_CONTEXTS = _groups("contexts", "sentences", "text")
 
 LIKE_CONTEXTS = (
     *("support", "evidence", "background", "scenario", "snippet", "snippets", "abstract", "ctxs"),
-    *("paragraphs", "docs", "table", "system", "systemprompt", "instruction"),
+    *("paragraphs", "docs", "table", "system", "systemprompt", "instruction", "input"),
 )
 """These columns may belong in the prompt, or may give the answer away, so they get a note."""
