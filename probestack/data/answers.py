@@ -119,6 +119,10 @@ def _read_multiple_choice(table: InputTable, roles: Roles, options: ReadOptions)
         remarks.append(f"'{column_name(key_path)}' holds {form} of the right choice")
     if without := [row for row, found in enumerate(choices) if not found]:
         remarks.append(f"{len(without):,} without choices ({table.places(without)})")
+    if gaps := [row for row, found in enumerate(choices) if found and found.has_gap()]:
+        remarks.append(
+            f"an empty choice is left out, so the later ones change letters ({table.places(gaps)})"
+        )
     references = [
         _distinct(row.texts[index] for index in right) if row else _distinct(key)
         for row, key, right in zip(choices, keys, positions, strict=True)

@@ -35,6 +35,10 @@ class Choices:
     scores: tuple[float, ...] = ()
     """Each choice's score, if the input says here which ones are right."""
 
+    def has_gap(self) -> bool:
+        """Return whether an empty choice stands before one that is filled."""
+        return not all(self.texts[: sum(map(bool, self.texts))])
+
     def best(self) -> tuple[int, ...]:
         """Return the positions with the highest score, unless no score is above 0."""
         top = max(self.scores, default=0)

@@ -32,6 +32,12 @@ def expected_header(options: ReadOptions) -> Header:
     )
 
 
+def text_header(options: ReadOptions) -> Header:
+    """Describe the rows that hold the questions, whichever level holds their other columns."""
+    columns = {f"{role}_column" for role in ("question", "messages", "response")}
+    return expected_header(ReadOptions(**options.model_dump(include=columns)))
+
+
 def choose_columns(table: InputTable, options: ReadOptions, *, as_release_1: bool) -> Roles:
     """Assign a column to each role that the table has, refusing any ambiguous guess."""
     roles = {

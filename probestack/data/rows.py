@@ -10,7 +10,7 @@ import pyarrow as pa
 from probestack.config.data import ReadOptions
 from probestack.data.answers import RightAnswers, read_answers
 from probestack.data.cells import CellError, as_boolean, as_passage, as_single_text, as_text, shown
-from probestack.data.columns import ROLES, choose_columns, expected_header
+from probestack.data.columns import ROLES, choose_columns, text_header
 from probestack.data.conditions import filter_by_condition
 from probestack.data.conversations import split_conversations
 from probestack.data.files import refuse_repeated_ids
@@ -41,7 +41,7 @@ def question_rows(
     """
     if not len(table):
         raise DataError(f"{table.name}: expected rows of questions but found none.")
-    table = _check_names(flattened(table, expected_header(options)), as_release_1)
+    table = _check_names(flattened(table, text_header(options)), as_release_1)
     table = table if as_release_1 else with_outer_context(table)
     roles = choose_columns(table, options, as_release_1=as_release_1)
     with table.refusing_surrogates():

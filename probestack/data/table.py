@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any, Self, TypeVar
@@ -107,16 +107,12 @@ class InputTable:
         return max(names, key=len, default=None)
 
     def first_filled(self, path: ColumnPath) -> Any:
-        """Return the first cell that is not empty, or None."""
+        """Return the first cell that is not empty, or None. A typed column is only sampled."""
         column = self.columns.get(path) if isinstance(path, str) else None
         if isinstance(column, pl.Series):
-            # Most columns show their kind at once, without being converted whole.
-            with suppress(DataError):
-                head = self._as_list(
-                    column.name, column.alias("cells").drop_nulls().head(_HEAD_ROWS)
-                )
-                return _first_filled(head)
-            return None
+            # polars would take a name such as ^x$ for a pattern.
+            head = column.alias("").drop_nulls().head(_HEAD_ROWS)
+            return _first_filled(self._as_list(column_name(path), head))
         return _first_filled(self.cells(path))
 
     def cells(self, path: ColumnPath) -> Sequence[Any]:

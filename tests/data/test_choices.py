@@ -190,6 +190,11 @@ def test_an_answer_or_choices_that_do_not_fit_are_refused(save, read, records, m
         read(save(*records))
 
 
+def test_only_a_gap_among_the_choices_gets_a_note(save, read):
+    path = save(*indexed("A", choices=["x", "y", ""]), *indexed("C", choices=["x", "", "z"]))
+    assert "change letters (item 2)" in " ".join(read(path).notes)
+
+
 def test_initials_in_one_row_are_not_letters(save, quiz):
     people = ["A. Lincoln", "B. Franklin"]
     path = save(*indexed("A", "B"), {"question": "Who?", "choices": people, "answer": "A"})

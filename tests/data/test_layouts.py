@@ -161,6 +161,14 @@ def test_nested_questions_inherit_their_passage(write, read, document):
     ]
 
 
+def test_a_flag_can_name_a_column_of_any_level(read):
+    options = {"context_column": "title", "references_column": "answers.text", "id_column": "id"}
+    rows = read(LAYOUTS / "nested-paragraphs.json", **options).rows
+    assert rows["id", "context", "references"].row(1) == ("p2", "Marlow_Vale", ["1912"])
+    rows = read(LAYOUTS / "keyed-by-id.json", references_column="final_decision").rows
+    assert rows["id", "references"].rows() == [("101", ["no"]), ("102", ["yes"])]
+
+
 def test_nested_questions_are_read_from_a_table_and_can_be_filtered(read):
     impossible = {"answers": [], "is_impossible": True, "plausible_answers": ["x"]}
     possible = {"is_impossible": False, "plausible_answers": []}
