@@ -9,7 +9,7 @@ import polars as pl
 from probestack.data import names
 from probestack.data.conversations import is_conversation
 from probestack.data.guessing import Guesser, configured_column, flag
-from probestack.data.table import column_name
+from probestack.data.table import column_name, columns_of
 from probestack.errors import listed
 
 _SAMPLE_ROWS = 50
@@ -26,7 +26,13 @@ def unused_column_remarks(guesser: Guesser) -> Iterator[str]:
     """Name the columns that look like choices, a context or a conversation, but have no role."""
     table, roles = guesser.table, guesser.roles
     free = {path: key for top in guesser.near_question() for path, key in guesser.free(top).items()}
-    free = {path: key for path, key in free.items() if table.first_filled(path) is not None}
+    # An object is in use if one of its fields is.
+    in_use = {table.column_at(column) for path in roles.values() for column in columns_of(path)}
+    free = {
+        path: key
+        for path, key in free.items()
+        if path not in in_use and table.first_filled(path) is not None
+    }
     stems = (*names.CHOICE_STEMS, *names.ANSWER_STEMS, *names.DISTRACTOR_STEMS)
     choices = [path for path, key in free.items() if _is_like_choices(key)]
     if series := guesser.series(stems):
