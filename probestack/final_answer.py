@@ -96,7 +96,17 @@ _MARK = re.compile(
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
 # Most replies have no mark, and this shows that far sooner than the search for marks does.
-_CUES = ("answer", "box", "####", "option", "choice", "réponse", "respuesta", "antwort", "ответ")
+_CUES: tuple[str, ...] = (
+    "answer",
+    "box",
+    "####",
+    "option",
+    "choice",
+    "réponse",
+    "respuesta",
+    "antwort",
+    "ответ",
+)
 _CUES += ("答案", "wait", "actually", "sorry", "h that", "ke that", "correct", "thought", "go with")
 _CUES += ("i mean", "or rather", "was wrong", "no, ", "no it", "on reflection")
 _AFTER_RETRACTION = re.compile(
@@ -124,8 +134,8 @@ _SENTENCE_END = re.compile(
 _NAMES_IT = re.compile(r"\. It(?: is|'s| was) (?:called )?[A-Z]")
 _JSON_VALUE = re.compile(r'"[^"]*"|\[[^\]]*\]|[^,}]*')
 _BLOCK = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$|(?:(?:[-*•]|\d+[.)]) [^\n]*\n*){2,}", re.DOTALL)
-_WRAPPERS = (("$", "$"), ("\\(", "\\)"), ("\\[", "\\]"), ('"', '"'), ("“", "”"), ("`", "`"))
-_WRAPPERS += tuple((f"\\{name}{{", "}") for name in ("text", "textbf", "mathrm", "mathbf"))
+_WRAPPERS = [("$", "$"), ("\\(", "\\)"), ("\\[", "\\]"), ('"', '"'), ("“", "”"), ("`", "`")]
+_WRAPPERS += [(f"\\{name}{{", "}") for name in ("text", "textbf", "mathrm", "mathbf")]
 _LONGEST_SUBJECT = 80
 _MOST_WORDS_OF_A_BARE_ANSWER = 6
 

@@ -126,11 +126,13 @@ def _read(text: str, stem: str, choices: Sequence[str], *, cut_off: bool = False
     picks = [_read_sentence(sentence, stem, choices) for sentence in sentences]
     if not any(picks):
         return _read_loosely(text, stem, choices) if not cut_off else Picks()
-    for sentence, own in reversed(list(zip(sentences, picks, strict=True))):
-        if len(own) == 1 and (concludes(sentence) or _ENDORSED.search(sentence.lower())):
-            return own
     goes_through_all = sum(bool(_LABEL.match(s.lstrip("-* "))) for s in sentences) > 1
-    goes_through_all |= picks[:2] == [{0}, {1}] and not _LABEL.match(sentences[0])
+    goes_through_all |= picks[:2] == [{0}, {1}] and not _LABEL.match(first)
+    opening = opening or (picks[0] if _LABEL.match(first) and not goes_through_all else Picks())
+    for sentence, own in reversed(list(zip(sentences, picks, strict=True))):
+        is_endorsed = not opening and _ENDORSED.search(sentence.lower())
+        if len(own) == 1 and (concludes(sentence) or is_endorsed):
+            return own
     if opening or (picks[0] and not goes_through_all):
         return opening or picks[0]
     return Picks() if cut_off else Picks().union(*picks)
@@ -181,9 +183,9 @@ def _letters(response: Response, choices: Sequence[str]) -> Iterator[_Mention]:
     for index, word in enumerate(response.words):
         if len(word.text) > 1 or not (picks := _by_letter(word.text, choices)):
             continue
-        before, after = response.before(index), response.after(index)
+        before = response.before(index)
         is_announced = before.text in _BEFORE_A_LETTER
-        stands_alone = not before.key and not after.key and word.gap is not Gap.SPACE
+        stands_alone = not before.key and word.following[:1] in ("", ")", "]", ".")
         is_last = index + 1 == len(response.words) and word.kind is Kind.PLAIN
         is_free = before.kind is Kind.MINOR or is_announced or len(before.text) == 1
         is_capital = (word.kind is Kind.CAPITAL or is_last) and is_free

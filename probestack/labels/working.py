@@ -51,7 +51,8 @@ def after_calculations(text: str) -> str:
 def breaks_off(reply: str) -> bool:
     """Return whether a reply stops in the middle of its working, as far as its text shows."""
     *earlier, last = sentences_of(reply) or [""]
-    if last.count("{") > last.count("}") or _DANGLING.search(last[-8:]):
+    is_left_open = sum(map(last.count, "([{")) > sum(map(last.count, ")]}"))
+    if is_left_open or _DANGLING.search(last[-8:]):
         return True
     if _PLAN.match(last) and not _RESULT.search(last):
         return True

@@ -77,6 +77,8 @@ def test_reads_a_letter_or_a_text(choices, letter, responses):
         ("B. wool", None),
         (ECHO, None),
         ("Let us look at each of the", None),
+        ("We can use the formula (a^2 + b^2) = √(a", None),
+        ("B. tin\n\nThe correct way to store it is in glass.", False),
         ("I don't know", None),
     ],
 )

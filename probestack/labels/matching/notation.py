@@ -67,7 +67,7 @@ def currency_nouns() -> dict[str, str]:
     """Map the symbols and codes of currencies to their nouns, such as "€" and "EUR" to "euro"."""
     from babel.numbers import get_currency_name, get_currency_symbol
 
-    nouns = {}
+    nouns: dict[str, str] = {}
     for code in _TRADED_CURRENCIES.split():
         noun = get_currency_name(code, locale="en").split()[-1].lower()
         nouns |= {code: noun, get_currency_symbol(code, locale="en"): noun}

@@ -25,6 +25,8 @@ _LITERAL = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
 class MathVerifier:
     """A process that compares expressions. It starts at the first call, and again if it dies."""
 
+    _process: subprocess.Popen[str] | None
+
     def __init__(self) -> None:
         self._forget()
         os.register_at_fork(after_in_child=self._forget)
@@ -73,7 +75,7 @@ class MathVerifier:
 
     def _forget(self) -> None:
         self._lock = threading.Lock()
-        self._process: subprocess.Popen[str] | None = None
+        self._process = None
 
 
 def _serve() -> None:
