@@ -185,7 +185,7 @@ def _letters(response: Response, choices: Sequence[str]) -> Iterator[_Mention]:
             continue
         before = response.before(index)
         is_announced = before.text in _BEFORE_A_LETTER
-        stands_alone = not before.key and word.following[:1] in ("", ")", "]", ".")
+        stands_alone = not before.key and word.following.startswith((")", "]", "."))
         is_last = index + 1 == len(response.words) and word.kind is Kind.PLAIN
         is_free = before.kind is Kind.MINOR or is_announced or len(before.text) == 1
         is_capital = (word.kind is Kind.CAPITAL or is_last) and is_free
