@@ -46,6 +46,9 @@ class DecoderSettings(Settings):
     needs_packed: ClassVar[bool] = False
     """Whether only the packed engine can run the decoder."""
 
+    searches: ClassVar[bool] = False
+    """Whether the decoder tries several tokens at each step, so that none can be forced on it."""
+
     def for_model(self, n_layers: int) -> Self:
         """Fill in and check the settings that depend on the model's depth."""
         return self
@@ -147,6 +150,7 @@ class OperaSettings(DecoderSettings):
     """Search with beams, and penalise attention that piles up on one token of the answer."""
 
     needs_packed: ClassVar[bool] = True
+    searches: ClassVar[bool] = True
 
     strength: float = 1.0
     """Give this weight to the over-trust penalty; 0 gives plain beam search."""

@@ -25,7 +25,17 @@ from probestack.errors import ConfigError
 
 Component = Literal["residual", "mlp", "attention"]
 Position = Literal[
-    "last", "prompt_last", "least_likely", "max", "answer_mean", "answer_max", "tokens", "contrast"
+    "last",
+    "prompt_last",
+    "least_likely",
+    "max",
+    "answer_mean",
+    "answer_max",
+    "thinking_end",
+    "thinking_mean",
+    "final_answer",
+    "tokens",
+    "contrast",
 ]
 EngineName = Literal["auto", "packed", "stock"]
 TaskName = Literal[
@@ -67,7 +77,11 @@ class PromptAndCaptureConfig(Settings):
 
     thinking: bool | None = None
     """Let a chat model think first, if its template offers the choice, and allow 1,024 more tokens
-    for that. It is off by default."""
+    for that. It is off by default, except for a model that always thinks."""
+
+    thinking_budget: Annotated[int | None, Field(ge=0, le=MAX_INT64 // 2)] = None
+    """End the thinking after this many tokens, and let the model answer. This implies
+    --thinking."""
 
     shots: Annotated[int | None, Field(ge=0, le=MAX_INT64)] = None
     """Put this many solved examples in the prompt. The default is 5, or 6 for chain of thought, 4

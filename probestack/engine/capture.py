@@ -1,6 +1,6 @@
 """Capture a pass's states with hooks, and keep each decoding row's positions up to date."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from probestack.engine.backends.base import Step
-from probestack.engine.positions import REDUCTIONS, PromptStates, TokenStates
+from probestack.engine.positions import REDUCTIONS, AnswerParts, PromptStates, TokenStates
 from probestack.models.architectures import Architecture
 from probestack.models.taps import LayerComponent
 from probestack.sites import TOKENS
@@ -51,6 +51,8 @@ class CaptureSpec:
     layers: tuple[int, ...] = ()
     endings: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """The tokens to append for each position that is read after them, such as `contrast_yes`."""
+    locate_parts: Callable[[Sequence[int]], AnswerParts] = lambda ids: AnswerParts(0, len(ids))
+    """The function that finds the thinking and the final answer among an answer's tokens."""
 
     def selecting(self, choice: CaptureChoice) -> "CaptureSpec":
         """Return a copy that captures the chosen components, positions and layers."""
@@ -60,8 +62,23 @@ class CaptureSpec:
 
     @property
     def reductions(self) -> list[str]:
-        """The positions that are running values, updated as the answer grows."""
+        """The positions that reduce the states of a prompt and its answer to one vector."""
         return [name for name in self.positions if name != TOKENS and name not in self.endings]
+
+    @cached_property
+    def late_positions(self) -> tuple[str, ...]:
+        """The reductions that cannot be computed until the whole answer is known."""
+        return tuple(name for name in self.reductions if REDUCTIONS[name].advance is None)
+
+    @cached_property
+    def while_decoding(self) -> "CaptureSpec":
+        """The part of this capture that can follow an answer as it grows."""
+        running = tuple(name for name in self.positions if name not in self.late_positions)
+        return replace(self, positions=running)
+
+    def parts_of(self, answer_ids: Sequence[int]) -> AnswerParts:
+        """Locate an answer's parts, unless no position needs them."""
+        return self.locate_parts(answer_ids) if self.late_positions else AnswerParts(0, 0)
 
     @property
     def needs_prompt_maximum(self) -> bool:
@@ -166,7 +183,8 @@ class Capture:
             self.values.new_tensor(least_likely, dtype=torch.bool)[:, None],
         )
         for index, position in enumerate(self.spec.reductions):
-            REDUCTIONS[position].advance(self.values[slots, index], token)
+            if advance := REDUCTIONS[position].advance:
+                advance(self.values[slots, index], token)
 
     def move(self, source_of: Mapping[int, int]) -> None:
         """Copy into each of these slots the state of its source."""

@@ -1,5 +1,6 @@
 """Say where an answer ends, by the same rules whether this process or a server generates it."""
 
+from probestack.engine.reasoning import ThinkingBudget
 from probestack.engine.requests import StopCriteria
 from probestack.models.prompts import PromptBuilder
 from probestack.store.recipe import DecodingRecipe
@@ -9,21 +10,12 @@ def stop_criteria(
     prompts: PromptBuilder, decoding: DecodingRecipe, end_ids: frozenset[int]
 ) -> StopCriteria:
     """Return the conditions that end an answer. `end_ids` are those that the model declares."""
-    detokenizer = prompts.detokenizer
+    detokenizer, budget = prompts.detokenizer, decoding.thinking_budget
     return StopCriteria(
         decoding.max_new_tokens,
         end_ids | prompts.end_of_turn_ids(),
         decoding.stop,
         detokenizer.text if decoding.keep_leading_space else detokenizer.standalone_text,
         skip_leading_space=decoding.keep_leading_space,
+        forced_after=None if budget is None else ThinkingBudget(prompts, budget),
     )
-
-
-def with_thinking_tag(prompts: PromptBuilder, text: str) -> str:
-    """Put `<think>` before an answer that never closes the tag that its prompt opened.
-
-    Without the tag, labellers would take thinking that was cut off for an answer.
-    """
-    if prompts.opens_thinking and "</think>" not in text:
-        return f"<think>{text.removeprefix('<think>')}"
-    return text

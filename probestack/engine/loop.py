@@ -55,7 +55,7 @@ class Engine:
         self.longest_prefix: int | None = None
         """A cap on the cached prefix, so that it can serve later calls with other questions."""
         self._executor = executor
-        self._scheduler = Scheduler(backend, spec, stop, budget)
+        self._scheduler = Scheduler(backend, spec.while_decoding, stop, budget)
         self._prefix = Prefix()
         self._variants: dict[object, Engine] = {}
 
@@ -72,13 +72,18 @@ class Engine:
         on_rows_done: OnRowsDone = int,
     ) -> Generation:
         """Answer each request, capturing as the answer grows, or read the answer that it gives."""
-        results, prefix = Results(self.spec, requests), self._run(self._shared_prefix, requests)
-        self._read(self.spec, prefix, strategy, results, on_rows_done)
+        all_given = all(request.given_ids is not None for request in requests)
+        spec = self.spec if all_given else self.spec.while_decoding
+        results, prefix = Results(spec, requests), self._run(self._shared_prefix, requests)
+        self._read(spec, prefix, strategy, results, on_rows_done)
         if n_open := len(results.unanswered(given=False)):
             self._decode(Ticket(results, strategy, prefix, n_open), on_rows_done)
         generation = self._run(results.generation)
-        after_endings = self._read_endings(_teacher_forced(requests, generation.answers), prefix)
-        return replace(generation, activations=generation.activations | after_endings)
+        answered = _teacher_forced(requests, generation.answers)
+        activations = generation.activations | self._read_endings(answered, prefix)
+        if self.spec.late_positions and not all_given:
+            activations |= self._read_again(answered, self.spec.late_positions, prefix, strategy)
+        return replace(generation, activations=activations)
 
     def replay(self, requests: Sequence[Request], answers: list[Answer]) -> Generation:
         """Capture the activations of answers that were found by other means."""
@@ -112,6 +117,18 @@ class Engine:
         finally:
             self._executor(self._scheduler.withdraw, ticket)
 
+    def _read_again(
+        self,
+        answered: Sequence[Request],
+        positions: tuple[str, ...],
+        prefix: Prefix,
+        strategy: Strategy,
+    ) -> Activations:
+        spec = replace(self.spec, positions=positions)
+        results = Results(spec, answered)
+        self._read(spec, prefix, strategy, results, int)
+        return self._run(results.generation).activations
+
     def _read_endings(self, answered: Sequence[Request], prefix: Prefix) -> Activations:
         """Read each answer again, for the positions that follow an ending such as "Yes"."""
         positions = [name for name in self.spec.positions if name in self.spec.endings]
@@ -122,12 +139,10 @@ class Engine:
             for each in answered
             for name in positions
         ]
-        spec = replace(self.spec, positions=("prompt_last",))
-        results = Results(spec, requests)
-        self._read(spec, prefix, GREEDY, results, int)
+        after_endings = self._read_again(requests, ("prompt_last",), prefix, GREEDY)
         return {
             ArrayName(array.component, name): states[index :: len(positions)]
-            for array, states in self._run(results.generation).activations.items()
+            for array, states in after_endings.items()
             for index, name in enumerate(positions)
         }
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,6 +30,13 @@ class TokenStates:
     """Whether the token is less probable than every answer token before it, as (row, 1)."""
 
 
+class AnswerParts(NamedTuple):
+    """The number of an answer's tokens up to the end of each of its parts."""
+
+    thinking: int
+    final_answer: int
+
+
 @dataclass(frozen=True)
 class AnswerStates:
     """The states of one row whose whole answer has been read. The answer is not empty."""
@@ -38,10 +46,11 @@ class AnswerStates:
     """The state of each answer token, as (token, feature)."""
     least_likely: int
     """The index of the answer's least probable token."""
+    parts: AnswerParts
 
-    def predictor(self, index: int) -> Tensor:
-        """Return the state that predicted an answer token."""
-        return self.tokens[index - 1] if index else self.prompt.last
+    def after(self, n_tokens: int) -> Tensor:
+        """Return the state after this many answer tokens, which predicts the next one."""
+        return self.tokens[n_tokens - 1] if n_tokens else self.prompt.last
 
 
 @dataclass(frozen=True)
@@ -50,8 +59,9 @@ class Reduction:
 
     whole: Callable[[AnswerStates], Tensor]
     """The function that gives the value for a whole answer."""
-    advance: Callable[[Tensor, TokenStates], object]
-    """The function that updates the value, in place, for one more answer token."""
+    advance: Callable[[Tensor, TokenStates], object] | None = None
+    """The function that updates the value, in place, for one more answer token. A position that
+    depends on later tokens has none, so a generated answer is read once more for it."""
     start: Callable[[PromptStates], Tensor] = lambda prompt: prompt.last
     """The function that gives the value for an empty answer."""
     needs_prompt_maximum: bool = False
@@ -69,6 +79,11 @@ def _answer_max(value: Tensor, token: TokenStates) -> None:
     torch.where(token.count == 1, token.state, value.maximum(token.state), out=value)
 
 
+def _thinking_mean(answer: AnswerStates) -> Tensor:
+    n_tokens = answer.parts.thinking
+    return answer.tokens[:n_tokens].mean(0) if n_tokens else answer.prompt.last
+
+
 REDUCTIONS = {
     "last": Reduction(
         whole=lambda answer: answer.tokens[-1],
@@ -79,7 +94,7 @@ REDUCTIONS = {
         advance=lambda value, token: None,
     ),
     "least_likely": Reduction(
-        whole=lambda answer: answer.predictor(answer.least_likely),
+        whole=lambda answer: answer.after(answer.least_likely),
         advance=_least_likely,
     ),
     "max": Reduction(
@@ -96,4 +111,7 @@ REDUCTIONS = {
         whole=lambda answer: answer.tokens.amax(0),
         advance=_answer_max,
     ),
+    "thinking_end": Reduction(whole=lambda answer: answer.after(answer.parts.thinking)),
+    "thinking_mean": Reduction(whole=_thinking_mean),
+    "final_answer": Reduction(whole=lambda answer: answer.after(answer.parts.final_answer)),
 }

@@ -14,13 +14,16 @@ from probestack.engine.backends.base import Backend, Step
 from probestack.engine.capture import CaptureSpec
 from probestack.engine.logits import run_step, token_statistics
 from probestack.engine.memory import smaller_budget
-from probestack.engine.positions import REDUCTIONS, AnswerStates, PromptStates
+from probestack.engine.positions import REDUCTIONS, AnswerParts, AnswerStates, PromptStates
 from probestack.engine.requests import Answer, Budget, Request
 from probestack.engine.results import Results
 from probestack.engine.rows import Prefix, Transcript
 from probestack.engine.strategy import Strategy
 from probestack.models.checkpoint import is_out_of_memory
 from probestack.sites import TOKENS
+
+_Landmarks = tuple[int, AnswerParts]
+"""The index of an answer's least likely token, and the ends of its parts."""
 
 
 def read_prefix(backend: Backend, spec: CaptureSpec, ids: tuple[int, ...]) -> Prefix:
@@ -125,8 +128,8 @@ class Reading:
         values = states.new_empty(len(numbers), len(self.spec.reductions), self.spec.width)
         rows = states.split(sizes)
         for row in captured:
-            least_likely = _least_likely(requests[numbers[row]], answers[row])
-            self._reduce(rows[row], maxima[row], least_likely, values[row], slice(None))
+            landmarks = self._landmarks(requests[numbers[row]], answers[row])
+            self._reduce(rows[row], maxima[row], landmarks, values[row], slice(None))
         values = values.cpu()
         kept = states.cpu().split(sizes) if TOKENS in self.spec.positions else None
         for row in captured:
@@ -136,13 +139,13 @@ class Reading:
         """Read a row again whose states would not fit together, reducing one layer at a time."""
         if not (request := self.results.requests[number]).captured:
             return
-        model, least_likely = self.backend.model, _least_likely(request, answer)
+        model, landmarks = self.backend.model, self._landmarks(request, answer)
         values = torch.empty(len(self.spec.reductions), self.spec.width, device=model.device)
 
         def reduce_layer(place: slice, states: Tensor) -> None:
             scored = step.scored(states).to(values)
             maximum = step.prompt_maxima(states).to(values)[0]
-            self._reduce(scored, maximum, least_likely, values, place)
+            self._reduce(scored, maximum, landmarks, values, place)
 
         with ExitStack() as hooks:
             for part, place in chain.from_iterable(self.spec.parts.values()):
@@ -151,14 +154,17 @@ class Reading:
             run_step(model, step, chunk_size=1)
         self.results.keep_states(number, values.cpu(), [])
 
+    def _landmarks(self, request: Request, answer: Answer) -> _Landmarks:
+        return _least_likely(request, answer), self.spec.parts_of(answer.ids)
+
     def _reduce(
-        self, scored: Tensor, maximum: Tensor, least_likely: int, values: Tensor, place: slice
+        self, scored: Tensor, maximum: Tensor, landmarks: _Landmarks, values: Tensor, place: slice
     ) -> None:
         """Write a row's (position, feature) values, for the features at one place in its state."""
         if self.prefix.max_state is not None:
             maximum = maximum.maximum(self.prefix.max_state[place])
         prompt = PromptStates(scored[0], maximum)
-        whole = AnswerStates(prompt, scored[1:], least_likely)
+        whole = AnswerStates(prompt, scored[1:], *landmarks)
         for value, name in zip(values[:, place], self.spec.reductions, strict=True):
             reduction = REDUCTIONS[name]
             value.copy_(reduction.whole(whole) if len(scored) > 1 else reduction.start(prompt))

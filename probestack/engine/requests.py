@@ -38,6 +38,9 @@ class StopCriteria:
     to_text: Callable[[list[int]], str]
     skip_leading_space: bool = False
     """Whether a stop string of white space is ignored in leading space and a leading code block."""
+    forced_after: Callable[[Sequence[int]], Sequence[int]] | None = None
+    """A function that returns the tokens that have to follow an answer's, such as those that end
+    its thinking."""
 
     def first_stop(self, text: str) -> int | None:
         """Return the index at which the first stop string begins, or None if there is none."""
@@ -76,10 +79,19 @@ class Answer:
     provisional: bool = False
     """Whether the newest token may yet turn out to belong to a stop string."""
     _least_likely: int = 0
+    _forced: Sequence[int] = ()
 
     def copy(self) -> "Answer":
         lists = "ids", "logprobs", "entropies"
         return replace(self, **{name: getattr(self, name).copy() for name in lists})
+
+    def take_forced_token(self, stop: StopCriteria) -> int | None:
+        """Return the token that has to come next, or None if the model may choose."""
+        if stop.forced_after is None or self.finish_reason is not None:
+            return None
+        forced = self._forced or stop.forced_after(self.ids)
+        self._forced = forced[1:]
+        return forced[0] if forced else None
 
     def extend(self, token: int, logprob: float, entropy: float, stop: StopCriteria) -> None:
         """Add a token that the model chose, unless it is an end token, and apply the criteria."""

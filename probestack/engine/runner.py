@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import psutil
@@ -11,9 +12,10 @@ from transformers import PreTrainedModel
 from probestack.engine.capture import NOTHING, CaptureChoice, CaptureSpec
 from probestack.engine.choice import BackendChoice, choose_backend
 from probestack.engine.decoders.base import Decoder, build_decoder
-from probestack.engine.endings import stop_criteria, with_thinking_tag
+from probestack.engine.endings import stop_criteria
 from probestack.engine.loop import Engine, Executor, OnRowsDone, call_directly
 from probestack.engine.memory import default_budget, for_answers_of
+from probestack.engine.reasoning import locate_parts, with_opening_marker
 from probestack.engine.requests import Request
 from probestack.engine.results import Generation
 from probestack.errors import ModelError
@@ -84,7 +86,9 @@ class ModelRunner:
         budget = replace(budget, rows=batch_size or budget.rows)
         budget = for_answers_of(budget, decoding.max_new_tokens)
         endings = dict(zip(CONTRAST_PAIR, prompts.contrast_endings(), strict=True))
-        spec = CaptureSpec(choice.backend.architecture, endings=endings).selecting(capture)
+        locate = partial(locate_parts, prompts)
+        spec = CaptureSpec(choice.backend.architecture, endings=endings, locate_parts=locate)
+        spec = spec.selecting(capture)
         stop = stop_criteria(prompts, decoding, loading.end_token_ids(model, prompts.tokenizer))
         engine = Engine(choice.backend, spec, stop, budget, executor)
         return cls(prompts, engine, decoder, choice.note)
@@ -93,7 +97,7 @@ class ModelRunner:
         """Answer the requests with the runner's decoder."""
         generation = self.decoder.generate(self.engine, requests, on_rows_done)
         for answer in generation.answers:
-            answer.text = with_thinking_tag(self.prompts, answer.text)
+            answer.text = with_opening_marker(self.prompts, answer.text)
         return generation
 
 

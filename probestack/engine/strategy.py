@@ -41,10 +41,20 @@ class Strategy:
 
         The recorded log-probability and entropy are the model's own, however the token was chosen.
         """
-        statistics = token_statistics(logits, self.choose(batch, logits)).tolist()
+        tokens = self.choose(batch, logits)
+        if forced := _forced_tokens(batch, stop):
+            tokens[list(forced)] = tokens.new_tensor(list(forced.values()))
+        statistics = token_statistics(logits, tokens).tolist()
         for row, (token, logprob, entropy) in zip(batch.rows, statistics, strict=True):
             if not row.unconditional and row.answer.finish_reason is None:
                 row.answer.extend(int(token), logprob, entropy, stop)
+
+
+def _forced_tokens(batch: Batch, stop: StopCriteria) -> dict[int, int]:
+    """Return the next token of each slot whose row may not choose its own."""
+    answers = {slot: row.answer for slot, row in enumerate(batch.rows) if not row.unconditional}
+    tokens = {slot: answer.take_forced_token(stop) for slot, answer in answers.items()}
+    return {slot: token for slot, token in tokens.items() if token is not None}
 
 
 GREEDY = Strategy()

@@ -5,6 +5,7 @@ import warnings
 import polars as pl
 
 from probestack.errors import ProbestackWarning
+from probestack.models.thinking import open_markers
 from probestack.store import schema
 from probestack.store.recipe import Recipe
 from probestack.store.snapshot import Snapshot
@@ -75,7 +76,9 @@ def _remedy_for_empty(answers: pl.DataFrame, recipe: Recipe) -> str:
 
 def _remedy_for_cut_off(answers: pl.DataFrame, recipe: Recipe) -> str:
     if recipe.prompt.thinking:
-        return "The model needs longer to think, so raise --max-new-tokens, or drop --thinking."
-    if answers["response"].str.contains("<think>", literal=True).any():
+        return (
+            "The model needs longer to think, so raise --max-new-tokens, or set --thinking-budget."
+        )
+    if any(map(open_markers, answers["response"])):
         return "The model thinks before it answers, so pass --thinking, or raise --max-new-tokens."
     return "Raise --max-new-tokens, or give a --stop string at which an answer ends."

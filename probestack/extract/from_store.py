@@ -173,8 +173,9 @@ class StoredAnswers(AnswerSource):
 
 def _tokenize(draws: pl.DataFrame, prompts: PromptBuilder) -> list[tuple[list[int], list[int]]]:
     """Tokenise each draw as a given answer, except that a model's own tags stay tokens."""
-    if prompts.opens_thinking:
-        draws = draws.with_columns(pl.col("response").str.strip_prefix("<think>"))
+    if prompts.opened_thinking and not prompts.recipe.close_thinking:
+        opening = prompts.opened_thinking.opening
+        draws = draws.with_columns(pl.col("response").str.strip_prefix(opening))
     tokenized = prompts.tokenize(draws)
     unescaped = replace(
         prompts, recipe=prompts.recipe.model_copy(update={"escape_control_tokens": False})

@@ -26,6 +26,7 @@ from probestack.extract.recipe import resolve_recipe
 from probestack.extract.server_answers import ServerAnswers, declared_end_ids
 from probestack.extract.sizing import mean_answer_tokens
 from probestack.extract.tasks import InferredTask, infer_task
+from probestack.extract.thinking import thinking_notes
 from probestack.models.context_limit import require_fit
 from probestack.models.prompts import PromptBuilder
 from probestack.models.source import ModelSource
@@ -143,7 +144,8 @@ class QuestionInput(ExtractionInput):
         named = self._config.extract.components
         of_components = component_notes(named, recipe.capture, store.manifest.model)
         of_prompts = *hidden_choice_notes(rows, recipe), *leading_space_notes(rows, recipe)
-        return [*of_components, *of_prompts, *of_probes]
+        of_thinking = thinking_notes(recipe, store.manifest.model)
+        return [*of_components, *of_thinking, *of_prompts, *of_probes]
 
 
 def require_suitable(rows: pl.DataFrame, recipe: Recipe) -> None:

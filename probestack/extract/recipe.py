@@ -11,6 +11,7 @@ from probestack.config.extract import DEFAULT_POSITIONS, POSITIONS, ExtractConfi
 from probestack.errors import ConfigError
 from probestack.extract.components import choose_components
 from probestack.extract.tasks import TASKS, PromptDefaults, first_examples, infer_task
+from probestack.extract.thinking import choose_thinking
 from probestack.models.source import ModelSource
 from probestack.sites import CONTRAST, CONTRAST_PAIR
 from probestack.store.recipe import (
@@ -24,8 +25,6 @@ from probestack.store.recipe import (
 )
 
 T = TypeVar("T")
-
-_THINKING_TOKENS = 1024
 
 
 def resolve_recipe(
@@ -49,7 +48,8 @@ def resolve_recipe(
     # Examples would not be what a given answer followed, and rows without references have none.
     wants_examples = rows["response"].has_nulls() and (rows["references"].list.len() > 0).any()
     shots = _or_default(settings.shots, defaults.shots if wants_examples else 0)
-    max_new_tokens = defaults.max_new_tokens + _THINKING_TOKENS * bool(settings.thinking)
+    thinking = choose_thinking(settings, info, chat, stored)
+    max_new_tokens = defaults.max_new_tokens + thinking.extra_tokens
     same_shots = stored and (stored.prompt.task, stored.prompt.shots) == (task, shots)
     dtype = settings.dtype or (stored.model.dtype if stored else default_dtype())
     decoder = _decoder_settings(config, stored).for_model(info.n_layers)
@@ -61,7 +61,9 @@ def resolve_recipe(
         prompt=PromptRecipe(
             task=task,
             chat=chat,
-            thinking=bool(settings.thinking),
+            thinking=thinking.is_on,
+            thinking_switch=thinking.switch,
+            close_thinking=thinking.closes_given,
             template=_or_default(settings.template, defaults.template),
             # A user's template is the whole of the prompt, unless they add an instruction.
             instruction=_or_default(
@@ -78,6 +80,7 @@ def resolve_recipe(
             max_new_tokens=_or_default(settings.max_new_tokens, max_new_tokens),
             stop=stop,
             keep_leading_space=keeps_space,
+            thinking_budget=settings.thinking_budget,
             decoder=settings.decoder_name,
             guide=probes_digest,
             generator=generator,

@@ -9,7 +9,8 @@ from functools import cached_property, partial
 import polars as pl
 
 from probestack.api_client import ApiClient, ApiUse, Refusal, RequestBody, SendRequest
-from probestack.engine.endings import stop_criteria, with_thinking_tag
+from probestack.engine.endings import stop_criteria
+from probestack.engine.reasoning import with_opening_marker
 from probestack.engine.requests import Answer, Request, StopCriteria
 from probestack.errors import ProbestackWarning, listed
 from probestack.extract.completions import DIALECTS, Completion, CompletionSettings, Dialect
@@ -119,18 +120,40 @@ class _Session:
         return completion
 
     def answer(self, send: SendRequest, request: Request, row_id: str) -> KnownAnswer:
-        """Ask for one answer. It is asked for again if a stop string may have cut it short."""
-        prompt, settings = self._as_sent(request.prompt_ids), self._settings(request.seed)
+        """Ask for one answer. If it thinks past its budget, ask again for what follows that."""
+        answer, retokenized = self._complete(send, request, row_id, start=[])
+        if start := self._start_within_budget(answer.ids):
+            answer, again = self._complete(send, request, row_id, start)
+            retokenized |= again
+        response = with_opening_marker(self.prompts, answer.text).strip()
+        reason = str(answer.finish_reason)
+        return KnownAnswer(request.prompt_ids, answer.ids, response, reason, retokenized)
+
+    def _start_within_budget(self, ids: list[int]) -> list[int]:
+        """If the engine would have ended this thinking, return the tokens up to that ending."""
+        if forced_after := self.stop.forced_after:
+            for length in range(len(ids) + 1):
+                if forced := forced_after(ids[:length]):
+                    return [*ids[:length], *forced]
+        return []
+
+    def _complete(
+        self, send: SendRequest, request: Request, row_id: str, start: list[int]
+    ) -> tuple[Answer, bool]:
+        """Have an answer's start continued, and again if a stop string may have cut it short."""
+        prompt, settings = (
+            self._as_sent([*request.prompt_ids, *start]),
+            self._settings(request.seed),
+        )
+        settings = replace(settings, max_tokens=max(1, settings.max_tokens - len(start)))
         for stop in settings.stop, ():
             body = self.dialect.request(prompt, replace(settings, stop=stop))
             if isinstance(reply := send(body, self.trial_request), Refusal):
                 raise self.client.failure(f"refused the row '{row_id}': it {reply.reason}")
-            answer, retokenized = self._read(self.parse(reply), with_stops=bool(stop))
+            answer, retokenized = self._read(self.parse(reply), start, with_stops=bool(stop))
             if answer.finish_reason:
                 break
-        response = with_thinking_tag(self.prompts, answer.text).strip()
-        reason = str(answer.finish_reason)
-        return KnownAnswer(request.prompt_ids, answer.ids, response, reason, retokenized)
+        return answer, retokenized
 
     def _settings(self, seed: int | None) -> CompletionSettings:
         decoding = self.decoding
@@ -151,14 +174,17 @@ class _Session:
         own = ids[1:] if start and list(ids[:1]) == start else ids
         return self.prompts.detokenizer.standalone_text(own)
 
-    def _read(self, completion: Completion, with_stops: bool) -> tuple[Answer, bool]:
+    def _read(
+        self, completion: Completion, start: list[int], with_stops: bool
+    ) -> tuple[Answer, bool]:
         """Put the tokens through the engine's criteria, and say whether they came from the text.
 
         The answer has no finish reason if the reply does not show why it ended.
         """
         listed_ids = self._confirmed_ids(completion)
         answer = Answer()
-        for token in self._tokenize(completion.text) if listed_ids is None else listed_ids:
+        new_ids = self._tokenize(completion.text) if listed_ids is None else listed_ids
+        for token in [*start, *new_ids]:
             answer.extend(token, 0.0, 0.0, self.stop)
             if answer.finish_reason:
                 return answer, listed_ids is None

@@ -14,8 +14,10 @@ from jinja2 import TemplateError
 
 from probestack.config.extract import placeholders
 from probestack.errors import DataError, listed
+from probestack.final_answer import ThinkingMarkers
 from probestack.models.control_tokens import ControlTokens
 from probestack.models.detokenizer import Detokenizer
+from probestack.models.thinking import closing_text, markers_opened_by
 from probestack.models.turns import (
     ASSISTANT,
     LETTERS,
@@ -138,7 +140,7 @@ class PromptBuilder:
             tokenize=False,
             add_generation_prompt=True,
             chat_template=self._chat_template,
-            enable_thinking=self.recipe.thinking,
+            **{self.recipe.thinking_switch: self.recipe.thinking},
         )
 
     def keeps_system_turns(self, roles: Sequence[str]) -> bool:
@@ -178,9 +180,9 @@ class PromptBuilder:
         return Detokenizer(self.tokenizer)
 
     @cached_property
-    def opens_thinking(self) -> bool:
-        """Whether the prompt ends in the tag that the model would otherwise write itself."""
-        return self.text("").rstrip().endswith("<think>")
+    def opened_thinking(self) -> ThinkingMarkers | None:
+        """The markers of the thinking that every prompt opens, if it does."""
+        return markers_opened_by(self.text(""))
 
     def end_of_turn_ids(self) -> set[int]:
         """Return the token that the chat template puts after an answer, if there is one.
@@ -243,12 +245,22 @@ class PromptBuilder:
         start = self.tokenizer.bos_token_id
         return self.tokenizer.eos_token_id if start is None else start
 
+    def _as_written(self, response: str) -> str:
+        """Return a given answer as the model would have written it after the prompt."""
+        markers = self.opened_thinking
+        if not (markers and self.recipe.close_thinking):
+            return self._escaped(response)
+        thinking, closing, reply = response.removeprefix(markers.opening).partition(markers.closing)
+        if closing or response.startswith(markers.opening):
+            return self._escaped(thinking) + closing + self._escaped(reply)
+        return closing_text(markers) + self._escaped(response)
+
     def _given_ids(self, prompt: str, ids: list[int], response: str | None) -> list[int] | None:
         if response is None:
             return None
         if not response:
             return []
-        whole = self._with_answer(prompt, self._escaped(response))
+        whole = self._with_answer(prompt, self._as_written(response))
         (joined,) = self.encode([whole])
         if joined[: len(ids)] == ids:
             return joined[len(ids) :]

@@ -11,6 +11,8 @@ from probestack.config.extract import placeholders
 from probestack.errors import ModelError
 from probestack.store.records import StoredFields, digest_of
 
+USUAL_THINKING_SWITCH = "enable_thinking"
+
 
 class _SparseFields(StoredFields):
     """The base of stored models whose fields are left out of the JSON while they are None."""
@@ -79,6 +81,11 @@ class PromptRecipe(StoredFields):
     release 1 never did."""
     system: str | None = None
     """The system turn of the rows that have none of their own."""
+    thinking_switch: str = USUAL_THINKING_SWITCH
+    """The variable of the chat template that is given the value of `thinking`."""
+    close_thinking: bool = False
+    """Whether a given answer without any thinking closes the thinking that its prompt opens, so
+    that the model reads it as a reply. This is set only with `thinking`, and never by release 1."""
 
     @property
     def shows_choices(self) -> bool:
@@ -88,11 +95,11 @@ class PromptRecipe(StoredFields):
     @property
     def wording(self) -> dict[str, Any]:
         """The fields that decide the prompt's text. Two prompts are the same if these are."""
-        return self.model_dump(exclude={"escape_control_tokens"})
+        return self.model_dump(exclude={"escape_control_tokens", "close_thinking"})
 
     def describe(self) -> str:
         """Summarise the prompt in a phrase, as in `short_answer, plain text, 5 examples`."""
-        style = "chat template" if self.chat else "plain text"
+        style = ("chat template" if self.chat else "plain text") + ", thinking" * self.thinking
         from_rows = any(example.group for example in self.examples)
         source = " from the training rows, which are not probed" if from_rows else ""
         style += ", a system prompt" * bool(self.system)
@@ -128,6 +135,8 @@ class DecodingRecipe(_DecoderFields):
     itself, nor can a line break in a code block that opens the answer, and stop strings see the
     space of a first SentencePiece token. This is set only if `depends_on_leading_space` holds,
     and release 1 never set it."""
+    thinking_budget: int | None = None
+    """The number of tokens after which the closing marker is written for a model that thinks."""
     generator: str | None = None
     """If a server gave the answers, the name of its model. Its address is left out, so that a
     store resumes when the server has moved."""
@@ -146,7 +155,8 @@ class DecodingRecipe(_DecoderFields):
 
     def describe(self) -> str:
         """Name the decoder and its settings, as in `cad (strength 1)`."""
-        chosen = self.model_dump(include=set(stored_decoder_fields()), exclude_defaults=True)
+        shown = {*stored_decoder_fields(), "thinking_budget"}
+        chosen = self.model_dump(include=shown, exclude_defaults=True)
         parts = [f"{key.replace('_', ' ')} {_shown(value)}" for key, value in chosen.items()]
         return f"{self.decoder} ({', '.join(parts)})" if parts else self.decoder
 
@@ -243,6 +253,10 @@ class ModelInfo(StoredFields):
     layers have no attention heads"."""
     vocabulary: Vocabulary | None = None
     """The tokenizer's tokens. Release 1 did not record them."""
+    thinking_switch: str | None = None
+    """The variable with which the chat template turns thinking on and off, if it has one."""
+    always_thinks: bool = False
+    """Whether the chat template shows that the model thinks, and offers no way to turn that off."""
 
     def shape_at(self, component: str, layer: int) -> tuple[int, ...] | None:
         """Return a component's own shape at a layer, or None if the layer lacks it."""

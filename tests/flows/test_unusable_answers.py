@@ -38,7 +38,7 @@ def warnings_about(answers, thinking=False):
         ([("", "eos")], False, ["is empty", "check the --template"]),
         ([("It is", "length")], False, ["cut off at 64 tokens", "Raise --max-new-tokens"]),
         ([("<think>So", "length")], False, ["pass --thinking"]),
-        ([("<think>So", "length")], True, ["raise --max-new-tokens, or drop --thinking"]),
+        ([("<think>So", "length")], True, ["raise --max-new-tokens, or set --thinking-budget"]),
         ([("", "eos"), ("It is", "length")], False, ["is empty or cut off", "--template"]),
     ],
 )
@@ -53,11 +53,10 @@ def test_given_answers_do_not_count():
 
 
 def test_the_warning_comes_once_after_the_first_generated_shard(tiny_model, tmp_path, prefect_url):
-
     settings = {"shots": 0, "max_new_tokens": 1, "stop": ["never"]}
     given = questions(2).with_columns(response=pl.lit("a"))
     extract_here(tiny_model, given, tmp_path, **settings)
-    config = store_config(tiny_model, questions(8), tmp_path, 2, **settings)
+    config = store_config(tiny_model, questions(20), tmp_path, 2, **settings)
     shown = []
     with warnings.catch_warnings():
         warnings.simplefilter("always", ProbestackWarning)
@@ -65,5 +64,7 @@ def test_the_warning_comes_once_after_the_first_generated_shard(tiny_model, tmp_
             (str(message), n_committed(tmp_path, "commits"))
         )
         run_extraction(config, ClusterConfig(workers=1))
-    assert [n for message, n in shown if "cut off at 1 token." in message] == [2]
-    assert Snapshot.open(tmp_path).n_rows == 8
+    (n_at_warning,) = (n for message, n in shown if "cut off at 1 token." in message)
+    # The first shard has the given answers. A worker runs two shards at once, and does not wait.
+    assert 2 <= n_at_warning <= 5 < n_committed(tmp_path, "commits")
+    assert Snapshot.open(tmp_path).n_rows == 20

@@ -41,7 +41,7 @@ def make_engine(
 def engine_on(backend, budget=None, stop_criteria=None, **subset):
     everything = {
         "components": COMPONENTS,
-        "positions": (*REDUCTIONS, TOKENS),
+        "positions": (*(name for name, each in REDUCTIONS.items() if each.advance), TOKENS),
         "layers": tuple(range(backend.architecture.n_layers)),
     }
     stop_criteria = stop_criteria or StopCriteria(MAX_NEW_TOKENS, END_IDS, (), as_letters)
