@@ -16,7 +16,7 @@ from probestack.data.references import parse_references
 from probestack.data.table import ColumnPath, InputTable, column_name
 from probestack.errors import DataError, listed
 
-Positions = tuple[int, ...]
+RightChoices = tuple[int, ...]
 Key = tuple[str, ...]
 """The answers in one cell."""
 
@@ -30,7 +30,7 @@ def _comparable(text: str) -> str:
     return BOOLEAN_WORDS.get(plain, plain)
 
 
-def _by_text(choices: Choices, key: Key) -> Positions | None:
+def _by_text(choices: Choices, key: Key) -> RightChoices | None:
     """Match the choices' texts. Other answers beside a matching one are taken for its aliases."""
     bare = [text[prefix.end() :] for text in key if (prefix := PREFIX.match(text))]
     for normalise, answers in ((str, key), (_comparable, key), (_comparable, bare)):
@@ -41,7 +41,7 @@ def _by_text(choices: Choices, key: Key) -> Positions | None:
     return None
 
 
-def _by_letter(choices: Choices, key: Key) -> Positions | None:
+def _by_letter(choices: Choices, key: Key) -> RightChoices | None:
     """Match the input's own labels, or else the letters from A."""
     labels = [label.casefold() for label in choices.labels]
     if "a" not in labels:
@@ -58,13 +58,13 @@ def _by_letter(choices: Choices, key: Key) -> Positions | None:
     return tuple(found)
 
 
-def _by_position(choices: Choices, key: Key, start: int) -> Positions | None:
+def _by_position(choices: Choices, key: Key, start: int) -> RightChoices | None:
     numbers = [str(index + start) for index in range(len(choices.texts))]
     answers = [answer.removesuffix(".0") for answer in key]
     return tuple(map(numbers.index, answers)) if set(answers) <= set(numbers) else None
 
 
-def _by_marks(choices: Choices, key: Key) -> Positions | None:
+def _by_marks(choices: Choices, key: Key) -> RightChoices | None:
     if len(key) != len(choices.texts) or not set(key) <= {"0", "1"}:
         return None
     return tuple(index for index, mark in enumerate(key) if mark == "1")
@@ -73,11 +73,11 @@ def _by_marks(choices: Choices, key: Key) -> Positions | None:
 @dataclass(frozen=True)
 class _KeyForm:
     description: str
-    find: Callable[[Choices, Key], Positions | None]
+    find: Callable[[Choices, Key], RightChoices | None]
     overrules: tuple[str, ...] = ()
     """The forms that are not meant if this one fits too."""
 
-    def positions(self, choices: Choices | None, key: Key) -> Positions | None:
+    def positions(self, choices: Choices | None, key: Key) -> RightChoices | None:
         """Return the right choices' positions, or None if the key does not have this form."""
         if not choices or not key:
             return ()
@@ -86,7 +86,7 @@ class _KeyForm:
             return () if key == _NO_ANSWER else None
         return found if all(choices.texts[index] for index in found) else None
 
-    def read(self, rows: Sequence[tuple[Choices | None, Key]]) -> list[Positions]:
+    def read(self, rows: Sequence[tuple[Choices | None, Key]]) -> list[RightChoices]:
         """Return the positions in each row, up to the first row that does not have this form."""
         reading = []
         for row in rows:
@@ -127,7 +127,7 @@ def right_positions(
     path: ColumnPath,
     rows: Sequence[tuple[Choices | None, Key]],
     forms: Sequence[str] = (),
-) -> tuple[list[Positions], str]:
+) -> tuple[list[RightChoices], str]:
     """Return each row's right positions, and a description of the one form that fits all rows.
 
     `forms` limits the forms that are tried.

@@ -12,7 +12,7 @@ from probestack.data.references import parse_references
 from probestack.data.solutions import solution_answer
 from probestack.data.table import InputTable, Roles, column_name, columns_of
 
-Texts = tuple[str, ...]
+AnswerTexts = tuple[str, ...]
 
 # With fewer rows than this, the right choices may share a letter by chance.
 _ROWS_TO_SHOW_BIAS = 10
@@ -22,8 +22,8 @@ _ROWS_TO_SHOW_BIAS = 10
 class RightAnswers:
     """The references, choices and solutions of a table's rows, and remarks for the user."""
 
-    references: list[Texts]
-    choices: list[Texts | None]
+    references: list[AnswerTexts]
+    choices: list[AnswerTexts | None]
     solutions: list[str | None]
     remarks: tuple[str, ...] = ()
 
@@ -40,11 +40,11 @@ def read_answers(
     return _with_solutions(table, references)
 
 
-def _distinct(texts: Any) -> Texts:
+def _distinct(texts: Any) -> AnswerTexts:
     return tuple(dict.fromkeys(filter(None, texts)))
 
 
-def _read_references(table: InputTable, roles: Roles, separator: str | None) -> list[Texts]:
+def _read_references(table: InputTable, roles: Roles, separator: str | None) -> list[AnswerTexts]:
     if "references" not in roles:
         return [()] * len(table)
     cells = table.convert(roles["references"], partial(parse_references, separator=separator))
@@ -58,7 +58,7 @@ def _read_references(table: InputTable, roles: Roles, separator: str | None) -> 
     return cells
 
 
-def _pick(answers: Texts, cell: Any) -> Texts:
+def _pick(answers: AnswerTexts, cell: Any) -> AnswerTexts:
     index = as_text(cell)
     if index is None:
         return ()
@@ -70,7 +70,7 @@ def _pick(answers: Texts, cell: Any) -> Texts:
     return (answers[int(index)],)
 
 
-def _with_solutions(table: InputTable, references: list[Texts]) -> RightAnswers:
+def _with_solutions(table: InputTable, references: list[AnswerTexts]) -> RightAnswers:
     """Replace each worked solution by its final answer."""
     solutions = _solutions_beside(table)
     final_answers = list(references)
@@ -102,13 +102,13 @@ def _read_multiple_choice(table: InputTable, roles: Roles, options: ReadOptions)
     separator = options.references_separator
     choices = read_choices(table, roles["choices"], separator)
     key_path = roles.get("reference_index") or roles.get("references")
-    forms: Texts = ("from-0", "letter") if "reference_index" in roles else ()
+    forms: AnswerTexts = ("from-0", "letter") if "reference_index" in roles else ()
     remarks = []
     if key_path in columns_of(roles["choices"]):
         choices, forms = [row and shuffled(row) for row in choices], ("text",)
         remarks.append("the choices are shuffled, since the right one has a column of its own")
     if key_path is None:
-        keys: list[Texts] = [()] * len(table)
+        keys: list[AnswerTexts] = [()] * len(table)
         positions = [row.best() if row else () for row in choices]
     else:
         pending = iter(choices)

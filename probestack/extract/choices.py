@@ -48,7 +48,7 @@ class LetterScoring:
         cls, rows: pl.DataFrame, requests: Sequence[Request], prompts: PromptBuilder
     ) -> "LetterScoring":
         # A model that thinks does not begin with a letter, so a letter there would say nothing.
-        if not prompts.recipe.shows_choices or prompts.recipe.thinking or prompts.opens_thinking:
+        if not prompts.recipe.shows_choices or prompts.recipe.thinking or prompts.opened_thinking:
             return cls(list(requests), [])
         n_draws, watching = len(requests) // len(rows), list(requests)
         mains = zip(requests[::n_draws], rows["choices"].list.len(), strict=True)
