@@ -32,6 +32,8 @@ _REASONS = {
 _LETTER = re.compile(r"(?:(?:option|choice) )?[(\[]?([a-z])[)\].:]?")
 _LABEL = re.compile(r"(?:^|(?<=\s))\(?([A-Za-z])[).:] ")
 _DOTTED_LABEL = re.compile(r"(?<![\w.] )(?<![\w.'’])([A-Za-z])\. ")
+_ORDINALS = ("first", "second", "third", "fourth", "fifth")
+_NTH_CHOICE = re.compile(rf"\b(?:the )?({'|'.join(_ORDINALS)}) (?:option|choice)\b", re.IGNORECASE)
 _DECORATION = ' \t\r\n*_`"“”$'
 _BEFORE_A_LETTER = frozenset({"option", "choice", "answer", "letter", "pick", "choose", "select"})
 _BEFORE_A_LETTER |= {"say", "think", "guess", "believe"}
@@ -120,7 +122,7 @@ def _read(text: str, stem: str, choices: Sequence[str], *, cut_off: bool = False
     text = _without_echo(text, choices).strip()
     if whole := _by_letter(text, choices) or _by_text(text, choices):
         return whole
-    sentences = _sentences(text, choices)
+    sentences = _sentences(_NTH_CHOICE.sub(_as_letter, text), choices)
     first = sentences[0] if sentences else ""
     opening = _by_letter(first, choices) or _by_text(first, choices)
     picks = [_read_sentence(sentence, stem, choices) for sentence in sentences]
@@ -136,6 +138,10 @@ def _read(text: str, stem: str, choices: Sequence[str], *, cut_off: bool = False
     if opening or (picks[0] and not goes_through_all):
         return opening or picks[0]
     return Picks() if cut_off else Picks().union(*picks)
+
+
+def _as_letter(nth_choice: re.Match[str]) -> str:
+    return f"option {ascii_uppercase[_ORDINALS.index(nth_choice[1].lower())]}"
 
 
 def _sentences(text: str, choices: Sequence[str]) -> list[str]:

@@ -84,8 +84,8 @@ def test_positions_follow_the_parts_of_given_answers(tiny_model, tmp_path):
         ("<think>Hmm, 東京", "", ""),
         ("[THINK]no[/THINK]", "東京", ""),
     ]
-    rows = questions(len(parts)).with_columns(said=pl.Series(map("".join, parts)))
-    settings = {"response_column": "said", "template": "{question}\n", **SITES}
+    rows = questions(len(parts)).with_columns(response=pl.Series(map("".join, parts)))
+    settings = {"template": "{question}\n", **SITES}
     extract_here(tiny_model, rows, tmp_path, **settings)
     store, plain = open_store(tmp_path), load_plain(tiny_model)
     for row, (thinking, answer, _) in enumerate(parts):
@@ -95,8 +95,8 @@ def test_positions_follow_the_parts_of_given_answers(tiny_model, tmp_path):
 
 
 def test_a_given_answer_is_read_as_a_reply_where_the_prompt_opens_thinking(thinker, tmp_path):
-    rows = questions(3).with_columns(said=pl.Series(["Rome", "<think>a</think>b", "<think>a"]))
-    plan = extract_here(thinker, rows, tmp_path, response_column="said")
+    rows = questions(3).with_columns(response=pl.Series(["Rome", "<think>a</think>b", "<think>a"]))
+    plan = extract_here(thinker, rows, tmp_path)
     assert any("always thinks" in note for note in plan.notes)
     read = TOKENIZER.batch_decode(open_store(tmp_path).samples()["response_ids"].to_list())
     assert read == ["\n</think>\n\nRome", "a</think>b", "a"]
@@ -124,6 +124,7 @@ def test_a_server_is_asked_again_after_the_budget(tiny_model, tmp_path, manner):
     rows = pl.DataFrame({"question": ["Long?", "Short?"], "answer": ["Rome", "Oslo"]})
     with scripted_server(manner, script) as server:
         settings = {"generator": server.url, "thinking_budget": 20, "shots": 0, "stop": ()}
+        settings["max_new_tokens"] = 60
         extract_here(tiny_model, rows, tmp_path, **settings)
     assert open_store(tmp_path).samples()["response"].to_list() == [
         "<think>la la la la l\n</think>\n\nRome",

@@ -35,6 +35,7 @@ PICKS = [
         ["A", "a", "A is correct.", "A because it is hard", "The answer is A.", "A wood"],
     ),
     (METALS, "B", ["B is a metal, while A and C are not.", "Of wood and tin, the metal is tin."]),
+    (METALS, "B", ["The second option", "The answer is the second choice.", "Second option: tin"]),
     (METALS, "C", ["The answer is C. Option B is a trap.", "Vitamin B aside, C."]),
     (METALS, "A, C", ["A or C", "A. wool", "The answer is A and C."]),
     (("York", "New York", "New York City"), "B", ["New York", "It is New York."]),
