@@ -21,7 +21,8 @@ from probestack.formats import text_table
 from probestack.methods.features import FUSED, named_scores
 from probestack.methods.rules import InputValues, at_rows, fit_logistic, stack_inputs
 from probestack.metrics import auroc
-from probestack.store.runs import OUT_OF_FOLD_FILE, find_run, finished_run
+from probestack.store.run_choice import finished_run
+from probestack.store.runs import OUT_OF_FOLD_FILE, find_run
 from probestack.store.snapshot import Snapshot
 from probestack.train.fusion import (
     FUSED_SCORES,

@@ -20,7 +20,7 @@ from probestack.store import schema
 from probestack.store.files import files_at, path_from
 from probestack.store.reader import current_run
 from probestack.store.recipe import Recipe
-from probestack.store.runs import require_detection_run
+from probestack.store.run_choice import require_detection_run
 from probestack.store.snapshot import Snapshot
 from probestack.uncertainty.registry import SCORES
 

@@ -26,7 +26,7 @@ from probestack.methods.rules import DecisionRule
 from probestack.sites import AFTER_TOKENS
 from probestack.store import schema
 from probestack.store.reader import StoreLike, current_run, snapshot_of, warn_if_unfinished
-from probestack.store.runs import detection_runs
+from probestack.store.run_choice import detection_runs
 from probestack.uncertainty.registry import SCORES
 
 _ARRAY = ["kind", "component", "position"]

@@ -19,7 +19,7 @@ from probestack.store.neighbours import guide_digest
 from probestack.store.reader import current_run
 from probestack.store.recipe import Recipe
 from probestack.store.records import digest_of
-from probestack.store.runs import main_runs, require_detection_run
+from probestack.store.run_choice import main_runs, require_detection_run
 from probestack.store.snapshot import Snapshot
 
 

@@ -14,7 +14,7 @@ from probestack.store.arrays import unpadded
 from probestack.store.captures import Sites
 from probestack.store.manifest import Manifest
 from probestack.store.recipe import ModelInfo
-from probestack.store.runs import ProbeBlock
+from probestack.store.run_specs import ProbeBlock
 from probestack.store.snapshot import Snapshot
 
 ActivationReader = Callable[[ArrayName, list[int]], np.ndarray]

@@ -26,7 +26,8 @@ from probestack.store.captures import Sites
 from probestack.store.manifest import Manifest
 from probestack.store.recipe import CaptureRecipe
 from probestack.store.records import StoredFields
-from probestack.store.runs import ProbeBlock, ProbeRun
+from probestack.store.run_specs import ProbeBlock
+from probestack.store.runs import ProbeRun
 
 if TYPE_CHECKING:
     import torch

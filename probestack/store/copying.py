@@ -42,7 +42,7 @@ from probestack.store.manifest import Manifest, create_store, find_manifest, req
 from probestack.store.outputs import require_outside_stores
 from probestack.store.plans import Plan, PlannedShard, plan_path, read_plans
 from probestack.store.recipe import CaptureRecipe
-from probestack.store.runs import main_runs
+from probestack.store.run_choice import main_runs
 from probestack.store.shards import SAMPLES_FILE, ShardCommit, rows_digest, shard_stem, versions_of
 from probestack.store.snapshot import Snapshot
 from probestack.store.subsets import LazyArrays, SubsetReader, chosen_questions, chosen_sites

@@ -15,7 +15,8 @@ from probestack.sites import ArrayName
 from probestack.store.arrays import unpadded
 from probestack.store.catalogue import describe_layers, describe_shapes, layers_by_shape
 from probestack.store.recipe import ModelInfo
-from probestack.store.runs import ProbeRun, detection_runs, finished_run
+from probestack.store.run_choice import detection_runs, finished_run
+from probestack.store.runs import ProbeRun
 from probestack.store.snapshot import Snapshot
 from probestack.store.sql import Where, matching_rows, run_sql
 

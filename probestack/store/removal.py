@@ -24,7 +24,8 @@ from probestack.store.heartbeat import heartbeat
 from probestack.store.labels import LabelsCommit, label_set_names
 from probestack.store.neighbours import guide_digest, stores_beside
 from probestack.store.records import digest_of, numbered_records
-from probestack.store.runs import ProbeRun, all_runs, find_run, main_runs
+from probestack.store.run_choice import main_runs
+from probestack.store.runs import ProbeRun, all_runs, find_run
 from probestack.store.snapshot import Snapshot
 from probestack.store.strays import own_names, require_own
 

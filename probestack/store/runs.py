@@ -2,22 +2,19 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from datetime import datetime
 from functools import cached_property
-from typing import Annotated, Any
 
 import numpy as np
 import polars as pl
 import safetensors.numpy
-from pydantic import BeforeValidator, model_serializer
 
 from probestack.config.train import TargetType
-from probestack.errors import StoreError, listed
-from probestack.sites import ArrayName
+from probestack.errors import StoreError
 from probestack.store import schema
 from probestack.store.commits import Attempt, Commit, check_name, commit, is_committed, record_path
 from probestack.store.files import Files
-from probestack.store.records import StoredFields, numbered_records
+from probestack.store.records import numbered_records
+from probestack.store.run_specs import RunSpec
 from probestack.store.strays import own_names, require_own
 
 ROWS_FILE = "rows.parquet"
@@ -28,101 +25,9 @@ WEIGHTS_FILE = "weights.safetensors"
 RULE_FILE = "rule.json"
 
 
-class ProbeBlock(StoredFields):
-    """The probes of one kind at some layers of one array. A block is one task and one commit."""
-
-    kind: str
-    component: str
-    position: str
-    layers: tuple[int, ...]
-
-    @property
-    def array(self) -> ArrayName:
-        return ArrayName(self.component, self.position)
-
-    def at_layers(self, layers: Iterable[int]) -> "ProbeBlock":
-        return self.model_copy(update={"layers": tuple(layers)})
-
-
-class FusionBlock(StoredFields):
-    """A fused detector, which is fitted to the scores that the run's probe blocks committed."""
-
-    kind: str
-
-    @model_serializer
-    def _with_empty_site(self) -> dict[str, Any]:
-        # The format gives every block the same keys, and a run's digest covers them.
-        return {"kind": self.kind, "component": "", "position": "", "layers": []}
-
-
-def _typed_block(block: Any) -> Any:
-    """Parse a block of a stored spec, in which a block without layers is a fused detector."""
-    if not isinstance(block, dict):
-        return block
-    return (ProbeBlock if block["layers"] else FusionBlock).model_validate(block)
-
-
-Block = Annotated[ProbeBlock | FusionBlock, BeforeValidator(_typed_block)]
-
-
-class Target(StoredFields):
-    """What a run's probes predict, if that is not whether an answer is hallucinated."""
-
-    name: str
-    """The column, the SQL expression or the label set, as the user wrote it."""
-    type: TargetType
-    classes: tuple[str, ...] = ()
-    """The classes that the training rows have. Of two, the second is the positive one."""
-
-    def describe(self) -> str:
-        """Name the target and its type, as in `the target 'topic' (4 classes)`."""
-        form = {
-            "binary": f"binary, {' against '.join(map(repr, reversed(self.classes)))}",
-            "multiclass": f"multiclass, {len(self.classes)} classes",
-            "number": "a number",
-        }
-        return f"the target '{self.name}' ({form[self.type]})"
-
-
 def label_column(rows: pl.DataFrame) -> str:
     """Return the name of the column that a run with these rows predicts."""
     return "target_value" if "target_value" in rows.columns else "hallucinated"
-
-
-class RunSpec(Commit):
-    """The record that starts a run, and says what it will train."""
-
-    digest: str
-    """A hash of the settings, blocks, rows and labels. Equal digests mean the same work."""
-    created: datetime
-    labels: str
-    """The label set that the run depends on. It is empty if a target's run reads none."""
-    source_digest: str
-    """A hash of the store's answers and their labels when the run began."""
-    settings: dict[str, Any]
-    blocks: tuple[Block, ...]
-    other_stores: tuple[str, ...] = ()
-    """The names of the stores that gave further training and validation rows."""
-    companion_of: str | None = None
-    """The name of the run that this one repeats on other splits, or on shuffled labels."""
-    target: Target | None = None
-
-    def describe_labels(self) -> str:
-        """Say what the run predicts, and which label set it reads."""
-        labels = f"the labels '{self.labels}'"
-        if self.target is None:
-            return labels
-        return self.target.describe() + f" with {labels}" * bool(self.labels)
-
-    @property
-    def probe_blocks(self) -> dict[int, ProbeBlock]:
-        """The blocks of probes, by their number in the run."""
-        return {n: block for n, block in enumerate(self.blocks) if isinstance(block, ProbeBlock)}
-
-    @property
-    def fusion_blocks(self) -> dict[int, FusionBlock]:
-        """The fused detectors, by their number in the run."""
-        return {n: block for n, block in enumerate(self.blocks) if isinstance(block, FusionBlock)}
 
 
 @dataclass(frozen=True)
@@ -257,59 +162,6 @@ def all_runs(files: Files) -> list[ProbeRun]:
     """Return all runs, oldest first."""
     runs = filter(None, (find_run(files, name) for name in own_names(files, "probes")))
     return sorted(runs, key=lambda run: run.spec.created)
-
-
-def main_runs(files: Files) -> list[ProbeRun]:
-    """Return the runs that are not repeats or shuffles of another, oldest first."""
-    return [run for run in all_runs(files) if run.spec.companion_of is None]
-
-
-def detection_runs(files: Files) -> list[ProbeRun]:
-    """Return the main runs that have no target, oldest first. Only these are ever a default."""
-    return [run for run in main_runs(files) if run.spec.target is None]
-
-
-def require_detection_run(run: ProbeRun, user: str) -> ProbeRun:
-    """Return the run, unless it has a target. `user` names what needs the run."""
-    if run.spec.target:
-        raise StoreError(
-            f"The probe run '{run.name}' predicts {run.spec.target.describe()}, and {user} needs "
-            "one that was trained without --target, to detect hallucinations; name such a run. "
-            "`Store.probe_weights` returns this run's linear probes."
-        )
-    return run
-
-
-def finished_run(files: Files, name: str | None) -> ProbeRun:
-    """Return the named run, or by default the newest finished one. Refuse an unfinished run."""
-    if name is None:
-        runs = detection_runs(files)
-        run = next((run for run in reversed(runs) if not run.open_blocks()), None)
-        run = run or next(reversed(runs), None)
-    else:
-        run = find_run(files, name)
-    if run is None and name is None:
-        # The store's only run may have been renamed, and training again is not the remedy then.
-        for folder in files.names("probes"):
-            require_own(files, "probes", folder)
-        if targeted := main_runs(files):
-            raise StoreError(
-                f"The store {files.location} has only probe runs with a target, which are never "
-                f"the default; name one of {listed(run.name for run in targeted)} with --run, or "
-                "train one without --target."
-            )
-    if run is None:
-        wanted = "probe runs" if name is None else f"probe run '{name}'"
-        others = f" (it has: {listed(run.name for run in main_runs(files))})" if name else ""
-        raise StoreError(
-            f"The store {files.location} has no {wanted}{others}; `probestack train` makes one."
-        )
-    if n_open := len(run.open_blocks()):
-        raise StoreError(
-            f"The probe run '{run.name}' lacks {n_open} of its {len(run.spec.blocks)} blocks; "
-            "run the same training command again to finish it."
-        )
-    return run
 
 
 def begin_run(files: Files, name: str, spec: RunSpec, rows: pl.DataFrame) -> ProbeRun:

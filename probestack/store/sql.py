@@ -12,7 +12,8 @@ from probestack.errors import StoreError, first_line, listed
 from probestack.store import schema
 from probestack.store.derived import read_scores
 from probestack.store.labels import label_set_names, read_label_set
-from probestack.store.runs import ProbeRun, main_runs
+from probestack.store.run_choice import main_runs
+from probestack.store.runs import ProbeRun
 from probestack.store.snapshot import Snapshot
 from probestack.store.sql_guard import connect_offline, require_expression, require_harmless
 from probestack.store.sql_values import fetch_result, sql_names, with_sql_names

@@ -35,7 +35,7 @@ from probestack.store.plans import (
     shards_of,
 )
 from probestack.store.records import Record, numbered_records
-from probestack.store.runs import RunSpec
+from probestack.store.run_specs import RunSpec
 from probestack.store.schema import KEY
 from probestack.store.shards import SAMPLES_FILE, ShardCommit, shard_stem
 from probestack.store.snapshot import no_store

@@ -11,7 +11,7 @@ from probestack.sites import AFTER_TOKENS, CONTRAST, TOKENS, ArrayName
 from probestack.store.captures import Sites
 from probestack.store.manifest import Manifest
 from probestack.store.recipe import ModelInfo
-from probestack.store.runs import Block, FusionBlock, ProbeBlock
+from probestack.store.run_specs import Block, FusionBlock, ProbeBlock
 from probestack.train.fusion import is_fusion_input
 from probestack.train.kinds import resolve_kinds
 from probestack.train.sites import chosen_sites

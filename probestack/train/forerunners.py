@@ -12,14 +12,8 @@ from probestack.config.train import TrainConfig
 from probestack.errors import ConfigError
 from probestack.sites import ArrayName
 from probestack.store.captures import Sites
-from probestack.store.runs import (
-    OUT_OF_FOLD_FILE,
-    WEIGHTS_FILE,
-    Block,
-    ProbeBlock,
-    ProbeRun,
-    all_runs,
-)
+from probestack.store.run_specs import Block, ProbeBlock
+from probestack.store.runs import OUT_OF_FOLD_FILE, WEIGHTS_FILE, ProbeRun, all_runs
 from probestack.store.snapshot import Snapshot
 from probestack.train.blocks import plan_blocks
 from probestack.train.fusion import needs_folds

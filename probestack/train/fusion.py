@@ -20,7 +20,8 @@ from probestack.methods.rules import (
 )
 from probestack.metrics import best_threshold
 from probestack.sites import ArrayName
-from probestack.store.runs import OUT_OF_FOLD_FILE, FusionBlock, ProbeBlock, ProbeRun
+from probestack.store.run_specs import FusionBlock, ProbeBlock
+from probestack.store.runs import OUT_OF_FOLD_FILE, ProbeRun
 from probestack.store.snapshot import Snapshot
 
 POOLED_SHARE = 0.1

@@ -18,15 +18,8 @@ from probestack.store import schema
 from probestack.store.commits import check_name
 from probestack.store.manifest import Manifest
 from probestack.store.records import digest_of
-from probestack.store.runs import (
-    Block,
-    ProbeBlock,
-    ProbeRun,
-    RunSpec,
-    Target,
-    begin_run,
-    find_run,
-)
+from probestack.store.run_specs import Block, ProbeBlock, RunSpec, Target
+from probestack.store.runs import ProbeRun, begin_run, find_run
 from probestack.store.shards import table_digest
 from probestack.store.snapshot import Snapshot
 from probestack.train.blocks import plan_blocks

@@ -13,7 +13,8 @@ from probestack.errors import ConfigError, DataError
 from probestack.progress import note
 from probestack.store import schema
 from probestack.store.manifest import Manifest
-from probestack.store.runs import Target, label_column
+from probestack.store.run_specs import Target
+from probestack.store.runs import label_column
 from probestack.store.snapshot import Snapshot
 from probestack.store.sql import matching_rows
 from probestack.train.holdout import splits_by_condition, without_test_questions

@@ -6,7 +6,8 @@ import polars as pl
 
 from probestack.config.train import TargetType, TrainConfig
 from probestack.errors import DataError, listed
-from probestack.store.runs import ProbeRun, Target
+from probestack.store.run_specs import Target
+from probestack.store.runs import ProbeRun
 from probestack.store.snapshot import Snapshot
 from probestack.train.target_source import TargetSource
 

@@ -23,15 +23,8 @@ from probestack.methods.rules import sigmoid
 from probestack.methods.target_metrics import ProbePredictions
 from probestack.sites import ArrayName
 from probestack.store import schema
-from probestack.store.runs import (
-    RULE_FILE,
-    WEIGHTS_FILE,
-    FusionBlock,
-    ProbeBlock,
-    ProbeRun,
-    find_run,
-    weights_file,
-)
+from probestack.store.run_specs import FusionBlock, ProbeBlock
+from probestack.store.runs import RULE_FILE, WEIGHTS_FILE, ProbeRun, find_run, weights_file
 from probestack.store.snapshot import Snapshot
 from probestack.train.forerunners import copy_block
 from probestack.train.fusion import fuse, needs_folds

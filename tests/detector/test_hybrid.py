@@ -12,7 +12,7 @@ from probestack.methods.detector_folder import SavedDetector
 from probestack.methods.features import store_reader
 from probestack.methods.rules import answer_scores
 from probestack.methods.scoring import saved_probes
-from probestack.store.runs import finished_run
+from probestack.store.run_choice import finished_run
 from probestack.store.snapshot import Snapshot
 from probestack.train import train_probes
 from tests.support.shrink import save_shrunk_model

@@ -24,7 +24,7 @@ from probestack.store.files import files_at
 from probestack.store.manifest import Manifest, create_store
 from probestack.store.plans import claim_shards
 from probestack.store.recipe import CaptureRecipe
-from probestack.store.runs import finished_run
+from probestack.store.run_choice import finished_run
 from probestack.store.shards import write_shard
 from probestack.store.snapshot import Snapshot
 from probestack.train import train_probes

@@ -22,7 +22,7 @@ from probestack.methods.networks import ccs_logits
 from probestack.methods.rules import DecisionRule
 from probestack.methods.scoring import Scorer
 from probestack.sites import ArrayName
-from probestack.store.runs import finished_run
+from probestack.store.run_choice import finished_run
 from probestack.store.snapshot import Snapshot
 from probestack.train import train_probes
 from probestack.train.solvers import estimators

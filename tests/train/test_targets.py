@@ -19,7 +19,7 @@ from probestack.evaluate import evaluate_probes
 from probestack.evaluate.report.page import Report
 from probestack.extract.decoder_probes import load_head_shifts
 from probestack.flows.preview import preview
-from probestack.store.runs import finished_run
+from probestack.store.run_choice import finished_run
 from probestack.store.snapshot import Snapshot
 from probestack.store.verify import find_faults
 from probestack.train import train_probes

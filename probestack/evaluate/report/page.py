@@ -22,7 +22,7 @@ from probestack.evaluate.table import ResultTable
 from probestack.progress import note
 from probestack.store.files import replace_file
 from probestack.store.reader import Store, warn_if_unfinished
-from probestack.store.runs import detection_runs, main_runs
+from probestack.store.run_choice import detection_runs, main_runs
 from probestack.store.snapshot import Snapshot
 
 

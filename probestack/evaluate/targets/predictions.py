@@ -14,7 +14,8 @@ from probestack.methods.scoring import saved_probes
 from probestack.methods.target_metrics import METRIC_TITLES, ProbePredictions, main_metric
 from probestack.store import schema
 from probestack.store.labels import label_set_names
-from probestack.store.runs import ProbeRun, Target
+from probestack.store.run_specs import Target
+from probestack.store.runs import ProbeRun
 from probestack.store.snapshot import Snapshot
 from probestack.train.rows import why_empty
 from probestack.train.targets import target_of_other_store
