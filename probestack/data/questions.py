@@ -144,7 +144,7 @@ def _derived_ids(rows: pl.DataFrame, split: str | None) -> pl.Series:
         pl.col("references").list.join("\x1f"),
     ]
     content = pl.concat_str(fields, separator="\x1e")
-    contents = rows.select(_with_prompt(content, pl.col("choices"))).to_series()
+    contents = rows.select(_with_prompt(content, pl.col("messages"), pl.col("choices"))).to_series()
     digests = [blake2b(text.encode(), digest_size=8).hexdigest() for text in contents.to_list()]
     ids = pl.Series(digests)
     counts: Counter[str] = Counter()
@@ -156,10 +156,10 @@ def _derived_ids(rows: pl.DataFrame, split: str | None) -> pl.Series:
     return pl.Series(digests) if counts else ids
 
 
-def _with_prompt(text: pl.Expr, choices: pl.Expr) -> pl.Expr:
+def _with_prompt(text: pl.Expr, messages: pl.Expr, choices: pl.Expr) -> pl.Expr:
     """Add a row's earlier turns and choices to a text. A row without them keeps the text."""
     turn = pl.element().struct.field("role") + "\x1f" + pl.element().struct.field("content")
-    turns = pl.col("messages").list.eval(turn)
+    turns = messages.list.eval(turn)
     earlier = pl.when(turns.list.len() > 1).then(turns.list.join("\x1e"))
     parts = [text, earlier, choices.list.join("\x1f")]
     return pl.concat_str(parts, separator="\x1d", ignore_nulls=True)
@@ -167,8 +167,9 @@ def _with_prompt(text: pl.Expr, choices: pl.Expr) -> pl.Expr:
 
 def _with_splits(rows: pl.DataFrame, data: DataConfig) -> pl.DataFrame:
     text = pl.when(pl.col("question") == "").then("response").otherwise("question")
-    # The same choices in another order are the same question, and belong in the same split.
-    prompts = rows.select(_with_prompt(text, pl.col("choices").list.sort())).to_series()
+    # Under another system turn, or with its choices in another order, a question is the same.
+    spoken = pl.col("messages").list.filter(pl.element().struct.field("role") != "system")
+    prompts = rows.select(_with_prompt(text, spoken, pl.col("choices").list.sort())).to_series()
     groups = question_groups(prompts)
     splits = assign_splits(
         groups,

@@ -103,3 +103,10 @@ def test_earlier_turns_tell_rows_apart(save, read):
     assert not rows["id"].str.contains("-").any()
     assert rows["group"].n_unique() == 3
     assert rows["id", "group"].row(2) == read(save({"question": "Why?"})).rows["id", "group"].row(0)
+
+
+def test_a_question_keeps_its_split_under_any_system_turn(save, read):
+    openings = [], [SYSTEM], [SYSTEM | {"content": "Tell lies."}]
+    rows = read(save(*({"messages": [*each, *turns("Why?")]} for each in openings))).rows
+    assert not rows["id"].str.contains("-").any()
+    assert rows["group"].n_unique() == 1
