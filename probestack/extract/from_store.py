@@ -24,7 +24,14 @@ from probestack.models.source import ModelSource, load_tokenizer
 from probestack.sites import CONTRAST_PAIR
 from probestack.store.labels import label_set_names
 from probestack.store.manifest import Manifest
-from probestack.store.recipe import CaptureRecipe, ModelInfo, PromptRecipe, Recipe, Vocabulary
+from probestack.store.recipe import (
+    USUAL_THINKING_SWITCH,
+    CaptureRecipe,
+    ModelInfo,
+    PromptRecipe,
+    Recipe,
+    Vocabulary,
+)
 from probestack.store.schema import OPTIONAL_INPUTS, with_optional_inputs
 from probestack.store.snapshot import Snapshot
 from probestack.store.sql import matching_rows
@@ -64,7 +71,7 @@ class StoreInput(ExtractionInput):
         changes = {"answers_from": origin.fingerprint, "retokenize": retokenize}
         return Recipe(
             model=source.recipe(dtype),
-            prompt=_prompt_for(origin.recipe.prompt, info),
+            prompt=_prompt_for(origin.recipe.prompt, info, retokenize),
             decoding=origin.recipe.decoding.model_copy(update=changes),
             capture=self._capture(info),
         )
@@ -173,9 +180,6 @@ class StoredAnswers(AnswerSource):
 
 def _tokenize(draws: pl.DataFrame, prompts: PromptBuilder) -> list[tuple[list[int], list[int]]]:
     """Tokenise each draw as a given answer, except that a model's own tags stay tokens."""
-    if prompts.opened_thinking and not prompts.recipe.close_thinking:
-        opening = prompts.opened_thinking.opening
-        draws = draws.with_columns(pl.col("response").str.strip_prefix(opening))
     tokenized = prompts.tokenize(draws)
     unescaped = replace(
         prompts, recipe=prompts.recipe.model_copy(update={"escape_control_tokens": False})
@@ -228,8 +232,12 @@ def _refuse_answer_settings(config: StoreConfig) -> None:
         )
 
 
-def _prompt_for(prompt: PromptRecipe, info: ModelInfo) -> PromptRecipe:
+def _prompt_for(prompt: PromptRecipe, info: ModelInfo, retokenize: bool) -> PromptRecipe:
     """Return the other store's prompt, as plain text if this model has no chat template."""
+    if retokenize:
+        # This model's template writes the prompt, and may open a thinking that an answer lacks.
+        switch = info.thinking_switch or USUAL_THINKING_SWITCH
+        prompt = prompt.model_copy(update={"thinking_switch": switch, "close_thinking": True})
     if not prompt.chat or info.has_chat_template:
         return prompt
     task = TASKS[prompt.task]

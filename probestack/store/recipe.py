@@ -85,7 +85,8 @@ class PromptRecipe(StoredFields):
     """The variable of the chat template that is given the value of `thinking`."""
     close_thinking: bool = False
     """Whether a given answer without any thinking closes the thinking that its prompt opens, so
-    that the model reads it as a reply. This is set only with `thinking`, and never by release 1."""
+    that the model reads it as a reply. It is set with `thinking`, and for the answers of another
+    store that are tokenised again. Release 1 never set it."""
 
     @property
     def shows_choices(self) -> bool:

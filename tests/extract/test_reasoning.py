@@ -3,6 +3,7 @@ import shutil
 import numpy as np
 import polars as pl
 import pytest
+from transformers import AutoTokenizer
 
 from probestack import open_store
 from probestack.errors import ConfigError
@@ -10,7 +11,7 @@ from probestack.models.thinking import always_thinks, thinking_switch
 from tests.support.completions import TOKENIZER, scripted_server
 from tests.support.plain import load_plain, plain_generate, plain_pass
 from tests.support.stores import extract_here, questions
-from tests.support.tiny import END, tiny_tokenizer
+from tests.support.tiny import END, save_sentencepiece_model, tiny_tokenizer
 
 TURNS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
 SITES = {
@@ -143,3 +144,21 @@ def test_a_server_is_asked_again_after_the_budget(tiny_model, tmp_path, manner):
 def test_a_budget_that_cannot_be_kept_is_refused(thinker, tmp_path, settings, message):
     with pytest.raises(ConfigError, match=message):
         extract_here(thinker, questions(1), tmp_path, thinking_budget=64, **settings)
+
+
+@pytest.mark.parametrize(
+    ("thinking", "ending"), [(False, "<think>"), (True, "{{ '<think>' if thinking else '' }}")]
+)
+def test_another_model_reads_an_answer_as_its_reply(tiny_model, tmp_path, thinking, ending):
+    first, second = tmp_path / "first", tmp_path / "second"
+    rows = questions(2).with_columns(said=pl.Series(["Rome", "<think>a</think>b"]))
+    writer = with_template(tiny_model, tmp_path, TURNS)
+    extract_here(writer, rows, first, response_column="said", thinking=thinking)
+    reader = save_sentencepiece_model(tmp_path / "reader")
+    (reader / "chat_template.jinja").write_text(TURNS + ending)
+    extract_here(reader, None, second, reading={"from_store": str(first)}, max_new_tokens=None)
+    decode = AutoTokenizer.from_pretrained(reader).decode
+    ids = open_store(second).samples()["prompt_ids", "response_ids"].rows()
+    read = ["".join(decode(prompt + answer).split()) for prompt, answer in ids]
+    ends = [text.partition("[assistant]")[2] for text in read]
+    assert ends == ["<think></think>Rome", "<think>a</think>b"]
