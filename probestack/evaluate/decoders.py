@@ -112,6 +112,7 @@ def _shared_settings(recipe: Recipe) -> dict[str, object]:
         "dtype": recipe.model.dtype,
         "prompt": recipe.prompt.wording,
         "token limit": recipe.decoding.max_new_tokens,
+        "thinking budget": recipe.decoding.thinking_budget,
         "choice of stop strings": recipe.decoding.stop,
     }
 

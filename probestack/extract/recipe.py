@@ -11,7 +11,7 @@ from probestack.config.extract import DEFAULT_POSITIONS, POSITIONS, ExtractConfi
 from probestack.errors import ConfigError
 from probestack.extract.components import choose_components
 from probestack.extract.tasks import TASKS, PromptDefaults, first_examples, infer_task
-from probestack.extract.thinking import choose_thinking
+from probestack.extract.thinking import choose_thinking, require_reply_after_budget
 from probestack.models.source import ModelSource
 from probestack.sites import CONTRAST, CONTRAST_PAIR
 from probestack.store.recipe import (
@@ -54,6 +54,7 @@ def resolve_recipe(
     dtype = settings.dtype or (stored.model.dtype if stored else default_dtype())
     decoder = _decoder_settings(config, stored).for_model(info.n_layers)
     stop = _or_default(settings.stop, defaults.stop)
+    require_reply_after_budget(stop, settings)
     escapes = stored.prompt.escape_control_tokens if stored else chat
     keeps_space = stored.decoding.keep_leading_space if stored else depends_on_leading_space(stop)
     return Recipe(

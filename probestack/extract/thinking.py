@@ -1,11 +1,13 @@
 """Decide whether a store's model thinks, and how many tokens it gets for that."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from probestack.config.decoding import DECODERS
 from probestack.config.extract import ExtractConfig
 from probestack.errors import ConfigError
+from probestack.final_answer import THINKING_MARKERS
+from probestack.models.thinking import closing_text
 from probestack.store.recipe import USUAL_THINKING_SWITCH, ModelInfo, Recipe
 
 _THINKING_TOKENS = 1024
@@ -67,4 +69,15 @@ def thinking_notes(recipe: Recipe, info: ModelInfo) -> Iterator[str]:
         yield (
             f"Thinking is off. For an answer without any, {' and '.join(positions)} will hold the "
             "state at prompt_last."
+        )
+
+
+def require_reply_after_budget(stop: Sequence[str], settings: ExtractConfig) -> None:
+    """Refuse a stop string that would end an answer where its thinking is closed for it."""
+    closings = [closing_text(markers) for markers in THINKING_MARKERS]
+    ending = next((each for each in stop if any(each in text for text in closings)), None)
+    if settings.thinking_budget is not None and ending:
+        raise ConfigError(
+            f"The stop string {ending!r} is in the text that closes the thinking, so no reply "
+            "could follow the budget; give other strings with --stop, or leave out --thinking-budget."
         )

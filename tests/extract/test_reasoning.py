@@ -138,6 +138,7 @@ def test_a_server_is_asked_again_after_the_budget(tiny_model, tmp_path, manner):
     [
         ({"thinking": False}, "leave out --no-thinking"),
         ({"max_new_tokens": 64}, "no room for an answer"),
+        ({"chat": False, "shots": 0, "max_new_tokens": None}, "no reply could follow the budget"),
         ({"decoder": "opera"}, "cannot be made to end its thinking"),
     ],
 )
