@@ -7,8 +7,6 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from probestack.labels.base import AnswerToLabel
-from probestack.labels.choice import judge_choice
 from probestack.labels.exact import normalise
 from probestack.labels.maths.expressions import (
     concluding_expression,
@@ -17,7 +15,7 @@ from probestack.labels.maths.expressions import (
 )
 from probestack.labels.yes_no import read_yes_or_no
 from probestack.models.pair_classifier import Pair
-from probestack.uncertainty.base import CONTRADICTION, ENTAILMENT, Question, ScoreContext
+from probestack.uncertainty.base import CONTRADICTION, ENTAILMENT, Question, Sample, ScoreContext
 
 # The texts are quoted as JSON, so that an answer cannot pass for a line of the prompt.
 SUPPORT_PROMPT = """\
@@ -39,11 +37,8 @@ def sentences(text: str) -> list[str]:
 
 def _sentence_pairs(question: Question) -> list[Pair]:
     """Pair each sentence of the main answer with each sample."""
-    return [
-        (sentence, sample.final)
-        for sentence in sentences(question.main.final)
-        for sample in question.samples
-    ]
+    main, *samples = map(question.said_by, [question.main, *question.samples])
+    return [(sentence, sample) for sentence in sentences(main) for sample in samples]
 
 
 def selfcheck_nli(questions: Sequence[Question], context: ScoreContext) -> list[float]:
@@ -78,21 +73,19 @@ def unsupported_score(reply: str | None) -> float:
 def self_consistency(questions: Sequence[Question], context: ScoreContext) -> list[float]:
     """Return the share of each question's samples that do not give its commonest answer."""
     return [
-        disagreement([_vote(sample.final, question, context.task) for sample in question.samples])
+        disagreement([_vote(sample, question, context.task) for sample in question.samples])
         for question in questions
     ]
 
 
-def _vote(text: str, question: Question, task: str) -> Hashable:
+def _vote(sample: Sample, question: Question, task: str) -> Hashable:
     """Return the result of an answer, in a form that equal results share, or None."""
+    text = sample.final
     match task:
         case "chain_of_thought":
             return read_yes_or_no(text)
         case "multiple_choice":
-            # With every choice as a reference, any pick has a verdict, whose `raw` is its letter.
-            choices = question.choices
-            verdict = judge_choice(AnswerToLabel(question.text, text, choices, choices))
-            return None if verdict.hallucinated is None else verdict.raw
+            return question.picks(sample) or None
         case "math":
             result = stated_expression(text) or concluding_expression(text, question.text)
             number = plain_number(result) if result else None

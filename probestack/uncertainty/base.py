@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from string import ascii_uppercase
 
 import numpy as np
 
 from probestack.config.labels import Equivalence
 from probestack.final_answer import after_thinking
+from probestack.labels.base import AnswerToLabel
+from probestack.labels.choice import judge_choice
 from probestack.models.pair_classifier import Pair
 
 
@@ -40,6 +43,21 @@ class Question:
     main: Sample
     samples: Sequence[Sample]
     choices: tuple[str, ...] = ()
+    """The choices that the model was shown."""
+
+    def picks(self, sample: Sample) -> tuple[str, ...]:
+        """Return the texts of the choices that an answer picks."""
+        if not self.choices:
+            return ()
+        # With every choice as a reference, any pick has a verdict, whose `raw` lists its letters.
+        verdict = judge_choice(AnswerToLabel(self.text, sample.final, self.choices, self.choices))
+        letters = (verdict.raw or "").split(", ")
+        by_letter = zip(ascii_uppercase, self.choices, strict=False)
+        return tuple(choice for letter, choice in by_letter if letter in letters)
+
+    def said_by(self, sample: Sample) -> str:
+        """Return an answer for a helper model, to which a choice's letter would mean nothing."""
+        return ", ".join(self.picks(sample)) or sample.final
 
     def with_question(self, answer: str) -> str:
         """Put the question before an answer, since a short answer means little without it."""

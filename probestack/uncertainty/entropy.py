@@ -69,7 +69,7 @@ def cluster(questions: Sequence[Question], context: ScoreContext) -> list[np.nda
     All questions open their next cluster together, so that only the pairs that matter are
     classified, in large batches.
     """
-    texts = [[q.with_question(each.final) for each in q.samples] for q in questions]
+    texts = [[q.with_question(q.said_by(each)) for each in q.samples] for q in questions]
     unclustered = [list(dict.fromkeys(own)) for own in texts]
     cluster_of: list[dict[str, int]] = [{} for _ in questions]
     number = 0

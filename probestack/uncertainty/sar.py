@@ -102,5 +102,5 @@ def _sentence_sar(
 
 def _sample_pairs(question: Question) -> list[Pair]:
     """Pair the samples, each pair in sorted order so that the cache sees it in one order only."""
-    texts = [question.with_question(sample.final) for sample in question.samples]
+    texts = [question.with_question(question.said_by(sample)) for sample in question.samples]
     return [(min(pair), max(pair)) for pair in combinations(texts, 2)]

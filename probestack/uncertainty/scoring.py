@@ -121,10 +121,10 @@ def _compute(
     if keys.is_empty():
         return tables
     columns = *schema.ANSWER_KEY, "question", "response", "response_tokens", "token_logprobs"
-    samples = snapshot.samples.select(*columns, pl.selectors.by_name("choices", require_all=False))
+    prompt = snapshot.manifest.recipe.prompt
+    samples = snapshot.samples.select(*columns, *["choices"] * prompt.shows_choices)
     wanted = samples.join(keys.lazy(), "id", "semi", maintain_order="left").collect()
     rows, n_draws, helper = schema.with_optional_inputs(wanted), snapshot.n_draws, group.helper
-    task = snapshot.manifest.recipe.prompt.task
     title = f"Scoring by {helper.identity['model']}" if helper else "Scoring"
     n_pairs = min(len(rows), _QUESTIONS_AT_ONCE * n_draws) * n_draws
     scorer = (
@@ -140,7 +140,8 @@ def _compute(
             questions = _questions(batch, n_draws)
             for name, parts in tables.items():
                 counted = _CountingScorer(score_pairs, [set() for _ in questions])
-                values = SCORES[name].score(questions, ScoreContext(counted, equivalence, task))
+                context = ScoreContext(counted, equivalence, prompt.task)
+                values = SCORES[name].score(questions, context)
                 found = {"score": values, "helper_passes": list(map(len, counted.pairs))}
                 scored = batch.filter(draw=0).hstack(pl.DataFrame(found))
                 parts.append(schema.conform(scored, schema.SCORES))

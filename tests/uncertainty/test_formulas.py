@@ -30,8 +30,8 @@ def pair_scorer(helper, width):
     ]
 
 
-def score(name, samples, helper=None, width=1, **setting):
-    question = Question("Q", Sample("main"), samples, ("oak", "tin"))
+def score(name, samples, helper=None, width=1, choices=(), **setting):
+    question = Question("Q", Sample("main"), samples, choices)
     (value,) = SCORES[name].score([question], ScoreContext(pair_scorer(helper, width), **setting))
     return pytest.approx(value, abs=1e-4)
 
@@ -119,7 +119,7 @@ def test_self_consistency():
     assert score("self-consistency", chains, task="chain_of_thought") == 1 / 3
     assert score("self-consistency", [Sample("Hm"), Sample("Hm")], task="chain_of_thought") == 1
     picks = list(map(Sample, ["B", "It is tin.", "B. tin", "A"]))
-    assert score("self-consistency", picks, task="multiple_choice") == 0.25
+    assert score("self-consistency", picks, choices=("oak", "tin"), task="multiple_choice") == 0.25
     solutions = [r"2 + 3 = \boxed{5}", "So the answer is 5.0.", "The answer is -5.", "It is 0.5."]
     assert score("self-consistency", list(map(Sample, solutions)), task="math") == 0.5
     short = ["<think>Rome?</think> The Hague", "hague.", "Delft", ""]
@@ -132,3 +132,15 @@ def test_high_and_low_entropy():
     for same in np.zeros(3), np.ones(3), np.empty(0):
         with pytest.raises(DataError, match="do not differ"):
             split_point(same)
+
+
+def test_a_helper_model_is_given_the_choice_and_not_its_letter():
+    seen = set()
+
+    def nli(first, second):
+        seen.update([first, second])
+        return [1, 0, 0]
+
+    picks = list(map(Sample, ["B", "B. tin", "A", "The answer is (A)."]))
+    assert score("semantic-entropy-discrete", picks, nli, 3, ("oak", "tin")) == math.log(2)
+    assert seen == {"Q oak", "Q tin"}
