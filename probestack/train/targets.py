@@ -48,7 +48,10 @@ def target_of_other_store(other: Snapshot, run: ProbeRun, target: Target) -> pl.
     settings = TrainConfig(target=target.name, target_type=target.type)
     source = TargetSource.in_store(other, settings)
     samples = other.labelled_for_run(run.spec.labels and other.labels_like(run.spec.labels))
-    texts = _normalised(source.values(other, samples), target.type)
+    written = source.values(other, samples)
+    # With fewer classes than the run had, "Yes" and "No" alone would be respelt as booleans.
+    is_known = written.is_in(list(target.classes))
+    texts = written.zip_with(is_known.fill_null(False), _normalised(written, target.type))
     return pl.DataFrame({"target": texts, "target_value": _encoded(texts, target)})
 
 

@@ -25,7 +25,7 @@ from probestack.store.verify import find_faults
 from probestack.train import train_probes
 from probestack.train.plan import begin_runs
 from probestack.train.target_source import TargetSource
-from probestack.train.targets import with_target_values
+from probestack.train.targets import target_of_other_store, with_target_values
 from tests.support.stores import extract_here, labelled_questions
 
 SITES = {"components": ["residual", "attention"], "positions": ["last"], "layers": [0, 1]}
@@ -275,3 +275,10 @@ def test_an_experiment_is_checked_before_it_extracts(plan, settings):
     preview([plan], id, TrainConfig(target="letter", test_where="topic = 'odd'"))
     with pytest.raises(ProbestackError, match="colour"):
         preview([plan], id, TrainConfig(**settings))
+
+
+def test_another_store_may_have_only_some_classes(store):
+    run = begin(store, target="['Yes', 'No', 'Maybe'][\"my rank\" + 1]")
+    fewer = run.spec.target.model_copy(update={"name": "if(vowel, 'Yes', 'No')"})
+    found = target_of_other_store(Snapshot.open(store), run, fewer)
+    assert sorted(found.unique().rows()) == [("No", 1), ("Yes", 2)]
