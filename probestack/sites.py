@@ -5,6 +5,7 @@ token, or by which reduction over tokens. Together they name an array, and a lay
 for attention) picks one site in it. Every package uses these names, so this module imports nothing.
 """
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -19,6 +20,13 @@ CONTRAST_PAIR = ("contrast_yes", "contrast_no")
 
 AFTER_TOKENS = "token_"
 """The prefix of positions such as `token_4`, which is the state after four answer tokens."""
+
+
+def as_stored(positions: Iterable[str]) -> tuple[str, ...]:
+    """Return the names that positions are stored under. Only `contrast` has others."""
+    return tuple(
+        stored for name in positions for stored in (CONTRAST_PAIR if name == CONTRAST else [name])
+    )
 
 
 class ArrayName(NamedTuple):

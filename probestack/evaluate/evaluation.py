@@ -106,16 +106,6 @@ class Evaluation(RunResults):
         measured = [self.methods, *_score_probes(self._tested)]
         return pl.concat(each.select("method", "^auroc.*$", "^.*passes$") for each in measured)
 
-    @cached_property
-    def repeats(self) -> pl.DataFrame | None:
-        """The spread of AUROC over the run and its repeats on other splits, if it has any."""
-        return self._spread(shuffles=False)
-
-    @cached_property
-    def shuffles(self) -> pl.DataFrame | None:
-        """The spread of AUROC over the control runs with shuffled labels, if there are any."""
-        return self._spread(shuffles=True)
-
     def _spread(self, shuffles: bool) -> pl.DataFrame | None:
         tested = self._tested
         if not tested.is_plain:

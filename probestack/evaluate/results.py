@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from functools import cached_property
 
 import polars as pl
 
@@ -40,6 +41,20 @@ class RunResults(ABC):
             heading += f", tested on {self.tested_on}"
         opening = "\n".join(map(printable, [heading, *self.verdict]))
         return "\n\n".join([opening, *(table.text() for table in self._tables())])
+
+    @cached_property
+    def repeats(self) -> pl.DataFrame | None:
+        """The main metric's spread over the run and its repeats on other splits, if it has any."""
+        return self._spread(shuffles=False)
+
+    @cached_property
+    def shuffles(self) -> pl.DataFrame | None:
+        """The main metric's spread over the control runs with shuffled labels, if there are any."""
+        return self._spread(shuffles=True)
+
+    @abstractmethod
+    def _spread(self, shuffles: bool) -> pl.DataFrame | None:
+        """Summarise each method's main metric over the shuffles, or else over the repeats."""
 
     @abstractmethod
     def _tables(self) -> Iterator[ResultTable]:

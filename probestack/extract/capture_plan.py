@@ -23,15 +23,14 @@ from probestack.extract.worker import ExtractionJob
 from probestack.models.context_limit import require_fit
 from probestack.models.source import ModelSource
 from probestack.models.stored import find_stored_model, where_it_went
-from probestack.sites import CONTRAST, CONTRAST_PAIR
+from probestack.sites import CONTRAST_PAIR, as_stored
+from probestack.store.arrays import STORED_BYTES
 from probestack.store.captures import AddedCapture, Sites, StoredCapture
 from probestack.store.catalogue import describe_sites, spanning, united, without
 from probestack.store.neighbours import stores_beside
 from probestack.store.recipe import CaptureRecipe
 from probestack.store.shards import read_commits
 from probestack.store.snapshot import Snapshot
-
-_STORED_BYTES = 2
 
 
 def wanted_sites(snapshot: Snapshot, config: CaptureConfig) -> Sites | None:
@@ -43,11 +42,7 @@ def wanted_sites(snapshot: Snapshot, config: CaptureConfig) -> Sites | None:
     fitting = [name for name in has.components if model.layers_with(name, layers)]
     asked = CaptureRecipe(
         components=choose_components(config.components or fitting or has.components, layers, model),
-        positions=tuple(
-            stored_as
-            for name in config.positions or has.positions
-            for stored_as in (CONTRAST_PAIR if name == CONTRAST else [name])
-        ),
+        positions=as_stored(config.positions or has.positions),
         layers=layers,
     )
     return united(snapshot.manifest.arrays_of(asked))
@@ -93,7 +88,7 @@ def lacking_lengths(snapshot: Snapshot, capture: StoredCapture) -> np.ndarray:
 def disk_bytes(snapshot: Snapshot, captures: Sequence[StoredCapture]) -> int:
     """Return the space that the missing parts of these captures will take."""
     model = snapshot.manifest.model
-    return _STORED_BYTES * sum(
+    return STORED_BYTES * sum(
         int(values_in_rows(model, each.spec.sites, lacking_lengths(snapshot, each)).sum())
         for each in captures
     )
@@ -130,7 +125,7 @@ def with_added_sites(plan: ExtractionPlan) -> ExtractionPlan:
         missing = plan.missing_rows(snapshot.commits)
         require_fit(missing, prompts, widened, manifest.model.context_tokens)
     lengths = np.full(snapshot.n_draws // snapshot.array_stride, _mean_length(snapshot))
-    row_bytes = _STORED_BYTES * int(values_in_rows(manifest.model, added, lengths).sum())
+    row_bytes = STORED_BYTES * int(values_in_rows(manifest.model, added, lengths).sum())
     notes = [f"The new rows also get {describe_sites(added)}."] if plan.n_missing else []
     notes += (
         f"The model is run to finish {describe_sites(each.spec.sites)}; to give that up instead, "

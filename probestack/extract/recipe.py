@@ -13,7 +13,7 @@ from probestack.extract.components import choose_components
 from probestack.extract.tasks import TASKS, PromptDefaults, first_examples, infer_task
 from probestack.extract.thinking import choose_thinking, require_reply_after_budget
 from probestack.models.source import ModelSource
-from probestack.sites import CONTRAST, CONTRAST_PAIR
+from probestack.sites import as_stored
 from probestack.store.recipe import (
     CaptureRecipe,
     DecodingRecipe,
@@ -98,11 +98,7 @@ def capture_recipe(settings: ExtractConfig, info: ModelInfo, with_samples: bool)
     layers = layer_numbers(settings.layers or range(info.n_layers), info.n_layers)
     return CaptureRecipe(
         components=choose_components(settings.components, layers, info),
-        positions=tuple(
-            stored_as
-            for name in _in_order(POSITIONS, settings.positions or DEFAULT_POSITIONS)
-            for stored_as in (CONTRAST_PAIR if name == CONTRAST else [name])
-        ),
+        positions=as_stored(_in_order(POSITIONS, settings.positions or DEFAULT_POSITIONS)),
         layers=layers,
         sample_activations=with_samples,
     )

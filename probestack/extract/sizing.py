@@ -11,9 +11,9 @@ from probestack.config.extract import ExtractConfig
 from probestack.engine.requests import Budget
 from probestack.models.prompts import PromptBuilder
 from probestack.sites import TOKENS
+from probestack.store.arrays import STORED_BYTES
 from probestack.store.manifest import Manifest
 
-_STORED_BYTES = 2
 _MAX_SHARD_ROWS = 256
 _MAX_SHARD_BYTES = 2**30
 _TYPICAL_QUESTION_TOKENS = 64
@@ -66,7 +66,7 @@ def estimate_sizes(
         for name in capture.positions
         for length in (lengths if capture.sample_activations else lengths[:1])
     )
-    row_bytes = max(1, ceil(_STORED_BYTES * state * states_per_row))
+    row_bytes = max(1, ceil(STORED_BYTES * state * states_per_row))
     shard_rows = settings.shard_size or max(1, min(_MAX_SHARD_ROWS, _MAX_SHARD_BYTES // row_bytes))
 
     itemsize = 4 if recipe.model.dtype == "float32" else 2

@@ -16,6 +16,8 @@ from probestack.store.commits import Attempt
 from probestack.store.files import Files
 from probestack.store.records import StoredFields, damaged, read_committed
 
+STORED_BYTES = 2
+"""The usual size of one value on disk, for estimates."""
 GROUP = "activations.zarr"
 _CHECKSUM_BYTES = 4
 _READING_THREADS = 8

@@ -16,7 +16,7 @@ from probestack.config.copying import CopyConfig
 from probestack.errors import StoreError, listed
 from probestack.progress import note, progress_bar, size_text
 from probestack.store import schema
-from probestack.store.arrays import ArrayEntry, lossless, write_arrays
+from probestack.store.arrays import STORED_BYTES, ArrayEntry, lossless, write_arrays
 from probestack.store.captures import (
     AddedCapture,
     PartCommit,
@@ -46,8 +46,6 @@ from probestack.store.run_choice import main_runs
 from probestack.store.shards import SAMPLES_FILE, ShardCommit, rows_digest, shard_stem, versions_of
 from probestack.store.snapshot import Snapshot
 from probestack.store.subsets import LazyArrays, SubsetReader, chosen_questions, chosen_sites
-
-_STORED_BYTES = 2
 
 
 def copy_store(source: Snapshot, out: str, config: CopyConfig) -> Snapshot:
@@ -209,7 +207,7 @@ def _taken(files: Files) -> StoreError:
 
 
 def _require_disk(copy: _Copy) -> None:
-    needed = _STORED_BYTES * int(np.sum(copy.reader.values(copy.sites, copy.questions)))
+    needed = STORED_BYTES * int(np.sum(copy.reader.values(copy.sites, copy.questions)))
     if (free := copy.files.free_bytes()) is not None and needed > free:
         raise StoreError(
             f"The copy needs about {size_text(needed)} of disk, and only {size_text(free)} is free "

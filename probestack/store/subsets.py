@@ -11,7 +11,7 @@ import polars as pl
 from probestack.config.copying import CopyConfig
 from probestack.config.extract import layer_numbers
 from probestack.errors import ConfigError, StoreError
-from probestack.sites import CONTRAST, CONTRAST_PAIR, TOKENS, ArrayName
+from probestack.sites import TOKENS, ArrayName, as_stored
 from probestack.store import schema
 from probestack.store.arrays import Chunk, read_slice
 from probestack.store.captures import Sites
@@ -43,11 +43,7 @@ def chosen_sites(snapshot: Snapshot, config: CopyConfig) -> Sites:
     """Return the store's sites among those named. Refuse a name that selects none of them."""
     span = snapshot.catalogue.span
     layers = layer_numbers(config.layers or span.layers, snapshot.manifest.model.n_layers)
-    positions = [
-        stored_as
-        for name in config.positions or span.positions
-        for stored_as in (CONTRAST_PAIR if name == CONTRAST else [name])
-    ]
+    positions = as_stored(config.positions or span.positions)
     sites = {
         array: kept
         for array, held in snapshot.arrays.items()

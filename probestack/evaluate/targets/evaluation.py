@@ -55,16 +55,6 @@ class TargetEvaluation(RunResults):
         """The first method's precision, recall and F1 for each class, if the target has any."""
         return measures.measure_classes(self._test) if self.classes else None
 
-    @cached_property
-    def repeats(self) -> pl.DataFrame | None:
-        """The spread of the main metric over the run and its repeats, if it has any."""
-        return self._spread(shuffles=False)
-
-    @cached_property
-    def shuffles(self) -> pl.DataFrame | None:
-        """The spread of the main metric over the control runs, if there are any."""
-        return self._spread(shuffles=True)
-
     def _spread(self, shuffles: bool) -> pl.DataFrame | None:
         if self._tested_on is not self._snapshot:
             return None
