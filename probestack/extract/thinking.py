@@ -79,5 +79,5 @@ def require_reply_after_budget(stop: Sequence[str], settings: ExtractConfig) -> 
     if settings.thinking_budget is not None and ending:
         raise ConfigError(
             f"The stop string {ending!r} is in the text that closes the thinking, so no reply "
-            "could follow the budget; give other strings with --stop, or leave out --thinking-budget."
+            "could follow the budget; give another --stop, or leave out --thinking-budget."
         )

@@ -24,3 +24,12 @@ def test_a_release_1_greedy_store_is_compared_with_a_new_store_of_the_same_flags
     assert "in only one of dola and greedy, from release 1, a control token" in table.note
     with pytest.warns(ProbestackWarning, match="its prompt differs"):
         assert compare_decoders(greedy | {"dola": with_prompt("dola", instruction="Go.")}) is None
+
+
+def test_decoders_are_compared_only_at_the_same_thinking_budget():
+    dola = Snapshot.open(SAVED / "dola")
+    decoding = dola.manifest.recipe.decoding.model_copy(update={"thinking_budget": 8})
+    recipe = dola.manifest.recipe.model_copy(update={"decoding": decoding})
+    dola = replace(dola, manifest=dola.manifest.model_copy(update={"recipe": recipe}))
+    with pytest.warns(ProbestackWarning, match="its thinking budget differs"):
+        assert compare_decoders({"greedy": Snapshot.open(SAVED / "greedy"), "dola": dola}) is None

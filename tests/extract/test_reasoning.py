@@ -152,9 +152,9 @@ def test_a_budget_that_cannot_be_kept_is_refused(thinker, tmp_path, settings, me
 )
 def test_another_model_reads_an_answer_as_its_reply(tiny_model, tmp_path, thinking, ending):
     first, second = tmp_path / "first", tmp_path / "second"
-    rows = questions(2).with_columns(said=pl.Series(["Rome", "<think>a</think>b"]))
+    rows = questions(2).with_columns(said=pl.Series(["Rome", "<think>a</think>b"]), wrong=False)
     writer = with_template(tiny_model, tmp_path, TURNS)
-    extract_here(writer, rows, first, response_column="said", thinking=thinking)
+    extract_here(writer, rows, first, thinking=thinking)
     reader = save_sentencepiece_model(tmp_path / "reader")
     (reader / "chat_template.jinja").write_text(TURNS + ending)
     extract_here(reader, None, second, reading={"from_store": str(first)}, max_new_tokens=None)
