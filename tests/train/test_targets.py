@@ -278,7 +278,7 @@ def test_an_experiment_is_checked_before_it_extracts(plan, settings):
 
 
 def test_another_store_may_have_only_some_classes(store):
-    run = begin(store, target="['Yes', 'No', 'Maybe'][\"my rank\" + 1]")
+    run = begin(store, target="['Yes', 'No', 'Maybe'][\"my rank\"::int + 1]")
     fewer = run.spec.target.model_copy(update={"name": "if(vowel, 'Yes', 'No')"})
     found = target_of_other_store(Snapshot.open(store), run, fewer)
     assert sorted(found.unique().rows()) == [("No", 1), ("Yes", 2)]
