@@ -142,6 +142,7 @@ def _connection_to(tables: Mapping[str, pl.LazyFrame]) -> Iterator["duckdb.DuckD
         except RuntimeError as error:
             # This is all that DuckDB makes of Ctrl-C.
             if str(error) == "Query interrupted":
+                connection.interrupt()  # Otherwise closing waits for DuckDB's other threads.
                 raise KeyboardInterrupt from None
             raise
 
