@@ -16,6 +16,7 @@ from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
 
 from probestack.cli import capture, detectors, housekeeping, pipeline, stores
+from probestack.cli.flags import with_negative_lists_joined
 from probestack.cli.streams import guarded_streams
 from probestack.config.base import explain, shortened
 from probestack.errors import ProbestackError, ProbestackWarning, UnfinishedError
@@ -86,15 +87,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _run(arguments: Sequence[str] | None) -> None:
+    given = sys.argv[1:] if arguments is None else arguments
     try:
         with warnings.catch_warnings(), _signals_as_interrupts():
             warnings.simplefilter("always", ProbestackWarning)
             warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
-            build_app()(arguments)
+            build_app()(with_negative_lists_joined(given))
     except CycloptsError as error:
         _fail(_usage_message(error), 2)
     except UnfinishedError as error:
-        given = sys.argv[1:] if arguments is None else arguments
         _fail(error.resumed_by(shlex.join(["probestack", *given])))
     except ProbestackError as error:
         _fail(str(error))

@@ -1,6 +1,7 @@
 """Turn the settings classes that an experiment file fills into groups of flags."""
 
 import re
+from collections.abc import Sequence
 from typing import Annotated
 
 from cyclopts import Group, Parameter
@@ -47,6 +48,17 @@ SchedulerFlags = Annotated[SchedulerConfig, _flattened(_WORKERS)]
 DecodingFlags = Annotated[DecodingConfig, _flattened(_DECODING)]
 RunName = Annotated[str | None, Parameter(name=["--name", "--run"])]
 Switch = Annotated[bool, Parameter(negative=())]
+
+
+def with_negative_lists_joined(arguments: Sequence[str]) -> list[str]:
+    """Write `--layers -2,-1` as `--layers=-2,-1`, since the list would be taken for a flag."""
+    joined: list[str] = []
+    for argument in arguments:
+        if joined and joined[-1].endswith("-layers") and re.match(r"-\d+,", argument):
+            joined[-1] += f"={argument}"
+        else:
+            joined.append(argument)
+    return joined
 
 
 def with_new_lines(settings: ExtractConfig) -> ExtractConfig:

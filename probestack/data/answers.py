@@ -1,5 +1,7 @@
 """Read each row's references, with the choices or the worked solution that they come from."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,6 +18,8 @@ AnswerTexts = tuple[str, ...]
 
 # With fewer rows than this, the right choices may share a letter by chance.
 _ROWS_TO_SHOW_BIAS = 10
+_LATEX_COMMAND = re.compile(r"\\(?:d?frac|sqrt|pi|infty|boxed)\b")
+_NUMBERS_IN_BRACKETS = re.compile(r"\[[-\d. ]+(?:,[-\d. ]+)+\]")
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,10 @@ def read_answers(
     references = _read_references(table, roles, options.references_separator)
     if as_release_1:
         return RightAnswers(references, [None] * len(table), [None] * len(table))
-    return _with_solutions(table, references)
+    solutions = _solutions_beside(table)
+    if "references" in roles and not options.references_separator:
+        references = _with_intervals_whole(table.cells(roles["references"]), references, solutions)
+    return _with_solutions(table, references, solutions)
 
 
 def _distinct(texts: Any) -> AnswerTexts:
@@ -70,9 +77,21 @@ def _pick(answers: AnswerTexts, cell: Any) -> AnswerTexts:
     return (answers[int(index)],)
 
 
-def _with_solutions(table: InputTable, references: list[AnswerTexts]) -> RightAnswers:
+def _with_intervals_whole(
+    cells: Sequence[Any], references: list[AnswerTexts], solutions: list[str | None]
+) -> list[AnswerTexts]:
+    """In a table of maths problems, take "[-1, 1]" for an interval and not for two answers."""
+    texts = [tidied(cell) if isinstance(cell, str) else "" for cell in cells]
+    if not any(solutions) and not any(map(_LATEX_COMMAND.search, texts)):
+        return references
+    pairs = zip(texts, references, strict=True)
+    return [(text,) if _NUMBERS_IN_BRACKETS.fullmatch(text) else read for text, read in pairs]
+
+
+def _with_solutions(
+    table: InputTable, references: list[AnswerTexts], solutions: list[str | None]
+) -> RightAnswers:
     """Replace each worked solution by its final answer."""
-    solutions = _solutions_beside(table)
     final_answers = list(references)
     whole = []
     for row, texts in enumerate(references):

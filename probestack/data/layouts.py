@@ -11,7 +11,7 @@ from probestack.data.choices import Choices, parse_choices
 from probestack.data.conversations import is_conversation
 from probestack.data.grid import HEADER_SEARCH_ROWS, is_filled, is_lettered
 from probestack.data.guessing import Guesser
-from probestack.data.table import ColumnPath, InputTable, columns_of
+from probestack.data.table import ColumnPath, InputTable, column_name, columns_of
 
 _SAMPLE_ROWS = 50
 _PASSAGE_WORDS = 5
@@ -122,7 +122,8 @@ def _guess_choices(guesser: Guesser) -> None:
 def _try_choices(guesser: Guesser, path: ColumnPath | None, *, needs_key: bool) -> None:
     """Take columns for the choices, unless the answers plainly have nothing to do with them.
 
-    With `needs_key`, a letter or a position must pick one, since they could also be answers.
+    With `needs_key`, they could also be several right answers. A letter or a position must then
+    pick one, or else its text in a column with a name such as `correct`.
     """
     roles = guesser.roles
     if not path or "choices" in roles:
@@ -137,8 +138,9 @@ def _try_choices(guesser: Guesser, path: ColumnPath | None, *, needs_key: bool) 
         fits = True
     else:
         cells = guesser.table.cells(key)
+        may_be_text = not needs_key or name_key(column_name(key)).startswith(("correct", "right"))
         keyed = [
-            could_be_key(cells[row], choices, may_be_text=not needs_key)
+            could_be_key(cells[row], choices, may_be_text=may_be_text)
             for row, choices in sample.items()
             if is_filled(cells[row])
         ]

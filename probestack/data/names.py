@@ -91,7 +91,7 @@ ANSWER_KEYS = _groups(
 )
 """These columns say which choice is right."""
 
-VERDICTS_OR_KEYS = _groups("correct", "label labels")
+VERDICTS_OR_KEYS = _groups("correct", "right rightoption rightchoice", "label labels")
 """These say which choice is right, unless there are given answers for them to judge."""
 
 CONTEXTS = _groups(

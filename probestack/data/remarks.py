@@ -75,6 +75,14 @@ def _is_long(guesser: Guesser, path: str, key: str) -> bool:
     return length >= _PASSAGE_CHARACTERS and not _ABOUT_THE_ANSWER.search(key)
 
 
+def _unused_verdicts(guesser: Guesser) -> str | None:
+    """Return a column with the name of a verdict, if there are no given answers for it to judge."""
+    if guesser.roles.keys() & {"response", "label", "choices"} or not guesser.is_open("label"):
+        return None
+    (usual,) = names.RELEASE_1_NAMES["label"]
+    return next((path for path, key in guesser.free().items() if key in usual), None)
+
+
 def reference_remarks(guesser: Guesser, rows: pl.DataFrame) -> Iterator[str]:
     """Remark on references that are missing, are letters, or seem to hold several answers each."""
     table, roles = guesser.table, guesser.roles
@@ -87,6 +95,11 @@ def reference_remarks(guesser: Guesser, rows: pl.DataFrame) -> Iterator[str]:
         return
     if missing := (counts == 0).arg_true().to_list():
         yield f"{len(missing):,} without references ({table.places(missing)})"
+    if verdicts := _unused_verdicts(guesser):
+        yield (
+            f"'{verdicts}' may say which of the references are wrong; if so, they are given "
+            "answers, so name the two columns with --response-column and --label-column"
+        )
     if "choices" in roles or rows["solution"].count() or (counts > 1).any():
         return
     texts = rows["references"].list.first().str.replace(r"(?i)^#?n/a$", "")

@@ -6,11 +6,17 @@ import sys
 import pytest
 
 from probestack.cli import build_app, main
+from probestack.cli.flags import with_negative_lists_joined
 from probestack.config.decoding import DECODERS
 from probestack.labels.registry import LABELLERS
 
 APP = build_app()
 COMMANDS = [name for name in APP if not name.startswith("-")]
+
+
+def test_a_list_of_layers_may_begin_with_a_negative_one():
+    arguments = with_negative_lists_joined(["train", "store", "--layers", "-2,-1", "--name", "a"])
+    assert set(APP.parse_args(arguments)[1].arguments["settings"].layers) == {-2, -1}
 
 
 @pytest.fixture

@@ -249,3 +249,24 @@ def test_a_small_file_cannot_unpack_to_a_huge_one(write, read, suffix):
     bomb = PACKERS[suffix](b"\n" * 1_000_000) * 60
     with pytest.raises(DataError, match="unpacks to more than 50 MB"):
         read(write(f"a.csv.{suffix}", bomb))
+
+
+def test_an_interval_among_maths_answers_is_one_reference(save, read):
+    interval = {"problem": "Range of sin?", "answer": "[-1,1]"}
+    for other in {"answer": r"\frac{1}{2}"}, {"answer": "2", "solution": r"So \boxed{2}."}:
+        rows = read(save(interval, {"problem": "And?", **other})).rows
+        assert rows["references"][0].to_list() == ["[-1,1]"]
+    assert read(save(interval)).rows["references"][0].to_list() == ["-1", "1"]
+
+
+@pytest.mark.parametrize(("column", "keys"), [("Correct", "tin air"), ("Right option", "2 4")])
+def test_a_quiz_sheets_numbered_answers_are_choices(write, read, column, keys):
+    lines = [f"Question,Answer 1,Answer 2,Answer 3,Answer 4,{column}"]
+    lines += [f"Which {key}?,oak,tin,wool,air,{key}" for key in keys.split()]
+    rows = read(write("quiz.csv", "\n".join(lines))).rows
+    assert rows["references"].to_list() == [["tin"], ["air"]]
+
+
+def test_references_with_verdicts_beside_them_get_a_note(save, read):
+    notes = read(save({"question": "Capital?", "answer": "Lyon", "is_correct": 0})).notes
+    assert any("'is_correct' may say which of the references are wrong" in note for note in notes)

@@ -18,6 +18,8 @@ CASES = [
     ("14", ["So she has 14 pears left after eating 4."], ["So 14 - 4 leaves 10 pears."]),
     ("14", ["Thus, 14 pears are left in the 3 bags.\nI hope this helps!"], ["14 or 15", "many"]),
     ("14", ["The answer is 14, because 18 - 4 is that."], ["The answer is 10, not 14."]),
+    ("14", ["The answer is 14!", "So 14 are left in the three bags."], ["The answer is not 14."]),
+    ("120", [r"\boxed{5!}"], ["The answer is 5!"]),
     ("14", ["10. Wait, no, 18 - 4 = 14.", r"\boxed{14 \text{ pears}}"], ["14. Wait, no, 10"]),
     ("14", ["The answer is 3 * 6 - 4 = 14.", r"So it is \( 18 - 4 = 14 \) pears."], ["14x"]),
     ("14", ["We get\n\\[\n18 - 4 = 14\n\\]", "14 m", "14cm"], [r"\boxed{14} or \boxed{10}"]),

@@ -59,6 +59,8 @@ def normalise_notation(text: str) -> str:
         text = _rewritten(text, _NUMBERS)
         for pattern in _MONEY if _MAY_HAVE_MONEY.search(text) else ():
             text = pattern.sub(_money, text)
+        if _TWO_AMOUNTS.search(text):
+            text = _rewritten(text, _COMPOUND_AMOUNTS)
     return _rewritten(text, _PHRASES)
 
 
@@ -115,6 +117,22 @@ def _mixed_number(found: re.Match[str]) -> str:
     return str(value) if 1000 % value.denominator else str(float(value))
 
 
+def _compound(larger: str, smaller: str, ratio: int) -> tuple[str, Replacement]:
+    """Return the rewrite of an amount such as "2 hours 30 minutes" into its smaller unit."""
+    pattern = (
+        rf"(?i)(?<![\w.,])(\d{{1,6}}) ?(?:{larger})s?,?(?: and)? (\d\d?)(?= ?(?:{smaller})s?\b)"
+    )
+    return pattern, lambda found: str(int(found[1]) * ratio + int(found[2]))
+
+
+_TWO_AMOUNTS = re.compile(r"\d ?[A-Za-z]+,?(?: and)? \d")
+_COMPOUND_AMOUNTS = _compiled(
+    _compound("hour|hr|h", "minute|min", 60),
+    _compound("minute|min", "second|sec", 60),
+    _compound("feet|foot|ft", "inche?|in(?! [a-z\\d])", 12),
+    _compound("pound|lb", "ounce|oz", 16),
+    _compound("dollar", "cent", 100),
+)
 _LATEX = _compiled(
     (r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r" \1/\2"),
     (r"\\sqrt\{(\d+)\}", r"√\1"),

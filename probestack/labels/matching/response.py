@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import takewhile
 
 from probestack.labels.matching.vocabulary import ARTICLES, NEGATIONS, PERSON_CUES, keys_of, stem_of
 from probestack.labels.matching.words import Gap, Kind, Word, split_words
@@ -13,6 +14,8 @@ _ENGLISH = keys_of("the is are of what which who whom whose when where why how n
 _REJECTED = re.compile(
     r" (?:is|was|would be) (?:wrong|incorrect|a trap|not (?:correct|right|the answer)\b)"
 )
+_DENIAL = re.compile(r" (?:is|was|are|were)(?: not|n't)\b")
+_LONGEST_DENIAL = 12
 _NOBODY = frozenset({"none", "no", "nobody", "nothing", "one"})
 _SKIPPED_BY_NEGATION = ARTICLES | {"in", "on", "at", "by", "from", "be"}
 
@@ -86,7 +89,7 @@ class Response:
 
     def asserts(self, start: int, end: int) -> bool:
         """Return whether the span is neither negated nor merely copied from the question."""
-        is_rejected = _REJECTED.match(self.at(end - 1).following)
+        is_rejected = _REJECTED.match(self.at(end - 1).following) or self._is_denied(end)
         return self.affirms(start) and not (is_rejected or self._is_echo(start, end))
 
     def affirms(self, start: int) -> bool:
@@ -130,6 +133,15 @@ class Response:
             for index in (start, end - 1)
             for first, last in self._copied_ngrams.get(index, ())
         )
+
+    def _is_denied(self, end: int) -> bool:
+        """Detect "Sydney is not the capital", where the question asks for the capital."""
+        if not (denial := _DENIAL.match(self.at(end - 1).following)):
+            return False
+        clause = [self.after(end - 1 + offset) for offset in range(_LONGEST_DENIAL)]
+        predicate = takewhile(lambda word: word.key, clause[len(denial[0].split()) :])
+        is_asked = all(word.kind is Kind.MINOR or word.key in self.asked for word in predicate)
+        return is_asked and self.asked.isdisjoint(NEGATIONS)
 
     def _is_negated(self, start: int) -> bool:
         for index in range(start, start - 3, -1):

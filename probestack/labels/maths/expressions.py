@@ -46,6 +46,7 @@ _REWRITES = tuple(
         (r"(?<![\d.,/])(\d+) (\d\d?)/(\d\d?)\b", r"\1\\frac{\2}{\3}"),
         (r"(?<=\d) ?per ?cent\b", "%"),
         (r"°[CF]?", ""),
+        (r"(?:\bnot|n't) \$?-?\d+(?:[.,/]\d+)*", " not"),  # A value that is denied is no result.
     )
 )
 _SUPERSCRIPT = re.compile("[⁻⁰¹²³⁴-⁹]+")
@@ -69,6 +70,8 @@ def stated_expression(text: str) -> str | None:
         answer = text[given.start : given.end]
         if given.retraction or answer.startswith("that "):
             return concluding_expression(answer)
+        if not text.startswith(("}", "$", "\\"), given.end):
+            answer = answer.removesuffix("!")  # Outside a formula, this is no factorial.
         if expressions := _expressions(answer):
             worked_out = [value for value in expressions if "=" in value]
             return _result(worked_out[-1] if worked_out else expressions[0])
@@ -77,7 +80,9 @@ def stated_expression(text: str) -> str | None:
 
 def concluding_expression(text: str, question: str = "") -> str | None:
     """Return the result in the last sentence that has a value, or None if no sentence has one."""
-    asked = {plain_number(number.rstrip(",")) for number in _DIGITS.findall(question)} - {None}
+    spelt = (word.key for word in split_words(question) if word.kind is Kind.NUMBER)
+    numbers = (*_DIGITS.findall(question), *spelt)
+    asked = {plain_number(number.rstrip(",")) for number in numbers} - {None}
     for sentence in reversed(sentences_of(without_explanation(text))):
         bold = _BOLD.findall(sentence)
         if expressions := _expressions(bold[-1] if bold else sentence, whole="=" in sentence):
@@ -85,7 +90,7 @@ def concluding_expression(text: str, question: str = "") -> str | None:
             # "So 3 bags hold 18 pears" repeats a number of the question beside its result.
             new = [value for value in expressions if plain_number(value) not in asked]
             return _result((worked_out or new or expressions)[-1])
-    return _spelt_out(text)
+    return _spelt_out(_normalised(text))
 
 
 def reference_expression(reference: str) -> str | None:
