@@ -29,7 +29,6 @@ THINKING_MARKERS = (
     ThinkingMarkers("<|START_THINKING|>", "<|END_THINKING|>"),  # Command A Reasoning
     ThinkingMarkers("<|inner_prefix|>", "<|inner_suffix|>"),  # Apertus
     ThinkingMarkers("◁think▷", "◁/think▷"),  # Kimi-VL
-    ThinkingMarkers("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),  # Apriel
     ThinkingMarkers("<|begin_of_thought|>", "<|end_of_thought|>"),  # OpenThinker, Sky-T1
     ThinkingMarkers("<thought>", "</thought>"),  # EXAONE Deep
     ThinkingMarkers("<thinking>", "</thinking>"),  # any model that is prompted to
@@ -50,7 +49,7 @@ _CLOSING = re.compile("|".join(re.escape(markers.closing) for markers in THINKIN
 _OPENING = re.compile("|".join(re.escape(markers.opening) for markers in THINKING_MARKERS))
 _REPLY_START = re.compile(r"\s*(?:<\|START_RESPONSE\|>|<\|begin_of_solution\|>|<response>)?\s*")
 _REPLY_END = re.compile(
-    r"<\|(?:END_RESPONSE|end_of_solution|return)\|>|</response>|\[END FINAL RESPONSE\]"
+    r"<\|(?:END_RESPONSE|end_of_solution|return)\|>|</response>"
     r"|\n(?:Q|Question|Problem) ?:"  # A base model goes on to ask itself the next question.
 )
 

@@ -74,7 +74,10 @@ def _normalised(texts: pl.Series, asked: TargetType | None) -> pl.Series:
     numbers, is_missing = _numbers(texts), lower.is_in(_MISSING_NUMBERS).fill_null(True)
     if (numbers.is_not_null() | is_missing).all():
         # Adding zero turns -0.0 into 0.0.
-        return (numbers + 0.0).cast(pl.String).str.strip_suffix(".0")
+        respelt = (numbers + 0.0).cast(pl.String).str.strip_suffix(".0")
+        # As classes, versions such as 3.1 and 3.10 differ.
+        is_name = (numbers != numbers.round()).fill_null(False) & (asked == "multiclass")
+        return texts.zip_with(is_name, respelt)
     return texts.set(is_missing, None) if asked == "number" else texts
 
 

@@ -282,3 +282,9 @@ def test_another_store_may_have_only_some_classes(store):
     fewer = run.spec.target.model_copy(update={"name": "if(vowel, 'Yes', 'No')"})
     found = target_of_other_store(Snapshot.open(store), run, fewer)
     assert sorted(found.unique().rows()) == [("No", 1), ("Yes", 2)]
+
+
+def test_classes_that_are_equal_as_fractions_stay_apart():
+    rows = pl.DataFrame({"split": "train", "target": ["3.1", "3.10", "4", "4.0"]})
+    _, target = with_target_values(rows, TargetSource("version", None, "multiclass"))
+    assert set(target.classes) == {"3.1", "3.10", "4"}
