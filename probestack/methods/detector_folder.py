@@ -74,11 +74,13 @@ class SavedDetector:
         for name in names:
             if not _is_leftover(files, name, names, weights):
                 raise _occupied(files, name)
-        files.write(_marker(weights), b"")
+        files.write(marker := _marker(weights), b"")
         files.replace(WEIGHTS_FILE, weights)
         rest = {"probes": tuple(p.group for p in self.probes), "weights_sha256": sha256(weights)}
         created = self.manifest.model_copy(update=rest).create(files, DETECTOR_FILE)
-        for name in filter(_DRAFT.fullmatch, files.names("")):
+        drafts = filter(_DRAFT.fullmatch, files.names(""))
+        # The marker goes last, so that an export that is stopped here can be finished.
+        for name in sorted(drafts, key=lambda name: name == marker):
             files.remove(name)
         if not created:
             raise _occupied(files, DETECTOR_FILE)

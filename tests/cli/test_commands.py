@@ -192,7 +192,9 @@ def test_a_closed_pipe_and_an_ascii_locale_are_no_error():
         ["bash", "-c", f"PYTHONIOENCODING=ascii {command}"], capture_output=True, text=True
     )
     assert list(json.loads(result.stdout)) == ["id", "question", "references"]
-    assert len(result.stderr.splitlines()) == 1
+    columns, task = result.stderr.splitlines()
+    assert "question from 'question'" in columns
+    assert task.startswith("The task is short_answer")
 
 
 def test_a_new_line_can_be_typed_in_a_flag():
