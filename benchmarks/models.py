@@ -41,7 +41,7 @@ def refused_rows(outcomes: list[Outcome]) -> list[str]:
     alike = defaultdict(list)
     for outcome in outcomes:
         cause = re.sub(r".*? cannot be captured(, because|:) ", "", outcome.refusal)
-        alike[re.split(r" \(|\.( |$)| by \d", cause)[0]].append(outcome)
+        alike[re.split(r" \(|\)?\.( |$)| by \d", cause)[0]].append(outcome)
     return [f"| {cause} | {names(types)} |" for cause, types in sorted(alike.items())]
 
 
@@ -65,7 +65,7 @@ def report(outcomes: list[Outcome]) -> str:
         "|---|---|",
         *refused_rows(refused),
         "",
-        f"These could not be shrunk, and so were not checked: {names(unshrunk)}.",
+        f"These could not be shrunk to a model that runs, and so were not checked: {names(unshrunk)}.",
     ]
     return "\n".join(lines) + "\n"
 
