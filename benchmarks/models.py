@@ -65,7 +65,8 @@ def report(outcomes: list[Outcome]) -> str:
         "|---|---|",
         *refused_rows(refused),
         "",
-        f"These could not be shrunk to a model that runs, and so were not checked: {names(unshrunk)}.",
+        "These could not be shrunk to a model that runs, and so were not checked: "
+        f"{names(unshrunk)}.",
     ]
     return "\n".join(lines) + "\n"
 
