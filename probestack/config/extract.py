@@ -39,8 +39,16 @@ Position = Literal[
 ]
 EngineName = Literal["auto", "packed", "stock"]
 TaskName = Literal[
-    "short_answer", "chain_of_thought", "statement", "multiple_choice", "math", "conversation"
+    "short_answer",
+    "chain_of_thought",
+    "statement",
+    "multiple_choice",
+    "math",
+    "conversation",
+    "long_form",
 ]
+LONG_FORM: TaskName = "long_form"
+"""The task of paragraphs that rest on a source, in which spans can be marked."""
 
 COMPONENTS: tuple[Component, ...] = get_args(Component)
 POSITIONS: tuple[Position, ...] = get_args(Position)

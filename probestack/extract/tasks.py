@@ -91,6 +91,11 @@ TASKS = {
         chat=PromptDefaults("", "{question}", 256),
         labellers=("match", "rouge1"),
     ),
+    "long_form": TaskDefaults(
+        base=PromptDefaults("", "{context}\n\n{question}\nAnswer:", 1024),
+        chat=PromptDefaults("", "{context}\n\n{question}", 1024),
+        labellers=("match", "rouge1"),
+    ),
 }
 
 

@@ -91,7 +91,7 @@ def _check_training(plan: ExtractionPlan, train: TrainConfig) -> None:
 
 def _empty_samples(plan: ExtractionPlan) -> pl.LazyFrame:
     """Return an empty table with the columns that the store will have, to try SQL on."""
-    verdicts = {name: schema.LABELS[name] for name in schema.JOINED_VERDICT}
+    verdicts = {name: schema.SPAN_LABELS[name] for name in schema.JOINED_VERDICT}
     columns = {**schema.SAMPLES, **verdicts, "input": plan.rows.schema["input"]}
     optional = schema.optional_inputs(plan.rows)
     if "choices" in optional:

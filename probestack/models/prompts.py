@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import polars as pl
 from jinja2 import TemplateError
 
-from probestack.config.extract import placeholders
+from probestack.config.extract import LONG_FORM, placeholders
 from probestack.errors import DataError, listed
 from probestack.final_answer import ThinkingMarkers
 from probestack.models.control_tokens import ControlTokens
@@ -38,6 +38,8 @@ from probestack.store.schema import OPTIONAL_INPUTS, with_optional_inputs
 _TEMPLATE_DATE = date(2024, 7, 26)
 _CONTRAST_ENDINGS = ("\nIs that correct? Yes", "\nIs that correct? No")
 _MARKER = "AN-ANSWER"
+# This stands for the question of a `long_form` row that has only a source.
+_NEUTRAL_REQUEST = "Write a text that is based only on the information above."
 _PROMPT_COLUMNS = "question", "context", *OPTIONAL_INPUTS
 # This many of a prompt's last tokens are enough to show how a letter is joined to it.
 _SEAM_TOKENS = 4
@@ -201,10 +203,15 @@ class PromptBuilder:
 
     def _fill_template(self, question: str, context: str = "", choices: str = "") -> str:
         """Write a user's turn. What the template has no place for goes beside the question."""
-        places = placeholders(self.recipe.template)
+        template = self.recipe.template
+        if self.recipe.task == LONG_FORM and context:
+            question = question or _NEUTRAL_REQUEST
+        elif self.recipe.task == LONG_FORM:
+            template = template.removeprefix("{context}\n\n")
+        places = placeholders(template)
         if choices and "choices" not in places:
             question = f"{question}\n{choices}"
-        text = self.recipe.template.format(question=question, context=context, choices=choices)
+        text = template.format(question=question, context=context, choices=choices)
         return f"Context: {context}\n{text}" if context and "context" not in places else text
 
     def _with_answer(self, prompt: str, answer: str) -> str:

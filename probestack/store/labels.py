@@ -26,6 +26,11 @@ class LabelSet:
     labeller: dict[str, str]
     table: pl.DataFrame
 
+    @property
+    def has_spans(self) -> bool:
+        """Whether the set marks the unsupported parts of its answers, in the column `spans`."""
+        return "spans" in self.table.columns
+
 
 def label_set_names(files: Files) -> list[str]:
     return [name for name in own_names(files, "labels") if newest_record(files, f"labels/{name}")]
@@ -57,15 +62,12 @@ def write_label_set(files: Files, labels: LabelSet, answers: pl.DataFrame) -> No
     """
 
     def revise() -> pl.DataFrame | None:
-        table, newest = (
-            schema.conform(labels.table, schema.LABELS),
-            find_label_set(files, labels.name),
-        )
+        table, newest = schema.conform_labels(labels.table), find_label_set(files, labels.name)
         if not newest or newest.labeller != labels.labeller:
             return table
         # Another process may have labelled rows that were added after this one began.
         later = newest.table.join(answers, schema.KEY, "anti", maintain_order="left")
-        table = pl.concat([table, later])
+        table = pl.concat([table, later], how="diagonal") if len(later) else table
         return None if newest.table.equals(table) else table
 
     record = LabelsCommit(labeller=labels.labeller)
@@ -85,4 +87,7 @@ def describe_labels(labels: LabelSet, samples: pl.LazyFrame) -> str:
         "without a verdict": n_rows - n_right - n_wrong - n_abstained,
     }
     listing = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+    if labels.has_spans:
+        n_spans = table.select(pl.col("spans").list.len().sum()).collect().item()
+        listing += f"; {n_spans:,} span{'s' * (n_spans != 1)}" * bool(listing)
     return f"Labels '{labels.name}': {listing or 'no rows'}"

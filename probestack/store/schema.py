@@ -51,9 +51,17 @@ VERDICT = pl.Schema(
         "raw": pl.String(),
     }
 )
-JOINED_VERDICT = "hallucinated", "abstained"
-"""The columns that a label set adds to the samples."""
 LABELS = pl.Schema({**{name: SAMPLES[name] for name in ANSWER_KEY}, **VERDICT})
+SPANS = pl.List(pl.Struct({"start": pl.Int32, "end": pl.Int32}))
+"""The unsupported parts of a response, in order and without overlap.
+
+`start` and `end` count code points of `response`, and the end is excluded. The list is empty for
+an answer that was labelled as clean, and null for one that was not labelled.
+"""
+SPAN_LABELS = pl.Schema({**LABELS, "spans": SPANS})
+"""The columns of a label set that marks spans. An answer with a span is `hallucinated`."""
+JOINED_VERDICT = "hallucinated", "abstained", "spans"
+"""The columns that a label set adds to the samples, as far as it has them."""
 
 SCORES = pl.Schema(
     {
@@ -119,6 +127,11 @@ for a row that the run does not use.
 def conform(table: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
     """Select the columns of a schema, in its order and with its types."""
     return table.select(schema.names()).cast(schema)
+
+
+def conform_labels(table: pl.DataFrame) -> pl.DataFrame:
+    """Select the columns of a label set, with `spans` if the table has that column."""
+    return conform(table, SPAN_LABELS if "spans" in table.columns else LABELS)
 
 
 def optional_inputs(table: pl.DataFrame) -> list[str]:

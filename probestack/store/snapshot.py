@@ -132,8 +132,9 @@ class Snapshot:
 
     def _with_verdicts(self, labels: LabelSet | None) -> pl.LazyFrame:
         verdicts = labels.table if labels else pl.DataFrame(schema=schema.LABELS)
+        joined = (name for name in schema.JOINED_VERDICT if name in verdicts.columns)
         return self.samples.join(
-            verdicts.lazy().select(*schema.ANSWER_KEY, *schema.JOINED_VERDICT),
+            verdicts.lazy().select(*schema.ANSWER_KEY, *joined),
             on=schema.ANSWER_KEY,
             how="left",
             maintain_order="left",
@@ -152,7 +153,9 @@ class Snapshot:
 
     def source_digest(self, labels: str) -> str:
         """Return a hash that changes whenever an answer or its label does."""
-        used = self.labelled_for_run(labels).select(*schema.ANSWER_KEY, "hallucinated")
+        rows = self.labelled_for_run(labels)
+        spans = [pl.struct("spans").struct.json_encode()] * ("spans" in rows.collect_schema())
+        used = rows.select(*schema.ANSWER_KEY, "hallucinated", *spans)
         return table_digest(used.sort(schema.KEY).collect())
 
     def is_stale(self, run: ProbeRun) -> bool:
