@@ -111,6 +111,9 @@ class ProbeRun:
     def block_scores(self, number: int, file: str = PREDICTIONS_FILE) -> pl.DataFrame:
         return self._table(file, schema.PREDICTIONS, [number])
 
+    def read_table(self, number: int, name: str) -> pl.DataFrame:
+        return self._commit(number).scan_table(self.files, name).collect()
+
     def read_file(self, number: int, name: str) -> bytes:
         return self._commit(number).read_file(self.files, name)
 

@@ -1,0 +1,1 @@
+"""Find the unsupported spans of long answers, from a score for each of their tokens."""

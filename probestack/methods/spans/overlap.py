@@ -1,0 +1,66 @@
+"""Measure how much of an answer's wording is missing from its source."""
+
+import re
+from functools import lru_cache
+
+import numpy as np
+import polars as pl
+
+from probestack.methods.spans.tokens import AnswerTokens
+
+# Chinese and Japanese have no spaces, so each of their characters counts as a word.
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"
+_WORD = re.compile(rf"[{_UNSPACED}]|\d+|[^\W\d_{_UNSPACED}]+")
+
+PHRASE_LENGTHS = 1, 2, 4
+"""The numbers of words in the phrases that are looked up."""
+
+
+def new_phrases(answers: pl.DataFrame, tokens: AnswerTokens) -> np.ndarray:
+    """Mark the tokens of words that are in no phrase that the answer shares with its source.
+
+    The result is boolean, of shape (token, phrase length), so its first column marks the words
+    that are not in the source. The source is the `context` with the `question`, in any case.
+    """
+    result = np.zeros((len(tokens.ranges), len(PHRASE_LENGTHS)), bool)
+    prompts = answers.select(pl.col("context", "question").fill_null("")).iter_rows()
+    for own, response, prompt in zip(tokens.slices, tokens.responses, prompts, strict=True):
+        words = list(_WORD.finditer(response))
+        is_new = _new_words([word[0].casefold() for word in words], _phrases("\n".join(prompt)))
+        starts, ends = np.array([word.span() for word in words], int).reshape(-1, 2).T
+        # A token touches the words from the first that ends after it starts.
+        first = np.searchsorted(ends, tokens.ranges[own, 0], "right")
+        stop = np.searchsorted(starts, tokens.ranges[own, 1])
+        n_before = np.concatenate([np.zeros((1, len(PHRASE_LENGTHS))), is_new.cumsum(0)])
+        result[own] = n_before[stop] > n_before[first]
+    return result
+
+
+def word_numbers(tokens: AnswerTokens) -> np.ndarray:
+    """Number the tokens so that those of one word, or of one character, share a number."""
+    continues = np.zeros(len(tokens.ranges), bool)
+    for own, response in zip(tokens.slices, tokens.responses, strict=True):
+        inside_word = np.zeros(len(response) + 1, bool)
+        for word in _WORD.finditer(response):
+            inside_word[word.start() + 1 : word.end()] = True
+        starts, ends = tokens.ranges[own].T
+        continues[own][1:] = inside_word[starts[1:]] | (starts[1:] < ends[:-1])
+    return (~continues).cumsum() - 1
+
+
+@lru_cache(maxsize=8)
+def _phrases(source: str) -> frozenset[tuple[str, ...]]:
+    words = [word.casefold() for word in _WORD.findall(source)]
+    return frozenset(phrase for length in PHRASE_LENGTHS for phrase in _windows(words, length))
+
+
+def _windows(words: list[str], length: int) -> list[tuple[str, ...]]:
+    return list(zip(*(words[shift:] for shift in range(length)), strict=False))
+
+
+def _new_words(words: list[str], known: frozenset[tuple[str, ...]]) -> np.ndarray:
+    is_new = np.ones((len(words), len(PHRASE_LENGTHS)), bool)
+    for column, length in enumerate(PHRASE_LENGTHS):
+        shared = np.flatnonzero([phrase in known for phrase in _windows(words, length)])
+        is_new[shared[:, None] + np.arange(length), column] = False
+    return is_new
