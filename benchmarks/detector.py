@@ -26,7 +26,7 @@ Ask = Callable[[pl.Series], object]
 
 def without_detector(detector: probestack.Detector) -> Ask:
     """The same model, prompt and cached prefix. Nothing is captured or scored."""
-    live = detector._runners[False]
+    live = detector._live[False].model.runner
     bare = ModelRunner(live.prompts, live.engine.capturing(NOTHING), live.decoder)
     bare.engine.longest_prefix = live.prompts.n_fixed_tokens
     return lambda asked: bare.generate(

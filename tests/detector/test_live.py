@@ -90,7 +90,7 @@ def test_an_answer_score_is_exported_only_if_it_points_the_right_way(made, train
 
 
 def test_only_the_sites_that_are_read_are_captured(trained_store, tmp_path):
-    runner = Detector.load(export(trained_store, tmp_path, "LP"))._runners[False]
+    runner = Detector.load(export(trained_store, tmp_path, "LP"))._live[False].model.runner
     sites = runner.engine.spec
     assert (sites.components, sites.positions, sites.layers) == (("residual",), ("last",), (2,))
 

@@ -1,0 +1,47 @@
+"""Withhold the most suspect answers, at a threshold that the validation rows give."""
+
+from numbers import Real
+
+import numpy as np
+import polars as pl
+
+from probestack import metrics
+from probestack.config.base import briefly
+from probestack.errors import ConfigError
+from probestack.methods.detector_folder import SavedDetector
+
+
+def abstention_threshold(saved: SavedDetector, max_error: float | None, skip_early: bool) -> float:
+    """Return the highest logit to answer at, to keep the validation error to `max_error`.
+
+    For a rule without logits, return the highest score.
+    """
+    if max_error is None:
+        return np.inf
+    if not (isinstance(max_error, Real) and 0 < max_error <= 1):
+        raise ConfigError(f"Expected max_error as a share from 0 to 1, not {briefly(max_error)}.")
+    scores = saved.validation.get("logits", saved.validation["scores"])
+    labels = saved.validation["labels"]
+    if skip_early and (early := saved.manifest.early_rule):
+        answered = saved.validation["early_scores"] < early.threshold
+        scores, labels = scores[answered], labels[answered]
+    levels, coverage, risks = metrics.risk_coverage(scores, labels)
+    # A few right answers prove nothing, so n rows cannot show an error below 1 / n.
+    shown = np.maximum(risks, 1 / np.rint(coverage * len(labels)))
+    if not len(allowed := np.flatnonzero(shown <= max_error)):
+        raise ConfigError(
+            f"No threshold is shown to hold the error to {max_error:g} on the validation "
+            f"rows; give at least {np.ceil(1000 * shown.min(initial=1)) / 1000:g}."
+        )
+    # The threshold is halfway to the next score, so rounding cannot move a row across it.
+    return float(np.append(levels, np.inf)[allowed[-1] : allowed[-1] + 2].mean())
+
+
+def with_abstentions(questions: pl.Series, ratings: pl.DataFrame, limit: float) -> pl.DataFrame:
+    """Make the table that `ask` returns, withholding the answers that rank above `limit`."""
+    abstained = pl.col("skipped") | (pl.col("ranking") > limit)
+    table = ratings.with_columns(
+        question=questions, response=pl.when(~abstained).then("response"), abstained=abstained
+    )
+    first = "question", "response", "probability", "flagged", "abstained", "skipped"
+    return table.select(*first, pl.exclude(*first, "ranking"))

@@ -1,0 +1,66 @@
+"""Join a detector's model to its method, so that rows go in and rated answers come out."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import polars as pl
+
+from probestack.detector.inputs import LoadOptions
+from probestack.detector.model import Answered, DetectorModel
+from probestack.detector.rating import EarlyMethod, LiveMethod, live_method
+from probestack.methods.detector_folder import SavedDetector
+from probestack.methods.scoring import Scorer
+from probestack.models.context_limit import require_fit
+from probestack.models.source import ModelSource
+
+_ROWS_AT_ONCE = 256
+
+# A model's hooks, its cached prefix and its tokenizer serve one call at a time. All detectors share
+# the lock, because transformers changes torch's default dtype for the whole process while it loads.
+MODEL_LOCK = threading.Lock()
+
+
+@dataclass(frozen=True)
+class LiveDetector:
+    """A detector whose model is loaded. Whoever loads or calls it holds `MODEL_LOCK`."""
+
+    saved: SavedDetector
+    model: DetectorModel
+    method: LiveMethod
+
+    @classmethod
+    def load(
+        cls, saved: SavedDetector, source: ModelSource, options: LoadOptions
+    ) -> "LiveDetector":
+        method = live_method(saved)
+        model = DetectorModel.load(source, saved.manifest.recipe, method.capture, options)
+        return cls(saved, model, method)
+
+    def skipping_early(self) -> "LiveDetector":
+        """Return the same detector, leaving unanswered what `fused-early` flags, if it has that."""
+        if (rule := self.saved.manifest.early_rule) is None:
+            return self
+        method = EarlyMethod(self.method, Scorer.of(rule, self.saved.probes))
+        model = self.model.capturing(method.capture).skipping(method.should_skip)
+        return LiveDetector(self.saved, model, method)
+
+    def run(self, rows: pl.DataFrame, on_rows_done: Callable[[int], object] = int) -> pl.DataFrame:
+        """Answer the rows that have no response, and rate all answers."""
+        manifest, prompts = self.saved.manifest, self.model.prompts
+        require_fit(rows, prompts, manifest.recipe, manifest.context_tokens)
+        # Unless the rows share a context, cache only the prefix that the next call will share too.
+        shared = len(rows) > 1 and rows["context"].n_unique() == 1 and rows["context"][0]
+        self.model.runner.engine.longest_prefix = None if shared else prompts.n_fixed_tokens
+        parts = list(rows.iter_slices(_ROWS_AT_ONCE)) or [rows]
+        return pl.concat(self.rate(self.model.run(some, on_rows_done)) for some in parts)
+
+    def rate(self, answered: Answered) -> pl.DataFrame:
+        """Return each answer's `response` and `skipped`, with the columns of the method's ratings.
+
+        Every answer of `Detector` and of the server passes through here.
+        """
+        skipped = [answer.finish_reason == "skipped" for answer in answered.answers]
+        return self.method.rate(answered, self.model).with_columns(
+            response=answered.rows["response"], skipped=pl.Series(skipped, dtype=pl.Boolean)
+        )
