@@ -21,6 +21,9 @@ _CALIBRATION_BINS = 10
 _RESAMPLES = 1000
 _WEIGHTS_AT_ONCE = 2**21
 
+# A normal variable stays within this many standard deviations in 95% of draws.
+_Z = 1.96
+
 
 def auroc(scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
     """Return the area under the ROC curve. Ties count half, and one class alone gives NaN."""
@@ -215,6 +218,26 @@ def interval(resampled: np.ndarray) -> np.ndarray:
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         ends = [np.nanquantile(resampled, share, axis=-1) for share in (0.025, 0.975)]
     return np.array(ends)
+
+
+def share_interval(share: float, count: float) -> tuple[float, float]:
+    """Return Wilson's 95% interval for a share of so many rows."""
+    prior = _Z**2 / count
+    margin = np.sqrt(prior * share * (1 - share) + prior**2 / 4)
+    low, high = ((share + prior / 2 + side * margin) / (1 + prior) for side in (-1, 1))
+    return max(0.0, float(low)), min(1.0, float(high))
+
+
+def auroc_score_interval(areas: np.ndarray, n_positive: int, n_negative: int) -> np.ndarray:
+    """Return Newcombe's 95% score interval of each AUROC, as (2, ...).
+
+    It needs only the classes' sizes. Unlike the bootstrap's, it has a width at an AUROC of 1.
+    """
+    true = np.linspace(0, 1, 2001)
+    shape = (1 - true) / (2 - true) + true / (1 + true)
+    variance = true * (1 - true) * (1 + ((n_positive + n_negative) / 2 - 1) * shape)
+    plausible = (areas[..., None] - true) ** 2 <= _Z**2 * variance / (n_positive * n_negative)
+    return np.array([true[plausible.argmax(-1)], true[::-1][plausible[..., ::-1].argmax(-1)]])
 
 
 def weighted_sum(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:

@@ -7,7 +7,7 @@ import polars as pl
 
 from probestack.errors import ConfigError, listed
 from probestack.evaluate.held_out import RunUnderTest
-from probestack.evaluate.measures import compare_methods
+from probestack.evaluate.measures import compare_methods, compare_with_free
 from probestack.evaluate.results import holdout_sentences
 from probestack.evaluate.selection import main_method
 from probestack.evaluate.verdict import verdict
@@ -40,7 +40,7 @@ def export_detector(
     if method in SCORES:
         raise ConfigError(f"A detector answers once, and '{method}' needs samples; export another.")
     rule, early_rule = tested.rules[method], tested.rules.get(FUSED_EARLY)
-    if rule.calibration and rule.calibration[0] <= 0:
+    if not rule.rises:
         raise ConfigError(
             f"On the validation rows, '{method}' does not rise with hallucination, so it would "
             "flag the wrong answers; export another method."
@@ -76,8 +76,9 @@ def export_detector(
         validation["logits"] = rule.logits(tested.validation.values)
     SavedDetector(detector, probes, validation | {"labels": tested.validation.labels}).write(files)
     note(f"Saved '{method}' of the probe run '{tested.run.name}' to {out}.")
-    sentences = verdict(measured, method, tested.rules, tested.held_out, tested.validation.labels)
-    note(" ".join([*sentences, *holdout_sentences(snapshot, run, snapshot)]))
+    gains = compare_with_free(tested.rules, tested.held_out, tested.validation)
+    sentences = verdict(measured.hstack(gains), method, tested)
+    note("\n".join([*sentences, *holdout_sentences(snapshot, run, snapshot)]))
     return detector
 
 

@@ -12,7 +12,12 @@ from probestack.errors import ConfigError, ProbestackWarning
 from probestack.evaluate import tables
 from probestack.evaluate.analyses import break_down, costs, method_aurocs, spread_over
 from probestack.evaluate.held_out import HeldOutRows, RunUnderTest
-from probestack.evaluate.measures import compare_methods, count_verdicts, measure_probes
+from probestack.evaluate.measures import (
+    compare_methods,
+    compare_with_free,
+    count_verdicts,
+    measure_probes,
+)
 from probestack.evaluate.other_model import require_applicable
 from probestack.evaluate.paired import PairedRows
 from probestack.evaluate.results import RunResults, holdout_sentences
@@ -42,11 +47,13 @@ class Evaluation(RunResults):
         held_out = tested.held_out
         super().__init__(tested.snapshot, tested.run, held_out.snapshot, held_out.label_set, by)
         self._tested, self._paired = tested, paired
-        self.methods = _measured(tested.rules, tested.held_out)
-        main = main_method(list(tested.rules))
-        self.verdict = verdict(
-            self.methods, main, tested.rules, tested.held_out, tested.validation.labels
+        gains = compare_with_free(tested.rules, held_out, tested.validation)
+        thresholds = [r.probability_threshold if r.rises else None for r in tested.rules.values()]
+        self.methods = _measured(tested.rules, held_out).with_columns(
+            *gains, threshold=pl.Series(thresholds, dtype=pl.Float64)
         )
+        main = main_method(list(tested.rules))
+        self.verdict = verdict(self.methods, main, tested)
         self.verdict[1:1] = holdout_sentences(tested.snapshot, tested.run, held_out.snapshot)
         if paired:
             self.changes = paired.method_changes(tested.rules)

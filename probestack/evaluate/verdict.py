@@ -7,58 +7,99 @@ import numpy as np
 import polars as pl
 
 from probestack import metrics
-from probestack.evaluate.held_out import HeldOutRows
-from probestack.evaluate.measures import REFERENCE
+from probestack.evaluate.held_out import HeldOutRows, RunUnderTest
+from probestack.evaluate.label_disagreement import disagreement_cautions
+from probestack.evaluate.measures import FEW_TEST_ROWS, REFERENCE, best_free_score, class_sizes
 from probestack.evaluate.table import bracketed
-from probestack.methods.rules import DecisionRule
+from probestack.methods.rules import ANSWER_SCORES, DecisionRule
+from probestack.uncertainty.registry import SCORES
 
-FEW_TEST_ROWS = 30
+_TOO_FEW_TEST_ROWS = 15
 _FEW_VALIDATION_ROWS = 10
 _POOR_CALIBRATION = 0.1
+_SIMULATIONS = 200
+
+Figures = Mapping[str, Any]
+"""One method's row of the table of methods."""
 
 
-def verdict(
-    methods: pl.DataFrame,
-    name: str,
-    rules: Mapping[str, DecisionRule],
-    held_out: HeldOutRows,
-    validation_labels: np.ndarray,
-) -> list[str]:
+def verdict(methods: pl.DataFrame, name: str, tested: RunUnderTest) -> list[str]:
     """Return the sentences about the method with this name."""
     rows = {row["method"]: row for row in methods.iter_rows(named=True)}
-    main, labels = rows[name], held_out.labels
+    main, rule, held_out = rows[name], tested.rules[name], tested.held_out
+    labels, n_rarer = held_out.labels, min(class_sizes(held_out.labels, held_out.groups))
     sentences = [
         f"'{name}' has an AUROC of {bracketed('auroc').format_map(main)} on "
         f"{len(labels):,} test answers, of which {labels.mean():.0%} are hallucinated by the "
         f"labels '{held_out.label_set}'."
     ]
-    if name != REFERENCE and REFERENCE in rows:
-        sentences.append(_against_reference(main))
-    _, coverage, risk = metrics.risk_coverage(rules[name].ranking(held_out.values), labels)
-    half = np.searchsorted(coverage, 0.5)
-    sentences.append(
-        f"Of the {coverage[half]:.0%} that it trusts most, {risk[half]:.0%} are hallucinated."
-    )
-    sentences += _cautions(main, rows["length"], held_out)
-    if (n_rarer := min(validation_labels.sum(), (~validation_labels).sum())) < _FEW_VALIDATION_ROWS:
-        sentences.append(f"Caution: the rarer class has only {n_rarer} of the validation answers.")
-    return sentences
-
-
-def _against_reference(row: Mapping[str, Any]) -> str:
-    if row["over_ma_low"] > 0:
-        relation = "is better than"
+    if n_rarer < _TOO_FEW_TEST_ROWS:
+        sentences.append(
+            f"Caution: the rarer class has only {n_rarer} of the test questions. That is too few "
+            "to judge the method, or to say whether it beats the answer's own probability; a "
+            f"test needs {FEW_TEST_ROWS} or more of each class."
+        )
     else:
-        relation = "is worse than" if row["over_ma_high"] < 0 else "cannot be told from"
-    gain = bracketed("over_ma", "+").format_map(row)
-    return f"It {relation} {REFERENCE}, the best single layer: {gain}."
+        free = rows[best_free_score(tested.validation)]
+        sentences += _comparisons(main, free, "is" if n_rarer >= FEW_TEST_ROWS else "seems")
+        sentences.append(_most_trusted(rule, held_out))
+    sentences += _flagging(rule, held_out)
+    if _TOO_FEW_TEST_ROWS <= n_rarer < FEW_TEST_ROWS:
+        sentences.append(f"Caution: the rarer class has only {n_rarer} of the test questions.")
+    sentences += _cautions(main, rows["length"], rule, tested)
+    return sentences + disagreement_cautions(held_out, rule.ranking(held_out.values))
+
+
+def _comparisons(main: Figures, free: Figures, verb: str) -> Iterator[str]:
+    """Compare a method with the best single layer, and with what is known without any probe."""
+    if main["method"] != REFERENCE and main["over_ma"] is not None:
+        yield _against(main, "over_ma", f"{REFERENCE}, the best single layer", verb)
+    if main["method"] == free["method"]:
+        return
+    other = f"{free['method']} ({free['description']}), the best score that needs no probe"
+    yield _against(main, "over_free", other, verb)
+    if main["method"] not in {*ANSWER_SCORES, *SCORES} and main["over_free_low"] <= 0:
+        doubt = "" if main["over_free_high"] <= 0 else " that this test can show"
+        yield (
+            f"Caution: the probes add nothing{doubt}; {free['method']} alone has an AUROC of "
+            f"{free['auroc']:.3f}."
+        )
+
+
+def _against(main: Figures, gain: str, other: str, verb: str) -> str:
+    if main[f"{gain}_low"] > 0:
+        relation = f"{verb} better than"
+    else:
+        relation = f"{verb} worse than" if main[f"{gain}_high"] < 0 else "cannot be told from"
+    return f"It {relation} {other}: {bracketed(gain, '+').format_map(main)}."
+
+
+def _most_trusted(rule: DecisionRule, held_out: HeldOutRows) -> str:
+    _, coverage, risk = metrics.risk_coverage(rule.ranking(held_out.values), held_out.labels)
+    half = np.searchsorted(coverage, 0.5)
+    low, high = metrics.share_interval(risk[half], coverage[half] * len(set(held_out.groups)))
+    return (
+        f"Of the {coverage[half]:.0%} that it trusts most, {risk[half]:.0%} ({low:.0%} to "
+        f"{high:.0%}) are hallucinated."
+    )
+
+
+def _flagging(rule: DecisionRule, held_out: HeldOutRows) -> Iterator[str]:
+    if not rule.rises:
+        return
+    flagged, labels = rule.scores(held_out.values) >= rule.threshold, held_out.labels
+    yield (
+        f"It flags an answer at a probability of {rule.probability_threshold:.3f} or more, the "
+        f"threshold from validation: here {flagged[labels].sum():,} of the {labels.sum():,} "
+        f"hallucinated answers, and {flagged[~labels].sum():,} of the {(~labels).sum():,} right "
+        "ones."
+    )
 
 
 def _cautions(
-    main: Mapping[str, Any], length: Mapping[str, Any], held_out: HeldOutRows
+    main: Figures, length: Figures, rule: DecisionRule, tested: RunUnderTest
 ) -> Iterator[str]:
-    if (n_rarer := min(held_out.labels.sum(), (~held_out.labels).sum())) < FEW_TEST_ROWS:
-        yield f"Caution: the rarer class has only {n_rarer} of the test answers."
+    held_out, validation_labels = tested.held_out, tested.validation.labels
     if (n_questions := len(set(held_out.groups))) < min(FEW_TEST_ROWS, len(held_out.groups)):
         yield f"Caution: the intervals resample questions, and the test has only {n_questions}."
     if main["auroc_low"] <= 0.5:
@@ -66,5 +107,21 @@ def _cautions(
     by_length = max(length["auroc"], 1 - length["auroc"])
     if by_length >= main["auroc_low"] and not length["auroc_low"] <= 0.5 <= length["auroc_high"]:
         yield f"Caution: the answer's length alone reaches {by_length:.3f}, so may be all it sees."
-    if main["calibration_error"] > _POOR_CALIBRATION:
-        yield f"Caution: its probabilities are off by {main['calibration_error']:.2f} on average."
+    error = main["calibration_error"]
+    if error > _POOR_CALIBRATION and error > _chance_error(rule, held_out):
+        yield f"Caution: its probabilities are off by {error:.2f} on average."
+    if (n_rarer := min(validation_labels.sum(), (~validation_labels).sum())) < _FEW_VALIDATION_ROWS:
+        yield f"Caution: the rarer class has only {n_rarer} of the validation answers."
+
+
+def _chance_error(rule: DecisionRule, held_out: HeldOutRows) -> float:
+    """Return the calibration error that exact probabilities stay below in 95% of such tests."""
+    probabilities, random = (
+        rule.probabilities(rule.scores(held_out.values)),
+        np.random.default_rng(0),
+    )
+    errors = [
+        metrics.calibration_error(probabilities, random.random(len(probabilities)) < probabilities)
+        for _ in range(_SIMULATIONS)
+    ]
+    return float(np.quantile(errors, 0.95))

@@ -14,7 +14,7 @@ from probestack.extract.choices import require_choices
 from probestack.extract.components import component_notes
 from probestack.extract.decoder_probes import DecoderProbes, load_decoder_probes
 from probestack.extract.known_answers import AnswerSource, cached_prompts
-from probestack.extract.labelling import extraction_label_sets
+from probestack.extract.labelling import extraction_label_sets, preset_label_notes
 from probestack.extract.notes import (
     control_token_notes,
     hidden_choice_notes,
@@ -118,7 +118,8 @@ class QuestionInput(ExtractionInput):
         rows = with_digests(questions.limited(without_groups=example_groups))
         if rows.is_empty():
             raise DataError("Every row serves as an example in the prompt; lower --shots.")
-        return InputRows(rows, questions.rows["id"], label_sets, label_sets[0], questions.notes)
+        notes = *questions.notes, *preset_label_notes(self._config.data, label_sets[0])
+        return InputRows(rows, questions.rows["id"], label_sets, label_sets[0], notes)
 
     def survey(
         self, missing: pl.DataFrame, prompts: PromptBuilder, manifest: Manifest

@@ -41,6 +41,17 @@ def extraction_label_sets(
     )
 
 
+def preset_label_notes(data: DatasetConfig, default_labels: str) -> list[str]:
+    """Say what a preset's labeller costs, unless the user has chosen one."""
+    if data.labeller or not default_labels == preset_labeller(data) == "rouge1":
+        return []
+    return [
+        "This preset keeps the paper's labels, 'rouge1', which can pass a wrong answer that shares "
+        "a word with a reference. A detector learns those mistakes; for one to rely on, train "
+        "with --labels match."
+    ]
+
+
 def check_labeller(data: DatasetConfig) -> None:
     """Test the labeller before an extraction, so that a wrong URL, key or model shows at once.
 

@@ -119,6 +119,16 @@ class DecisionRule(StoredFields):
         slope, bias = self.calibration
         return sigmoid(slope * np.arcsinh(scores) + bias)
 
+    @property
+    def rises(self) -> bool:
+        """Whether the probability rises with the score. Calibration may find that it falls."""
+        return self.calibration is None or self.calibration[0] > 0
+
+    @property
+    def probability_threshold(self) -> float:
+        """The `threshold` on the scale of the probabilities."""
+        return float(self.probabilities(np.array(self.threshold)))
+
 
 def logit_key(name: str) -> str:
     """Return the key of a probe's logits among the input values."""

@@ -6,12 +6,12 @@ from functools import cached_property
 import polars as pl
 
 from probestack.evaluate.analyses import spread_over
+from probestack.evaluate.measures import FEW_TEST_ROWS
 from probestack.evaluate.results import RunResults, holdout_sentences
 from probestack.evaluate.table import ResultTable, bracketed
 from probestack.evaluate.targets import measures
 from probestack.evaluate.targets.predictions import TargetTest
 from probestack.evaluate.targets.tables import TargetTables
-from probestack.evaluate.verdict import FEW_TEST_ROWS
 from probestack.store import schema
 from probestack.store.snapshot import Snapshot
 from probestack.train.targets import left_out_notes
