@@ -9,6 +9,7 @@ import polars as pl
 from probestack.detector.inputs import LoadOptions
 from probestack.detector.model import Answered, DetectorModel
 from probestack.detector.rating import EarlyMethod, LiveMethod, live_method
+from probestack.errors import ModelError
 from probestack.methods.detector_folder import SavedDetector
 from probestack.methods.scoring import Scorer
 from probestack.models.context_limit import require_fit
@@ -61,6 +62,13 @@ class LiveDetector:
         Every answer of `Detector` and of the server passes through here.
         """
         skipped = [answer.finish_reason == "skipped" for answer in answered.answers]
-        return self.method.rate(answered, self.model).with_columns(
+        try:
+            ratings = self.method.rate(answered, self.model)
+        except FloatingPointError:
+            raise ModelError(
+                f"The model {self.model.name} gave infinite or undefined values; "
+                "use a wider dtype, such as float32."
+            ) from None
+        return ratings.with_columns(
             response=answered.rows["response"], skipped=pl.Series(skipped, dtype=pl.Boolean)
         )

@@ -84,14 +84,12 @@ class DetectorModel:
 
     def run(self, rows: pl.DataFrame, on_rows_done: Callable[[int], object] = int) -> Answered:
         """Answer the rows whose `response` is null, and read the responses of the others."""
-        requests = [Request(*row) for row in self.prompts.tokenize(rows)] if len(rows) else []
-        try:
-            return self.answered(rows, requests, self.runner.generate(requests, on_rows_done))
-        except FloatingPointError:
-            raise ModelError(
-                f"The model {self.name} gave infinite or undefined values; "
-                "use a wider dtype, such as float32."
-            ) from None
+        requests = self.requests(rows) if len(rows) else []
+        return self.answered(rows, requests, self.runner.generate(requests, on_rows_done))
+
+    def requests(self, rows: pl.DataFrame) -> list[Request]:
+        """Tokenise rows for the engine. Any thread may do this while the model runs."""
+        return [Request(*row) for row in self.prompts.tokenize(rows)]
 
     def answered(
         self, rows: pl.DataFrame, requests: Sequence[Request], generation: "Generation"

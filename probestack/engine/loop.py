@@ -78,7 +78,17 @@ class Engine:
         self._read(spec, prefix, strategy, results, on_rows_done)
         if n_open := len(results.unanswered(given=False)):
             self._decode(Ticket(results, strategy, prefix, n_open), on_rows_done)
-        generation = self._run(results.generation)
+        return self.completed(requests, self._run(results.generation), prefix, strategy)
+
+    def completed(
+        self,
+        requests: Sequence[Request],
+        generation: Generation,
+        prefix: Prefix,
+        strategy: Strategy,
+    ) -> Generation:
+        """Add to finished answers the activations that only a further reading gives."""
+        all_given = all(request.given_ids is not None for request in requests)
         answered = _teacher_forced(requests, generation.answers)
         activations = generation.activations | self._read_endings(answered, prefix)
         if self.spec.late_positions and not all_given:
@@ -115,7 +125,7 @@ class Engine:
                 n_unreported -= n_done
                 on_rows_done(n_done)  # Even with none done, this lets the caller cancel.
         finally:
-            self._executor(self._scheduler.withdraw, ticket)
+            self._run(self._scheduler.withdraw, ticket)
 
     def _read_again(
         self,

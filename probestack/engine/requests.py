@@ -64,6 +64,12 @@ class StopCriteria:
         # U+FFFD stands for a character whose bytes have not all been generated.
         return text.endswith((*beginnings, "\ufffd"))
 
+    def settled(self, text: str) -> str:
+        """Return the part of a growing answer's text that no later token can take back."""
+        text = text.rstrip("\ufffd")
+        begun = (n for stop in self.strings for n in range(len(stop)) if text.endswith(stop[:n]))
+        return text[: len(text) - max(begun, default=0)]
+
 
 @dataclass
 class Answer:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from probestack.engine.requests import Answer
+from probestack.engine.requests import Answer, StopCriteria
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ class Row:
     state: Any = None
     """Whatever the decoding strategy keeps for this row."""
     answer: Answer = field(default_factory=Answer)
+    stop: StopCriteria | None = None
+    """The conditions that end its answer, if they are not the engine's."""
     n_fed: int = 0
     """The number of answer tokens that the model has read."""
     token_states: list[Tensor] = field(default_factory=list)

@@ -14,7 +14,7 @@ from probestack.engine.backends.base import Backend, Step
 from probestack.engine.batch import Batch
 from probestack.engine.capture import CaptureSpec
 from probestack.engine.memory import smaller_budget
-from probestack.engine.requests import Budget, StopCriteria
+from probestack.engine.requests import Answer, Budget, StopCriteria
 from probestack.engine.results import Results
 from probestack.engine.rows import Prefix, Row, Transcript
 from probestack.engine.strategy import Strategy
@@ -29,6 +29,8 @@ class Ticket:
     prefix: Prefix
     n_open: int
     """The number of requests that have no answer yet."""
+    stop: StopCriteria | None = None
+    """The conditions that end its answers, if they are not the engine's."""
     in_batch: bool = False
 
 
@@ -61,11 +63,24 @@ class Scheduler:
         self._running: dict[int, _Entry] = {}
 
     def withdraw(self, ticket: Ticket) -> None:
-        """Give up a ticket that is still open."""
-        if ticket in self.tickets:
-            self.tickets.remove(ticket)
-            self._budget = self._full_budget
+        """Give up a ticket that is still open. The rows of the others go on where they are."""
+        if ticket not in self.tickets:
+            return
+        self.tickets.remove(ticket)
+        self._budget = self._full_budget
+        self._waiting = deque(unit for unit in self._waiting if unit[0].ticket is not ticket)
+        self._running = {n: each for n, each in self._running.items() if each.ticket is not ticket}
+        if self._batch is None or not self._running:
             self._drop_batch()
+            return
+        rows = {
+            slot: row for slot, row in enumerate(self._batch.rows) if row.index in self._running
+        }
+        self._batch.reorder(list(rows.values()), list(rows))
+
+    def growing_answers(self) -> Iterator[tuple[Ticket, Answer]]:
+        """Yield the answer so far of each request that is in the batch, with its ticket."""
+        return ((entry.ticket, entry.rows[0].answer) for entry in self._running.values())
 
     def free_batch(self) -> bool:
         """Make room for other work, and say whether there was a batch to free."""
@@ -139,9 +154,10 @@ class Scheduler:
         request, index = ticket.results.requests[number], next(self._indices)
         n_prefix = len(ticket.prefix.ids)
         rows = [Row(index, request.prompt_ids[n_prefix:], request.seed, request.captured)]
+        rows[0].stop, stop = ticket.stop, ticket.stop or self._stop
         if (ids := request.unconditional_prompt_ids) is not None:
             rows.append(Row(index, ids[n_prefix:], unconditional=True, answer=rows[0].answer))
-        n_tokens = max(len(row.own_prompt) for row in rows) + self._stop.max_new_tokens
+        n_tokens = max(len(row.own_prompt) for row in rows) + stop.max_new_tokens
         row_bytes = self._backend.cache_bytes(n_tokens) + self._spec.slot_bytes
         return _Entry(ticket, number, rows, row_bytes * self._strategy.slots_per_request)
 

@@ -47,7 +47,7 @@ class Strategy:
         statistics = token_statistics(logits, tokens).tolist()
         for row, (token, logprob, entropy) in zip(batch.rows, statistics, strict=True):
             if not row.unconditional and row.answer.finish_reason is None:
-                row.answer.extend(int(token), logprob, entropy, stop)
+                row.answer.extend(int(token), logprob, entropy, row.stop or stop)
 
 
 def _forced_tokens(batch: Batch, stop: StopCriteria) -> dict[int, int]:
