@@ -1,0 +1,1 @@
+"""Evaluate the runs that find unsupported spans in long answers."""

@@ -1,0 +1,81 @@
+"""Summarise the figures of a span detector in a few sentences, with any reasons for caution."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import polars as pl
+
+from probestack.evaluate.spans.baselines import BASELINE_TITLES, WRITER
+from probestack.evaluate.spans.figures import RatedAnswers, rival_column
+from probestack.evaluate.table import bracketed
+from probestack.evaluate.verdict import FEW_TEST_ROWS
+
+_POOR_CALIBRATION = 0.1
+
+Figures = Mapping[str, Any]
+"""One method's row of metrics."""
+
+
+def span_verdict(
+    tested: RatedAnswers, methods: pl.DataFrame, calibration: pl.DataFrame
+) -> list[str]:
+    """Return the sentences about the first of the methods."""
+    main, n_sources = methods.row(0, named=True), tested.answers["group"].n_unique()
+    sentences = [
+        f"The detector has a span F1 of {_figure(main, 'span_f1')}, by characters, on "
+        f"{len(tested.answers):,} test answers to {n_sources:,} source{'s' * (n_sources != 1)}.",
+        _precision_and_recall(main),
+        _against_baseline(main, "span_f1", "At finding spans"),
+        f"For whole answers, of which {tested.labels.mean():.0%} have a span, it has an F1 of "
+        f"{_figure(main, 'answer_f1')}"
+        + ("." if main["auroc"] is None else f" and an AUROC of {_figure(main, 'auroc')}."),
+        _against_baseline(main, "answer_f1", "At flagging answers"),
+    ]
+    return [*sentences, *_within_writer(methods), *_cautions(tested, main, calibration)]
+
+
+def _figure(row: Figures, name: str, sign: str = "") -> str:
+    return bracketed(name, sign).format_map(row)
+
+
+def _precision_and_recall(main: Figures) -> str:
+    if main["span_precision"] is None:
+        return "It marks no text at all."
+    return (
+        f"It marks {main['span_recall']:.0%} of the unsupported text, and "
+        f"{main['span_precision']:.0%} of what it marks is unsupported."
+    )
+
+
+def _against_baseline(main: Figures, metric: str, opening: str) -> str:
+    if main[f"{metric}_gain_low"] > 0:
+        relation = "is better than"
+    else:
+        relation = "is worse than" if main[f"{metric}_gain_high"] < 0 else "cannot be told from"
+    rival = " or ".join(BASELINE_TITLES[name] for name in main[rival_column(metric)].split(" or "))
+    return (
+        f"{opening} it {relation} the best baseline ({rival}, with an F1 of "
+        f"{main[metric] - main[f'{metric}_gain']:.3f}): {_figure(main, f'{metric}_gain', '+')}."
+    )
+
+
+def _within_writer(methods: pl.DataFrame) -> Iterator[str]:
+    main = methods.row(0, named=True)
+    if main.get("auroc_within_writer") is not None:
+        yield f"Within one writer its AUROC is {_figure(main, 'auroc_within_writer')}."
+        for alone in methods.filter(method=WRITER)["auroc"]:
+            yield f"Knowing only the writer gives an AUROC of {alone:.3f} over all answers."
+
+
+def _cautions(tested: RatedAnswers, main: Figures, calibration: pl.DataFrame) -> Iterator[str]:
+    if (n_rarer := min(tested.labels.sum(), (~tested.labels).sum())) < FEW_TEST_ROWS:
+        yield f"Caution: the rarer class has only {n_rarer} of the test answers."
+    if (n_sources := tested.answers["group"].n_unique()) < FEW_TEST_ROWS:
+        yield f"Caution: the intervals resample sources, and the test has only {n_sources}."
+    if main["auroc_low"] is not None and main["auroc_low"] <= 0.5:
+        yield "Caution: it is not shown to rank answers better than chance."
+    elif (low := main.get("auroc_within_writer_low")) is not None and low <= 0.5:
+        yield "Caution: within one writer it is not shown to be better than chance."
+    for unit, error in calibration["unit", "calibration_error"].iter_rows():
+        if error > _POOR_CALIBRATION:
+            yield f"Caution: its probabilities for {unit} are off by {error:.2f} on average."
