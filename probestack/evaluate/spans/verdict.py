@@ -1,19 +1,16 @@
 """Summarise the figures of a span detector in a few sentences, with any reasons for caution."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import polars as pl
 
+from probestack.evaluate.measures import FEW_TEST_ROWS
 from probestack.evaluate.spans.baselines import BASELINE_TITLES, WRITER
 from probestack.evaluate.spans.figures import RatedAnswers, rival_column
 from probestack.evaluate.table import bracketed
-from probestack.evaluate.verdict import FEW_TEST_ROWS
+from probestack.evaluate.verdict import Figures
 
 _POOR_CALIBRATION = 0.1
-
-Figures = Mapping[str, Any]
-"""One method's row of metrics."""
 
 
 def span_verdict(
