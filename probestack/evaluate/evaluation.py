@@ -21,7 +21,7 @@ from probestack.evaluate.measures import (
 from probestack.evaluate.other_model import require_applicable
 from probestack.evaluate.paired import PairedRows
 from probestack.evaluate.results import RunResults, holdout_sentences
-from probestack.evaluate.selection import BEST, BEST_IN_LAYER, main_method
+from probestack.evaluate.selection import BEST, main_method
 from probestack.evaluate.table import ResultTable
 from probestack.evaluate.targets.evaluation import TargetEvaluation
 from probestack.evaluate.targets.predictions import own_target_test, transfer_target_test
@@ -74,7 +74,8 @@ class Evaluation(RunResults):
     def probes(self) -> pl.DataFrame:
         """Every probe's test metrics, with the interval of its AUROC."""
         measured = measure_probes(self._probes, self._tested.held_out, intervals=True)
-        return measured.select(*schema.SITE, "validation_auroc", "^auroc.*$", "macro_f1")
+        figures = "validation_auroc", "^auroc.*$", "macro_f1", "validation_macro_f1", "one_class"
+        return measured.select(*schema.SITE, *figures)
 
     @cached_property
     def sites(self) -> pl.DataFrame:
@@ -89,7 +90,7 @@ class Evaluation(RunResults):
         if self._paired is None or (probes := probes.drop_nulls("layer")).is_empty():
             return None
         layers = probes.group_by(*_ARRAY, "layer", maintain_order=True)
-        best = layers.agg(pl.col("name", "head").get(BEST_IN_LAYER))
+        best = layers.agg(pl.col("name", "head").get(BEST))
         return self._paired.probe_changes(best).drop("name")
 
     @cached_property

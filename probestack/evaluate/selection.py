@@ -27,8 +27,6 @@ from probestack.uncertainty.registry import SCORES
 
 BEST = (pl.col("validation_macro_f1") - pl.col("one_class")).arg_max()
 """The index of the best probe. One that predicts a single class is skipped, unless all do."""
-BEST_IN_LAYER = pl.col("validation_auroc").arg_max()
-"""The index of the head that stands for its layer where layers are compared by AUROC."""
 
 
 def run_values(snapshot: Snapshot, run: ProbeRun) -> InputValues:

@@ -1,8 +1,7 @@
-"""Build the report's charts as Vega-Lite specifications that contain their data."""
+"""Style the report's charts, and draw those of methods and of transfer, in Vega-Lite."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterable
+from textwrap import fill
 from typing import Any
 
 import altair as alt
@@ -12,114 +11,78 @@ import polars as pl
 from probestack import metrics
 from probestack.evaluate.held_out import RunUnderTest
 from probestack.evaluate.measures import REFERENCE
+from probestack.evaluate.report.blocks import Chart, Extent
 from probestack.evaluate.selection import main_method
 from probestack.methods.features import FUSED_EARLY
-from probestack.sites import AFTER_TOKENS
 
 ROWS = alt.NamedData("rows")
+SHARED_DOMAIN = alt.ExprRef("extent")
+"""The domain of the scale that a chart's `Extent` names."""
+INK = "currentColor"
+"""The colour of the page's text, so that a chart follows dark mode and print."""
+INK_ON_CELLS = "#1f2328"
+"""The colour of text on a heat map's cells, which are light on any page."""
 _MAX_POINTS = 200
+_LONGEST_LABEL_LINE = 22
 # This is Okabe and Ito's palette, whose colours colour-blind readers can tell apart.
-_COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]
-
-
-@dataclass(frozen=True)
-class Chart:
-    title: str
-    note: str
-    spec: dict[str, Any]
+_COLOURS = ["#1a84c4", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]
 
 
 def styled_chart(
-    title: str, note: str, chart: Any, rows: pl.DataFrame, rounded: bool = True
+    title: str,
+    note: str,
+    chart: Any,
+    rows: pl.DataFrame,
+    extent: Extent | None = None,
+    rounded: bool = True,
 ) -> Chart:
     """Give a chart the report's style, and its `ROWS`."""
-    styled = (
-        chart.configure(font="system-ui, sans-serif", background="transparent")
-        .configure_view(stroke=None)
-        .configure_axis(gridColor="#e8eaed", titleFontWeight="normal", titlePadding=10)
-        .configure_legend(orient="top", title=None, symbolOpacity=1)
-        .configure_header(title=None, labelFontSize=12)
-        .configure_range(category=_COLOURS)
-    )
+    text = {"labelColor": INK, "labelFontSize": 11, "titleColor": INK, "titleFontWeight": "normal"}
+    lines = {f"{part}Color": INK for part in ("grid", "domain", "tick")}
+    spec = chart.to_dict(validate=False)
+    spec["config"] = {
+        "font": "system-ui, sans-serif",
+        "background": "transparent",
+        "view": {"stroke": None},
+        "axis": text | lines | {"gridOpacity": 0.12, "domainOpacity": 0.5, "tickOpacity": 0.5},
+        "legend": text | {"orient": "top", "title": None, "symbolOpacity": 1, "labelLimit": 0},
+        "header": text | {"title": None, "labelFontSize": 12},
+        "mark": {"color": _COLOURS[0]},
+        "text": {"color": INK},
+        "range": {"category": _COLOURS},
+    }
     numbers = pl.selectors.float().fill_nan(None).cast(float)
     data = rows.with_columns(numbers.round(4) if rounded else numbers).to_dicts()
-    spec = styled.to_dict(validate=False)
     spec.setdefault("datasets", {})["rows"] = data
-    return Chart(title, note, spec)
+    return Chart(title, note, spec, extent)
 
 
-def _test_metric(field: str = "auroc", metric: str = "AUROC") -> alt.Y:
-    return alt.Y(f"{field}:Q", title=f"Test {metric}", scale=alt.Scale(zero=False))
+def extent_of(scale: str, figures: pl.DataFrame, *also: float) -> Extent:
+    """Return the range of a table's figures and of any other numbers, widened to twentieths."""
+    values = np.append(figures.to_numpy().astype(float), also)
+    low, high = np.floor(20 * np.nanmin(values)) / 20, np.ceil(20 * np.nanmax(values)) / 20
+    return Extent(scale, float(min(low, high - 0.05)), float(high))
 
 
-def _auroc_change(field: str) -> alt.Y:
-    return alt.Y(f"{field}:Q", title="Change in test AUROC")
+def shared_domains(charts: Iterable[Chart]) -> dict[str, tuple[float, float]]:
+    """Return the domain of each scale, which covers every chart that names it."""
+    domains: dict[str, tuple[float, float]] = {}
+    for scale, low, high in filter(None, (chart.extent for chart in charts)):
+        lowest, highest = domains.get(scale, (low, high))
+        domains[scale] = min(low, lowest), max(high, highest)
+    return domains
 
 
-def site_charts(probes: pl.DataFrame, kind: str, metric: tuple[str, str]) -> list[Chart]:
-    """Draw a metric, given by its column and title, by layer and by any attention heads."""
-    sites = probes.filter(~pl.col("position").str.starts_with(AFTER_TOKENS), kind=kind)
-    if (sites := sites.drop_nulls("layer")).is_empty():
-        return []
-    heads = sites.drop_nulls("head")
-    return [
-        _layer_curves(sites, kind, *metric),
-        *([_head_map(heads, *metric)] if len(heads) else []),
-    ]
+def shared_axis(field: str, title: str) -> alt.Y:
+    return alt.Y(f"{field}:Q", title=title, scale=alt.Scale(domain=SHARED_DOMAIN, zero=False))
 
 
-def _layer_curves(sites: pl.DataFrame, kind: str, field: str, metric: str) -> Chart:
-    figures = pl.col(f"^{field}.*$").get(pl.col(f"validation_{field}").arg_max())
-    rows = sites.group_by("component", "position", "layer", maintain_order=True).agg(figures)
-    note = f"Probes of the kind '{kind}', with 95% intervals."
-    axis = partial(_test_metric, metric=metric)
-    return _by_layer("Layers, by component and position", note, rows, field, axis)
+def _test_metric(field: str = "auroc") -> alt.Y:
+    return shared_axis(field, "Test AUROC")
 
 
-def change_chart(changes: pl.DataFrame) -> Chart:
-    """Draw the change in AUROC from one model to another, by layer."""
-    note = "The same probes on the same test questions, with paired 95% intervals."
-    return _by_layer("Change by layer", note, changes, "auroc_change", _auroc_change)
-
-
-def _by_layer(
-    title: str, note: str, rows: pl.DataFrame, field: str, axis: Callable[[str], alt.Y]
-) -> Chart:
-    """Draw a figure and its interval by layer, with a panel for each position."""
-    low, high = f"{field}_low", f"{field}_high"
-    base = alt.Chart(ROWS, width=215, height=170).encode(
-        x=alt.X(
-            "layer:Q", title="Layer", axis=alt.Axis(tickMinStep=1), scale=alt.Scale(nice=False)
-        ),
-        color=alt.Color("component:N", sort=None),
-    )
-    band = base.mark_area(opacity=0.1).encode(y=axis(low), y2=f"{high}:Q")
-    line = base.mark_line(point=alt.OverlayMarkDef(size=10), strokeWidth=1.5).encode(
-        y=axis(field), tooltip=["component:N", "layer:Q", f"{field}:Q", f"{low}:Q", f"{high}:Q"]
-    )
-    chart = (band + line).facet(_by_position(rows), columns=4)
-    if "attention" in rows["component"]:
-        note += " For attention, each layer's best head on validation rows."
-    return styled_chart(title, note, chart, rows)
-
-
-def _head_map(heads: pl.DataFrame, field: str, metric: str) -> Chart:
-    axis = alt.Axis(labelAngle=0, labelOverlap=True, labelSeparation=6, ticks=False, domain=False)
-    cells = alt.Chart(ROWS, width=215, height=150).mark_rect()
-    cells = cells.encode(
-        x=alt.X("layer:O", title="Layer", axis=axis),
-        y=alt.Y("head:O", title="Head", axis=axis),
-        color=alt.Color(f"{field}:Q", scale=alt.Scale(scheme="viridis")),
-        tooltip=["layer:O", "head:O", f"{field}:Q", f"{field}_low:Q", f"{field}_high:Q"],
-    )
-    rows = heads.select("position", "layer", "head", f"^{field}.*$")
-    chart = cells.facet(_by_position(rows), columns=4)
-    note = f"Test {metric}. The brightest cell is partly luck; Table 2 chooses on validation rows."
-    return styled_chart("Attention heads", note, chart, rows)
-
-
-def _by_position(rows: pl.DataFrame) -> alt.Facet:
-    return alt.Facet("position:N", sort=rows["position"].unique(maintain_order=True).to_list())
+def _auroc_extent(rows: pl.DataFrame) -> Extent:
+    return extent_of("Test AUROC", rows.select("^auroc.*$"))
 
 
 def token_chart(tokens: pl.DataFrame) -> Chart:
@@ -131,8 +94,8 @@ def token_chart(tokens: pl.DataFrame) -> Chart:
     line = base.mark_line(point=True).encode(
         y=_test_metric(), tooltip=["auroc:Q", "share_complete:Q"]
     )
-    note = "The best layer on validation rows, after the answer's first tokens."
-    return styled_chart("Stopping early", note, band + line, tokens)
+    note = "After the answer's first tokens. Each point is the layer chosen on validation rows."
+    return styled_chart("Stopping early", note, band + line, tokens, _auroc_extent(tokens))
 
 
 def cost_chart(costs: pl.DataFrame) -> Chart:
@@ -160,7 +123,7 @@ def cost_chart(costs: pl.DataFrame) -> Chart:
     offset = alt.ExprRef("[-22, 10, -10, 22][datum.rank % 4]")
     numbers = base.mark_text(dx=offset, fontSize=10).encode(text="rank:Q")
     note = "Passes of the model and of any helper. Methods are numbered from the highest AUROC."
-    return styled_chart("AUROC against cost", note, points + numbers, rows)
+    return styled_chart("AUROC against cost", note, points + numbers, rows, _auroc_extent(rows))
 
 
 def method_charts(tested: RunUnderTest) -> list[Chart]:
@@ -175,11 +138,11 @@ def method_charts(tested: RunUnderTest) -> list[Chart]:
         risk[name] = metrics.risk_coverage(ranking, labels)[1:]
     mean = labels.mean()
     return [
+        _curves("Risk and coverage", risk, "Answers kept", "Hallucinated among them", (mean, mean)),
         _curves("ROC", roc, "Right answers flagged", "Hallucinations flagged", (0, 1)),
         _curves(
             "Calibration", calibration, "Probability given", "Share hallucinated", (0, 1), True
         ),
-        _curves("Risk and coverage", risk, "Answers kept", "Hallucinated among them", (mean, mean)),
     ]
 
 
@@ -199,7 +162,7 @@ def _curves(
     percent = alt.Axis(format="%", tickCount=5)
     axes = (
         alt.X("x:Q", title=x_title, axis=percent, scale=alt.Scale(domain=[0, 1])),
-        alt.Y("y:Q", title=y_title, axis=percent),
+        alt.Y("y:Q", title=y_title, axis=percent, scale=alt.Scale(domain=SHARED_DOMAIN)),
     )
     ends = alt.InlineData([{"x": x, "y": float(y)} for x, y in enumerate(baseline)])
     dashed = alt.Chart(ends).mark_line(color="#9aa0a6", strokeDash=[4, 4], strokeWidth=1)
@@ -210,7 +173,9 @@ def _curves(
         order="step:Q",
         tooltip=["method:N", alt.Tooltip("x:Q", title=x_title), alt.Tooltip("y:Q", title=y_title)],
     )
-    return styled_chart(title, "", dashed.encode(*axes) + lines, rows)
+    extent = extent_of(title, rows.select("y"), 0, *baseline)
+    note = "The dashed line is perfect calibration." if points else "The dashed line is chance."
+    return styled_chart(title, note, dashed.encode(*axes) + lines, rows, extent)
 
 
 def _subsample(n_points: int) -> np.ndarray:
@@ -219,16 +184,22 @@ def _subsample(n_points: int) -> np.ndarray:
 
 def transfer_chart(cells: pl.DataFrame) -> Chart:
     """Draw a heat map of AUROC by the store trained on and the store tested on."""
-    base = alt.Chart(ROWS, width=alt.Step(130), height=alt.Step(44)).encode(
-        x=alt.X("tested_on:N", title="Tested on", sort=None, axis=alt.Axis(labelAngle=-20)),
-        y=alt.Y("trained_on:N", title="Trained on", sort=None),
+    names = cells["trained_on"].unique(maintain_order=True).to_list()
+    wrapped = {name: fill(name, _LONGEST_LABEL_LINE) for name in names}
+    rows = cells.with_columns(column=pl.col("tested_on").replace_strict(wrapped))
+    plain: dict[str, Any] = {"labelLimit": 0, "ticks": False, "domain": False, "labelPadding": 6}
+    lines = alt.Axis(labelAngle=0, labelExpr="split(datum.value, '\\n')", **plain)
+    # A title would be drawn across names that are longer than Vega's default `maxExtent`.
+    whole = alt.Axis(maxExtent=10_000, **plain)
+    base = alt.Chart(ROWS, width=alt.Step(150), height=alt.Step(44)).encode(
+        x=alt.X("column:N", title="Tested on", sort=list(wrapped.values()), axis=lines),
+        y=alt.Y("trained_on:N", title="Trained on", sort=names, axis=whole),
+        tooltip=["trained_on:N", "tested_on:N", "auroc:Q", "auroc_low:Q", "auroc_high:Q", "rows:Q"],
     )
-    colour = alt.Color("auroc:Q", scale=alt.Scale(range=["#f1f6fb", "#7db8e0"]), legend=None)
-    figures = base.mark_text(fontSize=14).encode(text=alt.Text("auroc:Q", format=".3f"))
+    shades = alt.Scale(domain=SHARED_DOMAIN, range=["#f1f6fb", "#5aa7d8"])
+    colour = alt.Color("auroc:Q", scale=shades, legend=alt.Legend(title="Test AUROC"))
+    figures = base.mark_text(fontSize=14, color=INK_ON_CELLS)
+    figures = figures.encode(text=alt.Text("auroc:Q", format=".3f"))
     chart = base.mark_rect(stroke="white").encode(color=colour) + figures
-    return styled_chart(
-        "Transfer",
-        "Test AUROC of each store's main method, on the stores of its model.",
-        chart,
-        cells,
-    )
+    note = "Test AUROC of each store's main method, on the stores of its model."
+    return styled_chart("Transfer", note, chart, rows, extent_of("Transfer", rows[["auroc"]], 0.5, 1))

@@ -1,8 +1,9 @@
 """Build the tables that only the report has, which compare stores and label sets."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from itertools import combinations, product
+from itertools import combinations, product, zip_longest
+from pathlib import PurePosixPath
 
 import polars as pl
 
@@ -10,6 +11,7 @@ from probestack.errors import DataError, ModelError
 from probestack.evaluate.evaluation import AnyEvaluation, Evaluation, run_under_test
 from probestack.evaluate.held_out import transfer_test_rows
 from probestack.evaluate.measures import compare_methods
+from probestack.evaluate.report.summary import data_set_of, model_of
 from probestack.evaluate.results import sources_of
 from probestack.evaluate.selection import main_method
 from probestack.evaluate.table import CellFormat, ResultTable
@@ -19,10 +21,63 @@ from probestack.store.labels import label_set_names
 from probestack.store.snapshot import Snapshot
 
 
+def stores_table(stores: Mapping[str, Snapshot], evaluations: Sequence[AnyEvaluation]) -> ResultTable:
+    """Say what each store is. The first ones have the evaluations, and the others no probe run."""
+    snapshots = list(stores.values())
+    data = pl.DataFrame(
+        {
+            "number": number,
+            "store": title,
+            "model": model_of(store),
+            "data_set": data_set_of(store),
+            "folder": _telling_folder(store, snapshots),
+            "revision": store.manifest.recipe.model.revision,
+            "dtype": store.manifest.recipe.model.dtype,
+            "prompt": store.manifest.recipe.prompt.describe(),
+            "decoder": store.manifest.recipe.decoding.describe(),
+            "labels": evaluation and evaluation.labels,
+            "run": evaluation and evaluation.run,
+        }
+        for number, ((title, store), evaluation) in enumerate(
+            zip_longest(stores.items(), evaluations), 1
+        )
+    )
+    columns = {
+        "Store": "{number}. {store}",
+        **({"Under the folder": "{folder}"} if data["folder"].count() else {}),
+        "Model": "{model}, {dtype}",
+        "Prompt": "{prompt}",
+        "Decoder": "{decoder}",
+        "Labels": "{labels}",
+        "Probe run": "{run}",
+    }
+    return ResultTable("stores", "The stores", data, columns)
+
+
+def _telling_folder(store: Snapshot, stores: Sequence[Snapshot]) -> str | None:
+    """Return the name of the nearest folder that tells a store from any others of its name."""
+    model = PurePosixPath(model_of(store)).name
+    alike = {
+        PurePosixPath(each.files.location).parts[::-1]
+        for each in stores
+        if (PurePosixPath(model_of(each)).name, data_set_of(each)) == (model, data_set_of(store))
+    }
+    own, telling = PurePosixPath(store.files.location).parts[::-1], []
+    for depth, name in enumerate(own):
+        if (same := {parts for parts in alike if parts[depth : depth + 1] == (name,)}) != alike:
+            telling.append(name)
+        alike = same
+    return ", ".join(reversed(telling)) or None
+
+
 def overview(evaluations: Mapping[str, AnyEvaluation]) -> ResultTable:
     """Tabulate each method's main metric in each store, as the paper's first table does."""
     parts, columns, measured = [], dict[str, CellFormat](Method="{method}"), dict[str, None]()
+    key: dict[str, str] = {}
     for n, (title, evaluation) in enumerate(evaluations.items(), 1):
+        store = sources_of(evaluation)[0]
+        key |= {f"store_{n}": title, f"model_{n}": model_of(store)}
+        key |= {f"data_set_{n}": data_set_of(store), f"labels_{n}": evaluation.labels}
         main, metric = main_metric(sources_of(evaluation)[1].target_type)
         figures = pl.selectors.starts_with(main).name.suffix(f"_{n}")
         parts.append(evaluation.methods.select("method", figures))
@@ -33,6 +88,7 @@ def overview(evaluations: Mapping[str, AnyEvaluation]) -> ResultTable:
     data = parts[0]
     for part in parts[1:]:
         data = data.join(part, "method", "full", coalesce=True, maintain_order="left_right")
+    data = data.with_columns(pl.lit(text).alias(name) for name, text in key.items())
     title = f"Methods by stores: test {' or '.join(measured)} with 95% intervals"
     return ResultTable("overview", title, data, columns)
 
@@ -56,7 +112,9 @@ def transfer(evaluations: Mapping[str, Evaluation]) -> ResultTable | None:
             measured = compare_methods({name: tested.rules[name]}, held_out)
             details = {"labels": evaluation.labels, "rows": len(held_out.rows)}
             figures = measured.select("method", "^auroc.*$").row(0, named=True)
-            rows.append({"trained_on": source, "tested_on": target} | details | figures)
+            origin = {"model": model_of(other), "trained_data_set": data_set_of(tested.snapshot)}
+            origin["tested_data_set"] = data_set_of(other)
+            rows.append({"trained_on": source, "tested_on": target} | details | figures | origin)
     if len(rows) == len(evaluations):
         return None
     names = "trained_on", "tested_on", "labels", "rows", "method"

@@ -1,20 +1,17 @@
 """Assemble the report, and write it."""
 
-import base64
-import hashlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cache
-from importlib.resources import files
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-
-import jinja2
-import vl_convert
 
 from probestack.evaluate.decoders import compare_decoders
 from probestack.evaluate.evaluation import AnyEvaluation, Evaluation, evaluate_probes
+from probestack.evaluate.report.blocks import DataFile, parts_of
 from probestack.evaluate.report.charts import transfer_chart
-from probestack.evaluate.report.comparisons import overview, transfer
+from probestack.evaluate.report.comparisons import overview, stores_table, transfer
+from probestack.evaluate.report.downloads import Origin, with_distinct_stems
+from probestack.evaluate.report.rendering import render_page
+from probestack.evaluate.report.ranking import rank_stores
 from probestack.evaluate.report.sections import Section
 from probestack.evaluate.report.summary import source_digest, titled, titles
 from probestack.evaluate.results import describe_run, sources_of
@@ -28,12 +25,13 @@ from probestack.store.snapshot import Snapshot
 
 @dataclass(frozen=True)
 class Report:
-    """The contents of a report: a section for each store, and the comparisons between stores."""
+    """The contents of a report: a section for each store, and one that compares several."""
 
+    heading: str
     sections: list[Section]
-    overview: ResultTable | None
-    transfer: ResultTable | None
+    comparison: Section | None
     decoders: ResultTable | None
+    """The comparison's table of decoders, which the terminal shows too."""
     digest: str
 
     @classmethod
@@ -44,15 +42,18 @@ class Report:
         labels: str | None = None,
     ) -> "Report":
         """Build a report. `untrained` stores have no probe run, and only compare decoders."""
-        by_title, sources = titled(evaluations), list(map(sources_of, evaluations))
-        detectors = {title: e for title, e in by_title.items() if isinstance(e, Evaluation)}
-        stores = [*(own for own, _, _ in sources), *untrained]
-        on_their_own = all(other is own for own, _, other in sources)
+        by_title = titled(evaluations, untrained)
+        snapshots = [*(sources_of(each)[0] for each in evaluations), *untrained]
+        stores = dict(zip(titles(snapshots), snapshots, strict=True))
+        sections = [Section.of(title, evaluation) for title, evaluation in by_title.items()]
+        origins = with_distinct_stems([section.origin for section in sections])
+        decoders = compare_decoders(stores, labels)
+        only_targets = evaluations and all(each.target for each in evaluations)
         return cls(
-            [Section.of(title, evaluation) for title, evaluation in by_title.items()],
-            overview(by_title) if len(by_title) > 1 else None,
-            transfer(detectors) if len(detectors) > 1 and on_their_own else None,
-            compare_decoders(dict(zip(titles(stores), stores, strict=True)), labels),
+            "Probes" if only_targets else "Hallucination detection",
+            [replace(each, origin=origin) for each, origin in zip(sections, origins, strict=True)],
+            _comparison(sections, by_title, stores, decoders) if len(stores) > 1 else None,
+            decoders,
             source_digest(evaluations, untrained),
         )
 
@@ -85,23 +86,10 @@ class Report:
             note(describe_run(each))
         return cls.of(evaluations, untrained, labels)
 
-    @property
-    def heading(self) -> str:
-        only_targets = self.sections and all(section.target for section in self.sections)
-        return "Probes" if only_targets else "Hallucination detection"
-
     def html(self) -> str:
-        environment = jinja2.Environment(
-            autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-        )
-        return environment.from_string(_asset("report.html.jinja")).render(
-            report=self,
-            transfer_chart=self.transfer and transfer_chart(self.transfer.data),
-            style=_asset("report.css"),
-            script=_script(),
-            # The browser then runs this script and no other.
-            script_hash=base64.b64encode(hashlib.sha256(_script().encode()).digest()).decode(),
-        )
+        sections = {f"store-{n}": section for n, section in enumerate(self.sections, 1)}
+        lead = {"across-stores": self.comparison} if self.comparison else {}
+        return render_page(self.heading, lead | sections, self.digest)
 
     def write_tables(self, folder: Path) -> None:
         """Write every table to a folder. An interruption leaves each file whole, old or new."""
@@ -109,22 +97,32 @@ class Report:
             replace_file(folder / name, text.encode())
 
     def _table_files(self) -> Iterator[tuple[str, str]]:
-        tables = [("", self.overview), ("", self.transfer), ("", self.decoders)]
-        for number, section in enumerate(self.sections, 1):
-            tables += [(f"{number}-", table) for table in (*section.tables, section.agreement)]
-            yield f"{number}-probes.csv", section.probes_csv
-        for prefix, table in tables:
-            if table:
-                yield from (
-                    (f"{prefix}{table.name}.{s}", text) for s, text in table.files().items()
-                )
+        """Yield each file under its download's name, and under the numbered one of release 1."""
+        numbered = {f"{n}-": section for n, section in enumerate(self.sections, 1)}
+        for prefix, section in (({"": self.comparison} if self.comparison else {}) | numbered).items():
+            for block in section.blocks:
+                if isinstance(block, ResultTable | DataFile):
+                    for download in section.origin.downloads(block):
+                        yield download.name, download.text
+                        yield f"{prefix}{block.name}.{download.suffix}", download.text
 
 
-def _asset(name: str) -> str:
-    return files(__package__).joinpath(name).read_text(encoding="utf-8")
-
-
-@cache
-def _script() -> str:
-    """Bundle the report's script with vl-convert's copies of Vega, Vega-Lite and Vega-Embed."""
-    return vl_convert.javascript_bundle(_asset("report.js"))
+def _comparison(
+    sections: Sequence[Section],
+    evaluations: Mapping[str, AnyEvaluation],
+    stores: Mapping[str, Snapshot],
+    decoders: ResultTable | None,
+) -> Section:
+    ranking, cautions = rank_stores({s.title: s.contender for s in sections if s.contender})
+    detectors = {title: e for title, e in evaluations.items() if isinstance(e, Evaluation)}
+    on_their_own = all(own is other for own, _, other in map(sources_of, evaluations.values()))
+    across = transfer(detectors) if len(detectors) > 1 and on_their_own else None
+    parts = parts_of(
+        ("Ranking", [ranking]),
+        ("Decoders", [decoders]),
+        ("Stores", [stores_table(stores, list(evaluations.values()))]),
+        ("Methods", [overview(evaluations) if len(evaluations) > 1 else None]),
+        ("Transfer", [across and transfer_chart(across.data), across]),
+    )
+    origin = Origin.of_stores(list(stores.values()))
+    return Section("Comparison of the stores", origin, parts, verdict=cautions)

@@ -1,70 +1,55 @@
 """Build the report's section about one store."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import starmap
-from typing import Any
 
 import polars as pl
 
 from probestack.evaluate.evaluation import AnyEvaluation, Evaluation, run_under_test
-from probestack.evaluate.held_out import RunUnderTest
-from probestack.evaluate.report.charts import (
-    Chart,
-    change_chart,
-    cost_chart,
-    method_charts,
-    site_charts,
-    token_chart,
-)
+from probestack.evaluate.report.answers import answer_list, target_list
+from probestack.evaluate.report.blocks import Block, DataFile, Headline, Part, parts_of
+from probestack.evaluate.report.charts import cost_chart, method_charts, token_chart
 from probestack.evaluate.report.comparisons import label_agreement
+from probestack.evaluate.report.downloads import Origin
 from probestack.evaluate.report.letters import letter_table
+from probestack.evaluate.report.ranking import Contender, detection_contender, target_contender
+from probestack.evaluate.report.site_charts import change_chart, site_charts
 from probestack.evaluate.report.target_charts import prediction_chart
 from probestack.evaluate.results import sources_of, tables_of
-from probestack.evaluate.selection import main_method
+from probestack.evaluate.selection import BEST, main_method
 from probestack.evaluate.table import ResultTable
 from probestack.evaluate.targets.evaluation import TargetEvaluation, target_test
-from probestack.formats import as_csv
+from probestack.evaluate.targets.measures import best_probe
 from probestack.methods.target_metrics import main_metric
-from probestack.models.turns import Message, lettered
 from probestack.store.runs import ProbeRun
-from probestack.store.schema import with_optional_inputs
 from probestack.store.snapshot import Snapshot
-
-_MAX_ANSWERS = 5000
-_MAX_REFERENCES = 5
-_MAX_TEXT_LENGTH = 4000
 
 
 @dataclass(frozen=True)
 class Section:
+    """All that the page shows about one store, or about the comparison of several."""
+
     title: str
-    target: str | None
-    metric: tuple[str, str]
-    """The column and the title of the headline figure."""
-    details: list[str]
-    verdict: list[str]
-    main: dict[str, Any]
-    """The headline method's row of metrics."""
-    tables: list[ResultTable]
-    agreement: ResultTable | None
-    site_charts: list[Chart]
-    method_charts: list[Chart]
-    probes_csv: str
-    answers: list[dict[str, Any]]
-    n_tested: int
+    origin: Origin
+    parts: list[Part]
+    details: Sequence[str] = ()
+    verdict: Sequence[str] = ()
+    headline: Headline | None = None
+    contender: Contender | None = None
+    """What the store is ranked by among others."""
 
     @classmethod
     def of(cls, title: str, evaluation: AnyEvaluation) -> "Section":
         snapshot, run, tested_on = sources_of(evaluation)
-        recipe, metric = snapshot.manifest.recipe, main_metric(run.target_type)
+        recipe = snapshot.manifest.recipe
         if isinstance(evaluation, Evaluation):
-            parts = _detection_parts(evaluation, metric)
+            contender, parts = detection_contender(evaluation), _detection_parts(evaluation)
         else:
-            parts = _target_parts(evaluation, metric)
+            contender, parts = target_contender(evaluation), _target_parts(evaluation)
         return cls(
             title=title,
-            target=evaluation.target,
-            metric=metric,
+            origin=Origin.of_store(title, snapshot, tested_on),
+            parts=parts,
             details=[
                 _model_of(snapshot),
                 recipe.prompt.describe(),
@@ -73,40 +58,68 @@ class Section:
                 *([] if tested_on is snapshot else [f"tested on {_model_of(tested_on)}"]),
             ],
             verdict=[*evaluation.verdict, *_cautions(snapshot, run, tested_on)],
-            tables=[*tables_of(evaluation), *filter(None, [letter_table(tested_on)])],
-            probes_csv=as_csv(evaluation.probes.with_columns(pl.selectors.float().round(4))),
-            **parts,
+            headline=contender.headline,
+            contender=contender,
         )
 
-
-def _detection_parts(evaluation: Evaluation, metric: tuple[str, str]) -> dict[str, Any]:
-    tested = run_under_test(evaluation)
-    name = main_method(list(tested.rules))
-    by_tokens = [] if evaluation.tokens is None else [token_chart(evaluation.tokens)]
-    by_cost = [] if evaluation.costs is None else [cost_chart(evaluation.costs)]
-    changes = evaluation.layer_changes
-    by_change = [] if changes is None else [change_chart(changes)]
-    by_site = site_charts(evaluation.probes, tested.validation.kind, metric)
-    return {
-        "main": evaluation.methods.row(by_predicate=pl.col("method") == name, named=True),
-        "agreement": label_agreement(tested.held_out.snapshot),
-        "site_charts": by_change + by_cost + by_site + by_tokens,
-        "method_charts": method_charts(tested),
-        "answers": _answers(tested, name),
-        "n_tested": len(tested.held_out.rows),
-    }
+    @property
+    def blocks(self) -> list[Block]:
+        return [block for part in self.parts for block in part.blocks]
 
 
-def _target_parts(evaluation: TargetEvaluation, metric: tuple[str, str]) -> dict[str, Any]:
-    test, main = target_test(evaluation), evaluation.methods.row(0, named=True)
-    return {
-        "main": main,
-        "agreement": None,
-        "site_charts": site_charts(evaluation.probes, main["method"], metric),
-        "method_charts": [prediction_chart(test)],
-        "answers": [],
-        "n_tested": len(test.rows),
-    }
+class _Tables:
+    """An evaluation's tables, which the parts of a section take by name."""
+
+    def __init__(self, evaluation: AnyEvaluation) -> None:
+        self._left = {table.name: table for table in tables_of(evaluation)}
+
+    def take(self, *names: str) -> list[ResultTable]:
+        return [self._left.pop(name) for name in names if name in self._left]
+
+    def rest(self) -> list[ResultTable]:
+        return self.take(*self._left)
+
+
+def _detection_parts(evaluation: Evaluation) -> list[Part]:
+    tested, tables = run_under_test(evaluation), _Tables(evaluation)
+    store, changes = tested.held_out.snapshot, evaluation.layer_changes
+    by_cost = None if evaluation.costs is None else cost_chart(evaluation.costs)
+    by_tokens = None if evaluation.tokens is None else token_chart(evaluation.tokens)
+    by_change = None if changes is None else change_chart(changes)
+    by_site = site_charts(evaluation.probes, tested.validation.kind, main_metric("binary"), BEST)
+    thresholds = [*tables.take("thresholds"), *method_charts(tested)]
+    change = [*tables.take("changes", "layer-changes"), by_change]
+    sites = [*tables.take("sites"), *by_site, _probes(evaluation), *tables.take("tokens"), by_tokens]
+    data = [*tables.take("data", "breakdown"), letter_table(store), label_agreement(store)]
+    return parts_of(
+        ("Methods", [*tables.rest(), by_cost]),
+        ("Change", change),
+        ("Thresholds", thresholds),
+        ("Sites", sites),
+        ("Data", data),
+        ("Answers", [answer_list(tested, main_method(list(tested.rules)))]),
+    )
+
+
+def _target_parts(evaluation: TargetEvaluation) -> list[Part]:
+    test, tables = target_test(evaluation), _Tables(evaluation)
+    kind, metric = evaluation.methods["method"][0], main_metric(test.target.type)
+    by_site = site_charts(evaluation.probes, kind, metric, best_probe(test))
+    predictions = [*tables.take("classes"), prediction_chart(test)]
+    sites = [*tables.take("sites"), *by_site, _probes(evaluation)]
+    data = [*tables.take("data", "breakdown"), letter_table(test.snapshot)]
+    return parts_of(
+        ("Methods", tables.rest()),
+        ("Predictions", predictions),
+        ("Sites", sites),
+        ("Data", data),
+        ("Rows", [target_list(test)]),
+    )
+
+
+def _probes(evaluation: AnyEvaluation) -> DataFile:
+    rounded = evaluation.probes.with_columns(pl.selectors.float().round(4))
+    return DataFile("probes", "Every probe, with its interval", rounded)
 
 
 def _model_of(snapshot: Snapshot) -> str:
@@ -121,35 +134,3 @@ def _cautions(snapshot: Snapshot, run: ProbeRun, tested_on: Snapshot) -> list[st
         "Caution: its rows or labels have changed since training.": snapshot.is_stale(run),
     }
     return [sentence for sentence, holds in found.items() if holds]
-
-
-def _as_asked(question: str, choices: list[str] | None, messages: list[Message] | None) -> str:
-    """Add the earlier turns and the choices, without which an answer such as "B" says nothing."""
-    if messages and len(messages) > 1:
-        question = "\n".join(f"{each['role']}: {each['content']}" for each in messages)
-    return f"{question}\n{lettered(choices)}" if choices else question
-
-
-def _answers(tested: RunUnderTest, method: str) -> list[dict[str, Any]]:
-    """Return the rows of the searchable table of test answers."""
-    rule = tested.rules[method]
-    scores = rule.scores(tested.held_out.values)
-    rows = with_optional_inputs(tested.held_out.samples())
-    samples = rows.with_columns(
-        question=pl.Series(starmap(_as_asked, rows["question", "choices", "messages"].rows())),
-        probability=rule.probabilities(scores).round(3),
-        flagged=scores >= rule.threshold,
-        rank=pl.Series(rule.ranking(tested.held_out.values)).rank("dense"),
-    )
-    probabilities = pl.element().cast(float).exp().round(3)
-    return (
-        samples.head(_MAX_ANSWERS)
-        .select(
-            pl.col("id", "question", "response").str.head(_MAX_TEXT_LENGTH),
-            pl.col("references").list.head(_MAX_REFERENCES),
-            *("hallucinated", "probability", "flagged", "rank"),
-            tokens="response_tokens",
-            token_probabilities=pl.col("token_logprobs").list.eval(probabilities),
-        )
-        .to_dicts()
-    )

@@ -13,22 +13,33 @@ from probestack.store.runs import all_runs
 from probestack.store.snapshot import Snapshot
 
 
+def model_of(snapshot: Snapshot) -> str:
+    return snapshot.manifest.recipe.model.name
+
+
+def data_set_of(snapshot: Snapshot) -> str:
+    """Return the name of the store's folder, which an experiment names after its data set."""
+    return PurePosixPath(snapshot.files.location).name
+
+
 def titles(snapshots: Sequence[Snapshot]) -> list[str]:
     """Give each store a unique title. It holds no path, since reports are shared."""
-    found = [
-        f"{PurePosixPath(each.manifest.recipe.model.name).name} on "
-        f"{PurePosixPath(each.files.location).name}"
-        for each in snapshots
-    ]
-    return [t if found.count(t) == 1 else f"{t} ({n})" for n, t in enumerate(found, 1)]
+    found = [f"{PurePosixPath(model_of(each)).name} on {data_set_of(each)}" for each in snapshots]
+    numbered = [t if found.count(t) == 1 else f"{t} ({n})" for n, t in enumerate(found, 1)]
+    # A folder's own name may end in such a number.
+    is_unique = len(set(numbered)) == len(numbered)
+    return numbered if is_unique else [f"{t} ({n})" for n, t in enumerate(found, 1)]
 
 
-def titled(evaluations: Sequence[AnyEvaluation]) -> dict[str, AnyEvaluation]:
+def titled(
+    evaluations: Sequence[AnyEvaluation], untrained: Sequence[Snapshot] = ()
+) -> dict[str, AnyEvaluation]:
     """Key the evaluations by their stores' titles, with that of any other store tested on."""
     sources = list(map(sources_of, evaluations))
+    own_titles = titles([*(own for own, _, _ in sources), *untrained])
     keys = [
         title if other is own else f"{title}, tested with {titles([other])[0]}"
-        for title, (own, _, other) in zip(titles([s[0] for s in sources]), sources, strict=True)
+        for title, (own, _, other) in zip(own_titles, sources, strict=False)
     ]
     return dict(zip(keys, evaluations, strict=True))
 
