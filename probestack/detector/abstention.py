@@ -5,10 +5,10 @@ from numbers import Real
 import numpy as np
 import polars as pl
 
-from probestack import metrics
 from probestack.config.base import briefly
 from probestack.errors import ConfigError
 from probestack.methods.detector_folder import SavedDetector
+from probestack.methods.error_limit import least_error, threshold_for_error
 
 
 def abstention_threshold(saved: SavedDetector, max_error: float | None, skip_early: bool) -> float:
@@ -25,16 +25,12 @@ def abstention_threshold(saved: SavedDetector, max_error: float | None, skip_ear
     if skip_early and (early := saved.manifest.early_rule):
         answered = saved.validation["early_scores"] < early.threshold
         scores, labels = scores[answered], labels[answered]
-    levels, coverage, risks = metrics.risk_coverage(scores, labels)
-    # A few right answers prove nothing, so n rows cannot show an error below 1 / n.
-    shown = np.maximum(risks, 1 / np.rint(coverage * len(labels)))
-    if not len(allowed := np.flatnonzero(shown <= max_error)):
+    if (limit := threshold_for_error(scores, labels, max_error)) is None:
         raise ConfigError(
             f"No threshold is shown to hold the error to {max_error:g} on the validation "
-            f"rows; give at least {np.ceil(1000 * shown.min(initial=1)) / 1000:g}."
+            f"rows; give at least {least_error(scores, labels):g}."
         )
-    # The threshold is halfway to the next score, so rounding cannot move a row across it.
-    return float(np.append(levels, np.inf)[allowed[-1] : allowed[-1] + 2].mean())
+    return limit
 
 
 def with_abstentions(questions: pl.Series, ratings: pl.DataFrame, limit: float) -> pl.DataFrame:

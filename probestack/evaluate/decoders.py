@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from functools import partial
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -102,6 +103,8 @@ def _compare(store: Snapshot, base: Snapshot, title: str, labels: str | None) ->
         "broken": int((change < 0).sum()),
         "abstained": both["abstained"].sum(),
         "greedy_abstained": both["abstained_greedy"].sum(),
+        "model": store.manifest.recipe.model.name,
+        "data_set": PurePosixPath(store.files.location).name,
     }
 
 

@@ -25,6 +25,7 @@ from probestack.evaluate.selection import BEST, main_method
 from probestack.evaluate.table import ResultTable
 from probestack.evaluate.targets.evaluation import TargetEvaluation
 from probestack.evaluate.targets.predictions import own_target_test, transfer_target_test
+from probestack.evaluate.thresholds import error_thresholds, thresholds_table
 from probestack.evaluate.verdict import verdict
 from probestack.labels.registry import LABELLERS
 from probestack.methods.rules import DecisionRule
@@ -64,6 +65,11 @@ class Evaluation(RunResults):
 
     def _tables(self) -> Iterator[ResultTable]:
         return _detection_tables(self)
+
+    @cached_property
+    def thresholds(self) -> pl.DataFrame:
+        """The main method's threshold for each `max_error`, and the test answers that it leaves."""
+        return error_thresholds(self._tested, main_method(list(self._tested.rules)))
 
     @cached_property
     def _probes(self) -> pl.DataFrame:
@@ -145,6 +151,7 @@ def _detection_tables(evaluation: Evaluation) -> Iterator[ResultTable]:
     if evaluation.layer_changes is not None:
         yield tables.layer_changes_table(evaluation.layer_changes, labels)
     yield tables.further_metrics_table(evaluation.methods, labels)
+    yield thresholds_table(evaluation.thresholds, evaluation._snapshot.manifest.recipe, labels)
     if len(evaluation.sites):
         yield tables.sites_table(evaluation.sites, labels)
     yield tables.statistics_table(evaluation.statistics, labels)

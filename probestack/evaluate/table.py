@@ -8,22 +8,11 @@ from typing import Any
 
 import polars as pl
 
+from probestack.evaluate.latex import latex_table
 from probestack.formats import as_csv, printable, text_table
 
 CellFormat = str | Callable[[Mapping[str, Any]], str]
 """A function of a row, or a format string of its columns. A null column gives an empty cell."""
-
-_LATEX_NAMES = {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    # After a row's end, a bracket or a star would be read as an option of the line break.
-    "[": "{[}",
-    "*": "{*}",
-}
 
 
 @dataclass(frozen=True)
@@ -56,21 +45,9 @@ class ResultTable:
         return "\n".join([f"**{markdown_text(self.title)}**", "", *lines, ""])
 
     def latex(self) -> str:
-        """Return the table in LaTeX. It needs the package booktabs."""
-        header, *rows = (
-            " & ".join(map(_latex_text, r)) + r" \\" for r in (self.columns, *self.rows)
-        )
         # LaTeX numbers its tables itself.
         caption = re.sub(r"^Table \d+\. ", "", self.title)
-        lines = [
-            r"\begin{table}",
-            rf"\caption{{{_latex_text(caption)}}}",
-            rf"\begin{{tabular}}{{{'l' * len(self.columns)}}}",
-            *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
-            r"\end{tabular}",
-            r"\end{table}",
-        ]
-        return "\n".join(lines) + "\n"
+        return latex_table(caption, list(self.columns), self.rows, self.note)
 
     def files(self) -> dict[str, str]:
         """Return the text of each of the table's files, by suffix."""
@@ -93,10 +70,3 @@ def _cell(cell: CellFormat, row: Mapping[str, Any]) -> str:
 def markdown_text(text: str) -> str:
     """Escape text so that Markdown shows it literally."""
     return re.sub(r"[\\`*_{}\[\]<>|&~$]", r"\\\g<0>", printable(text))
-
-
-def _latex_text(text: str) -> str:
-    special = r"[\\~^<>|\[*&%$#_{}]"
-    return re.sub(
-        special, lambda found: _LATEX_NAMES.get(found[0], "\\" + found[0]), printable(text)
-    )

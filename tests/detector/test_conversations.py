@@ -81,6 +81,7 @@ def test_the_command_takes_choices(made, capsys):
 
 def test_the_report_shows_the_letters_and_the_whole_question(made):
     section = Section.of("store", evaluate_probes(made.store))
-    assert section.tables[-1].data["rows"].to_list() == [80, 0, 0]
-    assert "\nassistant: Hello\nuser: What is" in section.answers[0]["question"]
-    assert " oaks\nB. tin" in section.answers[0]["question"]
+    blocks = {getattr(block, "name", None): block for block in section.blocks}
+    assert blocks["letters"].data["rows"].to_list() == [80, 0, 0]
+    first = blocks["answers"].rows[0]
+    assert (first["turns"][-1], first["choices"][1]["text"]) == (["assistant", "Hello"], "B. tin")

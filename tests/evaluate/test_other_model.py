@@ -87,7 +87,7 @@ def test_only_the_edited_layer_changes(evaluation):
     assert layers.filter(is_edited)["auroc_change"].item() < -0.1
     assert not layers.filter(~is_edited).select("^auroc_change.*$").to_numpy().any()
     heads = evaluation.probes.filter(component="attention").sort(
-        "validation_auroc", descending=True, maintain_order=True
+        "one_class", "validation_macro_f1", descending=[False, True], maintain_order=True
     )
     best = heads.unique("layer", keep="first").sort("layer")["head"]
     assert layers.filter(component="attention")["head"].equals(best)

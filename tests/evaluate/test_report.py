@@ -76,8 +76,7 @@ def test_markup_in_questions_and_answers_is_text(page):
 
 def test_the_verdict_comes_first_and_the_figures_are_the_evaluations(page, folder):
     evaluation = evaluate_probes(folder / "plain")
-    assert page.find_element("css selector", "section").get_attribute("id") == "verdict"
-    assert texts(page, "#verdict article:nth-child(2) p") == evaluation.verdict
+    assert texts(page, "#store-2 .verdict p") == evaluation.verdict
     shown = texts(page, "#store-2 .methods td:nth-child(2)")
     assert shown == [f"{auroc:.3f}" for auroc in evaluation.methods["auroc"]]
 

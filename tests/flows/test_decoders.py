@@ -212,9 +212,9 @@ def test_the_report_compares_the_stores_and_plots_the_costs(decoded, greedy, run
     with chromium(tmp_path / "profile") as page:
         open_report(page, run.report)
         assert page.get_log("browser") == []
-        lines = page.find_elements("css selector", "#decoders tbody tr")
+        lines = page.find_elements("css selector", ".decoders tbody tr")
         assert [line.text.split()[2] for line in lines] == list(decoded)[1:]
-        (chart,) = page.find_elements("xpath", "//figure[h3='AUROC against cost']")
+        (chart,) = page.find_elements("xpath", "//figure[figcaption/h4='AUROC against cost']")
         assert "self-consistency" in chart.text
 
     stores = [str(run.stores / name) for name in ("iti-0", "cad", "greedy")]

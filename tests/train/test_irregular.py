@@ -119,7 +119,9 @@ def test_saved_probes_give_the_runs_figures_on_a_copy(store, tmp_path):
     assert {*KINDS, "fused", "fused-early", "LP", "MV"} <= set(own.methods["method"])
     np.testing.assert_allclose(applied.probes["auroc"], own.probes["auroc"], atol=1e-6)
     np.testing.assert_allclose(applied.methods["brier"], own.methods["brier"], atol=1e-5)
-    curves, heads, _ = (c.spec["datasets"]["rows"] for c in Section.of("", own).site_charts)
+    blocks = {block.title: block for block in Section.of("", own).blocks}
+    titles = "Layers, by component and position", "Attention heads"
+    curves, heads = (blocks[title].spec["datasets"]["rows"] for title in titles)
     assert {row["layer"] for row in curves if row["component"] == "attention"} == set(HEADS)
     assert len(heads) == 2 * 7
 

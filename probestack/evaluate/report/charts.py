@@ -45,7 +45,14 @@ def styled_chart(
         "background": "transparent",
         "view": {"stroke": None},
         "axis": text | lines | {"gridOpacity": 0.12, "domainOpacity": 0.5, "tickOpacity": 0.5},
-        "legend": text | {"orient": "top", "title": None, "symbolOpacity": 1, "labelLimit": 0},
+        "legend": text
+        | {
+            "orient": "top",
+            "title": None,
+            "symbolOpacity": 1,
+            "symbolStrokeWidth": 0,
+            "labelLimit": 0,
+        },
         "header": text | {"title": None, "labelFontSize": 12},
         "mark": {"color": _COLOURS[0]},
         "text": {"color": INK},
@@ -202,4 +209,6 @@ def transfer_chart(cells: pl.DataFrame) -> Chart:
     figures = figures.encode(text=alt.Text("auroc:Q", format=".3f"))
     chart = base.mark_rect(stroke="white").encode(color=colour) + figures
     note = "Test AUROC of each store's main method, on the stores of its model."
-    return styled_chart("Transfer", note, chart, rows, extent_of("Transfer", rows[["auroc"]], 0.5, 1))
+    return styled_chart(
+        "Transfer", note, chart, rows, extent_of("Transfer", rows[["auroc"]], 0.5, 1)
+    )

@@ -21,7 +21,9 @@ from probestack.store.labels import label_set_names
 from probestack.store.snapshot import Snapshot
 
 
-def stores_table(stores: Mapping[str, Snapshot], evaluations: Sequence[AnyEvaluation]) -> ResultTable:
+def stores_table(
+    stores: Mapping[str, Snapshot], evaluations: Sequence[AnyEvaluation]
+) -> ResultTable:
     """Say what each store is. The first ones have the evaluations, and the others no probe run."""
     snapshots = list(stores.values())
     data = pl.DataFrame(

@@ -69,7 +69,9 @@ def with_distinct_stems(origins: Sequence[Origin]) -> list[Origin]:
     """Number the stems that a file system would take for the same."""
     counts = Counter(origin.stem.casefold() for origin in origins)
     return [
-        origin if counts[origin.stem.casefold()] == 1 else replace(origin, stem=f"{origin.stem}_{n}")
+        origin
+        if counts[origin.stem.casefold()] == 1
+        else replace(origin, stem=f"{origin.stem}_{n}")
         for n, origin in enumerate(origins, 1)
     ]
 

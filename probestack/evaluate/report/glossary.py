@@ -9,8 +9,8 @@ from probestack.evaluate.report.blocks import Block, DataFile, RowList
 from probestack.evaluate.table import ResultTable
 
 TERMS = {
-    "AUROC": "area under the receiver operating characteristic curve: how often a hallucinated "
-    "answer (or a row of a target's second class) scores above another. Chance is 0.5, the best 1",
+    "AUROC": "area under the receiver operating characteristic curve: how often a positive row, "
+    "such as a hallucination, scores above a negative one. Chance is 0.5, and 1 is perfect",
     "ROC": "receiver operating characteristic: hits against false alarms, at every threshold",
     "AUPRC": "area under the precision-recall curve. Chance is the share that is hallucinated",
     "F1": "the harmonic mean of precision and recall. Macro-F1 is its mean over the classes",
@@ -19,9 +19,11 @@ TERMS = {
     "Calibration error": "the mean gap between a probability and the share that is hallucinated",
     "Mean risk": "the share hallucinated among the most trusted answers, over all numbers kept",
     "kappa": "agreement beyond chance, from 0 for none to 1 for complete",
-    "paired": "measured on the same resamples of the questions, so the interval is the difference's",
+    "paired": "both sides are measured on the same resampled questions, so small gaps can show",
+    "validation": "rows that are kept apart from training and test, on which every choice is made",
+    "site": "the layer, or the attention head, whose state one probe (a small classifier) reads",
     "fused": "a logistic regression over many probes and the answer's token probabilities",
-    "fused-early": "the same over probes of the prompt alone, before any answer is decoded",
+    "fused-early": "a logistic regression over probes of the prompt alone, before any answer",
     "PE": "predictive entropy: how improbable the model found its own answer. It needs no probe",
     "LN-PE": "length-normalised predictive entropy",
     "LP": "linear probe on the last layer",
@@ -57,7 +59,8 @@ TERMS = {
 OWN_COLUMNS = {"Method", "Probe", "Component", "Position", "Score", "Decoder", "Labels"}
 """The headings of the columns whose cells hold terms. Other cells may hold the user's words."""
 
-_NAMES = "|".join(map(re.escape, sorted(TERMS, key=len, reverse=True)))
+_SPELLINGS = {"mlp": "MLP", "NLI": "nli"}
+_NAMES = "|".join(map(re.escape, sorted([*TERMS, *_SPELLINGS], key=len, reverse=True)))
 _TERM = re.compile(rf"(?:(?<![\w-])|(?<=[Mm]acro-))({_NAMES})(?![\w-])")
 
 
@@ -69,7 +72,7 @@ class Glossary:
 
     def new_in(self, *texts: str) -> dict[str, str]:
         """Return the terms that appear here for the first time, with their meanings."""
-        found = (term for text in texts for term in _TERM.findall(text))
+        found = (_SPELLINGS.get(term, term) for text in texts for term in _TERM.findall(text))
         new = {term: TERMS[term] for term in found if term not in self.explained}
         self.explained |= new
         return new
@@ -94,8 +97,9 @@ def _texts_of(block: Block) -> Iterator[str]:
 def with_abbreviations(text: str) -> Markup:
     """Escape a text, and give each acronym in it its meaning as a tooltip."""
     template = Markup('<abbr title="{}">{}</abbr>')
-    # The pattern has one group, so every second piece is a term.
     return Markup().join(
-        template.format(TERMS[piece], piece) if n % 2 and piece.isupper() else escape(piece)
-        for n, piece in enumerate(_TERM.split(text))
+        template.format(TERMS[piece], piece)
+        if piece in TERMS and piece.isupper()
+        else escape(piece)
+        for piece in _TERM.split(text)
     )

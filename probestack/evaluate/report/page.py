@@ -10,8 +10,8 @@ from probestack.evaluate.report.blocks import DataFile, parts_of
 from probestack.evaluate.report.charts import transfer_chart
 from probestack.evaluate.report.comparisons import overview, stores_table, transfer
 from probestack.evaluate.report.downloads import Origin, with_distinct_stems
-from probestack.evaluate.report.rendering import render_page
 from probestack.evaluate.report.ranking import rank_stores
+from probestack.evaluate.report.rendering import render_page
 from probestack.evaluate.report.sections import Section
 from probestack.evaluate.report.summary import source_digest, titled, titles
 from probestack.evaluate.results import describe_run, sources_of
@@ -99,7 +99,9 @@ class Report:
     def _table_files(self) -> Iterator[tuple[str, str]]:
         """Yield each file under its download's name, and under the numbered one of release 1."""
         numbered = {f"{n}-": section for n, section in enumerate(self.sections, 1)}
-        for prefix, section in (({"": self.comparison} if self.comparison else {}) | numbered).items():
+        for prefix, section in (
+            ({"": self.comparison} if self.comparison else {}) | numbered
+        ).items():
             for block in section.blocks:
                 if isinstance(block, ResultTable | DataFile):
                     for download in section.origin.downloads(block):
@@ -113,7 +115,7 @@ def _comparison(
     stores: Mapping[str, Snapshot],
     decoders: ResultTable | None,
 ) -> Section:
-    ranking, cautions = rank_stores({s.title: s.contender for s in sections if s.contender})
+    ranking, verdict = rank_stores({s.title: s.contender for s in sections if s.contender})
     detectors = {title: e for title, e in evaluations.items() if isinstance(e, Evaluation)}
     on_their_own = all(own is other for own, _, other in map(sources_of, evaluations.values()))
     across = transfer(detectors) if len(detectors) > 1 and on_their_own else None
@@ -125,4 +127,4 @@ def _comparison(
         ("Transfer", [across and transfer_chart(across.data), across]),
     )
     origin = Origin.of_stores(list(stores.values()))
-    return Section("Comparison of the stores", origin, parts, verdict=cautions)
+    return Section("Comparison of the stores", origin, parts, verdict=verdict)

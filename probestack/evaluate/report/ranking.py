@@ -11,7 +11,7 @@ import polars as pl
 from probestack import metrics
 from probestack.evaluate.analyses import MIN_TO_RESAMPLE
 from probestack.evaluate.evaluation import Evaluation, run_under_test
-from probestack.evaluate.measures import with_interval
+from probestack.evaluate.measures import FEW_TEST_ROWS, class_sizes, with_interval
 from probestack.evaluate.report.blocks import Headline
 from probestack.evaluate.report.summary import data_set_of, model_of
 from probestack.evaluate.selection import main_method
@@ -22,9 +22,7 @@ from probestack.store.labels import find_label_set
 from probestack.store.snapshot import Snapshot
 
 _FIGURES = [
-    f"{name}{end}"
-    for name in ("difference", "shared_difference")
-    for end in ("", "_low", "_high")
+    f"{name}{end}" for name in ("difference", "shared_difference") for end in ("", "_low", "_high")
 ]
 _PROMPT_PARTS = {"shots": "examples", "chat": "chat template", "thinking_switch": "thinking"}
 _NOTE = (
@@ -50,6 +48,9 @@ class Contender:
     """The question of each test row."""
     measure: Callable[..., np.ndarray]
     """The figure as a function of optional weights (row, resample), as in `probestack.metrics`."""
+    interval: tuple[float, float]
+    is_small: bool
+    """Whether the test has so few questions, or so few of a class, that intervals mislead."""
 
     @property
     def headline(self) -> Headline:
@@ -64,7 +65,17 @@ def detection_contender(evaluation: Evaluation) -> Contender:
     def measure(weights: np.ndarray | None = None) -> np.ndarray:
         return metrics.auroc(ranking, rows.labels, weights)
 
-    return Contender(method, "AUROC", None, rows.label_set, rows.snapshot, rows.groups, measure)
+    return Contender(
+        method=method,
+        metric="AUROC",
+        target=None,
+        labels=rows.label_set,
+        store=rows.snapshot,
+        groups=rows.groups,
+        measure=measure,
+        interval=evaluation.methods.filter(method=method)["auroc_low", "auroc_high"].row(0),
+        is_small=min(class_sizes(rows.labels, rows.groups)) < FEW_TEST_ROWS,
+    )
 
 
 def target_contender(evaluation: TargetEvaluation) -> Contender:
@@ -75,12 +86,21 @@ def target_contender(evaluation: TargetEvaluation) -> Contender:
     def measure(weights: np.ndarray | None = None) -> np.ndarray:
         return figures(weights)[0]
 
-    title, name = test.metrics[test.main_metric], test.target.name
-    return Contender(method, title, name, evaluation.labels, test.snapshot, test.groups, measure)
+    return Contender(
+        method=method,
+        metric=test.metrics[test.main_metric],
+        target=test.target.name,
+        labels=evaluation.labels,
+        store=test.snapshot,
+        groups=test.groups,
+        measure=measure,
+        interval=evaluation.methods.select(f"^{test.main_metric}_(low|high)$").row(0),
+        is_small=len(set(test.groups)) < FEW_TEST_ROWS,
+    )
 
 
 def rank_stores(contenders: Mapping[str, Contender]) -> tuple[ResultTable | None, list[str]]:
-    """Rank the stores, which are keyed by title. Also return cautions about what else differs."""
+    """Rank the stores, which are keyed by title. Also return a verdict, with its cautions."""
     by_figure: dict[str, dict[str, Contender]] = defaultdict(dict)
     for title, each in contenders.items():
         figure = f"{each.metric} of '{each.target}'" if each.target else each.metric
@@ -102,13 +122,26 @@ def rank_stores(contenders: Mapping[str, Contender]) -> tuple[ResultTable | None
         columns["Difference on the shared questions alone"] = bracketed("shared_difference", "+")
     columns["Unlike the best in"] = "{differs_in}"
     title = f"The stores, ranked by test {' or '.join(fields)}"
-    cautions = [sentence for field in fields.values() for sentence in _cautions(field)]
-    return ResultTable("ranking", title, data, columns, _NOTE), cautions
+    verdict = [
+        sentence
+        for name, field in fields.items()
+        for sentence in (_winner(data.filter(metric=name)), *_cautions(field))
+    ]
+    return ResultTable("ranking", title, data, columns, _NOTE), verdict
+
+
+def _winner(ranks: pl.DataFrame) -> str:
+    best, others = ranks.row(0, named=True), ranks[1:]
+    close = others.filter(~(pl.col("difference_high") < 0).fill_null(False))["store"]
+    rest = f"but cannot be told from {'; '.join(close)}" if len(close) else "by a clear gap"
+    return f"{best['store']} has the highest test {best['metric']}, {best['value']:.3f}, {rest}."
 
 
 def _difference(row: Mapping[str, Any]) -> str:
     if row["rank"] == 1:
         return "the best"
+    if row["difference_high"] is None:
+        return ""
     is_clear = row["difference_high"] < 0
     return f"{bracketed('difference', '+').format_map(row)}, {'clear' if is_clear else 'not clear'}"
 
@@ -128,7 +161,7 @@ def _ranked(field: Mapping[str, Contender]) -> Iterator[dict[str, Any]]:
     for rank, title in enumerate(order, 1):
         each = field[title]
         shared = np.intersect1d(each.groups, best.groups)
-        figures = with_interval("value", each.measure, each.groups)
+        figures: dict[str, Any] = {}
         if each is not best:
             figures |= _gap("difference", each, best, np.union1d(each.groups, best.groups))
             if MIN_TO_RESAMPLE <= len(shared) < len({*each.groups, *best.groups}):
@@ -137,7 +170,10 @@ def _ranked(field: Mapping[str, Contender]) -> Iterator[dict[str, Any]]:
             "rank": rank,
             "store": title,
             "method": each.method,
-            **dict.fromkeys(["value", "value_low", "value_high", *_FIGURES]),
+            "value": each.headline.value,
+            "value_low": each.interval[0],
+            "value_high": each.interval[1],
+            **dict.fromkeys(_FIGURES),
             **{name: float(figure) for name, figure in figures.items()},
             "questions": len(set(each.groups)),
             "shared_questions": len(shared),
@@ -200,6 +236,11 @@ def _cautions(field: Mapping[str, Contender]) -> Iterator[str]:
         yield (
             f"Caution: the stores' labels differ ({how}), so their figures do not measure the "
             "same thing; --labels evaluates them all against one set."
+        )
+    if small := [title for title, each in field.items() if each.is_small]:
+        yield (
+            "Caution: a gap may look clearer than it is, since there are few test questions, or "
+            f"few of one class, in {'; '.join(small)}."
         )
     if parts := {part: None for each in others for part in _prompt_differences(each, first)}:
         yield (

@@ -89,7 +89,13 @@ def _detection_parts(evaluation: Evaluation) -> list[Part]:
     by_site = site_charts(evaluation.probes, tested.validation.kind, main_metric("binary"), BEST)
     thresholds = [*tables.take("thresholds"), *method_charts(tested)]
     change = [*tables.take("changes", "layer-changes"), by_change]
-    sites = [*tables.take("sites"), *by_site, _probes(evaluation), *tables.take("tokens"), by_tokens]
+    sites = [
+        *tables.take("sites"),
+        *by_site,
+        _probes(evaluation),
+        *tables.take("tokens"),
+        by_tokens,
+    ]
     data = [*tables.take("data", "breakdown"), letter_table(store), label_agreement(store)]
     return parts_of(
         ("Methods", [*tables.rest(), by_cost]),

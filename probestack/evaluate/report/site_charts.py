@@ -65,9 +65,9 @@ def _by_layer(title: str, note: str, rows: pl.DataFrame, field: str, axis: str) 
     colour, figure = alt.Color("component:N", sort=None), shared_axis(field, axis)
     band = base.mark_area(opacity=0.1).encode(colour, y=shared_axis(low, axis), y2=f"{high}:Q")
     line = base.mark_line(point=alt.OverlayMarkDef(size=10), strokeWidth=1.5)
-    ring = _chosen(base).mark_point(size=130, strokeWidth=2, color=INK, opacity=1)
+    ring = _chosen(base).mark_circle(size=110, stroke=INK, strokeWidth=2, opacity=1)
     chart = band + line.encode(colour, y=figure, tooltip=tooltip)
-    chart += ring.encode(y=figure, tooltip=tooltip)
+    chart += ring.encode(colour, y=figure, tooltip=tooltip)
     if "attention" in rows["component"]:
         note += " For attention, each layer's head is chosen on validation rows, as in Table 2."
     extent = extent_of(axis, rows.select(field, low, high))

@@ -49,5 +49,7 @@ def _scatter(rows: pl.DataFrame) -> Chart:
     diagonal = base.mark_line(color="#9aa0a6", strokeDash=[4, 4], strokeWidth=1)
     chart = diagonal.encode(y=alt.Y("target:Q", title="Predicted", scale=free)) + dots
     shown = rows.gather_every(-(-len(rows) // _MAX_DOTS))
-    note = f"{len(shown):,} of the {len(rows):,} test rows. The dashed line is a perfect prediction."
+    note = (
+        f"{len(shown):,} of the {len(rows):,} test rows. The dashed line is a perfect prediction."
+    )
     return styled_chart("Predicted against true", note, chart, shown, rounded=False)

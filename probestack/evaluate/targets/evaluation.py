@@ -20,7 +20,7 @@ from probestack.train.targets import left_out_notes
 class TargetEvaluation(RunResults):
     """The results of a run with a target. Its tables have the metrics that suit the target."""
 
-    costs = tokens = layer_changes = None
+    costs = tokens = thresholds = layer_changes = None
 
     def __init__(self, snapshot: Snapshot, test: TargetTest, by: str | None = None) -> None:
         super().__init__(snapshot, test.run, test.snapshot, test.run.spec.labels, by)
