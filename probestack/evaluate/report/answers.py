@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from probestack.evaluate.held_out import RunUnderTest
-from probestack.evaluate.report.blocks import RowList
+from probestack.evaluate.report.blocks import SearchableRows
 from probestack.evaluate.targets.measures import choose_methods, predicted_against_true
 from probestack.evaluate.targets.predictions import TargetTest
 from probestack.final_answer import after_thinking, final_answer_span, thinking_end
@@ -30,7 +30,7 @@ Piece = tuple[str, float | None]
 """Some text of an answer, with its probability if it is one token."""
 
 
-def answer_list(tested: RunUnderTest, method: str) -> RowList:
+def answer_list(tested: RunUnderTest, method: str) -> SearchableRows:
     """List the test answers, each with its label and the method's verdict."""
     rule, held_out = tested.rules[method], tested.held_out
     scores = rule.scores(held_out.values)
@@ -60,10 +60,12 @@ def answer_list(tested: RunUnderTest, method: str) -> RowList:
     note = f"The last column is the probability of hallucination. {_note(len(outcomes))}"
     headings = "Question", "Answer", "References", "Label", method
     orders = "Most suspect first", "Most trusted first"
-    return RowList("answers", "Test answers", note, headings, rows, filters, orders, _SWITCHES)
+    return SearchableRows(
+        "answers", "Test answers", note, headings, rows, filters, orders, _SWITCHES
+    )
 
 
-def target_list(test: TargetTest) -> RowList:
+def target_list(test: TargetTest) -> SearchableRows:
     """List the test rows, each with its target and what the main method predicts."""
     method, index = next(iter(choose_methods(test).items()))
     pairs = predicted_against_true(test)
@@ -88,7 +90,7 @@ def target_list(test: TargetTest) -> RowList:
     headings = "Question", "Answer", "References", f"True {test.target.name}", method
     note = f"The last column is the prediction. {_note(len(outcomes))}"
     orders = "Largest errors first", "Smallest errors first"
-    return RowList("answers", "Test rows", note, headings, rows, filters, orders, _SWITCHES)
+    return SearchableRows("answers", "Test rows", note, headings, rows, filters, orders, _SWITCHES)
 
 
 def _note(n_rows: int) -> str:

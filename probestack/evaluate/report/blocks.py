@@ -42,7 +42,7 @@ class DataFile:
 
 
 @dataclass(frozen=True)
-class RowList:
+class SearchableRows:
     """Rows that a reader can search, filter and sort, which a script in `assets` draws.
 
     The script passes `name` and a function that makes a row's cells to `showRowLists`.
@@ -62,15 +62,15 @@ class RowList:
     """The title of each checkbox, by the class that it gives the list while it is ticked."""
 
 
-Block = ResultTable | Chart | DataFile | RowList
+ReportBlock = ResultTable | Chart | DataFile | SearchableRows
 
 
 @dataclass(frozen=True)
-class Part:
+class SectionPart:
     """Some blocks under one heading, which the section's bar links to."""
 
     title: str
-    blocks: Sequence[Block]
+    blocks: Sequence[ReportBlock]
 
     @property
     def slug(self) -> str:
@@ -85,7 +85,7 @@ class Headline(NamedTuple):
     method: str
 
 
-def parts_of(*titled: tuple[str, Sequence[Block | None]]) -> list[Part]:
+def parts_of(*titled: tuple[str, Sequence[ReportBlock | None]]) -> list[SectionPart]:
     """Make a part of each title and its blocks, without the blocks that are None or empty parts."""
-    parts = (Part(title, [block for block in blocks if block]) for title, blocks in titled)
+    parts = (SectionPart(title, [block for block in blocks if block]) for title, blocks in titled)
     return [part for part in parts if part.blocks]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from probestack.evaluate.report.blocks import Block, DataFile
+from probestack.evaluate.report.blocks import DataFile, ReportBlock
 from probestack.evaluate.report.summary import data_set_of, model_of
 from probestack.evaluate.table import ResultTable
 from probestack.formats import as_csv
@@ -52,7 +52,7 @@ class Origin:
         stem = _file_stem(f"{'+'.join(models)} on {'+'.join(data_sets)}")
         return cls(stem, f"{', '.join(models)} on {', '.join(data_sets)}", {})
 
-    def downloads(self, block: Block) -> list[Download]:
+    def downloads(self, block: ReportBlock) -> list[Download]:
         """Return a block's files. A chart or a list of rows has none."""
         if not isinstance(block, ResultTable | DataFile):
             return []

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from markupsafe import Markup, escape
 
-from probestack.evaluate.report.blocks import Block, DataFile, RowList
+from probestack.evaluate.report.blocks import DataFile, ReportBlock, SearchableRows
 from probestack.evaluate.table import ResultTable
 
 TERMS = {
@@ -77,11 +77,11 @@ class Glossary:
         self.explained |= new
         return new
 
-    def new_in_block(self, block: Block) -> dict[str, str]:
+    def new_in_block(self, block: ReportBlock) -> dict[str, str]:
         return self.new_in(*_texts_of(block))
 
 
-def _texts_of(block: Block) -> Iterator[str]:
+def _texts_of(block: ReportBlock) -> Iterator[str]:
     yield block.title
     if isinstance(block, DataFile):
         return
@@ -90,7 +90,7 @@ def _texts_of(block: Block) -> Iterator[str]:
         yield from block.columns
         for row in block.rows:
             yield from (c for h, c in zip(block.columns, row, strict=True) if h in OWN_COLUMNS)
-    elif isinstance(block, RowList):
+    elif isinstance(block, SearchableRows):
         yield from block.headings
 
 

@@ -7,7 +7,7 @@ import polars as pl
 
 from probestack.evaluate.evaluation import AnyEvaluation, Evaluation, run_under_test
 from probestack.evaluate.report.answers import answer_list, target_list
-from probestack.evaluate.report.blocks import Block, DataFile, Headline, Part, parts_of
+from probestack.evaluate.report.blocks import DataFile, Headline, ReportBlock, SectionPart, parts_of
 from probestack.evaluate.report.charts import cost_chart, method_charts, token_chart
 from probestack.evaluate.report.comparisons import label_agreement
 from probestack.evaluate.report.downloads import Origin
@@ -31,7 +31,7 @@ class Section:
 
     title: str
     origin: Origin
-    parts: list[Part]
+    parts: list[SectionPart]
     details: Sequence[str] = ()
     verdict: Sequence[str] = ()
     headline: Headline | None = None
@@ -63,7 +63,7 @@ class Section:
         )
 
     @property
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[ReportBlock]:
         return [block for part in self.parts for block in part.blocks]
 
 
@@ -80,7 +80,7 @@ class _Tables:
         return self.take(*self._left)
 
 
-def _detection_parts(evaluation: Evaluation) -> list[Part]:
+def _detection_parts(evaluation: Evaluation) -> list[SectionPart]:
     tested, tables = run_under_test(evaluation), _Tables(evaluation)
     store, changes = tested.held_out.snapshot, evaluation.layer_changes
     by_cost = None if evaluation.costs is None else cost_chart(evaluation.costs)
@@ -107,7 +107,7 @@ def _detection_parts(evaluation: Evaluation) -> list[Part]:
     )
 
 
-def _target_parts(evaluation: TargetEvaluation) -> list[Part]:
+def _target_parts(evaluation: TargetEvaluation) -> list[SectionPart]:
     test, tables = target_test(evaluation), _Tables(evaluation)
     kind, metric = evaluation.methods["method"][0], main_metric(test.target.type)
     by_site = site_charts(evaluation.probes, kind, metric, best_probe(test))
