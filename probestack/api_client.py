@@ -104,19 +104,32 @@ class ApiClient:
     def _connect(self, read_seconds: float) -> "openai.OpenAI":
         import openai
 
+        return self._client(openai.OpenAI, openai.DefaultHttpxClient, read_seconds)
+
+    def connect_async(self, read_seconds: float) -> "openai.AsyncOpenAI":
+        """Open a client that does not retry. Each request needs the `request_options`."""
+        import openai
+
+        return self._client(openai.AsyncOpenAI, openai.DefaultAsyncHttpxClient, read_seconds)
+
+    def _client(
+        self, kind: Callable[..., T], http_kind: Callable[..., Any], read_seconds: float
+    ) -> T:
+        import openai
+
         if not (self._key.isascii() and self._key.isprintable()):
             raise ConfigError("OPENAI_API_KEY holds a character that no key has; set it again.")
         is_local = self._address.scheme == "http" and self._address.hostname in _LOOPBACK_HOSTS
         try:
-            http_client = openai.DefaultHttpxClient(
+            http_client = http_kind(
                 follow_redirects=False,
                 # A proxy from the environment could not reach this machine's loopback address.
                 trust_env=not is_local,
                 verify=_trusted_certificates(),
             )
-            return openai.OpenAI(
+            return kind(
                 base_url=self._url,
-                # The client demands a key. Without one, `_post` leaves the header out.
+                # The client demands a key. Without one, `request_options` omits the header.
                 api_key=self._key or "none",
                 http_client=http_client,
                 timeout=openai.Timeout(read_seconds, connect=_CONNECT_SECONDS),
@@ -143,7 +156,7 @@ class ApiClient:
                 may_be_this_prompt = isinstance(error, openai.APITimeoutError)
                 delay, may_retry = backoff, next(failures) <= _RETRIES
             except openai.APIStatusError as error:
-                reason, status = self._describe(error), error.status_code
+                reason, status = self.describe(error), error.status_code
                 if status in _REFUSAL_STATUSES:
                     return Refusal(reason)
                 delay = max(_BACKOFF_SECONDS, _retry_after(error.response.headers, backoff))
@@ -162,22 +175,26 @@ class ApiClient:
             if stopped.wait(delay):
                 raise CancelledError
 
-    def _post(self, client: "openai.OpenAI", body: RequestBody) -> Any:
+    def request_options(self) -> "openai.RequestOptions":
         import openai
 
+        return {"headers": {} if self._key else {"Authorization": openai.omit}}
+
+    def _post(self, client: "openai.OpenAI", body: RequestBody) -> Any:
         # The raw body is read, because compatible servers stray from the client's types.
         content = client.post(
             self._use.route,
             body={"model": self._model, **body},
             cast_to=bytes,
-            options={"headers": {} if self._key else {"Authorization": openai.omit}},
+            options=self.request_options(),
         )
         try:
             return json.loads(content)
         except (ValueError, RecursionError):
             return None
 
-    def _describe(self, error: "openai.APIStatusError") -> str:
+    def describe(self, error: "openai.APIStatusError") -> str:
+        """Say what the server answered, in a clause that never holds the key."""
         if error.status_code in (401, 403):
             # A refusal of a key may quote part of the key.
             return f"answered {error.status_code} (check OPENAI_API_KEY)"

@@ -77,6 +77,16 @@ def trained_store(tmp_path_factory, tiny_model):
     return folder / "store"
 
 
+@pytest.fixture(scope="session")
+def detector_folder(tmp_path_factory, trained_store):
+    from probestack.detector.export import export_detector
+    from probestack.store.snapshot import Snapshot
+
+    folder = tmp_path_factory.mktemp("exported") / "detector"
+    export_detector(Snapshot.open(trained_store), str(folder))
+    return folder
+
+
 @pytest.fixture
 def store_copy(trained_store, tmp_path):
     return Path(shutil.copytree(trained_store, tmp_path / "store"))

@@ -11,6 +11,7 @@ from probestack.config.data import ReadOptions
 from probestack.config.decoding import DECODERS, DecodingConfig
 from probestack.config.extract import ExtractConfig, GeneratorConfig, PromptAndCaptureConfig
 from probestack.config.labels import LabelConfig, UncertaintyConfig
+from probestack.config.serve import ServeConfig
 from probestack.config.train import TrainConfig
 from probestack.labels.registry import LABELLERS
 
@@ -33,11 +34,13 @@ LABELS = Group.create_ordered("Labels", help=f"The labellers are {', '.join(LABE
 IMPORTED_LABELS = Group.create_ordered("Labels from a file")
 _SCORES = Group.create_ordered("Scores")
 _GENERATOR = Group.create_ordered("Answers from a server")
+_SERVING = Group.create_ordered("Serving")
 _WORKERS = Group.create_ordered("Workers")
 _DECODING = Group.create_ordered("Sampling and other decoders", help=_list_decoders())
 
 PromptFlags = Annotated[PromptAndCaptureConfig, _flattened(_PROMPT)]
 GeneratorFlags = Annotated[GeneratorConfig, _flattened(_GENERATOR)]
+ServeFlags = Annotated[ServeConfig, _flattened(_SERVING)]
 TrainFlags = Annotated[TrainConfig, _flattened(_PROBES)]
 ReadFlags = Annotated[ReadOptions, _flattened(_READING)]
 LabelFlags = Annotated[LabelConfig, _flattened(LABELS)]

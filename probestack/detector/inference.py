@@ -136,6 +136,12 @@ class Detector:
             return self._live[skip_early].run(rows)
 
 
+def live_detector(detector: Detector) -> LiveDetector:
+    """Load a detector's model, for a caller that runs it in a way of its own."""
+    with MODEL_LOCK:
+        return detector._live[False]
+
+
 def describe_detector(detector: Detector) -> str:
     """Say which method and labels a detector's probabilities come from."""
     return f"Using '{detector.method}', for the labels '{detector._manifest.labels}'."

@@ -95,7 +95,10 @@ class ModelRunner:
 
     def generate(self, requests: Sequence[Request], on_rows_done: OnRowsDone = int) -> Generation:
         """Answer the requests with the runner's decoder."""
-        generation = self.decoder.generate(self.engine, requests, on_rows_done)
+        return self.with_markers(self.decoder.generate(self.engine, requests, on_rows_done))
+
+    def with_markers(self, generation: Generation) -> Generation:
+        """Give each answer whose thinking was cut off the marker that its prompt opened it with."""
         for answer in generation.answers:
             answer.text = with_opening_marker(self.prompts, answer.text)
         return generation

@@ -13,13 +13,19 @@ _SPARE_TOKENS = 16
 _ROWS_TOKENISED_AT_ONCE = 256
 
 
+def usable_context(prompts: PromptBuilder, recipe: Recipe, context_tokens: int) -> int:
+    """Return the tokens that are left for a prompt and its answer, beside any ending."""
+    if CONTRAST_PAIR[0] in recipe.capture.positions:
+        return context_tokens - max(map(len, prompts.contrast_endings()))
+    return context_tokens
+
+
 def require_fit(
     rows: pl.DataFrame, prompts: PromptBuilder, recipe: Recipe, context_tokens: int
 ) -> None:
     """Refuse, by name, the rows whose prompt and answer do not fit the model's context."""
     max_new_tokens = recipe.decoding.max_new_tokens
-    if CONTRAST_PAIR[0] in recipe.capture.positions:
-        context_tokens -= max(map(len, prompts.contrast_endings()))
+    context_tokens = usable_context(prompts, recipe, context_tokens)
     # No token is shorter than a byte, so only the long rows need to be tokenised here.
     (shared,) = prompts.encode([prompts.text("")])
     choices = pl.col("choices").list.eval("A. " + pl.element()).list.join("\n")

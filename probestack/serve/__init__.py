@@ -1,0 +1,1 @@
+"""Serve a detector over HTTP, with an OpenAI-compatible API."""

@@ -1,0 +1,176 @@
+"""Check requests against the limits, hand them to the model's thread, and await the results."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from probestack.config.serve import ServeConfig
+from probestack.detector.inference import Detector, live_detector
+from probestack.detector.inputs import as_rows, with_choices
+from probestack.engine.requests import Request, StopCriteria
+from probestack.errors import DataError
+from probestack.models.context_limit import usable_context
+from probestack.serve.bodies import RowTexts
+from probestack.serve.chat import ChatRequest
+from probestack.serve.errors import ApiError, invalid
+from probestack.serve.model_thread import AnswerJob, ModelThread, Rated
+
+# A second thread keeps one very long prompt from holding up the others.
+_TOKENISING_THREADS = 2
+_INTERNAL_COLUMNS = "response", "skipped", "ranking"
+
+_Reports = asyncio.Queue[str | Rated | ApiError]
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A whole answer, as a chat completion gives it."""
+
+    content: str
+    finish_reason: str
+    hallucination: dict[str, Any]
+    n_tokens: tuple[int, int] | None
+    """The number of tokens in the prompt and in the answer, unless a generator did not say."""
+
+
+ReplyStream = AsyncGenerator[str | Reply, None]
+"""The pieces of an answer's text if it is streamed, and then the whole reply."""
+
+
+class DetectorService:
+    """A detector for the requests of one event loop. Cancelling a call gives up its work."""
+
+    def __init__(self, detector: Detector, config: ServeConfig) -> None:
+        live = live_detector(detector)
+        self._model, self._manifest, self._config = live.model, live.saved.manifest, config
+        self.model_name, rule = self._manifest.recipe.model.name, self._manifest.rule
+        self.threshold = float(rule.probabilities(np.array([rule.threshold]))[0])
+        self.n_queued = 0
+        """The number of answers that are waiting or being made."""
+        recipe = self._manifest.recipe
+        self._context = usable_context(live.model.prompts, recipe, self._manifest.context_tokens)
+        self._stop = live.model.runner.engine.stop
+        self._thread = ModelThread(live)
+        self._tokenising = ThreadPoolExecutor(_TOKENISING_THREADS, "tokenising")
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with self._tokenising, self._thread.running():
+            yield
+
+    @contextmanager
+    def queued(self, n_answers: int) -> Iterator[None]:
+        """Hold places in the queue, or refuse at once if it lacks them."""
+        if self.n_queued + n_answers > self._config.max_queue:
+            message = f"The queue of {self._config.max_queue:,} answers is full; try again soon."
+            raise ApiError(429, "queue_full", message, headers={"Retry-After": "1"})
+        self.n_queued += n_answers
+        try:
+            yield
+        finally:
+            self.n_queued -= n_answers
+
+    def require_questions(self) -> None:
+        if self._takes_statements:
+            raise invalid(None, "This detector was trained on statements; send some to /score.")
+
+    async def answer(self, chat: ChatRequest) -> ReplyStream:
+        """Have the detector's own model answer."""
+        limit = chat.max_tokens or self._stop.max_new_tokens
+        stop = replace(self._stop, max_new_tokens=limit, strings=self._stop.strings + chat.stop)
+        (job,) = await self.prepare([chat.texts], stop)
+        job.streams, sent = chat.stream, ""
+        with self._submitted([job]) as (reports,):
+            while isinstance(report := await reports.get(), str):
+                # An answer that starts again, as after a lack of memory, is shorter for a while.
+                if len(report) > len(sent) and report.startswith(sent):
+                    yield report[len(sent) :]
+                    sent = report
+        rated = _outcome(report)
+        if not (content := rated.rating["response"]).startswith(sent):
+            raise ApiError(500, "answer_changed", "The answer changed as it was sent; ask again.")
+        if chat.stream and content != sent:
+            yield content[len(sent) :]
+        reason = "length" if rated.answer.finish_reason == "length" else "stop"
+        n_tokens = len(job.request.prompt_ids), len(rated.answer.ids)
+        yield Reply(content, reason, self._shown(rated), n_tokens)
+
+    async def rate(self, items: Sequence[RowTexts]) -> list[dict[str, Any]]:
+        """Rate given answers, as `Detector.score` does."""
+        with self._submitted(await self.prepare(items)) as reports:
+            return [self._shown(_outcome(await each.get())) for each in reports]
+
+    async def prepare(
+        self, items: Sequence[RowTexts], stop: StopCriteria | None = None
+    ) -> list[AnswerJob]:
+        """Check and tokenise the items one by one, so that a long list is refused early."""
+        loop, jobs = asyncio.get_running_loop(), []
+        for number, item in enumerate(items, 1):
+            work = partial(self._job, item, stop or self._stop)
+            try:
+                jobs.append(await loop.run_in_executor(self._tokenising, work))
+            except ApiError as error:
+                message = f"Answer {number}: {error}" if len(items) > 1 else str(error)
+                raise ApiError(error.status, error.code, message, error.param) from None
+        return jobs
+
+    @property
+    def _takes_statements(self) -> bool:
+        return self._manifest.recipe.prompt.task == "statement"
+
+    def _job(self, item: RowTexts, stop: StopCriteria) -> AnswerJob:
+        if not (item.question or self._takes_statements):
+            raise invalid("question", "Expected a `question`, or `messages`.")
+        responses = None if item.response is None else [item.response]
+        try:
+            row = as_rows([item.question], [item.context], responses, not self._takes_statements)
+            row = with_choices(row, item.choices, self._manifest.recipe.prompt)
+            (request,) = self._model.requests(row)
+        except DataError as error:
+            raise invalid(None, str(error)) from None
+        self._require_fit(request, stop)
+        return AnswerJob(row, request, stop)
+
+    def _require_fit(self, request: Request, stop: StopCriteria) -> None:
+        n_prompt, limit = len(request.prompt_ids), self._config.max_prompt_tokens
+        n_answer = stop.max_new_tokens if request.given_ids is None else len(request.given_ids)
+        if limit and n_prompt > limit:
+            message = f"The prompt has {n_prompt:,} tokens, and the limit is {limit:,}; shorten it."
+        elif n_prompt + n_answer > self._context:
+            message = (
+                f"The model's context holds {self._context:,} tokens, too few for a prompt of "
+                f"{n_prompt:,} and an answer of {n_answer:,}; shorten them, or lower `max_tokens`."
+            )
+        else:
+            return
+        raise ApiError(400, "context_length_exceeded", message)
+
+    @contextmanager
+    def _submitted(self, jobs: list[AnswerJob]) -> Iterator[list[_Reports]]:
+        """Yield a queue of each job's reports. The jobs that are left at the end are given up."""
+        loop, queues = asyncio.get_running_loop(), [_Reports() for _ in jobs]
+        for job, queue in zip(jobs, queues, strict=True):
+            job.report = partial(loop.call_soon_threadsafe, queue.put_nowait)
+        self._thread.submit(jobs)
+        try:
+            yield queues
+        finally:
+            for job in jobs:
+                job.cancelled = True
+
+    def _shown(self, rated: Rated) -> dict[str, Any]:
+        shown = {key: value for key, value in rated.rating.items() if key not in _INTERNAL_COLUMNS}
+        return shown | {"threshold": self.threshold}
+
+
+def _outcome(report: str | Rated | ApiError) -> Rated:
+    if isinstance(report, ApiError):
+        raise report
+    assert isinstance(report, Rated)
+    return report

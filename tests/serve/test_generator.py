@@ -1,0 +1,90 @@
+"""The server in front of another one."""
+
+import socket
+import threading
+
+import openai
+import pytest
+
+from tests.support.serving import CHAT, chat_reply, chat_server, serving, user
+
+WHY = {"model": "theirs", "messages": user("Why?")}
+
+
+@pytest.fixture(scope="module")
+def behind():
+    with chat_server() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def front(detector, behind):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OPENAI_API_KEY", "our-own")
+        with serving(detector, generator=behind.url, api_key="clients") as served:
+            yield served
+
+
+def test_its_answers_are_passed_on_and_rated(front, behind, detector):
+    behind.reply = lambda request: chat_reply(request, ["ab\u2028", "c "])
+    (expected,) = detector.score("Why?", "ab\u2028c ", "So.")
+    create = front.client("clients").chat.completions.create
+    whole = create(**WHY, temperature=0.7, extra_body={"context": "So."})
+    assert (whole.choices[0].message.content, whole.usage.total_tokens) == ("ab\u2028c ", 9)
+    sent = {"model": "theirs", "messages": user("Context: So.\nWhy?"), "temperature": 0.7}
+    assert behind.seen[-1] == (CHAT, "Bearer our-own", sent)
+    choices = [
+        each.choices[0] for each in create(**WHY, stream=True, extra_body={"context": "So."})
+    ]
+    assert [choice.delta.content for choice in choices[1:-1]] == ["ab\u2028", "c "]
+    for choice in whole.choices[0], choices[-1]:
+        assert choice.hallucination["probability"] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("reply", "status", "words"),
+    [
+        ((500, "text/plain", ["our-own broke"]), 502, "answered 500 (*** broke)"),
+        ((401, "text/plain", ["our-own"]), 502, "check OPENAI_API_KEY"),
+        ((400, "text/plain", ["too hot"]), 400, "too hot"),
+        ((200, "application/json", ["<html>"]), 502, "not answer with a chat completion"),
+        ((200, "application/json", ['{"choices": []}']), 502, "did not finish"),
+    ],
+)
+def test_its_failures_are_named(front, behind, reply, status, words, stream):
+    behind.reply = lambda _: reply
+    found, body = front.send(CHAT, WHY | {"stream": stream}, {"Authorization": "Bearer clients"})
+    assert found == status
+    assert words in body["error"]["message"]
+
+
+def test_a_stream_that_breaks_off_ends_in_an_error(front, behind):
+    behind.reply = lambda request: chat_reply(request, ["ab"], finish_reason=None)
+    with pytest.raises(openai.APIError, match="did not finish"):
+        list(front.client("clients").chat.completions.create(**WHY, stream=True))
+
+
+def test_what_cannot_be_rated_is_not_passed_on(front, behind):
+    n_seen, create = len(behind.seen), front.client("clients").chat.completions.create
+    for asked in {"n": 2}, {"messages": user("x" * 3000)}:
+        with pytest.raises(openai.BadRequestError):
+            create(**WHY | asked)
+    assert len(behind.seen) == n_seen
+
+
+def test_a_silent_or_absent_generator(detector, behind, monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    over = threading.Event()
+    behind.reply = lambda request: over.wait(60) and chat_reply(request, [])
+    with serving(detector, generator=behind.url, generator_timeout=0.2) as served:
+        assert served.send(CHAT, WHY, {"Authorization": "Bearer clients"})[0] == 504
+    over.set()
+    assert behind.seen[-1][1] is None
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with serving(
+            detector, generator=f"http://127.0.0.1:{closed.getsockname()[1]}/v1"
+        ) as served:
+            status, body = served.send(CHAT, WHY)
+    assert (status, body["error"]["code"]) == (502, "generator_error")
