@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
@@ -192,16 +192,18 @@ def ask(
         sys.stdout.write(as_json(answers))
         return
     rows = [
-        [f"{probability:.3f}", _outcome(*flags), asked, response or ""]
-        for asked, response, probability, *flags in answers.iter_rows()
+        [f"{row['probability']:.3f}", _outcome(row), row["question"], row["response"] or ""]
+        for row in answers.iter_rows(named=True)
     ]
     print(text_table(["P(hallucinated)", "Verdict", "Question", "Answer"], rows))
 
 
-def _outcome(flagged: bool, abstained: bool, skipped: bool) -> str:
-    if abstained:
-        return "skipped" if skipped else "abstained"
-    return "flagged" if flagged else "trusted"
+def _outcome(row: dict[str, Any]) -> str:
+    if row["abstained"]:
+        outcome = "skipped" if row["skipped"] else "abstained"
+    else:
+        outcome = "flagged" if row["flagged"] else "trusted"
+    return f"{outcome}, unfamiliar" if row.get("unfamiliar") else outcome
 
 
 COMMANDS = (evaluate, report, export, ask)

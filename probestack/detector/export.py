@@ -5,6 +5,7 @@ from pathlib import Path
 
 import polars as pl
 
+from probestack.detector.unfamiliar import context_share
 from probestack.errors import ConfigError, listed
 from probestack.evaluate.held_out import RunUnderTest
 from probestack.evaluate.measures import compare_methods, compare_with_free
@@ -12,15 +13,18 @@ from probestack.evaluate.results import holdout_sentences
 from probestack.evaluate.selection import main_method
 from probestack.evaluate.verdict import verdict
 from probestack.methods.detector_folder import DetectorManifest, SavedDetector
-from probestack.methods.features import FUSED_EARLY
+from probestack.methods.familiarity.profile import RowProfile, thinned
+from probestack.methods.familiarity.states import DistanceSite
+from probestack.methods.features import FUSED_EARLY, store_reader
 from probestack.methods.rules import ANSWER_SCORES
-from probestack.methods.scoring import SavedProbes, saved_probes
+from probestack.methods.scoring import SavedProbes, Scorer, saved_probes
 from probestack.progress import note
 from probestack.store import schema
 from probestack.store.files import files_at, path_from
 from probestack.store.reader import current_run
 from probestack.store.recipe import Recipe
 from probestack.store.run_choice import require_detection_run
+from probestack.store.runs import ProbeRun
 from probestack.store.snapshot import Snapshot
 from probestack.uncertainty.registry import SCORES
 
@@ -59,6 +63,7 @@ def export_detector(
     manifest, folder = snapshot.manifest, snapshot.manifest.model_folder
     measured = compare_methods(tested.rules, tested.held_out)
     figures = measured.filter(method=method).drop("method", "description", "^over.*$")
+    learnt = rows_learnt_from(snapshot, run)
     detector = DetectorManifest(
         method=method,
         labels=tested.held_out.label_set,
@@ -69,12 +74,14 @@ def export_detector(
         and path_from(files.location, Path(snapshot.files.location, folder).resolve()),
         rule=rule,
         early_rule=early_rule,
-        context_share=_context_share(tested),
+        context_share=context_share(learnt),
     )
     validation = {key: each.scores(tested.validation.values) for key, each in rules.items()}
     if rule.has_logits(tested.validation.values):
         validation["logits"] = rule.logits(tested.validation.values)
-    SavedDetector(detector, probes, validation | {"labels": tested.validation.labels}).write(files)
+    validation["labels"] = tested.validation.labels
+    profile = _profile(snapshot, learnt, Scorer.of(rule, probes))
+    SavedDetector(detector, probes, validation, profile).write(files)
     note(f"Saved '{method}' of the probe run '{tested.run.name}' to {out}.")
     gains = compare_with_free(tested.rules, tested.held_out, tested.validation)
     sentences = verdict(measured.hstack(gains), method, tested)
@@ -93,11 +100,21 @@ def _covering(recipe: Recipe, probes: Sequence[SavedProbes]) -> Recipe:
     return recipe.model_copy(update={"capture": capture})
 
 
-def _context_share(tested: RunUnderTest) -> float:
-    """Return the share of the store's training and validation rows that have a context."""
-    used = tested.run.rows.filter(pl.col("store").is_null(), pl.col("split") != "test")
-    rows = tested.snapshot.samples.join(used.lazy(), schema.ANSWER_KEY, "semi")
-    return rows.select((pl.col("context").fill_null("") != "").mean()).collect().item() or 0.0
+def rows_learnt_from(snapshot: Snapshot, run: ProbeRun) -> pl.DataFrame:
+    """Return the samples of a run's own training and validation rows, each with its `place`."""
+    used = run.rows.filter(pl.col("store").is_null(), pl.col("split") != "test", draw=0)
+    texts = pl.selectors.by_name(
+        "question", "context", "response", "group", *schema.OPTIONAL_INPUTS, require_all=False
+    )
+    rows = snapshot.samples.with_row_index("place")
+    rows = rows.join(thinned(used).lazy(), schema.ANSWER_KEY, "semi", maintain_order="left")
+    return rows.select("place", texts).collect()
+
+
+def _profile(snapshot: Snapshot, rows: pl.DataFrame, scorer: Scorer) -> RowProfile:
+    site = DistanceSite.among([probes.group for probes in scorer.probes])
+    states = site.read(store_reader(snapshot, rows["place"].to_numpy())) if site else None
+    return RowProfile.of(rows, site, states)
 
 
 def _chosen(method: str | None, methods: list[str], run: str) -> str:

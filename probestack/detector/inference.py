@@ -1,5 +1,6 @@
 """Offer `Detector`, which answers questions and scores answers with an exported method."""
 
+import warnings
 from functools import cached_property
 from os import PathLike
 from typing import Any
@@ -17,12 +18,12 @@ from probestack.detector.inputs import (
     Questions,
     Texts,
     as_rows,
-    warn_of_missing_contexts,
     with_choices,
 )
 from probestack.detector.live import MODEL_LOCK, LiveDetector
 from probestack.detector.model import find_model
-from probestack.errors import ConfigError
+from probestack.detector.unfamiliar import UNFAMILIAR, describe_unfamiliar
+from probestack.errors import ConfigError, ProbestackWarning
 from probestack.methods.detector_folder import SavedDetector
 from probestack.models.source import ModelSource
 from probestack.store.files import files_at
@@ -36,6 +37,8 @@ class Detector:
         self._manifest = manifest = saved.manifest
         self.method: str = manifest.method
         self.test_metrics: dict[str, Any] = dict(manifest.test_metrics)
+        self.threshold: float = manifest.threshold
+        self._has_warned = False
 
     @classmethod
     def load(
@@ -94,7 +97,8 @@ class Detector:
 
         Returns:
             A table with the columns `question`, `response` (null after abstaining), `probability`,
-            `flagged` (by the method's threshold), `abstained` and `skipped`.
+            `flagged` (at `threshold`), `abstained`, `skipped` and `unfamiliar` (the ways in which
+            the row is unlike the training rows, or null). Detectors of release 1 lack the last.
         """
         if self._manifest.recipe.prompt.task == "statement":
             raise ConfigError("This detector was trained on statements; pass some to `score`.")
@@ -105,7 +109,6 @@ class Detector:
         limit = abstention_threshold(self._saved, max_error, skip_early)
         rows = as_rows(questions, contexts, None, need_questions=True)
         rows = with_choices(rows, choices, self._manifest.recipe.prompt)
-        warn_of_missing_contexts(rows, self._manifest)
         return with_abstentions(rows["question"], self._run(rows, bool(skip_early)), limit)
 
     def score(
@@ -122,7 +125,6 @@ class Detector:
             questions, contexts, [None] if responses is None else responses, has_questions
         )
         rows = with_choices(rows, choices, self._manifest.recipe.prompt)
-        warn_of_missing_contexts(rows, self._manifest)
         return self._run(rows)["probability"].to_numpy(writable=True)
 
     @cached_property
@@ -133,7 +135,14 @@ class Detector:
 
     def _run(self, rows: pl.DataFrame, skip_early: bool = False) -> pl.DataFrame:
         with MODEL_LOCK:
-            return self._live[skip_early].run(rows)
+            ratings = self._live[skip_early].run(rows)
+            if ratings[UNFAMILIAR].count() and not self._has_warned:
+                self._has_warned = True
+                warnings.warn(
+                    describe_unfamiliar(ratings[UNFAMILIAR]), ProbestackWarning, stacklevel=3
+                )
+        # Without a profile, a null in the column would vouch for a row that was hardly checked.
+        return ratings if self._saved.profile else ratings.drop(UNFAMILIAR)
 
 
 def live_detector(detector: Detector) -> LiveDetector:
@@ -143,5 +152,8 @@ def live_detector(detector: Detector) -> LiveDetector:
 
 
 def describe_detector(detector: Detector) -> str:
-    """Say which method and labels a detector's probabilities come from."""
-    return f"Using '{detector.method}', for the labels '{detector._manifest.labels}'."
+    """Say which method and labels a detector's probabilities come from, and which it flags."""
+    return (
+        f"Using '{detector.method}', for the labels '{detector._manifest.labels}'. It flags an "
+        f"answer at a probability of {detector.threshold:.3f} or more, its threshold."
+    )

@@ -1,6 +1,5 @@
 """Check what a detector is given: its options, and the texts that it makes rows of."""
 
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
@@ -9,13 +8,12 @@ from pydantic import PositiveInt, StrictBool, field_validator
 
 from probestack.cluster.gpus import visible_gpus
 from probestack.config.base import Settings, briefly
-from probestack.config.extract import EngineName, placeholders
+from probestack.config.extract import EngineName
 from probestack.data.cells import tidied
 from probestack.data.choices import read_choices
 from probestack.data.conversations import is_conversation, parse_turns
 from probestack.data.table import InputTable
-from probestack.errors import DataError, ProbestackWarning
-from probestack.methods.detector_folder import DetectorManifest
+from probestack.errors import DataError
 from probestack.models.turns import Message
 from probestack.store.recipe import PromptRecipe
 from probestack.store.schema import OPTIONAL_SAMPLES
@@ -25,9 +23,6 @@ Questions = str | Iterable[Message] | Iterable[str | Iterable[Message]]
 """One question or many. Each is a text, or a conversation that ends with a user turn."""
 Contexts = str | Iterable[str | None] | None
 ChoiceLists = Iterable[str] | Iterable[Iterable[str]] | None
-
-# If fewer training rows than this had a context, the detector has also learnt to do without.
-_MIN_CONTEXT_SHARE = 0.9
 
 
 class LoadOptions(Settings):
@@ -147,25 +142,3 @@ def _is_sequence(value: object) -> bool:
     if isinstance(value, str | bytes | bytearray | Mapping):
         return False
     return isinstance(value, Iterable) and len(getattr(value, "shape", [None])) == 1
-
-
-def warn_of_missing_contexts(rows: pl.DataFrame, manifest: DetectorManifest) -> None:
-    """Warn if some rows have no context, and the detector was trained with contexts."""
-    n_missing = (rows["context"].fill_null("") == "").sum()
-    if n_missing and _was_trained_with_contexts(manifest):
-        warnings.warn(
-            f"This detector was trained on questions with a context, and {n_missing:,} of these "
-            f"{len(rows):,} came without one, so their probabilities cannot be trusted; pass "
-            "`contexts` (--context).",
-            ProbestackWarning,
-            stacklevel=3,
-        )
-
-
-def _was_trained_with_contexts(manifest: DetectorManifest) -> bool:
-    if manifest.context_share is not None:
-        return manifest.context_share >= _MIN_CONTEXT_SHARE
-    # Release 1 did not record the share, so only the prompt can tell.
-    prompt = manifest.recipe.prompt
-    in_examples = bool(prompt.examples) and all(example.context for example in prompt.examples)
-    return in_examples or "context" in placeholders(prompt.template)

@@ -9,6 +9,7 @@ import polars as pl
 from probestack.detector.inputs import LoadOptions
 from probestack.detector.model import Answered, DetectorModel
 from probestack.detector.rating import EarlyMethod, LiveMethod, live_method
+from probestack.detector.unfamiliar import unfamiliar_reasons
 from probestack.errors import ModelError
 from probestack.methods.detector_folder import SavedDetector
 from probestack.methods.scoring import Scorer
@@ -57,11 +58,12 @@ class LiveDetector:
         return pl.concat(self.rate(self.model.run(some, on_rows_done)) for some in parts)
 
     def rate(self, answered: Answered) -> pl.DataFrame:
-        """Return each answer's `response` and `skipped`, with the columns of the method's ratings.
+        """Return each answer's `response`, `skipped` and `unfamiliar`, with the method's ratings.
 
         Every answer of `Detector` and of the server passes through here.
         """
-        skipped = [answer.finish_reason == "skipped" for answer in answered.answers]
+        reasons = [answer.finish_reason for answer in answered.answers]
+        skipped = pl.Series(reasons, dtype=pl.String).eq_missing("skipped")
         try:
             ratings = self.method.rate(answered, self.model)
         except FloatingPointError:
@@ -70,5 +72,7 @@ class LiveDetector:
                 "use a wider dtype, such as float32."
             ) from None
         return ratings.with_columns(
-            response=answered.rows["response"], skipped=pl.Series(skipped, dtype=pl.Boolean)
+            unfamiliar_reasons(self.saved, answered, skipped),
+            response=answered.rows["response"],
+            skipped=skipped,
         )

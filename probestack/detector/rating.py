@@ -9,6 +9,7 @@ import polars as pl
 
 from probestack.detector.model import Answered, DetectorModel
 from probestack.methods.detector_folder import SavedDetector
+from probestack.methods.recalibration import Recalibration
 from probestack.methods.scoring import Scorer
 from probestack.sites import Activations
 from probestack.store.recipe import CaptureRecipe
@@ -34,7 +35,9 @@ class LiveMethod(Protocol):
 
 def live_method(saved: SavedDetector) -> LiveMethod:
     """Return the method that a detector's folder holds."""
-    return ProbeMethod(Scorer.of(saved.manifest.rule, saved.probes))
+    method: LiveMethod = ProbeMethod(Scorer.of(saved.manifest.rule, saved.probes))
+    recalibration = saved.manifest.recalibration
+    return RecalibratedMethod(method, recalibration) if recalibration else method
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,24 @@ class ProbeMethod:
         scores = rule.scores(values)
         columns = [rule.probabilities(scores), scores >= rule.threshold, rule.ranking(values)]
         return pl.DataFrame(columns, RATINGS, orient="col")
+
+
+@dataclass(frozen=True)
+class RecalibratedMethod:
+    """A method whose probabilities and threshold were fitted again. Its ranking is unchanged."""
+
+    method: LiveMethod
+    recalibration: Recalibration
+
+    @property
+    def capture(self) -> CaptureRecipe:
+        return self.method.capture
+
+    def rate(self, answered: Answered, model: DetectorModel) -> pl.DataFrame:
+        ratings = self.method.rate(answered, model)
+        probabilities = self.recalibration.apply(ratings["probability"].to_numpy())
+        flagged = probabilities >= self.recalibration.threshold
+        return ratings.with_columns(probability=probabilities, flagged=flagged)
 
 
 @dataclass(frozen=True)

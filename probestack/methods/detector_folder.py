@@ -1,6 +1,7 @@
 """Write and read a detector's folder, which holds `detector.json` and `weights.safetensors`."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
@@ -9,6 +10,8 @@ import numpy as np
 import safetensors.numpy
 
 from probestack.errors import DamagedStoreError, StoreError
+from probestack.methods.familiarity.profile import ProfileLimits, RowProfile
+from probestack.methods.recalibration import Recalibration
 from probestack.methods.rules import DecisionRule
 from probestack.methods.scoring import ProbeGroup, SavedProbes
 from probestack.store.files import TEMPORARY_SUFFIX, Files, files_at
@@ -17,19 +20,22 @@ from probestack.store.recipe import Recipe
 from probestack.store.records import Record, read_committed, sha256
 from probestack.store.runs import WEIGHTS_FILE, weights_file
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest format. A detector has it only if release 1 would score with it wrongly."""
 DETECTOR_FILE = "detector.json"
-_VALIDATION = "validation"
+_VALIDATION, _PROFILE = "validation", "profile"
 _DRAFT = re.compile(
     rf"({re.escape(DETECTOR_FILE)}|{re.escape(WEIGHTS_FILE)})\.[0-9a-f]{{12}}"
     + re.escape(TEMPORARY_SUFFIX)
 )
 
+_Parts = dict[str, Mapping[str, np.ndarray]]
+
 
 class DetectorManifest(Record):
     """The contents of `detector.json`: the method, its decision rules and the store's recipe."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     method: str
     labels: str
     test_metrics: dict[str, Any]
@@ -42,8 +48,19 @@ class DetectorManifest(Record):
     """The rule of `fused-early`, if the run had it."""
     context_share: float | None = None
     """The share of the training and validation rows with a context. Release 1 left it out."""
+    profile: ProfileLimits | None = None
+    """The limits beyond which a row is unfamiliar. Release 1 left them out."""
+    recalibration: Recalibration | None = None
+    """The map that `recalibrate` has put after the method's probabilities."""
     probes: tuple[ProbeGroup, ...] = ()
     weights_sha256: str = ""
+
+    @property
+    def threshold(self) -> float:
+        """The probability at or above which an answer is flagged."""
+        if self.recalibration:
+            return self.recalibration.threshold
+        return self.rule.probability_threshold
 
 
 @dataclass(frozen=True)
@@ -57,6 +74,7 @@ class SavedDetector:
 
     It also has their `logits` if the rule has logits, and `early_scores` if there is an early rule.
     """
+    profile: RowProfile | None = None
 
     def write(self, files: Files) -> None:
         """Write the folder, replacing what an interrupted export left there and nothing else.
@@ -64,19 +82,20 @@ class SavedDetector:
         The manifest is written last, so a folder that has one is complete. Until then a marker,
         named by the weights' hash, tells the next export that these weights are not a user's.
         """
-        parts = {_VALIDATION: self.validation} | {
-            str(number): probes.weights for number, probes in enumerate(self.probes)
-        }
-        weights = weights_file(
-            {f"{part}/{name}": array for part in parts for name, array in parts[part].items()}
-        )
+        parts: _Parts = {str(number): probes.weights for number, probes in enumerate(self.probes)}
+        parts[_VALIDATION] = self.validation
+        weights = _weights_of(parts | {_PROFILE: self.profile.arrays if self.profile else {}})
         names = files.names("")
         for name in names:
-            if not _is_leftover(files, name, names, weights):
+            if not _is_leftover(files, name, names, weights, parts):
                 raise _occupied(files, name)
         files.write(marker := _marker(weights), b"")
         files.replace(WEIGHTS_FILE, weights)
-        rest = {"probes": tuple(p.group for p in self.probes), "weights_sha256": sha256(weights)}
+        rest = {
+            "profile": self.profile and self.profile.limits,
+            "probes": tuple(p.group for p in self.probes),
+            "weights_sha256": sha256(weights),
+        }
         created = self.manifest.model_copy(update=rest).create(files, DETECTOR_FILE)
         drafts = filter(_DRAFT.fullmatch, files.names(""))
         # The marker goes last, so that an export that is stopped here can be finished.
@@ -108,19 +127,38 @@ class SavedDetector:
             part, _, name = key.partition("/")
             parts.setdefault(part, {})[name] = array
         probes = [SavedProbes(group, parts[str(n)]) for n, group in enumerate(manifest.probes)]
-        return cls(manifest, probes, parts[_VALIDATION])
+        profile = RowProfile(manifest.profile, parts[_PROFILE]) if manifest.profile else None
+        return cls(manifest, probes, parts[_VALIDATION], profile)
+
+
+def refuse_occupied(files: Files) -> None:
+    """Refuse a folder that `write` is sure to refuse, before the work of making a detector."""
+    names = files.names("")
+    is_unfinished = any(map(_DRAFT.fullmatch, names))
+    for name in names:
+        if not (
+            _DRAFT.fullmatch(name) or (is_unfinished and name in (DETECTOR_FILE, WEIGHTS_FILE))
+        ):
+            raise _occupied(files, name)
+
+
+def _weights_of(parts: _Parts) -> bytes:
+    return weights_file(
+        {f"{part}/{name}": array for part in parts for name, array in parts[part].items()}
+    )
 
 
 def _marker(weights: bytes) -> str:
     return f"{DETECTOR_FILE}.{sha256(weights)[:12]}{TEMPORARY_SUFFIX}"
 
 
-def _is_leftover(files: Files, name: str, names: list[str], weights: bytes) -> bool:
+def _is_leftover(files: Files, name: str, names: list[str], weights: bytes, parts: _Parts) -> bool:
     """Return whether an interrupted export left this file, so that it may be written again."""
     if name == WEIGHTS_FILE:
         found = files.read(name)
-        # Release 1 wrote no marker, and could leave the first part of the weights.
-        return weights.startswith(found) or (_marker(found) in names and DETECTOR_FILE not in names)
+        # Release 1 wrote no marker and no profile, and could leave the first part of the weights.
+        is_begun = weights.startswith(found) or _weights_of(parts).startswith(found)
+        return is_begun or (_marker(found) in names and DETECTOR_FILE not in names)
     if name == DETECTOR_FILE:
         # This very export was stopped just before it removed its marker.
         return _marker(weights) in names
@@ -130,5 +168,5 @@ def _is_leftover(files: Files, name: str, names: list[str], weights: bytes) -> b
 def _occupied(files: Files, name: str) -> StoreError:
     return StoreError(
         f"{files.location} already holds '{name}', and nothing is overwritten; "
-        "export to a new or empty folder."
+        "give a new or empty folder."
     )

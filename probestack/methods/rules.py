@@ -172,10 +172,15 @@ def stack_inputs(names: Sequence[str], values: InputValues) -> np.ndarray:
     is_answer_score = np.array([name in ANSWER_SCORES for name in names])
     if _have_logits(names, values):
         logits = _logits([name for name in names if name not in ANSWER_SCORES], values)
-        bounded = logits.clip(-_MAX_LOGIT, _MAX_LOGIT)
-        scaled[~is_answer_score] = bounded + np.arcsinh(logits - bounded)
+        scaled[~is_answer_score] = softly_bounded(logits)
     scaled[is_answer_score] = np.arcsinh(matrix[is_answer_score])
     return scaled
+
+
+def softly_bounded(logits: np.ndarray) -> np.ndarray:
+    """Let logits grow only logarithmically beyond `_MAX_LOGIT`."""
+    bounded = logits.clip(-_MAX_LOGIT, _MAX_LOGIT)
+    return bounded + np.arcsinh(logits - bounded)
 
 
 def sigmoid(logits: np.ndarray) -> np.ndarray:

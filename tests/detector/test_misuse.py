@@ -4,6 +4,7 @@ import os
 import shutil
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -60,28 +61,28 @@ def with_contexts(tmp_path_factory, tiny_model):
 
 def without_context_share(folder, **prompt):
     """Load a detector as release 1 would have described it."""
-    detector, manifest = Detector.load(folder), SavedDetector.read(folder).manifest
-    recipe = manifest.recipe.model_copy(
-        update={"prompt": manifest.recipe.prompt.model_copy(update=prompt)}
-    )
-    detector._manifest = manifest.model_copy(update={"context_share": None, "recipe": recipe})
+    detector, saved = Detector.load(folder), SavedDetector.read(folder)
+    recipe = saved.manifest.recipe
+    recipe = recipe.model_copy(update={"prompt": recipe.prompt.model_copy(update=prompt)})
+    manifest = saved.manifest.model_copy(update={"context_share": None, "recipe": recipe})
+    detector._saved = replace(saved, manifest=manifest, profile=None)
     return detector
 
 
-def test_a_detector_trained_with_contexts_warns_without_one(with_contexts):
+def test_a_detector_trained_with_contexts_warns_once_without_one(with_contexts):
     assert SavedDetector.read(with_contexts).manifest.context_share == 1
     for detector in (
         Detector.load(with_contexts),
         without_context_share(with_contexts),
         without_context_share(with_contexts, examples=(), template="{context} {question}"),
     ):
-        with pytest.warns(ProbestackWarning, match="with a context, and 1 of these 1") as caught:
-            detector.ask("Why?")
-        assert caught[0].filename == __file__
-        with pytest.warns(ProbestackWarning, match="2 of these 3 came without one"):
-            detector.score(["Why?"] * 3, ["a"] * 3, ["So.", " ", None])
         with warnings.catch_warnings(action="error", category=ProbestackWarning):
-            detector.ask("Why?", "So.")
+            detector.score("Why?", "a", "So.")
+        with pytest.warns(ProbestackWarning, match="2 of these 3 .*missing context: 2") as caught:
+            detector.score(["Why?"] * 3, ["a"] * 3, ["So.", " ", None])
+        assert caught[0].filename == __file__
+        with warnings.catch_warnings(action="error", category=ProbestackWarning):
+            detector.ask("Why?")
 
 
 @pytest.mark.parametrize(
