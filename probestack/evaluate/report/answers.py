@@ -24,6 +24,7 @@ _MAX_CONTEXT_LENGTH = 2000
 # These labellers keep the letter or the expression that they read as their verdict's `raw`.
 _READERS = {"multiple_choice": "choice", "math": "math"}
 _TOKEN_NOTE = "The stronger a token's colour, the less probable the model found it."
+_AS_STORED = {"": "In the store's order"}
 _SWITCHES = {"numbered": "Show token probabilities"}
 
 Piece = tuple[str, float | None]
@@ -59,7 +60,7 @@ def answer_list(tested: RunUnderTest, method: str) -> SearchableRows:
     }
     note = f"The last column is the probability of hallucination. {_note(len(outcomes))}"
     headings = "Question", "Answer", "References", "Label", method
-    orders = "Most suspect first", "Most trusted first"
+    orders = _AS_STORED | {"-rank": "Most suspect first", "rank": "Most trusted first"}
     return SearchableRows(
         "answers", "Test answers", note, headings, rows, filters, orders, _SWITCHES
     )
@@ -89,7 +90,7 @@ def target_list(test: TargetTest) -> SearchableRows:
     rows = _rows(test.snapshot, test.samples(), outcomes, errors)
     headings = "Question", "Answer", "References", f"True {test.target.name}", method
     note = f"The last column is the prediction. {_note(len(outcomes))}"
-    orders = "Largest errors first", "Smallest errors first"
+    orders = _AS_STORED | {"-rank": "Largest errors first", "rank": "Smallest errors first"}
     return SearchableRows("answers", "Test rows", note, headings, rows, filters, orders, _SWITCHES)
 
 

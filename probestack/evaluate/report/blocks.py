@@ -53,11 +53,14 @@ class SearchableRows:
     note: str
     headings: Sequence[str]
     rows: list[dict[str, Any]]
-    """The rows as JSON. Each has `kinds`, the keys of the filters that it passes, and a `rank`."""
+    """The rows as JSON. Each has `kinds`, the keys of the filters that it passes."""
     filters: Mapping[str, str]
     """The title of each filter, by its key."""
-    orders: tuple[str, str]
-    """The titles of the orders by falling and by rising `rank`."""
+    orders: Mapping[str, str]
+    """The title of each order, by the number that it sorts the rows by. A minus sign reverses it.
+
+    The list starts in the first. An empty key keeps the rows as they are.
+    """
     switches: Mapping[str, str] = field(default_factory=dict)
     """The title of each checkbox, by the class that it gives the list while it is ticked."""
 

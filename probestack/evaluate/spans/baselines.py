@@ -26,7 +26,7 @@ BASELINE_TITLES = {
     EVERYTHING: "flagging everything",
 }
 
-_SIGMAS = 0, 1, 2, 4, 8, 16
+_SIGMAS = 0, 1, 2, 4, 8, 16, 32
 
 Variants = Iterator[tuple[str, np.ndarray]]
 """The ways in which a baseline can score, each with its description."""
@@ -42,8 +42,8 @@ class Baselines:
         """Return each baseline's ratings of all the answers, with its `description`."""
         variants = {
             "length": self._lengths,
-            "new-words": lambda: self._smoothed(self._is_new),
-            "surprisal": lambda: self._smoothed(-flat(self.answers["token_logprobs"])),
+            "new-words": lambda: self._smoothed("words not in the source", self._is_new),
+            "surprisal": lambda: self._smoothed("surprisal", -flat(self.answers["token_logprobs"])),
         }
         if WRITER in self._validation and self._validation[WRITER].count():
             variants[WRITER] = self._writers
@@ -87,9 +87,9 @@ class Baselines:
         yield "the tokens so far", np.arange(1, lengths.sum() + 1) - starts.repeat(lengths)
         yield "the answer's shortness", -lengths.repeat(lengths)
 
-    def _smoothed(self, values: np.ndarray) -> Variants:
+    def _smoothed(self, name: str, values: np.ndarray) -> Variants:
         for sigma in _SIGMAS:
-            description = f"smoothed with sigma {sigma}" if sigma else "not smoothed"
+            description = f"{name}, smoothed with sigma {sigma}" if sigma else name
             # Rounding keeps equal averages equal, whatever the order of their sums.
             yield description, self._tokens.smoothed(values, sigma).round(6)
 

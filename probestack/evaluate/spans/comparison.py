@@ -65,7 +65,7 @@ def _rate_test_rows(fold: pl.DataFrame) -> RatedAnswers:
         "flagged",
         token_scores="token_probabilities",
         score=pl.col("probability").cast(pl.Float64),
-        description=pl.lit("the detector"),
+        description=pl.lit("the detector, which reads the activations"),
     )
     return RatedAnswers(fold.with_columns(best), {DETECTOR: detector} | baselines).only(test)
 

@@ -63,7 +63,7 @@ class SpanEvaluation(RunResults):
         yield tables.spans(self.methods)
         yield tables.answers(self.methods)
         yield tables.ranking(self.methods)
-        yield tables.baselines(self.methods)
+        yield tables.methods(self.methods)
         if self.writers is not None:
             yield tables.breakdown(self.writers, "writers", "writer")
         if self.breakdown is not None:

@@ -24,13 +24,13 @@ def _gain(metric: str) -> CellFormat:
     return cell
 
 
-def _figure(metric: str) -> CellFormat:
+def _figure(metric: str, sign: str = "") -> CellFormat:
     """Show a figure with its interval, or alone if the rows are too few for one."""
 
     def cell(row: Mapping[str, Any]) -> str:
         if row[f"{metric}_low"] is not None:
-            return bracketed(metric).format_map(row)
-        return "" if row[metric] is None else f"{row[metric]:.3f}"
+            return bracketed(metric, sign).format_map(row)
+        return "" if row[metric] is None else f"{row[metric]:{sign}.3f}"
 
     return cell
 
@@ -60,7 +60,7 @@ class SpanTables:
             "share of unsupported characters that are marked."
         )
         title = "Table 1. Spans: test metrics with 95% intervals"
-        return self._table("methods", title, methods, columns, note)
+        return self._table("spans", title, methods, columns, note)
 
     def answers(self, methods: pl.DataFrame) -> ResultTable:
         columns = {
@@ -83,16 +83,15 @@ class SpanTables:
             "Gain in AUROC, paired": _gain("auroc"),
         }
         title = "Table 3. Ranking whole answers: test AUROC with 95% intervals"
-        return self._table("ranking", title, methods, columns)
+        return self._table("auroc", title, methods, columns)
 
-    def baselines(self, methods: pl.DataFrame) -> ResultTable:
-        columns = {"Method": "{method}", "A token's score": "{description}"}
+    def methods(self, methods: pl.DataFrame) -> ResultTable:
+        columns = {"Method": "{method}", "Score": "{description}"}
         note = (
-            "Smoothing, thresholds and the best baseline are chosen on validation rows. An "
-            "answer's score is its highest token's."
+            "Smoothing, thresholds and the best baseline are chosen on validation rows. A "
+            "baseline scores an answer by its highest token."
         )
-        data = methods["method", "description"].filter(pl.col("method") != DETECTOR)
-        return self._table("baselines", "The baselines", data, columns, note)
+        return self._table("methods", "The methods", methods, columns, note)
 
     def breakdown(self, breakdown: pl.DataFrame, name: str, by: str) -> ResultTable:
         columns = {
@@ -100,7 +99,7 @@ class SpanTables:
             "Answers": "{rows:,}",
             "With a span": "{share_hallucinated:.0%}",
             "Span F1": _figure("span_f1"),
-            "Gain over the best baseline": _figure("span_f1_gain"),
+            "Gain over the best baseline": _figure("span_f1_gain", "+"),
             "Answer F1": _figure("answer_f1"),
             "AUROC": _figure("auroc"),
         }

@@ -31,7 +31,9 @@ class TokenAuroc:
         edges = np.unique(positives[:: -(-len(positives) // (_BINS - 1)) or 1])
         cells = (labels * _BINS + np.searchsorted(edges, scores, "right")) * n_sources + sources
         counts = np.bincount(cells, minlength=2 * _BINS * n_sources).astype(np.float32)
-        return cls(float(metrics.auroc(scores, labels)), counts.reshape(2, _BINS, n_sources))
+        # The exact area is several times faster to find from sorted scores.
+        ranked = np.concatenate([np.sort(scores[~labels]), positives])
+        return cls(float(metrics.auroc(ranked, np.sort(labels))), counts.reshape(2, _BINS, -1))
 
     def __call__(self, weights: np.ndarray | None = None) -> np.ndarray:
         """Return the AUROC, or that of each resample for weights of shape (source, resample)."""

@@ -10,6 +10,7 @@ from itertools import pairwise
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
 from probestack.store.span_runs import FOUND_SPANS
 
@@ -51,9 +52,7 @@ class AnswerTokens:
 
     def by_answer(self, values: np.ndarray) -> pl.Series:
         """Divide the tokens' values into a list for each answer."""
-        series = pl.Series(values)
-        lists = [series[tokens] for tokens in self.slices]
-        return pl.Series(lists, dtype=pl.List(series.dtype))
+        return pl.Series(pa.LargeListArray.from_arrays(self.bounds, values))
 
     def highest(self, values: np.ndarray, if_empty: float) -> np.ndarray:
         """Return each answer's highest value."""
@@ -98,7 +97,7 @@ class AnswerTokens:
             _runs(response, self.ranges[tokens], scores[tokens], threshold)
             for tokens, response in zip(self.slices, self.responses, strict=True)
         ]
-        return pl.Series("found", found, FOUND_SPANS)
+        return pl.Series("found", pa.array(found, pl.Series(dtype=FOUND_SPANS).to_arrow().type))
 
 
 def _runs(response: str, ranges: np.ndarray, scores: np.ndarray, threshold: float) -> list[dict]:

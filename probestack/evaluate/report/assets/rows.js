@@ -104,10 +104,11 @@ function showRowList(figure, key, cellsOf, textsOf) {
 
   function draw() {
     const words = wordsOf(search.value);
+    const [, minus, field] = order.value.match(/(-?)(.*)/);
     const found = rows
       .filter((row, index) => words.every((word) => texts[index].includes(word)))
       .filter((row) => !kind.value || row.kinds.includes(kind.value))
-      .sort((a, b) => order.value * (a.rank - b.rank));
+      .sort((a, b) => (field ? (minus ? -1 : 1) * (a[field] - b[field]) : 0));
     body.replaceChildren(...found.slice(0, shown).map(tableRow));
     showFound(body, words);
     const asked = [search.value.trim(), kind.value && kind.selectedOptions[0].text].filter(Boolean);
