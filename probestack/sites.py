@@ -11,6 +11,13 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     import numpy as np
 
+CONTEXT_ATTENTION = "context_attention"
+"""The component that has two features for each head: the logarithms of the sum and of the largest
+of its attention weights on the context."""
+
+WITH_HEADS = "attention", CONTEXT_ATTENTION
+"""The components whose shape at a layer is (head, head_feature)."""
+
 TOKENS = "tokens"
 """The only position that is not reduced to one vector: it keeps every answer token's state."""
 

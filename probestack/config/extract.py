@@ -23,7 +23,7 @@ from probestack.config.data import Split
 from probestack.config.decoding import DecodingConfig
 from probestack.errors import ConfigError
 
-Component = Literal["residual", "mlp", "attention"]
+Component = Literal["residual", "mlp", "attention", "context_attention"]
 Position = Literal[
     "last",
     "prompt_last",
@@ -52,6 +52,7 @@ LONG_FORM: TaskName = "long_form"
 
 COMPONENTS: tuple[Component, ...] = get_args(Component)
 POSITIONS: tuple[Position, ...] = get_args(Position)
+DEFAULT_COMPONENTS = COMPONENTS[:3]
 DEFAULT_POSITIONS = POSITIONS[:4]
 PLACEHOLDERS = "question", "context", "choices"
 
@@ -129,14 +130,17 @@ class PromptAndCaptureConfig(Settings):
     by default."""
 
     components: Components = None
-    """Capture these components. The default is all that the model has."""
+    """Capture these components. The default is residual, mlp and attention, as far as the model has
+    them, or residual and context_attention for long_form."""
 
     positions: Positions = None
-    """Capture these positions. The default is last, prompt_last, least_likely and max."""
+    """Capture these positions. The default is last, prompt_last, least_likely and max. For
+    long_form it is tokens, with answer_mean and answer_max unless the input marks spans."""
 
     layers: Layers = None
     """Capture these layers, counted from 0. Negative numbers count back from the last layer. The
-    default is all layers."""
+    default is all layers, but for the states of long_form four, from half to three quarters of the
+    depth."""
 
     splits: Annotated[tuple[Split, ...] | None, many] = None
     """Extract only the rows of these splits; test is enough to compare decoders. The default is all
@@ -148,7 +152,7 @@ class PromptAndCaptureConfig(Settings):
 
     shard_size: Annotated[Count, AfterValidator(lambda n: n and min(n, MAX_INT64))] = None
     """Put at most this many questions in a shard. The default is 256, or as many as fit in 1
-    GiB."""
+    GiB, or in 256 MiB for long_form."""
 
     @field_validator("template")
     @classmethod

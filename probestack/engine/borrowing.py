@@ -8,9 +8,9 @@ from unittest.mock import patch
 import torch
 from transformers import PreTrainedModel
 
-from probestack.engine.backends.inspection import configs_of
 from probestack.engine.runner import use_exact_attention
 from probestack.errors import ModelError
+from probestack.models.attention_calls import configs_of
 
 # The first two would keep every layer's states or weights, and the engine reads outputs by name.
 _PLAIN_OUTPUT = {"output_hidden_states": False, "_output_attentions": False, "return_dict": True}

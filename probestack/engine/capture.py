@@ -1,10 +1,11 @@
 """Capture a pass's states with hooks, and keep each decoding row's positions up to date."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from math import prod
+from types import MappingProxyType
 from typing import Protocol
 
 import torch
@@ -15,7 +16,7 @@ from probestack.engine.backends.base import Step
 from probestack.engine.positions import REDUCTIONS, AnswerParts, PromptStates, TokenStates
 from probestack.models.architectures import Architecture
 from probestack.models.taps import LayerComponent
-from probestack.sites import TOKENS
+from probestack.sites import CONTEXT_ATTENTION, TOKENS
 
 
 class CaptureChoice(Protocol):
@@ -30,9 +31,13 @@ class CaptureChoice(Protocol):
     @property
     def layers(self) -> tuple[int, ...]: ...
 
+    @property
+    def component_layers(self) -> Mapping[str, tuple[int, ...]]: ...
+
 
 class _Nothing:
     components = positions = layers = ()
+    component_layers: Mapping[str, tuple[int, ...]] = MappingProxyType({})
 
 
 NOTHING: CaptureChoice = _Nothing()
@@ -49,6 +54,8 @@ class CaptureSpec:
     components: tuple[str, ...] = ()
     positions: tuple[str, ...] = ()
     layers: tuple[int, ...] = ()
+    component_layers: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """The layers of each component that is captured at others than `layers`."""
     endings: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """The tokens to append for each position that is read after them, such as `contrast_yes`."""
     locate_parts: Callable[[Sequence[int]], AnswerParts] = lambda ids: AnswerParts(0, len(ids))
@@ -57,8 +64,21 @@ class CaptureSpec:
     def selecting(self, choice: CaptureChoice) -> "CaptureSpec":
         """Return a copy that captures the chosen components, positions and layers."""
         return replace(
-            self, components=choice.components, positions=choice.positions, layers=choice.layers
+            self,
+            components=choice.components,
+            positions=choice.positions,
+            layers=choice.layers,
+            component_layers=choice.component_layers,
         )
+
+    def layers_of(self, component: str) -> tuple[int, ...]:
+        """Return the layers that are chosen for a component."""
+        return self.component_layers.get(component, self.layers)
+
+    @property
+    def last_layer(self) -> int:
+        """The deepest layer that a pass has to run for this capture."""
+        return max((n for name in self.components for n in self.layers_of(name)), default=0)
 
     @property
     def reductions(self) -> list[str]:
@@ -66,8 +86,14 @@ class CaptureSpec:
         return [name for name in self.positions if name != TOKENS and name not in self.endings]
 
     @cached_property
+    def _reads_answer_parts(self) -> bool:
+        return any(REDUCTIONS[name].advance is None for name in self.reductions)
+
+    @cached_property
     def late_positions(self) -> tuple[str, ...]:
-        """The reductions that cannot be computed until the whole answer is known."""
+        """The positions that cannot be captured while an answer grows."""
+        if CONTEXT_ATTENTION in self.components:  # Only reading measures it.
+            return tuple(name for name in self.positions if name not in self.endings)
         return tuple(name for name in self.reductions if REDUCTIONS[name].advance is None)
 
     @cached_property
@@ -78,7 +104,7 @@ class CaptureSpec:
 
     def parts_of(self, answer_ids: Sequence[int]) -> AnswerParts:
         """Locate an answer's parts, unless no position needs them."""
-        return self.locate_parts(answer_ids) if self.late_positions else AnswerParts(0, 0)
+        return self.locate_parts(answer_ids) if self._reads_answer_parts else AnswerParts(0, 0)
 
     @property
     def needs_prompt_maximum(self) -> bool:
@@ -89,7 +115,7 @@ class CaptureSpec:
         """For each component, its layers with their places in a state."""
         parts, start = dict[str, list[tuple[LayerComponent, slice]]](), 0
         for name in self.components:
-            for part in filter(None, (self.architecture.at(name, n) for n in self.layers)):
+            for part in filter(None, (self.architecture.at(name, n) for n in self.layers_of(name))):
                 parts.setdefault(name, []).append((part, slice(start, start + prod(part.shape))))
                 start += prod(part.shape)
         return parts
@@ -119,26 +145,36 @@ class CaptureSpec:
         return padded
 
     @contextmanager
+    def watching(
+        self, model: PreTrainedModel, step: Step, receive: Callable[[slice, Tensor], object]
+    ) -> Iterator[None]:
+        """Pass each part's place in a state, and its (token, feature) states, to `receive`."""
+        with ExitStack() as hooks:
+            hooks.callback(step.context_watchers.clear)
+            for name, layers in self.parts.items():
+                for part, place in layers:
+                    if name == CONTEXT_ATTENTION:
+                        module = model.get_submodule(part.taps[0].module)
+                        step.context_watchers[module] = partial(receive, place)
+                    else:
+                        part.watch(model, partial(receive, place), hooks)
+            yield
+
     def recording(
         self, model: PreTrainedModel, step: Step, scored: Tensor, prompt_maxima: Tensor
-    ) -> Iterator[None]:
+    ) -> AbstractContextManager[None]:
         """Write the states of one pass's scored tokens, and its prompts' maxima if they are needed.
 
         Both targets are (token or prompt, width).
         """
         maxima = prompt_maxima if self.needs_prompt_maximum else prompt_maxima[:0]
-        with ExitStack() as hooks:
-            for layers in self.parts.values():
-                for part, place in layers:
-                    record = partial(_record, step, scored[:, place], maxima[:, place])
-                    part.watch(model, record, hooks)
-            yield
+        return self.watching(model, step, partial(_record, step, scored, maxima))
 
 
-def _record(step: Step, scored: Tensor, maxima: Tensor, states: Tensor) -> None:
-    scored.copy_(step.scored(states))
+def _record(step: Step, scored: Tensor, maxima: Tensor, place: slice, states: Tensor) -> None:
+    scored[:, place].copy_(step.scored(states))
     if len(maxima):
-        maxima.copy_(step.prompt_maxima(states))
+        maxima[:, place].copy_(step.prompt_maxima(states))
 
 
 class Capture:

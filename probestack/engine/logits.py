@@ -1,6 +1,7 @@
 """Run a forward pass, and make logits only for the tokens that need them, a chunk at a time."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -12,6 +13,10 @@ from probestack.engine.backends.base import Step
 
 # This many rows of logits stay in a processor's cache from one pass over them to the next.
 _ROWS_IN_CACHE = 16
+
+
+class _FarEnoughError(Exception):
+    """A pass has run every layer that is needed."""
 
 
 def run_step(model: PreTrainedModel, step: Step, chunk_size: int) -> Iterator[Tensor]:
@@ -40,6 +45,16 @@ def run_step(model: PreTrainedModel, step: Step, chunk_size: int) -> Iterator[Te
     else:
         made = chain(logits, (_logits_after_head(model, head, chunk) for chunk in chunks[1:]))
     return (chunk.to(model.device).float() for chunk in made)
+
+
+def run_up_to(model: PreTrainedModel, step: Step, block: str) -> None:
+    """Run the pass only until the block at this path has ended, and its other hooks have run."""
+
+    def stop(*_: object) -> None:
+        raise _FarEnoughError
+
+    with model.get_submodule(block).register_forward_hook(stop), suppress(_FarEnoughError):
+        step.run(model)
 
 
 def _logits_after_head(model: PreTrainedModel, head: nn.Module, states: Tensor) -> Tensor:

@@ -63,7 +63,8 @@ class Engine:
         """Return an engine for the same model that captures other activations."""
         spec = self.spec.selecting(choice)
         variant = Engine(self.backend, spec, self.stop, self.budget, self._executor)
-        return self._variants.setdefault((spec.components, spec.positions, spec.layers), variant)
+        key = spec.components, spec.positions, *map(spec.layers_of, spec.components)
+        return self._variants.setdefault(key, variant)
 
     def generate(
         self,
@@ -75,7 +76,7 @@ class Engine:
         all_given = all(request.given_ids is not None for request in requests)
         spec = self.spec if all_given else self.spec.while_decoding
         results, prefix = Results(spec, requests), self._run(self._shared_prefix, requests)
-        self._read(spec, prefix, strategy, results, on_rows_done)
+        self._read(Reading(self.backend, spec, prefix, strategy, results), on_rows_done)
         if n_open := len(results.unanswered(given=False)):
             self._decode(Ticket(results, strategy, prefix, n_open), on_rows_done)
         return self.completed(requests, self._run(results.generation), prefix, strategy)
@@ -92,8 +93,17 @@ class Engine:
         answered = _teacher_forced(requests, generation.answers)
         activations = generation.activations | self._read_endings(answered, prefix)
         if self.spec.late_positions and not all_given:
-            activations |= self._read_again(answered, self.spec.late_positions, prefix, strategy)
+            activations |= self._read_states(answered, self.spec.late_positions, prefix, strategy)
         return replace(generation, activations=activations)
+
+    def read_states(self, requests: Sequence[Request]) -> Activations:
+        """Capture the states of given answers, and stop at the last layer that is captured.
+
+        No logits are made, so the position `least_likely` needs `given_logprobs`.
+        """
+        prefix = self._run(self._shared_prefix, requests)
+        activations = self._read_states(requests, self.spec.positions, prefix, GREEDY)
+        return activations | self._read_endings(requests, prefix)
 
     def replay(self, requests: Sequence[Request], answers: list[Answer]) -> Generation:
         """Capture the activations of answers that were found by other means."""
@@ -102,16 +112,8 @@ class Engine:
     def _run(self, work: Callable[..., Any], *arguments: Any) -> Any:
         return self._executor(torch.inference_mode()(work), *arguments)
 
-    def _read(
-        self,
-        spec: CaptureSpec,
-        prefix: Prefix,
-        strategy: Strategy,
-        results: Results,
-        on_rows_done: OnRowsDone,
-    ) -> None:
-        reading = Reading(self.backend, spec, prefix, strategy, results, self._scheduler.free_batch)
-        passes = reading.passes(self.budget)
+    def _read(self, reading: Reading, on_rows_done: OnRowsDone = int) -> None:
+        passes = replace(reading, free_batch=self._scheduler.free_batch).passes(self.budget)
         while n_read := self._run(lambda: next(passes, 0)):
             on_rows_done(n_read)
 
@@ -127,7 +129,7 @@ class Engine:
         finally:
             self._run(self._scheduler.withdraw, ticket)
 
-    def _read_again(
+    def _read_states(
         self,
         answered: Sequence[Request],
         positions: tuple[str, ...],
@@ -136,7 +138,7 @@ class Engine:
     ) -> Activations:
         spec = replace(self.spec, positions=positions)
         results = Results(spec, answered)
-        self._read(spec, prefix, strategy, results, int)
+        self._read(Reading(self.backend, spec, prefix, strategy, results, with_logits=False))
         return self._run(results.generation).activations
 
     def _read_endings(self, answered: Sequence[Request], prefix: Prefix) -> Activations:
@@ -145,11 +147,15 @@ class Engine:
         if not positions:
             return {}
         requests = [
-            Request([*each.prompt_ids, *(each.given_ids or ()), *self.spec.endings[name]], [])
+            Request(
+                [*each.prompt_ids, *(each.given_ids or ()), *self.spec.endings[name]],
+                [],
+                context=each.context,
+            )
             for each in answered
             for name in positions
         ]
-        after_endings = self._read_again(requests, ("prompt_last",), prefix, GREEDY)
+        after_endings = self._read_states(requests, ("prompt_last",), prefix, GREEDY)
         return {
             ArrayName(array.component, name): states[index :: len(positions)]
             for array, states in after_endings.items()
@@ -191,6 +197,7 @@ def _teacher_forced(requests: Sequence[Request], answers: Sequence[Answer]) -> l
             answer.ids,
             given_logprobs=answer.logprobs,
             watched_ids=request.watched_ids,
+            context=request.context,
         )
         for request, answer in zip(requests, answers, strict=True)
         if request.captured

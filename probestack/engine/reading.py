@@ -1,10 +1,9 @@
 """Read known tokens: one causal pass over each prompt with its answer, and no decoding."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
-from itertools import accumulate, chain, islice, takewhile
+from itertools import accumulate, islice, takewhile
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from probestack.engine.backends.base import Backend, Step
 from probestack.engine.capture import CaptureSpec
-from probestack.engine.logits import run_step, token_statistics
+from probestack.engine.logits import run_step, run_up_to, token_statistics
 from probestack.engine.memory import smaller_budget
 from probestack.engine.positions import REDUCTIONS, AnswerParts, AnswerStates, PromptStates
 from probestack.engine.requests import Answer, Budget, Request
@@ -32,8 +31,12 @@ def read_prefix(backend: Backend, spec: CaptureSpec, ids: tuple[int, ...]) -> Pr
     step.prefix_cache = {}
     last, maximum = torch.empty(2, 1, spec.width, device=backend.model.device)
     with spec.recording(backend.model, step, last, maximum):
-        run_step(backend.model, step, chunk_size=1)
+        _run_without_logits(backend, step, backend.architecture.n_layers - 1)
     return Prefix(ids, step.prefix_cache, maximum[0] if spec.needs_prompt_maximum else None)
+
+
+def _run_without_logits(backend: Backend, step: Step, last_layer: int) -> None:
+    run_up_to(backend.model, step, backend.architecture.block_inputs[last_layer].module)
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,8 @@ class Reading:
     results: Results
     free_batch: Callable[[], bool] = bool
     """A function that frees any batch that is being decoded, and says whether there was one."""
+    with_logits: bool = True
+    """Whether the answers get log-probabilities and entropies. Without, a pass stops early."""
 
     def passes(self, budget: Budget) -> Iterator[int]:
         """Run one pass after another, and yield the number of requests that each has read."""
@@ -66,7 +71,8 @@ class Reading:
 
     def _transcript(self, number: int) -> Transcript:
         request = self.results.requests[number]
-        return Transcript(request.prompt_ids[len(self.prefix.ids) :], request.given_ids or ())
+        own_prompt = request.prompt_ids[len(self.prefix.ids) :]
+        return Transcript(own_prompt, request.given_ids or (), request.context)
 
     def _state_bytes(self, transcript: Transcript) -> int:
         return 4 * self.spec.width * len(transcript.answer) + self.spec.slot_bytes
@@ -103,6 +109,9 @@ class Reading:
         """Run the pass, and return the answers with their log-probabilities and entropies."""
         chunk_size = max(1, budget.prompt_tokens // 2)
         with recording or nullcontext(), self.strategy.steering_hooks(self.backend, step):
+            if not self.with_logits:
+                _run_without_logits(self.backend, step, self.spec.last_layer)
+                return [Answer(list(each.answer), finish_reason="given") for each in transcripts]
             logits = run_step(self.backend.model, step, chunk_size)
         # A row's scored tokens are its prompt's last and its answer's. The very last predicts none.
         targets = step.ids.new_tensor(
@@ -147,11 +156,9 @@ class Reading:
             maximum = step.prompt_maxima(states).to(values)[0]
             self._reduce(scored, maximum, landmarks, values, place)
 
-        with ExitStack() as hooks:
-            for part, place in chain.from_iterable(self.spec.parts.values()):
-                part.watch(model, partial(reduce_layer, place), hooks)
-            hooks.enter_context(self.strategy.steering_hooks(self.backend, step))
-            run_step(model, step, chunk_size=1)
+        watching = self.spec.watching(model, step, reduce_layer)
+        with watching, self.strategy.steering_hooks(self.backend, step):
+            _run_without_logits(self.backend, step, self.spec.last_layer)
         self.results.keep_states(number, values.cpu(), [])
 
     def _landmarks(self, request: Request, answer: Answer) -> _Landmarks:
@@ -178,4 +185,4 @@ def _given_answer(statistics: np.ndarray) -> Answer:
 
 def _least_likely(request: Request, answer: Answer) -> int:
     logprobs = answer.logprobs if request.given_logprobs is None else request.given_logprobs
-    return int(np.argmin(logprobs)) if answer.ids else 0
+    return int(np.argmin(logprobs)) if logprobs else 0

@@ -26,6 +26,8 @@ class Request:
     token as the first time, although rounding may have changed their order."""
     watched_ids: Sequence[int] = ()
     """Tokens whose log-probabilities right after the prompt are kept, such as choices' letters."""
+    context: range = range(0)
+    """The tokens of the prompt that `context_attention` measures the attention on."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ class Answer:
 
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    """Each token's log-probability. Like the entropies, it is empty after a read without logits."""
     entropies: list[float] = field(default_factory=list)
     text: str = ""
     """The text of an answer that the model has made. It is set when the answer ends."""

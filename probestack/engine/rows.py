@@ -26,6 +26,8 @@ class Transcript(NamedTuple):
     own_prompt: Sequence[int]
     """The part of the prompt after the shared prefix, which is never empty."""
     answer: Sequence[int] = ()
+    context: range = range(0)
+    """The tokens of the context, counted from the start of the whole prompt."""
 
     @property
     def n_tokens(self) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import polars as pl
 import psutil
 import torch
 from transformers import PreTrainedModel
@@ -21,9 +22,10 @@ from probestack.engine.results import Generation
 from probestack.errors import ModelError
 from probestack.models import loading, onednn
 from probestack.models.architectures import Architecture
+from probestack.models.context_tokens import context_ranges
 from probestack.models.prompts import PromptBuilder
 from probestack.models.source import ModelSource
-from probestack.sites import CONTRAST_PAIR
+from probestack.sites import CONTEXT_ATTENTION, CONTRAST_PAIR
 from probestack.store.recipe import DecodingRecipe
 
 
@@ -92,6 +94,18 @@ class ModelRunner:
         stop = stop_criteria(prompts, decoding, loading.end_token_ids(model, prompts.tokenizer))
         engine = Engine(choice.backend, spec, stop, budget, executor)
         return cls(prompts, engine, decoder, choice.note)
+
+    def with_contexts(self, requests: Sequence[Request], rows: pl.DataFrame) -> list[Request]:
+        """Mark each request's context, if it is needed. The rows have equally many draws each."""
+        # A decoder's scorer may capture other sites than the store does.
+        scorer = getattr(self.decoder, "scorer", None)
+        components = *self.engine.spec.components, *(scorer.capture.components if scorer else ())
+        if CONTEXT_ATTENTION not in components or not requests:
+            return list(requests)
+        n_draws = len(requests) // len(rows)
+        prompt_ids = [request.prompt_ids for request in requests[::n_draws]]
+        ranges = context_ranges(self.prompts, rows, prompt_ids)
+        return [replace(each, context=ranges[n // n_draws]) for n, each in enumerate(requests)]
 
     def generate(self, requests: Sequence[Request], on_rows_done: OnRowsDone = int) -> Generation:
         """Answer the requests with the runner's decoder."""

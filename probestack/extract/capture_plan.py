@@ -11,9 +11,9 @@ import polars as pl
 
 from probestack.config.capture import CaptureConfig
 from probestack.config.decoding import DECODERS, ItiSettings
-from probestack.config.extract import ExtractConfig, ModelConfig, layer_numbers
+from probestack.config.extract import ExtractConfig, ModelConfig
 from probestack.errors import ConfigError, DataError, ModelError, StoreError, listed
-from probestack.extract.components import choose_components
+from probestack.extract.components import choose_capture
 from probestack.extract.decoder_probes import load_head_shifts, run_in_use
 from probestack.extract.known_answers import cached_prompts
 from probestack.extract.plan import ExtractionPlan
@@ -23,12 +23,11 @@ from probestack.extract.worker import ExtractionJob
 from probestack.models.context_limit import require_fit
 from probestack.models.source import ModelSource
 from probestack.models.stored import find_stored_model, where_it_went
-from probestack.sites import CONTRAST_PAIR, as_stored
+from probestack.sites import CONTRAST_PAIR
 from probestack.store.arrays import STORED_BYTES
 from probestack.store.captures import AddedCapture, Sites, StoredCapture
 from probestack.store.catalogue import describe_sites, spanning, united, without
 from probestack.store.neighbours import stores_beside
-from probestack.store.recipe import CaptureRecipe
 from probestack.store.shards import read_commits
 from probestack.store.snapshot import Snapshot
 
@@ -37,14 +36,7 @@ def wanted_sites(snapshot: Snapshot, config: CaptureConfig) -> Sites | None:
     """Return the sites that the settings ask for, or None if they name nothing."""
     if not (config.components or config.positions or config.layers):
         return None
-    has, model = snapshot.catalogue.span, snapshot.manifest.model
-    layers = layer_numbers(config.layers or has.layers, model.n_layers)
-    fitting = [name for name in has.components if model.layers_with(name, layers)]
-    asked = CaptureRecipe(
-        components=choose_components(config.components or fitting or has.components, layers, model),
-        positions=as_stored(config.positions or has.positions),
-        layers=layers,
-    )
+    asked = choose_capture(config, snapshot.catalogue.span, snapshot.manifest.model)
     return united(snapshot.manifest.arrays_of(asked))
 
 

@@ -7,15 +7,24 @@ from pathlib import Path
 import polars as pl
 
 from probestack.config.experiment import StoreConfig
-from probestack.config.extract import READING_SETTINGS, ExtractConfig
+from probestack.config.extract import (
+    DEFAULT_COMPONENTS,
+    READING_SETTINGS,
+    ExtractConfig,
+    layer_numbers,
+)
 from probestack.config.labels import LabelConfig
 from probestack.errors import ConfigError, DataError, ModelError, StoreError, listed
-from probestack.extract.components import component_notes
+from probestack.extract.components import (
+    choose_capture,
+    component_notes,
+    missing_context_notes,
+    usual_capture,
+)
 from probestack.extract.inputs import ExtractionInput, InputRows, RowSurvey
 from probestack.extract.known_answers import AnswerSource, KnownAnswer, cached_prompts
 from probestack.extract.notes import INPUT_KEY, note_on_rows
-from probestack.extract.recipe import capture_recipe
-from probestack.extract.sizing import mean_answer_tokens
+from probestack.extract.sizing import answer_tokens
 from probestack.extract.tasks import TASKS
 from probestack.extract.vocabulary import has_vocabulary, vocabulary_of
 from probestack.models.context_limit import require_fit
@@ -44,6 +53,7 @@ _ROW_COLUMNS = [
     *("input_digest", "answer_digest", "input"),
 ]
 _DRAW_COLUMNS = "prompt_ids", "response_ids", "response", "finish_reason", "retokenized"
+_LAYER_FIELDS = {"layers", "component_layers"}
 _N_ANSWER_TOKENS = pl.col("response_ids").list.len()
 
 
@@ -89,21 +99,17 @@ class StoreInput(ExtractionInput):
         """
         settings, origin, earlier = self._config.extract, self._origin.manifest, self._earlier
         theirs = earlier.capture if earlier else self._origin.catalogue.span
-        same_depth = info.n_layers == origin.model.n_layers
-        layers = settings.layers or (theirs.layers if earlier or same_depth else None)
+        if not earlier and info.n_layers != origin.model.n_layers:
+            usual = usual_capture(origin.recipe.prompt.task, info)
+            theirs = theirs.model_copy(update=usual.model_dump(include=_LAYER_FIELDS))
+        layers = layer_numbers(settings.layers or theirs.layers, info.n_layers)
+        if not any(info.layers_with(name, layers) for name in theirs.components):
+            theirs = theirs.model_copy(update={"components": DEFAULT_COMPONENTS})
         has_samples = origin.recipe.decoding.samples > 0
         if (with_samples := dict(settings)["sample_activations"]) is None:
             with_samples = (earlier or origin.recipe).capture.sample_activations
-        own = capture_recipe(
-            settings.model_copy(update={"layers": layers}),
-            info,
-            has_samples and with_samples,
-        )
-        shared = tuple(name for name in own.components if name in theirs.components)
-        defaults = {"components": shared or own.components, "positions": theirs.positions}
-        return own.model_copy(
-            update={key: defaults[key] for key in defaults if getattr(settings, key) is None}
-        )
+        capture = choose_capture(settings, theirs, info)
+        return capture.model_copy(update={"sample_activations": has_samples and with_samples})
 
     def rows(self, recipe: Recipe) -> InputRows:
         origin, data = self._origin, self._config.data
@@ -141,10 +147,10 @@ class StoreInput(ExtractionInput):
             # No room is needed for samples to be generated, since every draw is given.
             only_given = recipe.model_copy(update={"decoding": recipe.decoding.for_engine})
             require_fit(draws, prompts, only_given, context_tokens)
-            lengths = [mean_answer_tokens(rows, prompts, 0) for rows in by_draw]
+            lengths = [answer_tokens(rows, prompts, 0) for rows in by_draw]
         else:
             _require_tokens_fit(draws, prompts, recipe, context_tokens)
-            lengths = [rows.select(_N_ANSWER_TOKENS.mean()).item() for rows in by_draw]
+            lengths = [rows["response_ids"].list.len().to_numpy() for rows in by_draw]
         return RowSurvey((*lengths,))
 
     def answers(self, source: ModelSource, recipe: Recipe) -> AnswerSource:
@@ -157,8 +163,9 @@ class StoreInput(ExtractionInput):
         )
         changed = both.filter(pl.col("before") != pl.col("answer_digest"))["id"]
         what = f"have another answer in {self._origin.files.location} now"
-        capture = store.manifest.recipe.capture
-        notes = component_notes(self._config.extract.components, capture, store.manifest.model)
+        recipe = store.manifest.recipe
+        notes = component_notes(self._config.extract.components, recipe, store.manifest.model)
+        notes += missing_context_notes(rows, recipe.capture)
         return [*notes, note_on_rows(changed, what)] if len(changed) else notes
 
 

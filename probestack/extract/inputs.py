@@ -11,7 +11,7 @@ from probestack.config.experiment import StoreConfig
 from probestack.data.questions import READER_VERSION, read_questions
 from probestack.errors import DataError
 from probestack.extract.choices import require_choices
-from probestack.extract.components import component_notes
+from probestack.extract.components import component_notes, missing_context_notes
 from probestack.extract.decoder_probes import DecoderProbes, load_decoder_probes
 from probestack.extract.known_answers import AnswerSource, cached_prompts
 from probestack.extract.labelling import extraction_label_sets, preset_label_notes
@@ -24,7 +24,7 @@ from probestack.extract.notes import (
 )
 from probestack.extract.recipe import resolve_recipe
 from probestack.extract.server_answers import ServerAnswers, declared_end_ids
-from probestack.extract.sizing import mean_answer_tokens
+from probestack.extract.sizing import AnswerLengths, answer_tokens
 from probestack.extract.tasks import InferredTask, infer_task
 from probestack.extract.thinking import thinking_notes
 from probestack.models.context_limit import require_fit
@@ -52,8 +52,8 @@ class InputRows:
 class RowSurvey:
     """What the model's tokenizer shows about the rows that are still to be extracted."""
 
-    answer_tokens: tuple[float, ...] | None = None
-    """The mean number of tokens in each draw. One that is yet to be generated counts in full."""
+    answer_tokens: tuple[AnswerLengths, ...] | None = None
+    """The number of tokens in each draw. One that is yet to be generated counts in full."""
     notes: tuple[str, ...] = ()
 
 
@@ -127,7 +127,7 @@ class QuestionInput(ExtractionInput):
         recipe = manifest.recipe
         require_fit(missing, prompts, recipe, manifest.model.context_tokens)
         limit = recipe.decoding.max_new_tokens
-        lengths = mean_answer_tokens(missing, prompts, limit), *[limit] * recipe.decoding.samples
+        lengths = answer_tokens(missing, prompts, limit), *[limit] * recipe.decoding.samples
         notes = *control_token_notes(missing, prompts), *system_notes(missing, prompts)
         return RowSurvey(lengths, notes)
 
@@ -143,7 +143,8 @@ class QuestionInput(ExtractionInput):
         recipe = store.manifest.recipe
         of_probes = self.probes.notes_for(recipe, rows) if self.probes else ()
         named = self._config.extract.components
-        of_components = component_notes(named, recipe.capture, store.manifest.model)
+        of_components = component_notes(named, recipe, store.manifest.model)
+        of_components += missing_context_notes(rows, recipe.capture)
         of_prompts = *hidden_choice_notes(rows, recipe), *leading_space_notes(rows, recipe)
         of_thinking = thinking_notes(recipe, store.manifest.model)
         return [*of_components, *of_thinking, *of_prompts, *of_probes]

@@ -7,13 +7,12 @@ import polars as pl
 
 from probestack.config.decoding import DEFAULT_DECODER, DecoderSettings, SamplingSettings
 from probestack.config.experiment import StoreConfig
-from probestack.config.extract import DEFAULT_POSITIONS, POSITIONS, ExtractConfig, layer_numbers
+from probestack.config.extract import LONG_FORM, ExtractConfig
 from probestack.errors import ConfigError
-from probestack.extract.components import choose_components
+from probestack.extract.components import choose_capture, usual_capture
 from probestack.extract.tasks import TASKS, PromptDefaults, first_examples, infer_task
 from probestack.extract.thinking import choose_thinking, require_reply_after_budget
 from probestack.models.source import ModelSource
-from probestack.sites import as_stored
 from probestack.store.recipe import (
     CaptureRecipe,
     DecodingRecipe,
@@ -57,6 +56,10 @@ def resolve_recipe(
     require_reply_after_budget(stop, settings)
     escapes = stored.prompt.escape_control_tokens if stored else chat
     keeps_space = stored.decoding.keep_leading_space if stored else depends_on_leading_space(stop)
+    # A store of another model is refused below, for that reason and not for its layers.
+    same_model = stored if stored and stored.model.revision == source.revision else None
+    capture = choose_capture(settings, _usual_capture(task, info, rows, same_model), info)
+    with_samples = isinstance(decoder, SamplingSettings) and decoder.sample_activations
     return Recipe(
         model=source.recipe(dtype),
         prompt=PromptRecipe(
@@ -87,20 +90,18 @@ def resolve_recipe(
             generator=generator,
             **decoder.recipe_fields(),
         ),
-        capture=capture_recipe(
-            settings, info, isinstance(decoder, SamplingSettings) and decoder.sample_activations
-        ),
+        capture=capture.model_copy(update={"sample_activations": with_samples}),
     )
 
 
-def capture_recipe(settings: ExtractConfig, info: ModelInfo, with_samples: bool) -> CaptureRecipe:
-    """Return the sites that the settings ask for, with the usual ones where they name none."""
-    layers = layer_numbers(settings.layers or range(info.n_layers), info.n_layers)
-    return CaptureRecipe(
-        components=choose_components(settings.components, layers, info),
-        positions=as_stored(_in_order(POSITIONS, settings.positions or DEFAULT_POSITIONS)),
-        layers=layers,
-        sample_activations=with_samples,
+def _usual_capture(
+    task: str, info: ModelInfo, rows: pl.DataFrame, stored: Recipe | None
+) -> CaptureRecipe:
+    """Return the default sites. Spans that the input gains or loses do not change a store's."""
+    if stored and stored.prompt.task == task == LONG_FORM:
+        return stored.capture
+    return usual_capture(
+        task, info, has_spans="spans" in rows.columns and rows["spans"].count() > 0
     )
 
 
@@ -135,10 +136,6 @@ def _decoder_settings(config: StoreConfig, stored: Recipe | None) -> DecoderSett
 
 def _or_default(value: T | None, default: T) -> T:
     return default if value is None else value
-
-
-def _in_order(known: tuple[str, ...], chosen: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(name for name in known if name in chosen)
 
 
 def _prompt_style(

@@ -15,6 +15,7 @@ from probestack.config.decoding import DECODERS
 from probestack.engine.requests import Request
 from probestack.errors import ModelError
 from probestack.extract.worker import ExtractionJob, ShardTask, runner_for
+from probestack.models.prompts import PROMPT_COLUMNS
 from probestack.sites import TOKENS, Activations
 from probestack.store.arrays import write_arrays
 from probestack.store.captures import AddedCapture, PartCommit, Sites, piece_folder, write_part
@@ -25,6 +26,7 @@ from probestack.store.manifest import Manifest
 from probestack.store.recipe import DecodingRecipe, ModelInfo, Recipe
 from probestack.store.shards import SAMPLES_FILE, ShardCommit, versions_of
 
+_TOKEN_COLUMNS = "prompt_ids", "response_ids", "token_logprobs"
 _PIECE_VALUES = 2**29
 """The most values that are held at once, unless one row has more. They take 1 GiB on disk."""
 
@@ -76,7 +78,8 @@ class ReplayTask(Task[None]):
         rows = self.shard.scan_table(files, SAMPLES_FILE)
         if not self.manifest.recipe.capture.sample_activations:
             rows = rows.filter(draw=0)
-        tokens = rows.select("prompt_ids", "response_ids", "token_logprobs").collect()
+        texts = pl.selectors.by_name(PROMPT_COLUMNS, require_all=False)
+        tokens = rows.select(*_TOKEN_COLUMNS, texts).collect()
         if is_committed(files, self.capture.part_stem(self.number)):
             report(len(tokens))
             return
@@ -150,8 +153,9 @@ def _read(
     job: ExtractionJob, rows: pl.DataFrame, report: ReportProgress
 ) -> tuple[Activations, float]:
     """Return the rows' activations, and how far all their log-probabilities have moved in sum."""
-    requests = [Request(prompt, ids, given_logprobs=stored) for prompt, ids, stored in rows.rows()]
-    generation = compute(runner_for, job).generate(requests, report)
+    tokens, runner = rows.select(_TOKEN_COLUMNS).rows(), compute(runner_for, job)
+    requests = [Request(prompt, ids, given_logprobs=stored) for prompt, ids, stored in tokens]
+    generation = runner.generate(compute(runner.with_contexts, requests, rows), report)
     pairs = zip(generation.answers, rows["token_logprobs"].to_list(), strict=True)
     drift = sum(np.abs(np.subtract(answer.logprobs, stored)).sum() for answer, stored in pairs)
     if not np.isfinite(drift):

@@ -9,6 +9,7 @@ import polars as pl
 from probestack.cluster.worker_state import cached_model, call_releasing_locals, compute
 from probestack.cluster.workers import ReportProgress, Task
 from probestack.config.decoding import DECODERS
+from probestack.config.extract import LONG_FORM
 from probestack.engine.requests import Answer, Request
 from probestack.errors import ModelError
 from probestack.extract.choices import LetterScoring
@@ -21,6 +22,7 @@ from probestack.extract.known_answers import (
 from probestack.models.detokenizer import Detokenizer
 from probestack.models.prompts import PromptBuilder
 from probestack.models.source import ModelSource, load_tokenizer
+from probestack.models.token_ranges import token_ranges
 from probestack.sites import Activations
 from probestack.store import schema
 from probestack.store.commits import is_committed
@@ -91,13 +93,24 @@ def _generate(
         report(runner.note)
     requests = reading_requests(known, job.recipe)
     requests = requests or compute(requests_for, rows, runner.prompts, job.recipe)
+    requests = compute(runner.with_contexts, requests, rows)
     scoring = compute(LetterScoring.of, rows, requests, runner.prompts)
     generation = runner.generate(scoring.requests, report)
     if "choices" in schema.optional_inputs(rows):
         found = scoring.probabilities(runner, generation) if scoring.letters else None
         rows = rows.with_columns(choice_probabilities=found)
     samples = compute(_samples, rows, requests, generation.answers, runner.prompts.detokenizer)
-    return with_known_answers(samples, known) if known else samples, generation.activations
+    samples = with_known_answers(samples, known) if known else samples
+    if job.recipe.prompt.task == LONG_FORM:
+        samples = compute(_with_token_ranges, samples, runner.prompts.detokenizer)
+    return samples, generation.activations
+
+
+def _with_token_ranges(samples: pl.DataFrame, detokenizer: Detokenizer) -> pl.DataFrame:
+    answers = samples.select("response_ids", "response").iter_rows()
+    ranges = [token_ranges(detokenizer, ids, response).tolist() for ids, response in answers]
+    column = pl.Series(ranges, dtype=pl.List(pl.List(pl.Int32)))
+    return samples.with_columns(token_ranges=column.cast(schema.OPTIONAL_SAMPLES["token_ranges"]))
 
 
 def runner_for(job: ExtractionJob) -> "ModelRunner":

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import polars as pl
 
 from probestack.config.data import SPLITS
+from probestack.config.extract import LONG_FORM
 from probestack.config.train import TrainConfig
 from probestack.errors import ConfigError, StoreError, listed
 from probestack.extract.capture_plan import sites_after
@@ -98,6 +99,8 @@ def _empty_samples(plan: ExtractionPlan) -> pl.LazyFrame:
         optional.append("choice_probabilities")
     if (decoding := plan.manifest.recipe.decoding).generator or decoding.answers_from:
         optional.append("retokenized")
+    if plan.manifest.recipe.prompt.task == LONG_FORM:
+        optional.append("token_ranges")
     columns |= {name: schema.OPTIONAL_SAMPLES[name] for name in optional}
     return pl.LazyFrame(schema=columns)
 

@@ -11,12 +11,14 @@ from probestack.models.discovery import (
     BlockGraph,
     DiscoveryError,
     Term,
+    attention_modules,
     find_blocks,
     mixing_taps,
     token_axes,
 )
 from probestack.models.taps import LayerComponent, Tap
 from probestack.models.tracing import Trace, hollow_copy
+from probestack.sites import CONTEXT_ATTENTION
 
 _UNLIMITED_CONTEXT = 2**20
 """The context that is assumed for a model that states none, as recurrent models do."""
@@ -112,6 +114,12 @@ def _discover(model: PreTrainedModel) -> Architecture:
             components[name] = layers
         except DiscoveryError as reason:
             missing[name] = str(reason)
+    try:
+        if not any(graph.n_attention_outputs for graph in graphs):
+            raise DiscoveryError(_ABSENT["attention"])
+        components[CONTEXT_ATTENTION] = attention_modules(hollow, blocks)
+    except DiscoveryError as reason:
+        missing[CONTEXT_ATTENTION] = str(reason)
     inside_blocks = tuple(f"{block.module}." for block in blocks)
     return Architecture(
         block_inputs=tuple(map(_block_input, graphs)),

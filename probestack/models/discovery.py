@@ -15,7 +15,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
+from probestack.models.attention_calls import (
+    OWN_ATTENTION,
+    AttentionCall,
+    unknown_argument,
+    watching_attention,
+)
 from probestack.models.taps import LayerComponent, Tap
 from probestack.models.tracing import N_ROWS, N_TOKENS, Call, Trace, Value, run_untraced
 
@@ -202,6 +209,40 @@ def mixing_taps(hollow: nn.Module, blocks: Sequence[Call], terms: Sequence[Term]
             hooks.enter_context(term.tap.hook(hollow, partial(inspect, term.tap)))
         run_untraced(hollow)
     return mixing
+
+
+def attention_modules(
+    hollow: PreTrainedModel, blocks: Sequence[Call]
+) -> tuple[LayerComponent | None, ...]:
+    """Return `context_attention` at each layer. Its tap names the module that attends there."""
+    calls: list[AttentionCall] = []
+    try:
+        with watching_attention(hollow, calls.append):
+            run_untraced(hollow)
+    # A model outside transformers' attention interface may fail in any way under another name.
+    except Exception:
+        raise DiscoveryError(OWN_ATTENTION) from None
+    paths = {module: path for path, module in hollow.named_modules()}
+    found = {}
+    for call in calls:
+        if unknown := unknown_argument(call.arguments):
+            raise DiscoveryError(unknown)
+        path = paths[call.module]
+        block = next((b.module for b in blocks if f"{path}.".startswith(f"{b.module}.")), None)
+        if block is None or block in found:
+            raise DiscoveryError("its layers do not each attend once, with a module of their own")
+        if not _has_a_key_for_each_token(call):
+            raise DiscoveryError(OWN_ATTENTION)
+        found[block] = LayerComponent((Tap(path, (0, 1)),), (call.queries.shape[1], 2))
+    if not found:
+        raise DiscoveryError(OWN_ATTENTION)
+    return tuple(found.get(block.module) for block in blocks)
+
+
+def _has_a_key_for_each_token(call: AttentionCall) -> bool:
+    shapes = {tuple(each.shape[::2]) for each in (call.queries, call.keys)}
+    fits = call.mask is None or call.mask.shape[2:] == (N_TOKENS, N_TOKENS)
+    return fits and shapes == {(N_ROWS, N_TOKENS)}
 
 
 def _poison(axes: tuple[int, int], module: nn.Module, args: Any, kwargs: Any) -> None:

@@ -34,13 +34,15 @@ from probestack.models.turns import (
 from probestack.store.recipe import PromptRecipe
 from probestack.store.schema import OPTIONAL_INPUTS, with_optional_inputs
 
+PROMPT_COLUMNS = "question", "context", *OPTIONAL_INPUTS
+"""The columns of a row that its prompt is written from."""
+
 # Some chat templates print today's date, which would make a store's prompts differ by the day.
 _TEMPLATE_DATE = date(2024, 7, 26)
 _CONTRAST_ENDINGS = ("\nIs that correct? Yes", "\nIs that correct? No")
 _MARKER = "AN-ANSWER"
 # This stands for the question of a `long_form` row that has only a source.
 _NEUTRAL_REQUEST = "Write a text that is based only on the information above."
-_PROMPT_COLUMNS = "question", "context", *OPTIONAL_INPUTS
 # This many of a prompt's last tokens are enough to show how a letter is joined to it.
 _SEAM_TOKENS = 4
 
@@ -225,7 +227,7 @@ class PromptBuilder:
 
     def tokenize(self, rows: pl.DataFrame) -> list[TokenizedRow]:
         """Tokenise each row's prompt as a whole, and its given answer if it has one."""
-        texts = [self.text(*row) for row in with_optional_inputs(rows)[_PROMPT_COLUMNS].rows()]
+        texts = [self.text(*row) for row in with_optional_inputs(rows)[PROMPT_COLUMNS].rows()]
         return [
             TokenizedRow(ids or [self._start_id()], self._given_ids(text, ids, response))
             for text, ids, response in zip(texts, self.encode(texts), rows["response"], strict=True)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import google_crc32c
 import numpy as np
 
-from probestack.sites import TOKENS, ArrayName
+from probestack.sites import TOKENS, WITH_HEADS, ArrayName
 from probestack.store.commits import Attempt
 from probestack.store.files import Files
 from probestack.store.records import StoredFields, damaged, read_committed
@@ -34,7 +34,7 @@ class ArrayEntry(StoredFields):
 
 
 def dimension_names(array: ArrayName) -> tuple[str, ...]:
-    features = ("head", "head_feature") if array.component == "attention" else ("feature",)
+    features = ("head", "head_feature") if array.component in WITH_HEADS else ("feature",)
     return ("token" if array.position == TOKENS else "row", "layer", *features)
 
 

@@ -8,7 +8,7 @@ from itertools import groupby
 
 from probestack.config.extract import COMPONENTS, POSITIONS
 from probestack.errors import ProbestackWarning, StoreError, listed
-from probestack.sites import CONTRAST, CONTRAST_PAIR, ArrayName
+from probestack.sites import CONTEXT_ATTENTION, CONTRAST, CONTRAST_PAIR, ArrayName
 from probestack.store.arrays import Chunk
 from probestack.store.captures import Sites, StoredCapture, read_captures
 from probestack.store.files import Files
@@ -132,12 +132,23 @@ def without(sites: Sites, others: Sites) -> Sites:
 
 
 def spanning(sites: Sites) -> CaptureRecipe:
-    """Return the fewest components, positions and layers whose combinations cover these sites."""
+    """Return the fewest components, positions and layers whose combinations cover these sites.
+
+    `context_attention` keeps its own layers, since it is small and is often held at many more.
+    """
+    of_context = {array: sites[array] for array in sites if array.component == CONTEXT_ATTENTION}
+    layers = _layers_in(without(sites, of_context) or sites)
+    own = _layers_in(of_context) or layers
     return CaptureRecipe(
         components=tuple(sorted(dict.fromkeys(array.component for array in sites), key=_rank)),
         positions=tuple(sorted(dict.fromkeys(array.position for array in sites), key=_rank)),
-        layers=tuple(sorted({layer for layers in sites.values() for layer in layers})),
+        layers=layers,
+        component_layers={} if own == layers else {CONTEXT_ATTENTION: own},
     )
+
+
+def _layers_in(sites: Sites) -> tuple[int, ...]:
+    return tuple(sorted({layer for layers in sites.values() for layer in layers}))
 
 
 def _rank(name: str) -> int:

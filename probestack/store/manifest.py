@@ -32,7 +32,8 @@ class Manifest(Record):
     def describe(cls, recipe: Recipe, model: ModelInfo, **fields: Any) -> "Manifest":
         """Build the manifest of a new store, with the recipe's fingerprint."""
         # Release 1 would take an array's n-th layer for the recipe's n-th, and padding for values.
-        is_regular = not model.layer_shapes and set(recipe.capture.components) <= set(model.shapes)
+        is_uneven = model.layer_shapes or recipe.capture.component_layers
+        is_regular = not is_uneven and set(recipe.capture.components) <= set(model.shapes)
         return cls(
             format_version=1 if is_regular else 2,
             fingerprint=recipe.fingerprint,
@@ -51,7 +52,7 @@ class Manifest(Record):
         return {
             ArrayName(component, position): layers
             for component in capture.components
-            if (layers := self.model.layers_with(component, capture.layers))
+            if (layers := self.model.layers_with(component, capture.layers_of(component)))
             for position in capture.positions
         }
 
@@ -69,7 +70,7 @@ class Manifest(Record):
                 stored, asked = (
                     f"{r.model.name}@{r.model.revision}" for r in (self.recipe, recipe)
                 )
-            can_add = field in ("capture.components", "capture.positions", "capture.layers")
+            can_add = field.startswith("capture.") and field != "capture.sample_activations"
             hint = " `probestack capture` adds sites to a store." * can_add
             raise StoreError(
                 f"The store {location} was made with {field} = {stored!r:.150}, and this run has "

@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from probestack.errors import ProbestackWarning, StoreError
-from probestack.sites import ArrayName
+from probestack.sites import WITH_HEADS, ArrayName
 from probestack.store.arrays import unpadded
 from probestack.store.catalogue import describe_layers, describe_shapes, layers_by_shape
 from probestack.store.recipe import ModelInfo
@@ -91,10 +91,10 @@ class Store:
     ) -> np.ndarray:
         """Read activations as float32.
 
-        The shape is (row, layer, feature), or (row, layer, head, head_feature) for `attention`. A
-        single number for `layer` or `head` drops that axis, and a list keeps it. Negative numbers
-        count back from the model's last. For `tokens`, the first axis holds the answer tokens of
-        one row after another.
+        The shape is (row, layer, feature), or (row, layer, head, head_feature) for `attention` and
+        `context_attention`. A single number for `layer` or `head` drops that axis, and a list keeps
+        it. Negative numbers count back from the model's last. For `tokens`, the first axis holds
+        the answer tokens of one row after another.
 
         Without `layer`, the layers are those at which the store has this component and position.
         Layers that differ in width cannot be read together.
@@ -102,8 +102,11 @@ class Store:
         snapshot = self._snapshot
         asked = _numbers("layer", layer, snapshot.manifest.model.n_layers)
         layers = snapshot.catalogue.require(component, position, asked)
-        if head is not None and component != "attention":
-            raise StoreError(f"Only 'attention' has heads; leave `head` out for '{component}'.")
+        if head is not None and component not in WITH_HEADS:
+            raise StoreError(
+                f"Only 'attention' and 'context_attention' have heads; leave `head` out for "
+                f"'{component}'."
+            )
         shape = _common_shape(snapshot.manifest.model, component, layers)
         heads = _numbers("head", head, shape[0])
         rows = None if where is None else matching_rows(snapshot.labelled(labels), where)

@@ -2,13 +2,20 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
-from pydantic import Field, SerializerFunctionWrapHandler, create_model, model_serializer
+from pydantic import (
+    Field,
+    SerializerFunctionWrapHandler,
+    create_model,
+    model_serializer,
+    model_validator,
+)
 
 from probestack.config.decoding import DEFAULT_DECODER, stored_decoder_fields
 from probestack.config.extract import placeholders
 from probestack.errors import ModelError
+from probestack.sites import CONTEXT_ATTENTION
 from probestack.store.records import StoredFields, digest_of
 
 USUAL_THINKING_SWITCH = "enable_thinking"
@@ -182,6 +189,15 @@ class CaptureRecipe(StoredFields):
     positions: tuple[str, ...]
     layers: tuple[int, ...]
     sample_activations: bool = False
+    component_layers: dict[str, tuple[int, ...]] = Field(default_factory=dict)
+    """The layers of each component that is captured at others than `layers`."""
+
+    def layers_of(self, component: str) -> tuple[int, ...]:
+        """Return the layers that are chosen for a component. The model may lack it at some."""
+        return self.component_layers.get(component, self.layers)
+
+    def __hash__(self) -> int:
+        return hash((self.components, self.positions, self.layers))
 
 
 class Recipe(StoredFields):
@@ -258,6 +274,14 @@ class ModelInfo(StoredFields):
     """The variable with which the chat template turns thinking on and off, if it has one."""
     always_thinks: bool = False
     """Whether the chat template shows that the model thinks, and offers no way to turn that off."""
+
+    @model_validator(mode="after")
+    def _with_context_attention(self) -> Self:
+        """Add the component that release 1 did not record. All of its models have it."""
+        is_recorded = CONTEXT_ATTENTION in {*self.shapes, *self.missing}
+        if "attention" in self.shapes and not (is_recorded or self.layer_shapes):
+            self.shapes[CONTEXT_ATTENTION] = self.shapes["attention"][0], 2
+        return self
 
     def shape_at(self, component: str, layer: int) -> tuple[int, ...] | None:
         """Return a component's own shape at a layer, or None if the layer lacks it."""

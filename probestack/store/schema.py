@@ -34,11 +34,13 @@ OPTIONAL_SAMPLES = pl.Schema(
         "choice_probabilities": pl.List(pl.Float32),
         "messages": pl.List(pl.Struct({"role": pl.String, "content": pl.String})),
         "retokenized": pl.Boolean(),
+        "token_ranges": pl.List(pl.Array(pl.Int32, 2)),
     }
 )
 """The columns that a shard has only if they apply to its rows.
 
-`retokenized` applies to answers that came from a server or from another store.
+`retokenized` applies to answers that came from a server or from another store. `token_ranges`
+applies to the task `long_form`, and has the start and end in `response` of each of `response_ids`.
 """
 OPTIONAL_INPUTS = "choices", "messages"
 """The optional columns that come from the questions. Like a context, they are part of a prompt."""

@@ -41,8 +41,8 @@ def chosen_questions(snapshot: Snapshot, config: CopyConfig) -> np.ndarray:
 
 def chosen_sites(snapshot: Snapshot, config: CopyConfig) -> Sites:
     """Return the store's sites among those named. Refuse a name that selects none of them."""
-    span = snapshot.catalogue.span
-    layers = layer_numbers(config.layers or span.layers, snapshot.manifest.model.n_layers)
+    span, n_layers = snapshot.catalogue.span, snapshot.manifest.model.n_layers
+    layers = layer_numbers(config.layers or range(n_layers), n_layers)
     positions = as_stored(config.positions or span.positions)
     sites = {
         array: kept

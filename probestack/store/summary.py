@@ -60,7 +60,7 @@ def _sites(snapshot: Snapshot) -> dict[str, str]:
     model, span = snapshot.manifest.model, snapshot.catalogue.span
 
     def describe(component: str) -> str:
-        shapes = layers_by_shape(model, component, span.layers)
+        shapes = layers_by_shape(model, component, span.layers_of(component))
         is_alike = list(shapes.values()) == [list(span.layers)]
         return f"{component} ({shape_text(*shapes) if is_alike else describe_shapes(shapes)})"
 

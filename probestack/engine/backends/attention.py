@@ -1,7 +1,8 @@
 """Attend to a part of the keys, in a form that lets the results of several parts be merged."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,12 @@ MASKED = -1e30
 class ScoreOptions:
     scale: float
     softcap: float | None
+
+    @classmethod
+    def of(cls, queries: Tensor, arguments: Mapping[str, Any]) -> "ScoreOptions":
+        """Read the options from the arguments of transformers' attention interface."""
+        scale = arguments.get("scaling")
+        return cls(queries.shape[-1] ** -0.5 if scale is None else scale, arguments.get("softcap"))
 
 
 class Attended(NamedTuple):

@@ -1,15 +1,16 @@
 """Define the one interface through which the engine runs a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from probestack.engine.backends.context import NO_ATTENTION
 from probestack.engine.requests import Budget
 from probestack.engine.rows import Prefix, Row, Transcript
 from probestack.errors import ModelError
@@ -37,6 +38,16 @@ class Step(ABC):
         """Those weights, as (decoding row, head, key). The prefix's keys come first."""
         self.prefix_cache: dict[int, Tensor] | None = None
         """Set this to a dict to have a packed step fill it with its keys and values."""
+        self.context_watchers: dict[nn.Module, Callable[[Tensor], object]] = {}
+        """Add an attention module to have a reading step pass on its attention on the context, as
+        states of (token, feature)."""
+
+    def report_context(self, module: nn.Module, features: Sequence[Tensor]) -> None:
+        """Hand the scored tokens' features to a module's watcher. Other tokens have the lowest."""
+        scored = torch.cat(list(features))
+        states = scored.new_full((self.ids.numel(), scored.shape[1]), NO_ATTENTION)
+        states[self.scored_tokens.to(states.device)] = scored
+        self.context_watchers[module](states)
 
     def scored(self, states: Tensor) -> Tensor:
         """Pick the scored tokens from states of (token, feature)."""

@@ -4,8 +4,7 @@ A short comparison of results cannot see a window of 4,096 tokens. So each layer
 from the rule that makes its mask, and anything that packed attention does not know rules it out.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
@@ -14,26 +13,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from transformers import (
-    AttentionInterface,
-    AttentionMaskInterface,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from probestack.models.architectures import Architecture
+from probestack.models.attention_calls import (
+    OWN_ATTENTION,
+    attention_named,
+    configs_of,
+    unknown_argument,
+)
 from probestack.models.checkpoint import is_out_of_memory
 
 _NAME = "probestack_inspection"
 
 # Two positions far beyond any window, at which a window has one size but a chunk has two.
 _FAR_POSITIONS = 2**20 + 1, 2**20 + 2
-
-_USED_ARGUMENTS = "scaling", "softcap", "s_aux"
-# The window and causality are taken from the mask, and the others do not concern attention.
-_IGNORED_ARGUMENTS = "sliding_window", "is_causal", "dropout", "position_ids", "logits_to_keep"
-
-_OWN_ATTENTION = "it computes its attention, or its attention mask, in a way of its own"
 
 
 class UnsupportedError(Exception):
@@ -62,7 +56,7 @@ class _MaskRule:
 
     def __getitem__(self, index: tuple[slice, ...]) -> "_MaskRule":
         if any(part not in (slice(None), slice(0, None)) for part in index):
-            raise UnsupportedError(_OWN_ATTENTION)
+            raise UnsupportedError(OWN_ATTENTION)
         return self
 
 
@@ -83,25 +77,6 @@ class _RepeatingLastToken(TorchFunctionMode):
 _layers: ContextVar[dict[nn.Module, AttentionLayer]] = ContextVar("layers")
 
 
-def configs_of(model: nn.Module) -> list[PreTrainedConfig]:
-    """Return the configurations from which the model's modules learn which attention to call."""
-    found = (vars(module).get("config") for module in model.modules())
-    return list({id(each): each for each in found if isinstance(each, PreTrainedConfig)}.values())
-
-
-@contextmanager
-def attention_named(name: str, configs: Sequence[PreTrainedConfig]) -> Iterator[None]:
-    """Have the model call a registered attention function in place of its own, for a while."""
-    own = [config._attn_implementation_internal for config in configs]
-    for config in configs:
-        config._attn_implementation_internal = name
-    try:
-        yield
-    finally:
-        for config, implementation in zip(configs, own, strict=True):
-            config._attn_implementation_internal = implementation
-
-
 @torch.inference_mode()
 def inspect_attention(
     model: PreTrainedModel, architecture: Architecture
@@ -119,11 +94,11 @@ def inspect_attention(
     except (TypeError, AttributeError, RuntimeError, ValueError, LookupError) as error:
         if is_out_of_memory(error):
             raise
-        raise UnsupportedError(_OWN_ATTENTION) from None
+        raise UnsupportedError(OWN_ATTENTION) from None
     finally:
         _layers.reset(token)
     if not layers:
-        raise UnsupportedError(_OWN_ATTENTION)
+        raise UnsupportedError(OWN_ATTENTION)
     return layers
 
 
@@ -131,13 +106,12 @@ def _note_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **others: Any
 ) -> tuple[Tensor, None]:
     layers = _layers.get()
-    given = {name for name, each in others.items() if each is not None and each is not False}
-    if unknown := sorted(given - {*_USED_ARGUMENTS, *_IGNORED_ARGUMENTS}):
-        raise UnsupportedError(f"its attention takes the unknown argument '{unknown[0]}'")
+    if unknown := unknown_argument(others):
+        raise UnsupportedError(unknown)
     if module in layers:
         raise UnsupportedError("it calls one attention module several times")
     if not isinstance(attention_mask, _MaskRule):
-        raise UnsupportedError(_OWN_ATTENTION)
+        raise UnsupportedError(OWN_ATTENTION)
     width = key.shape[-1] + value.shape[-1]
     layers[module] = AttentionLayer(
         len(layers), _window(attention_mask), key.shape[1], width, value.dtype, key.device

@@ -69,9 +69,13 @@ class Layout:
         """For each pool, the running rows in the order of their slots."""
         self.new_blocks = [(self._block(queries), self._tensor(keys)) for queries, keys in new]
         """The new rows, each block with the indices of its keys in the pass, as (row, key)."""
-        padded = np.concatenate([*running.values(), *(each for each, _ in new)], axis=None)
-        self.unpadding = self._tensor(np.unique(padded, return_index=True)[1])
-        """For each packed token, its first index among the queries of all the blocks."""
+        blocks = [*running.values(), *(each for each, _ in new)]
+        padded = np.concatenate([np.empty(0, np.int64), *blocks], axis=None)
+        tokens, first_places = np.unique(padded, return_index=True)
+        self.tokens = self._tensor(tokens)
+        """The packed tokens that are queries of some block. Usually all of them are."""
+        self.unpadding = self._tensor(first_places)
+        """For each of those tokens, its first index among the queries of all the blocks."""
         self.offsets = self._tensor(self._offsets)
 
     def _tensor(self, values: np.ndarray) -> Tensor:

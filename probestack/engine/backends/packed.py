@@ -7,7 +7,7 @@ copy of the prefix that all rows share and to its own row, and the two results a
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from functools import cache, partial
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,21 +23,21 @@ from probestack.engine.backends.attention import (
 )
 from probestack.engine.backends.base import Backend, Prompts, RowCache, Step
 from probestack.engine.backends.cache import PooledCache, pool_for
-from probestack.engine.backends.inspection import (
-    AttentionLayer,
-    attention_named,
-    configs_of,
-    inspect_attention,
-)
+from probestack.engine.backends.context import attend_with_weights
+from probestack.engine.backends.inspection import AttentionLayer, inspect_attention
 from probestack.engine.backends.layout import Layout, QueryBlock
 from probestack.engine.backends.packing import Packed, n_shared, pack
 from probestack.engine.requests import Budget
 from probestack.engine.rows import Prefix, Row, Transcript
+from probestack.models.attention_calls import attention_named, configs_of
 
 _NAME = "probestack"
 
 _SHARED_TOKEN_WEIGHT = 1 / 8
 """The relative cost of a shared prompt token, which needs only attention and capture."""
+
+_SOURCE_TOKENS = 128
+"""Rows that share this many tokens are answers to one source, however long they are."""
 
 _PREFIX_QUERIES = 512
 """The most queries that are scored against the prefix at once."""
@@ -95,7 +95,8 @@ class PackedBackend(Backend):
             n_saved = n_shared(previous, transcript.own_prompt)
             n_added = transcript.n_tokens - n_saved
             # Answers to one source stay together in a longer pass, to read that source only once.
-            limit = budget.reading_tokens * (4 if n_saved > n_added else 1)
+            has_source = n_saved > min(n_added, _SOURCE_TOKENS)
+            limit = n_saved + 4 * budget.reading_tokens if has_source else budget.reading_tokens
             if n_rows and n_tokens + n_added > limit:
                 break
             n_rows, n_tokens, previous = n_rows + 1, n_tokens + n_added, transcript.own_prompt
@@ -133,8 +134,21 @@ class PackedStep(Step):
             scored += indices[len(transcript.own_prompt) - 1 :]
         super().__init__(torch.tensor([packed.ids], device=backend.model.device), scored, prompts)
         self._backend, self._prefix, self._packed, self._pools = backend, prefix, packed, pools
+        self._transcripts, self._layouts = new, dict[torch.device, Layout]()
+
+    @property
+    def _measures_context(self) -> bool:
+        """Whether the scored tokens attend apart from the others, in a way that shows weights."""
+        return bool(self.context_watchers) and self._pools is None
+
+    def _layout_on(self, device: torch.device) -> Layout:
         # The layers may be spread over several GPUs, and each needs the indices on its own.
-        self._layout_on = cache(partial(Layout, packed, pools.places if pools else []))
+        if device not in self._layouts:
+            packed, places = self._packed, self._pools.places if self._pools else []
+            if self._measures_context:
+                packed = replace(packed, indices=[list(each[:-1]) for each in self.prompt_tokens])
+            self._layouts[device] = Layout(packed, places, device)
+        return self._layouts[device]
 
     def run(self, model: PreTrainedModel) -> Any:
         positions = self._layout_on(self.ids.device).offsets[None] + len(self._prefix.ids)
@@ -159,6 +173,41 @@ class PackedStep(Step):
         """
         layer, layout = self._backend.layers[module], self._layout_on(queries.device)
         self._remember(layer, layout, cached)
+        if not self._measures_context:
+            return self._attend_in_blocks(layer, layout, queries, cached, options, sinks)
+        output = cached.new_empty(*queries.shape[:2], cached.shape[2] - queries.shape[2])
+        if len(layout.tokens):
+            of_prompts = self._attend_in_blocks(layer, layout, queries, cached, options, sinks)
+            output[layout.tokens] = of_prompts.to(output)
+        features = []
+        for indices, transcript in zip(self._packed.indices, self._transcripts, strict=True):
+            # A row's scored tokens are its own, so they stand side by side.
+            scored = slice(indices[len(transcript.own_prompt) - 1], indices[-1] + 1)
+            row, context = self._whole_row(layer, cached, indices), transcript.context
+            output[scored], measured = attend_with_weights(
+                queries[scored], row, context, layer.window, options, sinks
+            )
+            features.append(measured)
+        if module in self.context_watchers:
+            self.report_context(module, features)
+        return output
+
+    def _whole_row(self, layer: AttentionLayer, cached: Tensor, indices: list[int]) -> Tensor:
+        """Return a row's keys and values after the prefix's, as (kv_head, token, feature)."""
+        prefix = self._prefix.cache[layer.number] if self._prefix.ids else ()
+        own = cached.index_select(0, torch.tensor(indices, device=cached.device))
+        return torch.cat([*prefix, own.transpose(0, 1)], 1)
+
+    def _attend_in_blocks(
+        self,
+        layer: AttentionLayer,
+        layout: Layout,
+        queries: Tensor,
+        cached: Tensor,
+        options: ScoreOptions,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        """Return the attention of the layout's tokens."""
         parts = [
             attend(queries[block.queries], keys, block.bias(layer.window), options)
             for block, keys in self._blocks(layer, layout, cached)
@@ -200,11 +249,13 @@ class PackedStep(Step):
     def _attend_to_prefix(
         self, layer: AttentionLayer, layout: Layout, queries: Tensor, options: ScoreOptions
     ) -> Attended:
-        prefix = self._prefix.cache[layer.number]
+        prefix, offsets = self._prefix.cache[layer.number], layout.offsets
+        if len(layout.tokens) < len(queries):
+            queries, offsets = queries[layout.tokens], offsets[layout.tokens]
         parts = [
-            attend(some[None], prefix, self._prefix_bias(layer, offsets), options)
-            for some, offsets in zip(
-                queries.split(_PREFIX_QUERIES), layout.offsets.split(_PREFIX_QUERIES), strict=True
+            attend(some[None], prefix, self._prefix_bias(layer, places), options)
+            for some, places in zip(
+                queries.split(_PREFIX_QUERIES), offsets.split(_PREFIX_QUERIES), strict=True
             )
         ]
         return Attended(*(torch.cat(each, 1)[0] for each in zip(*parts, strict=True)))
@@ -244,15 +295,11 @@ def _attend_in_running_step(
     key: Tensor,
     value: Tensor,
     attention_mask: None,
-    *,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    s_aux: Tensor | None = None,
-    **_: Any,
+    **arguments: Any,
 ) -> tuple[Tensor, None]:
     """Implement transformers' attention interface. The inputs are (1, head, token, feature)."""
-    options = ScoreOptions(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap)
+    options = ScoreOptions.of(query, arguments)
     queries = query[0].transpose(0, 1).to(value.dtype).contiguous()
     cached = torch.cat([key[0].transpose(0, 1).to(value.dtype), value[0].transpose(0, 1)], -1)
-    output = _running_step.get().attend(module, queries, cached, options, s_aux)
+    output = _running_step.get().attend(module, queries, cached, options, arguments.get("s_aux"))
     return output.to(value.dtype)[None], None

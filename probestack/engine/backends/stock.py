@@ -5,6 +5,7 @@ used only where `engine/check.py` has seen it give the reference's results.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from inspect import signature
 from typing import Any
@@ -16,9 +17,12 @@ from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 from transformers.generation.utils import ALL_CACHE_NAMES
 
+from probestack.engine.backends.attention import ScoreOptions
 from probestack.engine.backends.base import Backend, Prompts, RowCache, Step, rectangle
+from probestack.engine.backends.context import context_features, weight_blocks
 from probestack.engine.requests import Budget
 from probestack.engine.rows import Prefix, Row, Transcript
+from probestack.models.attention_calls import AttentionCall, watching_attention
 
 _MAX_PADDING_SHARE = 1 / 4
 
@@ -63,13 +67,15 @@ class StockBackend(Backend):
 
     def reading_step(self, prefix: Prefix, transcripts: Sequence[Transcript]) -> Step:
         # Padding on the right needs no mask, since no token of a causal model sees a later one.
-        ids = rectangle([[*prompt, *answer] for prompt, answer in transcripts])
+        ids = rectangle([[*each.own_prompt, *each.answer] for each in transcripts])
         scored, prompts = list[int](), []
         for row, transcript in enumerate(transcripts):
             start = row * ids.shape[1]
             prompts.append(range(start, start + len(transcript.own_prompt)))
             scored += range(prompts[-1][-1], start + transcript.n_tokens)
-        return _StockStep(torch.from_numpy(ids).to(self.model.device), scored, prompts)
+        return _ReadingStep(
+            torch.from_numpy(ids).to(self.model.device), scored, prompts, transcripts
+        )
 
     def sort_key(self, transcript: Transcript) -> tuple[int, list[int]]:
         return -transcript.n_tokens, list(transcript.own_prompt)
@@ -114,6 +120,39 @@ class _StockStep(Step):
         output = model(**self._arguments)
         self._on_output(output)
         return output
+
+
+class _ReadingStep(_StockStep):
+    """A pass over whole rows, which can also measure their attention on the context."""
+
+    def __init__(
+        self,
+        ids: Tensor,
+        scored_tokens: Sequence[int],
+        prompt_tokens: Prompts,
+        transcripts: Sequence[Transcript],
+    ) -> None:
+        super().__init__(ids, scored_tokens, prompt_tokens)
+        self._transcripts = transcripts
+
+    def run(self, model: PreTrainedModel) -> Any:
+        with watching_attention(model, self._measure) if self.context_watchers else nullcontext():
+            return super().run(model)
+
+    def _measure(self, call: AttentionCall) -> None:
+        if call.module not in self.context_watchers:
+            return
+        options, sinks = ScoreOptions.of(call.queries, call.arguments), call.arguments.get("s_aux")
+        masks = None if call.mask is None else call.mask.expand(len(self.ids), -1, -1, -1)
+        features = []
+        for row, transcript in enumerate(self._transcripts):
+            scored = slice(len(transcript.own_prompt) - 1, transcript.n_tokens)
+            queries = call.queries[row, :, scored].transpose(0, 1)
+            keys = call.keys[row, :, : scored.stop].to(queries)
+            mask = None if masks is None else masks[row, :, scored]
+            for weights in weight_blocks(queries, keys, mask, options, sinks):
+                features.append(context_features(weights, transcript.context))
+        self.report_context(call.module, features)
 
 
 class _ModelCache(RowCache):
