@@ -97,9 +97,7 @@ class ModelRunner:
 
     def with_contexts(self, requests: Sequence[Request], rows: pl.DataFrame) -> list[Request]:
         """Mark each request's context, if it is needed. The rows have equally many draws each."""
-        # A decoder's scorer may capture other sites than the store does.
-        scorer = getattr(self.decoder, "scorer", None)
-        components = *self.engine.spec.components, *(scorer.capture.components if scorer else ())
+        components = *self.engine.spec.components, *self.decoder.own_capture.components
         if CONTEXT_ATTENTION not in components or not requests:
             return list(requests)
         n_draws = len(requests) // len(rows)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import groupby
 
+from probestack.config.extract import LONG_FORM
 from probestack.config.train import TrainConfig
 from probestack.errors import ConfigError, listed
 from probestack.methods.features import FUSED, FUSED_EARLY
@@ -31,6 +32,9 @@ def plan_blocks(
     """
     model = manifest.model
     sites = chosen_sites(model, manifest.arrays if stored is None else stored, config)
+    if manifest.recipe.prompt.task == LONG_FORM and not config.positions:
+        # Its tokens are kept for spans, and the first few of a long answer say little about it.
+        sites = {array: sites[array] for array in sites if array.position != TOKENS} or sites
     # MA, MC and MV are built from the first kind that has a probe at each site.
     kinds = sorted(resolve_kinds(config.probe), key=lambda kind: kind_of(kind).reads != "site")
     baseline_layers = sites.get(_BASELINE_ARRAY, ())

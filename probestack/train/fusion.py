@@ -19,7 +19,7 @@ from probestack.methods.rules import (
     stack_inputs,
 )
 from probestack.metrics import best_threshold
-from probestack.sites import ArrayName
+from probestack.sites import CONTEXT_ATTENTION, ArrayName
 from probestack.store.run_specs import FusionBlock, ProbeBlock
 from probestack.store.runs import OUT_OF_FOLD_FILE, ProbeRun
 from probestack.store.snapshot import Snapshot
@@ -106,4 +106,6 @@ def is_fusion_input(block: ProbeBlock, fusion: str) -> bool:
     """
     if block.kind != "linear" or block.array.tokens_seen is not None:
         return False
-    return fusion == FUSED or block.position == "prompt_last"
+    # The attention on the context is measured only once an answer is known.
+    is_early = block.position == "prompt_last" and block.component != CONTEXT_ATTENTION
+    return fusion == FUSED or is_early

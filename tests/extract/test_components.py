@@ -43,7 +43,9 @@ def test_the_default_is_what_the_model_has(plan, hybrid):
 def test_a_named_component_is_refused_with_what_can_be_had(plan, hybrid):
     with pytest.raises(ConfigError, match=r"only a mixer; choose from residual.* attention"):
         plan(components="mlp")
-    with pytest.raises(ConfigError, match=r"has it only at layer 1; choose from residual\."):
+    with pytest.raises(
+        ConfigError, match=r"has it only at layer 1; choose from residual, context_"
+    ):
         plan(components="attention", layers=0)
 
 

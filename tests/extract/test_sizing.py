@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 from probestack import open_store
-from probestack.config.extract import COMPONENTS, DEFAULT_POSITIONS, ExtractConfig
+from probestack.config.extract import DEFAULT_COMPONENTS, DEFAULT_POSITIONS, ExtractConfig
 from probestack.extract.plan import plan_extraction
 from probestack.extract.sizing import estimate_sizes
 from probestack.progress import size_text
@@ -36,7 +36,7 @@ def manifest_of(name, like):
         "model": like.recipe.model.model_copy(update={"dtype": "bfloat16"}),
         "decoding": like.recipe.decoding.model_copy(update={"max_new_tokens": 32}),
         "capture": CaptureRecipe(
-            components=COMPONENTS, positions=DEFAULT_POSITIONS, layers=range(n_layers)
+            components=DEFAULT_COMPONENTS, positions=DEFAULT_POSITIONS, layers=range(n_layers)
         ),
     }
     return like.model_copy(update={"model": info, "recipe": like.recipe.model_copy(update=parts)})
@@ -48,7 +48,7 @@ def test_the_docs_table_is_what_a_dry_run_calculates(name, trained_store):
     sizing = estimate_sizes(manifest_of(name, snapshot.manifest), ExtractConfig())
     # Each array is two files and each component one more. Besides: the group, the samples,
     # the commit and its mark.
-    files = len(COMPONENTS) * (2 * len(DEFAULT_POSITIONS) + 1) + 4
+    files = len(DEFAULT_COMPONENTS) * (2 * len(DEFAULT_POSITIONS) + 1) + 4
     cells = [name, size_text(sizing.worker_bytes), sizing.shard_rows]
     for n_rows in 10_000, 1_000_000:
         n_shards = ceil(n_rows / sizing.shard_rows)

@@ -41,7 +41,12 @@ def test_a_layer_of_a_huge_model_is_described_without_its_memory():
     """Each of DeepSeek-V3's expert layers has 11 billion weights."""
     architecture = architecture_of("deepseek_v3", num_hidden_layers=4)
     shapes = {name: architecture.padded_shape(name) for name in architecture.components}
-    assert shapes == {"residual": (7168,), "mlp": (7168,), "attention": (128, 128)}
+    assert shapes == {
+        "residual": (7168,),
+        "mlp": (7168,),
+        "attention": (128, 128),
+        "context_attention": (128, 2),
+    }
 
 
 def test_a_recurrent_layer_has_no_heads():

@@ -162,7 +162,7 @@ def test_an_open_store_does_not_shift_when_rows_are_added(tiny_model, tmp_path):
         ),
         (lambda s: s.samples(np.arange(5)), "a polars expression or an SQL condition"),
         (lambda s: s.sql("select topic from samples"), "input.NAME"),
-        (lambda s: s.activations("mlp", "last", head=0), "Only 'attention' has heads"),
+        (lambda s: s.activations("mlp", "last", head=0), "'context_attention' have heads"),
         (lambda s: s.activations("attention", "last", head=4), "no head 4"),
         (lambda s: s.samples(pl.col("colour") == 1), "colour.*the columns are id, draw"),
         (lambda s: s.samples(labels="mine"), r"no label set 'mine' \(it has: given, match"),

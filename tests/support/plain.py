@@ -90,3 +90,14 @@ def plain_pass(model, prompt_ids, answer_ids):
         }
         arrays |= {(component, name): value.numpy() for name, value in positions.items()}
     return arrays, logprobs.numpy(), entropies.numpy()
+
+
+@torch.no_grad()
+def plain_context_attention(model, prompt_ids, answer_ids, context):
+    """Return (token, layer, head, 2) for the prompt's last token and the answer's tokens."""
+    ids = torch.tensor([[*prompt_ids, *answer_ids]], device=model.device)
+    weights = torch.cat(model(ids, output_attentions=True).attentions)
+    is_context = torch.tensor([key in context for key in range(ids.shape[1])])
+    on_context = weights[:, :, len(prompt_ids) - 1 :].cpu() * is_context
+    features = torch.stack([on_context.sum(-1), on_context.amax(-1)], -1)
+    return (features + 1e-6).log().permute(2, 0, 1, 3).numpy()

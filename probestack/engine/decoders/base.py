@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from probestack.engine.batch import Batch
+from probestack.engine.capture import NOTHING, CaptureChoice
 from probestack.engine.loop import Engine, Generation, OnRowsDone
 from probestack.engine.requests import Request, StopCriteria
 from probestack.engine.strategy import Strategy
@@ -23,6 +24,11 @@ class Decoder(Strategy):
     A subclass is a dataclass whose fields are the declared settings that it reads. Most override
     only `Strategy.choose`. One that picks among whole answers overrides `generate`.
     """
+
+    @property
+    def own_capture(self) -> CaptureChoice:
+        """The activations that it captures for its own use."""
+        return NOTHING
 
     def generate(
         self, engine: Engine, requests: Sequence[Request], on_rows_done: OnRowsDone

@@ -35,11 +35,15 @@ class Rerank(Sampling):
     samples: int
     scorer: AnswerScorer
 
+    @property
+    def own_capture(self) -> CaptureChoice:
+        return self.scorer.capture
+
     def generate(
         self, engine: Engine, requests: Sequence[Request], on_rows_done: OnRowsDone
     ) -> Generation:
         """Answer each question's main request and then its samples, which come in that order."""
-        sampler = engine.capturing(self.scorer.capture)
+        sampler = engine.capturing(self.own_capture)
         draws = [replace(each, captured=True) for each in requests if each.seed is not None]
         step = self.samples * max(1, _CANDIDATES_AT_ONCE // self.samples)
         answers = []
