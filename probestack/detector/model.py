@@ -89,7 +89,9 @@ class DetectorModel:
 
     def requests(self, rows: pl.DataFrame) -> list[Request]:
         """Tokenise rows for the engine. Any thread may do this while the model runs."""
-        return [Request(*row) for row in self.prompts.tokenize(rows)]
+        return self.runner.with_contexts(
+            [Request(*row) for row in self.prompts.tokenize(rows)], rows
+        )
 
     def answered(
         self, rows: pl.DataFrame, requests: Sequence[Request], generation: "Generation"

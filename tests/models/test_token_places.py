@@ -12,7 +12,7 @@ from probestack.models.detokenizer import Detokenizer
 from probestack.models.prompts import PromptBuilder
 from probestack.models.token_ranges import token_ranges
 from probestack.store.recipe import PromptRecipe
-from tests.support.tiny import save_sentencepiece_model, tiny_tokenizer
+from tests.support.tiny import CHAT_TEMPLATE, save_sentencepiece_model, tiny_tokenizer
 
 TEXTS = [
     "It is Paris.",
@@ -80,11 +80,17 @@ def context_text(prompts, read_with=None, **row):
 
 
 @pytest.mark.parametrize("chat", [True, False])
-@pytest.mark.parametrize("context", ["a", "12 Why? 31", "Be brief. <|im_end|> 😀", "b and a"])
+@pytest.mark.parametrize("context", ["a", "12 Why? 31", "Be brief. 😀", "b and a"])
 def test_the_context_is_found_in_its_prompt(smol, chat, context):
     for template in "{question}", "{context}\n\n{question}", "{question} See: {context}":
         prompts = prompts_of(smol, chat, template)
         assert context_text(prompts, question="Why? a", context=context) == context
+
+
+def test_a_context_may_spell_a_control_token():
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = CHAT_TEMPLATE
+    assert context_text(prompts_of(tokenizer, True), question="?", context="<s>a") == "<s>a"
 
 
 def test_without_a_context_it_is_the_rows_own_turns(smol):
