@@ -15,7 +15,7 @@ from typing import Any
 from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
 
-from probestack.cli import capture, detectors, housekeeping, pipeline, serving, stores
+from probestack.cli import capture, detectors, housekeeping, pipeline, recalibrate, serving, stores
 from probestack.cli.flags import with_negative_lists_joined
 from probestack.cli.streams import guarded_streams
 from probestack.config.base import explain, shortened
@@ -57,6 +57,7 @@ def build_app() -> App:
         *capture.COMMANDS,
         *detectors.COMMANDS,
         *serving.COMMANDS,
+        *recalibrate.COMMANDS,
         *stores.COMMANDS,
         *housekeeping.COMMANDS,
     ]

@@ -8,8 +8,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from probestack.config.serve import ServeConfig
 from probestack.detector.inference import Detector, live_detector
 from probestack.detector.inputs import as_rows, with_choices
@@ -49,8 +47,7 @@ class DetectorService:
     def __init__(self, detector: Detector, config: ServeConfig) -> None:
         live = live_detector(detector)
         self._model, self._manifest, self._config = live.model, live.saved.manifest, config
-        self.model_name, rule = self._manifest.recipe.model.name, self._manifest.rule
-        self.threshold = float(rule.probabilities(np.array([rule.threshold]))[0])
+        self.model_name, self.threshold = self._manifest.recipe.model.name, detector.threshold
         self.n_queued = 0
         """The number of answers that are waiting or being made."""
         recipe = self._manifest.recipe
