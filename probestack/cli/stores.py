@@ -9,7 +9,7 @@ from cyclopts import Parameter
 from probestack.cli.flags import ReadFlags, Switch
 from probestack.config.base import Settings
 from probestack.config.data import DataConfig, ReadOptions
-from probestack.config.extract import Layers
+from probestack.config.extract import LONG_FORM, Layers, TaskName
 from probestack.errors import StoreError
 from probestack.progress import note
 
@@ -23,7 +23,12 @@ class _Axes(Settings):
 
 
 def questions(
-    data: str, /, *, limit: int | None = None, reading: ReadFlags = ReadOptions()
+    data: str,
+    /,
+    *,
+    limit: int | None = None,
+    task: TaskName | None = None,
+    reading: ReadFlags = ReadOptions(),
 ) -> None:
     """Show how a question file is read, as JSON lines, and the task that it suggests.
 
@@ -36,16 +41,19 @@ def questions(
     Args:
         data: A file, a hub id, or a preset: triviaqa, nq or strategyqa.
         limit: The number of rows to show. All are shown by default.
+        task: Read the rows as `extract` does for this task. Only long_form reads them differently.
     """
     from probestack.data.questions import read_questions
     from probestack.extract.tasks import infer_task
 
-    found = read_questions(DataConfig.parse({"path": data, "limit": limit, **reading.model_dump()}))
+    config = DataConfig.parse({"path": data, "limit": limit, **reading.model_dump()})
+    found = read_questions(config, long_form=task == LONG_FORM if task else None)
     for line in found.notes:
         print(line, file=sys.stderr)
     rows = found.limited()
-    print(infer_task(found.rows), file=sys.stderr)
-    optional = ("choices", "messages", "context", "response", "hallucinated")
+    if task is None:
+        print(infer_task(found), file=sys.stderr)
+    optional = ("choices", "messages", "context", "response", "hallucinated", "spans")
     present = [name for name in optional if rows[name].count()]
     for batch in rows.select("id", "question", "references", *present).iter_slices():
         print(batch.write_ndjson(), end="")

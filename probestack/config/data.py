@@ -118,6 +118,10 @@ class ReadOptions(Settings):
     label_column: str | None = None
     """Read labels for the given answers from this column: 1 or 0, true or false, yes or no."""
 
+    spans_column: str | None = None
+    """Read the unsupported parts of the given answers from this column, as offsets such as
+    [{"start": 0, "end": 5}] or as quotes. An empty list marks a clean answer."""
+
     label_means: Literal["true", "hallucinated"] | None = None
     """Say what a label of 1, true or yes means for the given answer. A label column requires
     this."""

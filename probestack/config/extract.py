@@ -77,9 +77,10 @@ class PromptAndCaptureConfig(Settings):
     """The extraction settings that do not depend on the decoder."""
 
     task: TaskName | None = None
-    """Prompt the model for this kind of task. By default it is inferred: multiple_choice from
-    choices, math from worked solutions, conversation from messages, chain_of_thought if every
-    reference is yes or no, statement if the rows have no question, and otherwise short_answer."""
+    """Prompt the model for this kind of task. By default it is inferred: long_form from spans or
+    long given answers, multiple_choice from choices, math from worked solutions, conversation from
+    messages, chain_of_thought if every reference is yes or no, statement if the rows have no
+    question, and otherwise short_answer."""
 
     chat: bool | None = None
     """Use the tokenizer's chat template. By default it is used if there is one."""
@@ -94,7 +95,7 @@ class PromptAndCaptureConfig(Settings):
 
     shots: Annotated[int | None, Field(ge=0, le=MAX_INT64)] = None
     """Put this many solved examples in the prompt. The default is 5, or 6 for chain of thought, 4
-    for math, and none for conversations and for chat."""
+    for math, and none for conversations, long_form and chat."""
 
     system: Annotated[str | None, MAY_HOLD_NUL] = None
     """Begin with this system turn, unless a row has its own. A base model gets it as plain text."""
@@ -108,7 +109,7 @@ class PromptAndCaptureConfig(Settings):
 
     max_new_tokens: Annotated[int | None, Field(gt=0, le=MAX_INT64)] = None
     """End an answer after this many tokens. The default is 32, or 64 for chat, 256 for chain of
-    thought and conversations, and 512 for math."""
+    thought and conversations, 512 for math, and 1,024 for long_form."""
 
     stop: Annotated[
         tuple[_Stop, ...] | None,
@@ -116,7 +117,7 @@ class PromptAndCaptureConfig(Settings):
         MAY_HOLD_NUL,
     ] = None
     """End an answer at any of these strings. The default is a new line, or a blank line for chain
-    of thought and math, the user's next turn in a conversation, or none for chat."""
+    of thought and math, the user's next turn in a conversation, or none for chat and long_form."""
 
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     """Run the model in this dtype. The default is the fastest that the device supports natively."""

@@ -81,6 +81,14 @@ def as_single_text(cell: Any) -> str | None:
     return as_text(cell)
 
 
+def as_given_text(cell: Any) -> str | None:
+    """Return a cell's text character for character, as offsets count it. A blank one has none."""
+    while isinstance(cell, list) and len(cell) == 1:
+        (cell,) = cell
+    text = as_single_text(cell)
+    return cell if text and isinstance(cell, str) else text
+
+
 def as_passage(cell: Any) -> str | None:
     """Return a cell's text. A list of passages is joined with empty lines between them."""
     if isinstance(cell, list):

@@ -1,6 +1,7 @@
 """Decide which column has which role: from the options, or from its name if a guess is safe."""
 
 import re
+from dataclasses import replace
 
 from probestack.config.data import ReadOptions
 from probestack.data import names
@@ -8,12 +9,13 @@ from probestack.data.cells import name_key, shown
 from probestack.data.grid import Header, is_written_list
 from probestack.data.guessing import Guesser, configured_column, flag
 from probestack.data.layouts import guess_layout
+from probestack.data.long_form import guess_long_form
 from probestack.data.table import ColumnPath, InputTable, Roles
 from probestack.errors import ConfigError, DataError, listed
 
 ROLES = (
     *("question", "messages", "choices", "references", "reference_index"),
-    *("id", "context", "split", "response", "label"),
+    *("id", "context", "split", "response", "label", "spans"),
 )
 
 
@@ -29,17 +31,28 @@ def expected_header(options: ReadOptions) -> Header:
         needed=frozenset(keys.union(*text_names, ["questionstem"])),
         usual=frozenset(name for group in other_names for name in group),
         absent=bool(re.fullmatch(r"column_\d+", text_column)),
+        pair=(
+            names.flat(names.LABELLED_RESPONSES),
+            names.flat([*names.SPANS, *names.SPANS_OR_OTHERS, *names.SOURCES]),
+        ),
     )
 
 
 def text_header(options: ReadOptions) -> Header:
     """Describe the rows that hold the questions, whichever level holds their other columns."""
     columns = {f"{role}_column" for role in ("question", "messages", "response")}
-    return expected_header(ReadOptions(**options.model_dump(include=columns)))
+    header = expected_header(ReadOptions(**options.model_dump(include=columns)))
+    return replace(header, pair=Header.pair)
 
 
-def choose_columns(table: InputTable, options: ReadOptions, *, as_release_1: bool) -> Roles:
-    """Assign a column to each role that the table has, refusing any ambiguous guess."""
+def choose_columns(
+    table: InputTable, options: ReadOptions, *, as_release_1: bool, long_form: bool = False
+) -> tuple[Roles, bool]:
+    """Assign a column to each role that the table has, refusing any ambiguous guess.
+
+    The second result says whether the table is laid out as long answers are. `long_form` says so
+    beforehand.
+    """
     roles = {
         role: _find_configured(table, role, name)
         for role in ROLES
@@ -49,14 +62,20 @@ def choose_columns(table: InputTable, options: ReadOptions, *, as_release_1: boo
     if _is_question_and_list(table):
         guesser.guess("question", [["column1"]])
         guesser.guess("references", [["column2"]])
-    (_guess_as_release_1 if as_release_1 else guess_layout)(guesser)
+    long_form = not as_release_1 and guess_long_form(guesser, is_asked_for=long_form)
+    if not long_form:
+        (_guess_as_release_1 if as_release_1 else guess_layout)(guesser)
     has_answers = roles.keys() & {"response", "messages"}
-    for role in ("id", "split", *(["label"] if has_answers else [])):
+    # Spans give the verdicts, so a column of labels beside them is read only if it is asked for.
+    wants_label = has_answers and ("spans" not in roles or options.label_means)
+    for role in ("id", "split", *(["label"] if wants_label else [])):
         guesser.guess(role, names.RELEASE_1_NAMES[role])
-    _require_text(table, roles)
-    _refuse_ambiguous_guesses(guesser)
+    if not (long_form and "context" in roles):
+        _require_text(table, roles)
+    if not long_form:
+        _refuse_ambiguous_guesses(guesser)
     _check_label(table, roles, options)
-    return roles
+    return roles, long_form
 
 
 def _guess_as_release_1(guesser: Guesser) -> None:
@@ -101,10 +120,12 @@ def _no_such_column(table: InputTable, role: str, name: str) -> DataError:
 def _require_text(table: InputTable, roles: Roles) -> None:
     if not roles.keys() & {"question", "messages", "response"}:
         headerless = "" if table.typed else " (column_1, if the file has no header)"
+        has_sources = not names.flat(names.SOURCES).isdisjoint(map(name_key, table.columns))
+        alone = ", or pass --task long_form for sources without questions" * has_sources
         raise DataError(
             f"{table.name}: expected a column of questions but found "
             f"{listed((name[:40] for name in table.paths()), most=30)}; name it with "
-            f"--question-column{headerless}."
+            f"--question-column{headerless}{alone}."
         )
 
 
@@ -139,11 +160,12 @@ def _check_label(table: InputTable, roles: Roles, options: ReadOptions) -> None:
             "column with --choices-column."
         )
     has_turns = "messages" in roles and options.response_column is None
-    if "label" in roles and "response" not in roles and not has_turns:
-        raise ConfigError(
-            f"{table.name}: the labels in '{roles['label']}' need the answers that they judge; "
-            "name those with --response-column."
-        )
+    for role, kind in ("label", "labels"), ("spans", "spans"):
+        if role in roles and "response" not in roles and not has_turns:
+            raise ConfigError(
+                f"{table.name}: the {kind} in '{roles[role]}' need the answers that they judge; "
+                "name those with --response-column."
+            )
     if "label" in roles and options.label_means is None:
         raise ConfigError(
             f"{table.name}: a 1 or true in the column '{roles['label']}' could mean either "

@@ -53,11 +53,22 @@ def split_conversations(
     }
     roles = {**roles, "question": question}
     if role := _role_of_answers(table, roles, options, answers):
+        if role == "response":
+            answers = tuple(map(_as_written, table.cells(name), answers))
         # As a list of one, an answer that looks like a list stays text.
         columns[answer], roles[role] = [[text] for text in answers], answer
     elif any(answers):
         table = table.with_note(f"the last assistant turns of '{name}' are not used")
     return replace(table, columns={**table.columns, **columns}), roles
+
+
+def _as_written(cell: Any, answer: str | None) -> str | None:
+    """Return a conversation's last answer with its own spaces, which offsets count."""
+    if not answer:
+        return answer
+    turns = parse_literal(cell.strip()) if isinstance(cell, str) else cell
+    content = field_of(turns[-1], _CONTENT_FIELDS)
+    return content if isinstance(content, str) and as_text(content) == answer else answer
 
 
 def _divide(turns: list[Turn]) -> tuple[list[Turn], str | None]:
@@ -98,7 +109,7 @@ def _role_of_answers(
 ) -> str | None:
     """Decide whether the last assistant turns are references, given answers or neither."""
     may_be_given = options.response_column is None and "response" not in roles
-    if may_be_given and "label" in roles:
+    if may_be_given and roles.keys() & {"label", "spans"}:
         return "response"
     if not any(answers):
         return None

@@ -10,6 +10,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -46,7 +47,7 @@ _CHUNK_BYTES = 1 << 20
 _DELIMITERS = "\t,;|"
 _SAMPLE_CHARACTERS = 100_000
 # A row with only these characters is blank, a horizontal rule, a Markdown fence or DOS's end mark.
-_DECORATION = " \t\n\xa0-=:`\x1a"
+_DECORATION = " \t\r\n\xa0-=:`\x1a"
 # Arrow reads a schema of at most 100 levels, and a list takes two of them.
 _TOO_DEEP_FOR_PARQUET = (
     "lists are nested more than 49 deep, or objects more than 98 deep; flatten or remove "
@@ -77,7 +78,8 @@ def read_table(
         raise DataError(f"{path}: there is no such file; check the name.")
     try:
         if suffix in _DELIMITED:
-            return read_delimited(str(path), _read_text(path, encoding), header)
+            # Line ends inside a cell stay as they are, since offsets count them.
+            return read_delimited(str(path), _read_text(path, encoding, newline=""), header)
         if suffix in _JSON:
             return read_json(str(path), _read_text(path, encoding), header)
         if suffix in _PARQUET:
@@ -103,11 +105,11 @@ def refuse_repeated_ids(table: InputTable, ids: Sequence[str | None], advice: st
             )
 
 
-def _read_text(path: Path, encoding: str | None) -> str:
+def _read_text(path: Path, encoding: str | None, newline: str | None = None) -> str:
     content = _unpack(path) if path.suffix.lower() in _COMPRESSED else path.open("rb")
     try:
         with content:
-            return io.TextIOWrapper(content, encoding or "utf-8-sig").read()
+            return io.TextIOWrapper(content, encoding or "utf-8-sig", newline=newline).read()
     except UnicodeError as error:
         raise DataError(
             f"{path}: the text is not {encoding or 'UTF-8'} ({error}); save the file as UTF-8, or "
@@ -167,21 +169,33 @@ def read_delimited(name: str, text: str, header: Header) -> InputTable:
     """Parse CSV or TSV text, detecting its delimiter. `name` is used in messages."""
     sample = text[:_SAMPLE_CHARACTERS]
     delimiter = max(_DELIMITERS, key=lambda each: _delimiter_score(sample, each, header))
+    split = partial(_split_rows, name, text, delimiter)
     try:
-        rows, numbers = _split_rows(name, text, delimiter, quoted=True)
+        rows, numbers = split(quoted := True)
     except DataError:
         if delimiter != "\t":
             raise
         # Many TSV files quote nothing, so that a cell may open with a quotation.
-        rows, numbers = _split_rows(name, text, delimiter, quoted=False)
+        rows, numbers = split(quoted := False)
         if len(set(map(len, rows))) > 1:
             raise
-    return grid_table(name, rows, numbers, header, typed=False)
+
+    def with_leading_spaces() -> InputTable | None:
+        with suppress(DataError):
+            rows, numbers = split(quoted, skip_spaces=False)
+            titles = max(rows[:HEADER_SEARCH_ROWS], key=header.score)
+            # Where the header has a space after each separator, such spaces only pad the cells.
+            if not all(title.startswith(" ") for title in titles[1:] if title):
+                return grid_table(name, rows, numbers, header, typed=False)
+        return None
+
+    table = grid_table(name, rows, numbers, header, typed=False)
+    return replace(table, with_leading_spaces=with_leading_spaces)
 
 
 def _delimiter_score(sample: str, delimiter: str, header: Header) -> tuple[int, bool, int]:
     """Score a delimiter by the header that it reveals, or else by its rows of equal width."""
-    reader = csv.reader(io.StringIO(sample), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(io.StringIO(sample, newline=""), delimiter=delimiter, skipinitialspace=True)
     rows = list(islice(filter(_has_text, reader), HEADER_SEARCH_ROWS))
     if score := header.best_score(rows):
         # With a single column all delimiters tie and the tab wins, so commas stay in the text.
@@ -193,14 +207,14 @@ def _delimiter_score(sample: str, delimiter: str, header: Header) -> tuple[int, 
 
 
 def _split_rows(
-    name: str, text: str, delimiter: str, *, quoted: bool
+    name: str, text: str, delimiter: str, quoted: bool, skip_spaces: bool = True
 ) -> tuple[list[GridRow], list[int]]:
     """Return the rows that are not empty, and the line on which each starts."""
     reader = csv.reader(
-        io.StringIO(text),
+        io.StringIO(text, newline=""),
         delimiter=delimiter,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        skipinitialspace=True,
+        skipinitialspace=skip_spaces,
         strict=True,
     )
     rows: list[GridRow] = []

@@ -29,12 +29,17 @@ class Header:
     absent: bool = False
     """Whether the file has no header. Its columns are then column_1, column_2 and so on."""
 
+    pair: tuple[frozenset[str], frozenset[str]] = frozenset(), frozenset()
+    """Two different names, one from each of these, may stand in for a needed name."""
+
     def score(self, row: GridRow) -> int:
         """Count the expected names in a row. A row without a needed name scores 0."""
         keys = {name_key(cell) for cell in row if isinstance(cell, str)}
-        if self.absent or keys.isdisjoint(self.needed):
+        first, second = (keys & names for names in self.pair)
+        has_pair = bool(first and second) and len(first | second) > 1
+        if self.absent or (keys.isdisjoint(self.needed) and not has_pair):
             return 0
-        return len(keys & (self.needed | self.usual))
+        return len(keys & (self.needed | self.usual)) + 2 * has_pair
 
     def best_score(self, rows: Iterable[GridRow]) -> int:
         return max(map(self.score, rows), default=0)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from probestack.data import names
 from probestack.data.cells import TOO_DEEP, CellError, name_key, shown
 from probestack.data.conversations import is_conversation
 from probestack.data.grid import Header
@@ -80,7 +81,9 @@ def _unwrap(name: str, document: Any, header: Header) -> list[Any]:
     lists = [key for key, value in document.items() if is_list_of_objects(value)]
     with_header = [key for key in lists if header.score(list(document[key][0]))]
     keys = set(map(name_key, document))
-    if not with_header and keys & header.needed:
+    if with_header and _is_source_with_responses(keys, document[with_header[0]][0], header):
+        return [document]
+    if not with_header and (keys & header.needed or (not lists and header.score(list(document)))):
         return _rows_of_columns(name, document) if _are_columns(document) else [document]
     if not with_header and (keyed := _keyed_rows(document, header)):
         return keyed
@@ -95,6 +98,14 @@ def _unwrap(name: str, document: Any, header: Header) -> list[Any]:
             "of its own."
         )
     return document[lists[0]] if lists else [document]
+
+
+def _is_source_with_responses(keys: set[str], inner: dict[str, Any], header: Header) -> bool:
+    """Return whether an object with these keys is one row, in whose list `inner` is a response."""
+    inner_keys, sources = set(map(name_key, inner)), names.flat(names.SOURCES)
+    has_own = not inner_keys.isdisjoint(names.flat(names.QUESTIONS) | sources - {"text"})
+    is_response = not inner_keys.isdisjoint(header.pair[0])
+    return is_response and not has_own and not keys.isdisjoint(header.needed | sources)
 
 
 def _keyed_rows(document: dict[str, Any], header: Header) -> list[dict[str, Any]]:

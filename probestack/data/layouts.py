@@ -19,7 +19,7 @@ _PASSAGE_WORDS = 5
 
 def guess_layout(guesser: Guesser) -> None:
     """Find the questions or conversations, their choices, their references and their contexts."""
-    _guess_messages(guesser)
+    guess_messages(guesser)
     _guess_headerless(guesser)
     _guess_question(guesser)
     if guesser.roles.keys() & {"question", "messages"}:
@@ -44,7 +44,9 @@ def _has_any(cell: Any) -> bool:
     return any(map(is_filled, cell)) if isinstance(cell, list) else is_filled(cell) and cell != "[]"
 
 
-def _guess_messages(guesser: Guesser) -> None:
+def guess_messages(guesser: Guesser) -> None:
+    """Find a column of conversations, which may have been named as the questions."""
+
     def holds_turns(path: ColumnPath) -> bool:
         return is_conversation(guesser.table.first_filled(path))
 
@@ -189,7 +191,7 @@ def _guess_context(guesser: Guesser) -> None:
     if roles.keys() & {"question", "messages"}:
         groups = [*names.RELEASE_1_NAMES["context"], *names.CONTEXTS]
         parents = guesser.near_question()
-        guesser.guess("context", groups, parents, fits=lambda path: _holds_text(table, path))
+        guesser.guess("context", groups, parents, fits=lambda path: holds_text(table, path))
     context = roles.get("context")
     if isinstance(context, str) and isinstance(table.first_filled(context), dict):
         # Beside a whole prompt, such as RAGTruth's `input`, `passages` would be shown twice.
@@ -198,7 +200,7 @@ def _guess_context(guesser: Guesser) -> None:
         roles["context"] = guesser.find("context", inner, [context]) or context
 
 
-def _holds_text(table: InputTable, path: str) -> bool:
+def holds_text(table: InputTable, path: str) -> bool:
     """Return whether a column holds passages, and not their titles, numbers or addresses."""
 
     def is_passage(cell: Any) -> bool:

@@ -10,6 +10,11 @@ def _groups(*groups: str) -> NameGroups:
     return [group.split() for group in groups]
 
 
+def flat(groups: NameGroups) -> frozenset[str]:
+    """Return the names of all the groups."""
+    return frozenset(name for group in groups for name in group)
+
+
 _KINDS_OF_ANSWER = ("", "gold", "golden", "correct", "best", "expected", "true", "reference")
 _REFERENCES = (
     "reference references aliases answeraliases groundtruth groundtruths gold target targets "
@@ -107,3 +112,45 @@ LIKE_CONTEXTS = (
     *("paragraphs", "docs", "table", "system", "systemprompt", "instruction", "input"),
 )
 """These columns may belong in the prompt, or may give the answer away, so they get a note."""
+
+SPANS = _groups(
+    "hallucinatedspans hallucinationspans unsupportedspans hallinfo",
+    "spans",
+    "hallucinatedspan hallucinationspan unsupportedspan spanlabels unsupportedquotes",
+)
+
+ANY_LABELS = ("labels", "label", "annotations")
+
+SPANS_OR_OTHERS = _groups("hallucinations hallucinationlabels unsupported hardlabels", *ANY_LABELS)
+"""These columns are spans if they list spans. In `ANY_LABELS`, bare texts name classes."""
+
+RESPONSES = [
+    *RELEASE_1_NAMES["response"],
+    *_groups(
+        "modeloutput modeloutputtext llmoutput llmresponse llmanswer",
+        "generation generatedtext generatedsummary modelsummary",
+    ),
+    *STATEMENTS,
+]
+"""These columns hold long answers that a model gave."""
+
+LABELLED_RESPONSES = [*RESPONSES, *_groups("output", "completion", "summary", "answer", "text")]
+"""Beside spans or verdicts, these do too."""
+
+SOURCES = [
+    *RELEASE_1_NAMES["context"],
+    *_groups("sourceinfo", "source sources", "sourcetext sourcedocument", "retrievedcontexts"),
+    *CONTEXTS,
+    *_groups("doc docs", "evidence", "wikipassage", "text"),
+]
+"""These columns are the sources of long answers if they hold text or objects."""
+
+SOURCE_IDS = ("sourceid", "docid", "documentid")
+"""In a table without the sources themselves, these columns say which answers share one."""
+
+WHOLE_PROMPTS = ("prompt", "input", "modelinput")
+
+REQUESTS = _groups(
+    "question questions questiontext", "query q", "instruction request userinput", *WHOLE_PROMPTS
+)
+"""These columns are the questions of long answers, unless `WHOLE_PROMPTS` repeat the source."""

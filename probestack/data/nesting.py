@@ -1,5 +1,6 @@
 """Give each question a row of its own where questions are nested in paragraphs or articles."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -55,7 +56,7 @@ def flattened(table: InputTable, header: Header) -> InputTable:
             )
         if not lists:
             break
-        table = _unpacked(table, lists[0])
+        table = unpacked(table, lists[0])
     return table
 
 
@@ -73,7 +74,7 @@ def with_outer_context(table: InputTable) -> InputTable:
     return replace(table, columns={**table.columns, **outer})
 
 
-def _unpacked(table: InputTable, column: str) -> InputTable:
+def unpacked(table: InputTable, column: str, ids: Collection[str] = ("id",)) -> InputTable:
     """Make a row of each object in a column's lists, which inherits the other columns."""
     parents: list[int] = []
     items: list[dict[str, Any]] = []
@@ -92,7 +93,7 @@ def _unpacked(table: InputTable, column: str) -> InputTable:
         if name != column:
             cells, own = table.cells(name), name
             # An id that several rows inherit cannot be theirs.
-            while own in columns or name_key(own) == "id":
+            while own in columns or name_key(own) in ids:
                 own = f"parent_{own}"
             columns[own] = [cells[row] for row in parents]
     return replace(table, columns=columns, numbers=[table.numbers[row] for row in parents])

@@ -5,17 +5,20 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from hashlib import blake2b
 
 import polars as pl
 
 from probestack.config.data import DataConfig
 from probestack.data.cells import shown
+from probestack.data.long_rows import long_form_reason, source_notes, source_texts
 from probestack.data.release_1 import rows_as_release_1
 from probestack.data.rows import INPUT_PREFIX, question_rows
 from probestack.data.sources import Part, open_source
 from probestack.data.splits import assign_splits, question_groups
 from probestack.errors import DataError
+from probestack.store.schema import SPANS
 
 _COLUMNS = (
     "id",
@@ -27,6 +30,7 @@ _COLUMNS = (
     "context",
     "response",
     "hallucinated",
+    "spans",
     "split",
     "group",
     "source",
@@ -48,7 +52,7 @@ class QuestionSet:
 
     `choices` are without their letters. `messages` are the prompt's turns, of which the last is
     the `question`. `solution` is the worked solution that ends in the reference. Each is null in
-    a row that has none.
+    a row that has none. `spans` index `response`, and are null in a row that is not labelled.
     """
 
     limits: Mapping[str, int]
@@ -56,6 +60,9 @@ class QuestionSet:
 
     notes: tuple[str, ...]
     """One-line remarks for the user: columns chosen, rows skipped, overlap between splits."""
+
+    long_form: str | None = None
+    """If the rows are read for the task `long_form`, a clause that says why."""
 
     def limited(self, without_groups: Collection[str] = ()) -> pl.DataFrame:
         """Drop the rows of the given groups, then keep each source's first `limit` rows."""
@@ -67,18 +74,23 @@ class QuestionSet:
         return rows.filter(pl.int_range(pl.len()).over("source") < limit)
 
 
-def read_questions(data: DataConfig, *, as_release_1: bool = False) -> QuestionSet:
+def read_questions(
+    data: DataConfig, *, as_release_1: bool = False, long_form: bool | None = None
+) -> QuestionSet:
     """Read every input of `data`. Bad input raises `DataError` or `ConfigError`.
 
     Pass `as_release_1` to resume a store that release 1 made, so that it keeps its rows. Only the
     columns that release 1 knew are then read, worked solutions stay whole, a column name with a
     NUL character is accepted, and `where` selects the rows that it selected in release 1. A note
     says so wherever that differs from the right reading.
+
+    `long_form` says whether the rows are for that task, and by default they show it themselves.
+    Their responses then stay exactly as given, and they are grouped by source.
     """
     with _garbage_collection_paused():
         sources = data.sources().items()
         parts = [part for split, source in sources for part in open_source(source, split)]
-        return _assemble(parts, data, as_release_1)
+        return _assemble(parts, data, as_release_1, False if as_release_1 else long_form)
 
 
 @contextmanager
@@ -93,11 +105,13 @@ def _garbage_collection_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _assemble(parts: list[Part], data: DataConfig, as_release_1: bool) -> QuestionSet:
+def _read_parts(
+    parts: list[Part], as_release_1: bool, long_form: bool
+) -> tuple[pl.DataFrame, list[str]]:
     frames: list[pl.DataFrame] = []
     notes: list[str] = []
     for part in parts:
-        frame, part_notes = _read_part(part, as_release_1)
+        frame, part_notes = _read_part(part, as_release_1, long_form)
         notes += part_notes
         if any(frame["id"].is_in(earlier["id"].implode()).any() for earlier in frames):
             frame = frame.with_columns(id=f"{part.split}:" + pl.col("id"))
@@ -105,19 +119,48 @@ def _assemble(parts: list[Part], data: DataConfig, as_release_1: bool) -> Questi
                 f"Ids repeat across splits, so '{part.split}:' is put before that split's."
             )
         frames.append(frame)
-    rows = _with_input(_with_splits(_join(frames), data))
+    return _join(frames), notes
+
+
+def _assemble(
+    parts: list[Part], data: DataConfig, as_release_1: bool, long_form: bool | None
+) -> QuestionSet:
+    rows, notes = _read_parts(parts, as_release_1, bool(long_form))
+    reason = "it is asked for" if long_form else None
+    if long_form is None and (reason := long_form_reason(rows)) and not rows["spans"].count():
+        # A resumed store asks for its task, and must find the same columns as now.
+        rows, notes = _read_parts(parts, as_release_1, long_form=True)
+    if reason:
+        rows, split_notes = _without_lone_split(rows, parts)
+        rows = rows.with_columns(response="given_response")
+        notes += split_notes
+    elif rows["spans"].count():
+        rows = rows.with_columns(spans=pl.lit(None, SPANS))
+        notes.append("Only the task long_form keeps spans, so here they only give the verdicts.")
+    rows = _with_input(_with_splits(rows, data, by_source=bool(reason)))
     _refuse_repeated_ids(rows["id"])
     limits = {part.split or _WHOLE_SET: part.options.limit for part in parts if part.options.limit}
-    return QuestionSet(
-        rows.select(_COLUMNS), limits, (*dict.fromkeys(notes), *_overlap_notes(rows))
-    )
+    notes += source_notes(rows) if reason else _overlap_notes(rows)
+    return QuestionSet(rows.select(_COLUMNS), limits, (*dict.fromkeys(notes),), reason)
 
 
-def _read_part(part: Part, as_release_1: bool) -> tuple[pl.DataFrame, list[str]]:
+def _without_lone_split(rows: pl.DataFrame, parts: list[Part]) -> tuple[pl.DataFrame, list[str]]:
+    """Ignore a guessed column that holds out every row, as in a benchmark's published test set."""
+    options, splits = parts[0].options, rows["split"].unique().to_list()
+    is_meant = parts[0].split or options.split_column or "split" in (options.where or "").lower()
+    if is_meant or splits not in (["test"], ["validation"]):
+        return rows, []
+    return rows.with_columns(split=pl.lit(None, pl.String)), [
+        f"Every row's split is {splits[0]}, which would leave none to train on, so the rows are "
+        "divided by source; to keep them as they are, pass --split-column split."
+    ]
+
+
+def _read_part(part: Part, as_release_1: bool, long_form: bool) -> tuple[pl.DataFrame, list[str]]:
     options = part.options
     if part.split and options.split_column is None:
         options = options.model_copy(update={"split_column": ""})
-    read = rows_as_release_1 if as_release_1 else question_rows
+    read = rows_as_release_1 if as_release_1 else partial(question_rows, long_form=long_form)
     readings = [read(table, options) for table in part.tables]
     rows = _join([frame for frame, _ in readings]).with_columns(
         pl.col("split").fill_null(pl.lit(part.split, pl.String)),
@@ -165,12 +208,12 @@ def _with_prompt(text: pl.Expr, messages: pl.Expr, choices: pl.Expr) -> pl.Expr:
     return pl.concat_str(parts, separator="\x1d", ignore_nulls=True)
 
 
-def _with_splits(rows: pl.DataFrame, data: DataConfig) -> pl.DataFrame:
+def _with_splits(rows: pl.DataFrame, data: DataConfig, *, by_source: bool) -> pl.DataFrame:
     text = pl.when(pl.col("question") == "").then("response").otherwise("question")
     # Under another system turn, or with its choices in another order, a question is the same.
     spoken = pl.col("messages").list.filter(pl.element().struct.field("role") != "system")
     prompts = rows.select(_with_prompt(text, spoken, pl.col("choices").list.sort())).to_series()
-    groups = question_groups(prompts)
+    groups = question_groups(source_texts(rows).fill_null(prompts) if by_source else prompts)
     splits = assign_splits(
         groups,
         rows["split"],

@@ -7,10 +7,11 @@ from probestack.data.rows import question_rows
 from probestack.data.table import InputTable
 from probestack.errors import ConfigError, DataError, ProbestackError
 
-_LATER_OPTIONS = ("choices_column", "messages_column", "reference_format")
+_LATER_OPTIONS = ("choices_column", "messages_column", "spans_column", "reference_format")
 _LOST_COLUMNS = {
     "choices": "the choices are left out",
     "messages": "the conversations are left out",
+    "spans": "the spans are left out",
     "solution": "worked solutions are not recognised",
 }
 _CHANGED_COLUMNS = {

@@ -114,3 +114,15 @@ def reference_remarks(guesser: Guesser, rows: pl.DataFrame) -> Iterator[str]:
                 f"many references hold '{separator}'; if it separates answers, pass "
                 f"--references-separator '{separator}'"
             )
+
+
+def long_form_remarks(guesser: Guesser) -> Iterator[str]:
+    """Say if long answers have no source, or if a column without a role may hold answers."""
+    roles, free = guesser.roles, guesser.free()
+    if guesser.is_open("context") and "messages" not in roles:
+        key = next((path for path in free if free[path] in names.SOURCE_IDS), None)
+        remedy = f"join them to this table by '{key}'" if key else "--context-column names them"
+        yield f"no column holds sources, so the model sees none; {remedy}"
+    answers = [path for path, key in free.items() if key in names.flat(names.LABELLED_RESPONSES)]
+    if answers and guesser.is_open("response"):
+        yield f"'{answers[0]}' may hold given answers; to read them, name it with --response-column"

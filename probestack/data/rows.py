@@ -9,16 +9,27 @@ import pyarrow as pa
 
 from probestack.config.data import ReadOptions
 from probestack.data.answers import RightAnswers, read_answers
-from probestack.data.cells import CellError, as_boolean, as_passage, as_single_text, as_text, shown
+from probestack.data.cells import (
+    CellError,
+    as_boolean,
+    as_given_text,
+    as_passage,
+    as_single_text,
+    as_text,
+    shown,
+)
 from probestack.data.columns import ROLES, choose_columns, text_header
 from probestack.data.conditions import filter_by_condition
 from probestack.data.conversations import split_conversations
 from probestack.data.files import refuse_repeated_ids
 from probestack.data.guessing import Guesser
+from probestack.data.long_form import with_a_row_a_response, with_sources_as_text
 from probestack.data.nesting import flattened, with_outer_context
-from probestack.data.remarks import reference_remarks, unused_column_remarks
+from probestack.data.remarks import long_form_remarks, reference_remarks, unused_column_remarks
+from probestack.data.spans import SpanColumn
 from probestack.data.table import InputTable, Roles, column_name, columns_of
 from probestack.errors import DataError, listed
+from probestack.store.schema import SPANS
 
 INPUT_PREFIX = "input."
 SPLIT_NAMES = {
@@ -32,32 +43,40 @@ _NUL_OR_SURROGATE = re.compile(r"[\x00\ud800-\udfff]")
 
 
 def question_rows(
-    table: InputTable, options: ReadOptions, *, as_release_1: bool = False
+    table: InputTable, options: ReadOptions, *, as_release_1: bool = False, long_form: bool = False
 ) -> tuple[pl.DataFrame, tuple[str, ...]]:
     """Return a table's rows in the shared schema, and the notes made while reading them.
 
     Missing ids and splits are null. The other plain columns follow, prefixed by `INPUT_PREFIX`.
-    `read_questions` explains `as_release_1`.
+    `given_response` is the response before it is tidied, and `spans` index it. `read_questions`
+    explains `as_release_1`. With `long_form`, the table is known to be for that task.
     """
     if not len(table):
         raise DataError(f"{table.name}: expected rows of questions but found none.")
-    table = _check_names(flattened(table, text_header(options)), as_release_1)
-    table = table if as_release_1 else with_outer_context(table)
-    roles = choose_columns(table, options, as_release_1=as_release_1)
+    table = flattened(table, text_header(options))
+    if not as_release_1:
+        table, options = with_a_row_a_response(with_outer_context(table), options)
+    table = _check_names(table, as_release_1)
+    roles, long_form = choose_columns(
+        table, options, as_release_1=as_release_1, long_form=long_form
+    )
     with table.refusing_surrogates():
         if options.where:
             table = filter_by_condition(table, options.where, as_release_1=as_release_1)
         if "messages" in roles:
             table, roles = split_conversations(table, roles, options)
+        if long_form:
+            table, roles = with_sources_as_text(table, roles, options)
         table = table.with_note(
             ", ".join(
                 f"{role} from '{column_name(roles[role])}'" for role in ROLES if role in roles
             )
         )
-        for role in ("response", "question"):
-            table = _without_empty(table, roles, role)
+        table = _without_empty(table, roles, "response")
+        table = _without_unasked(table, roles, long_form)
         answers = read_answers(table, roles, options, as_release_1=as_release_1)
         rows = _read_roles(table, roles, options, answers)
+        table, rows = _with_spans(table, roles, rows)
         paths = [column for path in roles.values() for column in columns_of(path)]
         others = table.plain_columns(without=paths)
     remarks = list(answers.remarks)
@@ -66,8 +85,9 @@ def question_rows(
         remarks.append(f"not kept, being nested or too long: {listed(dropped)}")
     guesser = Guesser(table, options, roles)
     # A store of release 1 cannot take other columns. Its misreading has a note of its own.
-    remarks += () if as_release_1 else unused_column_remarks(guesser)
-    if "question" in roles and "label" not in roles:
+    if not as_release_1:
+        remarks += (long_form_remarks if long_form else unused_column_remarks)(guesser)
+    if "question" in roles and "label" not in roles and not long_form:
         remarks += reference_remarks(guesser, rows)
     for remark in remarks:
         table = table.with_note(remark)
@@ -100,11 +120,14 @@ def _read_roles(
     ids = read("id", as_text)
     refuse_repeated_ids(table, ids, "make the ids unique, or pass --id-column '' to derive them")
     labels = pl.Series(read("label", as_boolean), dtype=pl.Boolean)
+    responses = read("response", as_single_text)
+    given = table.cells_as_given(roles["response"]) if "response" in roles else responses
     texts = {
         "id": ids,
         "question": read("question", as_single_text),
         "context": read("context", as_passage),
-        "response": read("response", as_single_text),
+        "response": responses,
+        "given_response": list(map(as_given_text, given)),
         "solution": answers.solutions,
         "split": read("split", _as_split),
     }
@@ -116,6 +139,21 @@ def _read_roles(
         messages=pl.Series(pa.array(read("messages", lambda turns: turns), _TURNS)),
         hallucinated=~labels if options.label_means == "true" else labels,
     )
+
+
+def _with_spans(
+    table: InputTable, roles: Roles, rows: pl.DataFrame
+) -> tuple[InputTable, pl.DataFrame]:
+    """Fill in the rows' spans, and the verdicts that follow from them."""
+    if "spans" not in roles:
+        return table, rows.with_columns(spans=pl.lit(None, SPANS))
+    responses, verdicts = rows["given_response"].to_list(), rows["hallucinated"].to_list()
+    column = SpanColumn.read(table, roles["spans"], responses, verdicts)
+    column.require_quotes_found(table, roles["spans"])
+    for remark in column.remarks:
+        table = table.with_note(remark)
+    spans = column.spans
+    return table, rows.with_columns(spans, hallucinated=spans.list.len() > 0)
 
 
 def _as_split(cell: Any) -> str:
@@ -145,3 +183,18 @@ def _without_empty(table: InputTable, roles: Roles, role: str) -> InputTable:
         return table
     kept = table.filter([text is not None for text in texts])
     return kept.with_note(f"skipped {len(empty):,} without a {role} ({table.places(empty)})")
+
+
+def _without_unasked(table: InputTable, roles: Roles, long_form: bool) -> InputTable:
+    """Skip the rows without a question. For a long answer, its source may stand alone."""
+    if not (long_form and "context" in roles):
+        return _without_empty(table, roles, "question")
+    if "response" in roles:
+        return table
+    present = [role for role in ("question", "context") if role in roles]
+    keep = list(map(any, zip(*(table.convert(roles[r], as_passage) for r in present), strict=True)))
+    if not any(keep):
+        return _without_empty(table, roles, "context")
+    empty = [row for row, is_kept in enumerate(keep) if not is_kept]
+    remark = f"skipped {len(empty):,} without a question or a source ({table.places(empty)})"
+    return table.filter(keep).with_note(remark) if empty else table

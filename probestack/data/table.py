@@ -59,6 +59,9 @@ class InputTable:
     outer_fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """The fields of the JSON object that holds the list of rows, if there is such an object."""
 
+    with_leading_spaces: "Callable[[], InputTable | None]" = lambda: None
+    """For CSV, a function that reads the table again, and keeps the spaces that open a cell."""
+
     @classmethod
     def from_frame(cls, name: str, frame: pl.DataFrame) -> Self:
         return cls(name, frame.to_dict(), range(1, frame.height + 1))
@@ -129,6 +132,18 @@ class InputTable:
         except CellError as error:
             raise DataError(f"{self.name}, column '{name}': {error}.") from None
         return cells
+
+    def cells_as_given(self, path: ColumnPath) -> Sequence[Any]:
+        """Return a column's cells with the spaces that open them, which offsets count."""
+        cells, spaced = self.cells(path), self.with_leading_spaces()
+        if spaced is None or path not in spaced.columns:
+            return cells
+        by_number = dict(zip(spaced.numbers, spaced.cells(path), strict=True))
+        given = (by_number.get(number) or "" for number in self.numbers)
+        return [
+            whole if whole.lstrip(" ") == cell else cell
+            for whole, cell in zip(given, cells, strict=True)
+        ]
 
     def _as_list(self, name: str, cells: pl.Series) -> list[Any]:
         # If it were simply widened to 64 bits, 3.14 would be written 3.140000104904175.

@@ -91,7 +91,7 @@ def _value(cell: Any) -> Any:
         return None
     if cell.data_type == "s":
         # xlsx writes a carriage return as _x000D_.
-        return re.sub("_x000D_\n?", "\n", cell.value)
+        return cell.value.replace("_x000D_", "\r")
     if cell.data_type == "n" and cell.number_format.endswith("%"):
         return f"{cell.value * 100:.12g}%"
     if isinstance(cell.value, int) and re.fullmatch("00+", cell.number_format):

@@ -8,13 +8,15 @@ import polars as pl
 
 from probestack.config.decoding import DECODERS, DEFAULT_DECODER
 from probestack.config.experiment import StoreConfig
+from probestack.config.extract import LONG_FORM
+from probestack.data.long_rows import by_source
 from probestack.data.questions import READER_VERSION, read_questions
 from probestack.errors import DataError
 from probestack.extract.choices import require_choices
 from probestack.extract.components import component_notes, missing_context_notes
 from probestack.extract.decoder_probes import DecoderProbes, load_decoder_probes
 from probestack.extract.known_answers import AnswerSource, cached_prompts
-from probestack.extract.labelling import extraction_label_sets, preset_label_notes
+from probestack.extract.labelling import UNLABELLED_NOTE, extraction_label_sets, preset_label_notes
 from probestack.extract.notes import (
     control_token_notes,
     hidden_choice_notes,
@@ -27,6 +29,7 @@ from probestack.extract.server_answers import ServerAnswers, declared_end_ids
 from probestack.extract.sizing import AnswerLengths, answer_tokens
 from probestack.extract.tasks import InferredTask, infer_task
 from probestack.extract.thinking import thinking_notes
+from probestack.labels.registry import SPAN_LABELLER
 from probestack.models.context_limit import require_fit
 from probestack.models.prompts import PromptBuilder
 from probestack.models.source import ModelSource
@@ -98,15 +101,22 @@ class QuestionInput(ExtractionInput):
         self.reader_version = stored.reader_version if stored else READER_VERSION
         self._config = config
         self._earlier = stored.recipe if stored else None
-        self._questions = read_questions(config.data, as_release_1=self.reader_version == 1)
-        self.inferred_task = None if config.extract.task else infer_task(self._questions.rows)
+        self._questions = read_questions(
+            config.data,
+            as_release_1=self.reader_version == 1,
+            long_form=_is_long_form(config, self._earlier),
+        )
+        inferred = infer_task(self._questions)
+        self._task = config.extract.task or inferred.name
+        is_settled = config.extract.task or _is_long_form(config, self._earlier)
+        self.inferred_task = None if is_settled else inferred
 
     def recipe(
         self, source: ModelSource, info: ModelInfo, default_dtype: Callable[[], str]
     ) -> Recipe:
         rows, digest = self._questions.rows, self.probes.digest if self.probes else None
         recipe = resolve_recipe(
-            self._config, source, info, rows, self._earlier, default_dtype, digest
+            self._config, source, info, rows, self._task, self._earlier, default_dtype, digest
         )
         require_suitable(rows, recipe)
         return recipe
@@ -118,8 +128,11 @@ class QuestionInput(ExtractionInput):
         rows = with_digests(questions.limited(without_groups=example_groups))
         if rows.is_empty():
             raise DataError("Every row serves as an example in the prompt; lower --shots.")
-        notes = *questions.notes, *preset_label_notes(self._config.data, label_sets[0])
-        return InputRows(rows, questions.rows["id"], label_sets, label_sets[0], notes)
+        rows = by_source(rows) if questions.long_form else rows
+        default_labels = (*label_sets, SPAN_LABELLER)[0]
+        notes = *questions.notes, *preset_label_notes(self._config.data, default_labels)
+        notes += () if label_sets else (UNLABELLED_NOTE,)
+        return InputRows(rows, questions.rows["id"], label_sets, default_labels, notes)
 
     def survey(
         self, missing: pl.DataFrame, prompts: PromptBuilder, manifest: Manifest
@@ -148,6 +161,16 @@ class QuestionInput(ExtractionInput):
         of_prompts = *hidden_choice_notes(rows, recipe), *leading_space_notes(rows, recipe)
         of_thinking = thinking_notes(recipe, store.manifest.model)
         return [*of_components, *of_thinking, *of_prompts, *of_probes]
+
+
+def _is_long_form(config: StoreConfig, stored: Recipe | None) -> bool | None:
+    """Return whether the task is `long_form`, or None if the rows are to decide.
+
+    A store stays as it began, since that task groups its rows and keeps its responses otherwise.
+    """
+    if task := config.extract.task or (stored and stored.prompt.task):
+        return task == LONG_FORM
+    return config.data.labeller == SPAN_LABELLER or None
 
 
 def require_suitable(rows: pl.DataFrame, recipe: Recipe) -> None:

@@ -4,6 +4,7 @@ import polars as pl
 
 from probestack.cluster.workers import Cluster
 from probestack.config.experiment import DatasetConfig
+from probestack.config.extract import LONG_FORM
 from probestack.config.labels import LabelConfig
 from probestack.data.hub import preset_labeller
 from probestack.errors import ConfigError
@@ -12,7 +13,7 @@ from probestack.extract.tasks import TASKS
 from probestack.labels.answers import prepare_labeller
 from probestack.labels.base import AnswerLabeller
 from probestack.labels.label_sets import apply_to_store, commit_labels, store_verdicts
-from probestack.labels.registry import scores_needed_by
+from probestack.labels.registry import SPAN_LABELLER, scores_needed_by
 from probestack.labels.versions import same_labeller
 from probestack.progress import note
 from probestack.store import schema
@@ -23,6 +24,10 @@ from probestack.store.snapshot import Snapshot
 
 GIVEN = "given"
 """The name of the label set that holds the question file's own verdicts."""
+UNLABELLED_NOTE = (
+    "The rows have no spans, verdicts or references, so the answers stay unlabelled; `probestack "
+    f"label` can mark their spans with --labeller {SPAN_LABELLER}, or import them with --from."
+)
 
 
 def extraction_label_sets(
@@ -35,7 +40,9 @@ def extraction_label_sets(
     if data.labeller != given or data.labeller_model or data.labeller_endpoint:
         prepare_labeller(data.labeller or "match", data)
     has_references = (rows["references"].list.len() > 0).any()
-    task_labellers = TASKS[recipe.prompt.task].labellers if has_references or not given else ()
+    is_labelled_otherwise = given or recipe.prompt.task == LONG_FORM
+    task = TASKS[recipe.prompt.task]
+    task_labellers = task.labellers if has_references or not is_labelled_otherwise else ()
     return tuple(
         dict.fromkeys(filter(None, [data.labeller, given, preset_labeller(data), *task_labellers]))
     )
@@ -86,10 +93,11 @@ def label_extraction(
         )
     # The verdict of a row that has been edited is about another answer than the stored one.
     unedited = rows.join(snapshot.samples.select(INPUT_KEY).collect(), INPUT_KEY, "semi")
-    verdicts = unedited.select("id", "hallucinated")
+    verdicts = unedited.select("id", "hallucinated", "spans")
     if earlier:
         # A row that was edited or removed stays in the store, and so must its verdict.
-        verdicts = pl.concat([verdicts, earlier.table.select(verdicts.columns)])
+        kept = earlier.table.select(pl.selectors.by_name(verdicts.columns, require_all=False))
+        verdicts = pl.concat([verdicts, kept], how="diagonal")
     return store_verdicts(snapshot, verdicts.unique("id", keep="first"), GIVEN)
 
 
@@ -104,6 +112,6 @@ def _copy_labels(snapshot: Snapshot, theirs: LabelSet, earlier: LabelSet | None)
     # A row that the other store has lost stays in this one, and so must its verdict.
     # A verdict by another version of the rules is not kept beside theirs.
     kept = [earlier.table] if earlier and earlier.labeller == theirs.labeller else []
-    table = pl.concat([theirs.table, *kept])
+    table = pl.concat([theirs.table, *kept], how="diagonal")
     table = table.unique(schema.ANSWER_KEY, keep="first")
     return commit_labels(snapshot, theirs.name, theirs.labeller, table, schema.ANSWER_KEY)

@@ -63,6 +63,11 @@ class ExtractionPlan:
         return "train" in (self.config.extract.splits or ["train"])
 
     @property
+    def training_labels(self) -> str:
+        """The label set to train on. Where extraction makes none, `label` may have made it."""
+        return (*self.label_sets, self.manifest.default_labels)[0]
+
+    @property
     def labellers(self) -> tuple[str, ...]:
         """The label sets that are made here, and not copied from another store."""
         return () if self.config.data.from_store else self.label_sets

@@ -10,7 +10,7 @@ from probestack.config.experiment import StoreConfig
 from probestack.config.extract import LONG_FORM, ExtractConfig
 from probestack.errors import ConfigError
 from probestack.extract.components import choose_capture, usual_capture
-from probestack.extract.tasks import TASKS, PromptDefaults, first_examples, infer_task
+from probestack.extract.tasks import TASKS, PromptDefaults, first_examples
 from probestack.extract.thinking import choose_thinking, require_reply_after_budget
 from probestack.models.source import ModelSource
 from probestack.store.recipe import (
@@ -31,6 +31,7 @@ def resolve_recipe(
     source: ModelSource,
     info: ModelInfo,
     rows: pl.DataFrame,
+    task: str,
     stored: Recipe | None,
     default_dtype: Callable[[], str],
     probes_digest: str | None = None,
@@ -42,7 +43,6 @@ def resolve_recipe(
     """
     settings = config.extract
     generator = _generator_name(settings, source)
-    task = settings.task or infer_task(rows).name
     chat, defaults = _prompt_style(settings.chat, task, source, info)
     # Examples would not be what a given answer followed, and rows without references have none.
     wants_examples = rows["response"].has_nulls() and (rows["references"].list.len() > 0).any()

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
+from probestack.config.extract import LONG_FORM
+from probestack.data.questions import QuestionSet
 from probestack.errors import DataError
 from probestack.extract.worked_examples import REASONED_EXAMPLES, SOLVED_EXAMPLES
 from probestack.labels.yes_no import VERDICT_PHRASE
@@ -91,7 +93,7 @@ TASKS = {
         chat=PromptDefaults("", "{question}", 256),
         labellers=("match", "rouge1"),
     ),
-    "long_form": TaskDefaults(
+    LONG_FORM: TaskDefaults(
         base=PromptDefaults("", "{context}\n\n{question}\nAnswer:", 1024),
         chat=PromptDefaults("", "{context}\n\n{question}", 1024),
         labellers=("match", "rouge1"),
@@ -107,8 +109,11 @@ class InferredTask(NamedTuple):
         return f"The task is {self.name}, because {self.reason}."
 
 
-def infer_task(rows: pl.DataFrame) -> InferredTask:
+def infer_task(questions: QuestionSet) -> InferredTask:
     """Choose the task that suits the rows, and say why."""
+    rows = questions.rows
+    if questions.long_form:
+        return InferredTask(LONG_FORM, questions.long_form)
     if (rows["question"] == "").all():
         return InferredTask("statement", "the rows have no question")
     if "choices" in optional_inputs(rows):

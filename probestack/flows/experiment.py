@@ -182,7 +182,7 @@ def _train(
 ) -> str:
     settings = experiment.train
     if not (settings.labels or settings.target):
-        settings = settings.model_copy(update={"labels": plan.label_sets[0]})
+        settings = settings.model_copy(update={"labels": plan.training_labels})
     body = partial(train_run, [snapshot], settings, cluster, may_grow=True)
     return as_task("train", plan.title, body, experiment.cluster.retries)()
 

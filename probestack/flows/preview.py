@@ -69,11 +69,9 @@ def check_before_extraction(plans: Sequence[ExtractionPlan]) -> None:
 def _check_training(plan: ExtractionPlan, train: TrainConfig) -> None:
     """Check the labels, the target and the conditions now, and not after hours of extraction."""
     known = dict.fromkeys([*plan.label_sets, *label_set_names(plan.files)])
-    if not (train.labels or train.target or plan.label_sets):
-        raise StoreError(
-            f"{plan.config.data.from_store} has no label set to train on; `probestack label` "
-            "makes one."
-        )
+    if not (train.labels or train.target or plan.training_labels in known):
+        origin = plan.config.data.from_store or plan.config.out
+        raise StoreError(f"{origin} has no label set to train on; `probestack label` makes one.")
     if train.labels is not None and train.labels not in known:
         raise ConfigError(
             f"{plan.config.out} will have no label set '{train.labels}' to train on; "

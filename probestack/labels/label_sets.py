@@ -263,8 +263,18 @@ def import_verdicts(
 
 
 def store_verdicts(snapshot: Snapshot, verdicts: pl.DataFrame, name: str) -> LabelSet:
-    """Make a label set for the main answers from a table of `id` and `hallucinated`."""
+    """Make a label set for the main answers from a table of `id` and `hallucinated`.
+
+    If some row of the table has `spans`, the set marks spans.
+    """
+    spans = ["spans"] if "spans" in verdicts.columns and verdicts["spans"].count() else []
     table = verdicts.select(
-        "id", "hallucinated", draw=pl.lit(0, pl.Int32), abstained=False, score=None, raw=None
+        "id",
+        "hallucinated",
+        *spans,
+        draw=pl.lit(0, pl.Int32),
+        abstained=False,
+        score=None,
+        raw=None,
     )
     return commit_labels(snapshot, name, _GIVEN, table, schema.KEY)

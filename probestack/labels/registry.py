@@ -25,6 +25,9 @@ class LabellerEntry:
         return AnswerLabeller.of_function(function, config) if self.judge else function(config)
 
 
+SPAN_LABELLER = "spans"
+"""The judge that marks spans. Its set is the default of a store that has nothing else to go by."""
+
 LABELLERS = {
     "match": LabellerEntry(judge="match:judge_match"),
     "rouge1": LabellerEntry(judge="rouge:judge_rouge1"),

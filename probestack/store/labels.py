@@ -67,7 +67,7 @@ def write_label_set(files: Files, labels: LabelSet, answers: pl.DataFrame) -> No
             return table
         # Another process may have labelled rows that were added after this one began.
         later = newest.table.join(answers, schema.KEY, "anti", maintain_order="left")
-        table = pl.concat([table, later], how="diagonal") if len(later) else table
+        table = pl.concat([table, later], how="diagonal").select(table.columns)
         return None if newest.table.equals(table) else table
 
     record = LabelsCommit(labeller=labels.labeller)

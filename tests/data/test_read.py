@@ -22,6 +22,7 @@ def test_the_schema(read):
         "context": pl.String,
         "response": pl.String,
         "hallucinated": pl.Boolean,
+        "spans": pl.List(pl.Struct({"start": pl.Int32, "end": pl.Int32})),
         "split": pl.String,
         "group": pl.String,
         "source": pl.String,

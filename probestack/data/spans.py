@@ -1,0 +1,139 @@
+"""Read a column of spans, for a question file or for a file of labels."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+
+from probestack.data import names
+from probestack.data.cells import CellError, name_key, shown
+from probestack.data.guessing import Guesser
+from probestack.data.quotes import Marking, Span
+from probestack.data.span_cells import is_blank, read_marking, written_spans
+from probestack.data.table import ColumnPath, InputTable, column_name
+from probestack.errors import DataError
+
+_ARROW_SPANS = pa.large_list(pa.struct({"start": pa.int32(), "end": pa.int32()}))
+
+
+def spans_series(spans: Iterable[Sequence[Span] | None]) -> pl.Series:
+    """Make the column `spans` of a table."""
+    rows = [None if each is None else list(each) for each in spans]
+    return pl.Series("spans", pa.array(rows, _ARROW_SPANS))
+
+
+def find_spans_column(guesser: Guesser) -> str | None:
+    """Return the column whose name, and where need be whose cells, show that it holds spans."""
+    table = guesser.table
+    return guesser.find("spans", names.SPANS) or guesser.find(
+        "spans", names.SPANS_OR_OTHERS, fits=lambda path: holds_spans(path, table.cells(path))
+    )
+
+
+def holds_spans(name: str, cells: Iterable[Any]) -> bool:
+    """Return whether a column lists spans, and not verdicts, counts or the names of classes."""
+    has_empty_list = False
+    with suppress(CellError):
+        for cell in cells:
+            if is_blank(cell):
+                continue
+            if not (isinstance(cell, list | dict) or str(cell).lstrip().startswith("[")):
+                return False
+            if spans := written_spans(cell):
+                # A list of two classes could pass for one pair, and a list of names for quotes.
+                is_nested = any(mark in str(cell).strip()[1:] for mark in "[{(")
+                return is_nested or (name_key(name) not in names.ANY_LABELS and bool(spans[0].text))
+            has_empty_list = True
+        return has_empty_list
+    return False
+
+
+@dataclass(frozen=True)
+class SpanColumn:
+    """The spans of a table's rows, and remarks on them for the user."""
+
+    markings: list[Marking]
+    remarks: tuple[str, ...]
+
+    @classmethod
+    def read(
+        cls,
+        table: InputTable,
+        path: ColumnPath,
+        responses: Sequence[str],
+        verdicts: Sequence[bool | None],
+    ) -> "SpanColumn":
+        """Find each row's spans in its response. `verdicts` say what a blank cell means."""
+        pending = iter(responses)
+        markings = table.convert(path, lambda cell: read_marking(cell, next(pending)))
+        cells, name = table.cells(path), column_name(path)
+        blank = [row for row, each in enumerate(markings) if each == Marking(None)]
+        clean = [row for row in blank if verdicts[row] is False]
+        remarks = []
+        if unsaid := [row for row in blank if verdicts[row] is None]:
+            are_clean = _has_no_sign_for_clean(cells, markings)
+            clean += unsaid * are_clean
+            reading = "count as clean, since no row has []" if are_clean else "stay unlabelled"
+            remarks.append(
+                f"{len(unsaid):,} with nothing in '{name}' {reading} ({table.places(unsaid)}); "
+                "[] marks a clean answer"
+            )
+        for row in clean:
+            markings[row] = Marking(())
+        remarks += _remarks(table, name, markings, verdicts)
+        if counted := [row for row, text in enumerate(responses) if _has_crlf(markings[row], text)]:
+            remarks.append(
+                f"a \\r\\n in a response counts as two characters ({table.places(counted)})"
+            )
+        return cls(markings, tuple(remarks))
+
+    @property
+    def spans(self) -> pl.Series:
+        return spans_series(each.spans for each in self.markings)
+
+    def require_quotes_found(self, table: InputTable, path: ColumnPath) -> None:
+        """Refuse the first row with a quote that its response does not hold."""
+        if rows := [row for row, each in enumerate(self.markings) if each.not_found]:
+            others = f" ({table.places(rows[1:])} too)" if rows[1:] else ""
+            raise DataError(
+                f"{table.place(rows[0])}, column '{column_name(path)}': the quote "
+                f"{shown(self.markings[rows[0]].not_found[0])} is not in the response{others}; "
+                "copy it exactly, or pass --spans-column '' if the column holds something else."
+            )
+
+
+def _has_no_sign_for_clean(cells: Sequence[Any], markings: Sequence[Marking]) -> bool:
+    """Return whether spans were typed as text, as in a spreadsheet, and no row is marked clean."""
+    is_typed = not any(isinstance(cell, list | dict) for cell in cells)
+    kinds = {bool(each.spans) for each in markings if each.spans is not None}
+    return is_typed and kinds == {True}
+
+
+def _has_crlf(marking: Marking, response: str) -> bool:
+    return "\r\n" in response[: marking.spans[-1][1]] if marking.spans else False
+
+
+def _remarks(
+    table: InputTable, name: str, markings: Sequence[Marking], verdicts: Sequence[bool | None]
+) -> Iterable[str]:
+    pairs = list(enumerate(zip(markings, verdicts, strict=True)))
+    if rows := [row for row, (each, _) in pairs if each.repeated]:
+        yield (
+            f"{len(rows):,} with a quote that occurs more than once, such as "
+            f"{shown(markings[rows[0]].repeated[0])}, have every occurrence marked "
+            f"({table.places(rows)}); to mark one, lengthen the quote or give its offsets"
+        )
+    if rows := [row for row, (each, verdict) in pairs if verdict and each == Marking(None)]:
+        yield (
+            f"{len(rows):,} that are labelled as hallucinated have nothing in '{name}', and stay "
+            f"unlabelled ({table.places(rows)})"
+        )
+    if rows := [
+        row
+        for row, (each, verdict) in pairs
+        if None not in (each.spans, verdict) and bool(each.spans) != verdict
+    ]:
+        yield f"the spans overrule {len(rows):,} of the verdicts ({table.places(rows)})"
