@@ -92,7 +92,7 @@ def store_copy(trained_store, tmp_path):
     return Path(shutil.copytree(trained_store, tmp_path / "store"))
 
 
-SERVER_FIXTURES = {"scheduler", "prefect_url", "dask", "demo", "s3_url", "page"}
+SERVER_FIXTURES = {"scheduler", "prefect_url", "dask", "demo", "s3_url", "page", "browser"}
 
 
 @pytest.hookimpl(tryfirst=True)

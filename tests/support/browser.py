@@ -36,12 +36,39 @@ def chromium(profile):
         yield browser
 
 
+def wait_for_charts(browser):
+    """Wait until the charts are drawn for the window's present width."""
+    script = "return document.body?.dataset.drawn == innerWidth"
+    WebDriverWait(browser, 60, 0.05).until(lambda _: browser.execute_script(script))
+
+
+@contextmanager
+def emulating(browser, width=1200, scheme="light", media="screen"):
+    """Show the open report in another window, colour scheme or medium."""
+
+    def show(width, scheme, media):
+        size = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": False}
+        browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+        features = [{"name": "prefers-color-scheme", "value": scheme}]
+        browser.execute_cdp_cmd(
+            "Emulation.setEmulatedMedia", {"media": media, "features": features}
+        )
+        WebDriverWait(browser, 60, 0.05).until(
+            lambda _: browser.execute_script("return innerWidth") == width
+        )
+        wait_for_charts(browser)
+
+    show(width, scheme, media)
+    try:
+        yield
+    finally:
+        show(1200, "light", "screen")
+
+
 def open_report(browser, path):
     """Waits for the charts. Returns the addresses that the page asked for."""
     browser.get(path.as_uri())
-    WebDriverWait(browser, 60).until(
-        lambda _: browser.find_elements("css selector", "[data-drawn]")
-    )
+    wait_for_charts(browser)
     events = (json.loads(entry["message"])["message"] for entry in browser.get_log("performance"))
     return {
         event["params"]["request"]["url"]
