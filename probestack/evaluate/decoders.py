@@ -57,7 +57,7 @@ def compare_decoders(
         return None
     note = "On the test questions that both stores have. An answer without a verdict is not right."
     if (fewest := min(int(row["questions"]) for row in rows)) < _FEW_QUESTIONS:
-        note += f" Caution: with only {fewest} questions, an interval may be far too narrow."
+        note += f" Caution: on so few questions ({fewest}), an interval may be far too narrow."
     note += "".join(_old_store_caution(stores, row["store"], row["against"]) for row in rows)
     return ResultTable("decoders", "Decoders against greedy", pl.DataFrame(rows), _COLUMNS, note)
 

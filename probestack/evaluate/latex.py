@@ -17,7 +17,7 @@ from probestack.formats import printable
 # many characters is scaled to no less than 85%.
 _PAGE_WIDTH, _PAGE_LINES = 100, 40
 _COLUMN_GAP = 2
-_WIDEST_CELL, _NARROWEST_HEADING = 26, 10
+_WIDEST_CELL, _TALLEST_CELL, _NARROWEST_HEADING = 26, 20, 10
 # A tabular's rules and the space around it take about as much room as this many lines.
 _RULE_LINES = 2
 
@@ -73,7 +73,7 @@ def latex_table(
 
 def _wrapped(title: str, texts: Sequence[str]) -> list[CellLines]:
     """Return a column's cells, its heading first."""
-    cells = [wrap(printable(text), _WIDEST_CELL) for text in texts]
+    cells = [wrap(printable(text), _WIDEST_CELL, max_lines=_TALLEST_CELL) for text in texts]
     longest_word = min(_WIDEST_CELL, max(map(len, title.split()), default=0))
     return [wrap(printable(title), max(_width(cells), _NARROWEST_HEADING, longest_word)), *cells]
 

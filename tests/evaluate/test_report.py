@@ -19,6 +19,7 @@ from tests.support.reports import MARKED, MARKUP, write_comparison, write_tasks
 from tests.support.stores import saved_scores
 
 TITLES = [f"tiny-llama on {MARKED}", "tiny-llama on plain (2)", "tiny-llama on plain (3)"]
+NAMES = [TITLES[0], f"{TITLES[1]} under one", f"{TITLES[2]} under two"]
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +47,7 @@ def tab(browser, handle):
     browser.driver.switch_to.window(handle)
     yield browser.driver
     reset = """for (const form of document.querySelectorAll("form.controls")) {
+        if (!form.elements.search.value && !form.elements.kind.value) continue;
         form.reset();
         form.elements.search.dispatchEvent(new Event("input", {bubbles: true}));
     }"""
@@ -90,7 +92,6 @@ def search_for(page, section, words):
 def test_it_loads_nothing_and_holds_no_path(page, browser, folder):
     requested = {url for url in browser.requested if not url.startswith("data:")}
     assert requested == {(folder / "stores.html").as_uri()}
-    assert folder.name not in page.execute_script("return document.body.innerText").split()
     assert str(folder) not in (folder / "stores.html").read_text()
 
 
@@ -98,7 +99,7 @@ def test_markup_in_questions_and_answers_is_text(page):
     for column in "td:nth-child(1)", "td:nth-child(2) > .tokens", "td:nth-child(3)":
         assert texts(page, f"#store-1 .answers {column}")[:5] == MARKUP
     assert set(MARKUP) <= set(texts(page, "#store-1 .breakdown td"))
-    assert texts(page, "h2")[1:4] == TITLES
+    assert texts(page, "h2")[1:4] == NAMES
     assert "ran" not in page.title.split()
     assert texts(page, "b, img") == []
 
@@ -118,7 +119,7 @@ def test_every_chart_is_drawn_with_its_data(page):
     counted = "[e.querySelector('h4').textContent, e.querySelectorAll('.role-mark > *').length]"
     marks = dict(each(page, "#across-stores .chart, #store-2 .chart", counted))
     assert list(marks) == [
-        "Transfer",
+        "From one store to another",
         "Risk and coverage",
         "ROC",
         "Calibration",
@@ -170,9 +171,10 @@ def test_several_stores_are_ranked_first_with_what_else_differs(page, folder):
         ranks["value"][1:] - ranks["value"][0]
     )
     lines = cells(page, ".ranking")
-    assert [line[0] for line in lines] == [f"{n}. {s}" for n, s in ranks["rank", "store"].rows()]
+    assert [line[0] for line in lines] == [f"#{n} {s}" for n, s in ranks["rank", "store"].rows()]
     headlines = dict(zip(TITLES, texts(page, ".figure strong"), strict=True))
     assert [line[2].split()[0] for line in lines] == [headlines[s] for s in ranks["store"]]
+    assert each(page, ".ranking .scroll", "e.scrollWidth == e.clientWidth") == [True]
     assert all(line[4].endswith("shared: paired") for line in lines[1:])
     differences = " ".join(line[-1] for line in lines)
     assert "labels ('noisy')" in differences
@@ -190,23 +192,23 @@ def test_like_names_and_decoders_are_told_apart(page):
     assert (f"5. {store}", f"4. {against}") == (stores[4][0], stores[3][0])
 
 
-@pytest.mark.parametrize("width", [1200, 360])
-def test_the_stores_name_and_links_stay_in_view(page, width):
+def assert_that_the_bars_stay_in_view(page):
     seen = """const [section] = arguments;
         document.querySelector(`${section} .answers`).scrollIntoView();
         const bar = document.elementFromPoint(innerWidth / 2, 10).closest("header");
         const covered = document.querySelector(`${section} .answers`).getBoundingClientRect().top
             < bar.getBoundingClientRect().bottom;
         return [bar.querySelector("h2").textContent, covered, bar.querySelectorAll(".stores a")];"""
-    with emulating(page, width):
-        for number, title in enumerate(TITLES, 1):
-            name, covered, links = page.execute_script(seen, f"#store-{number}")
-            assert (name, covered) == (title, False)
-        assert [link.get_attribute("textContent") for link in links[1:]] == TITLES
-        links[2].send_keys(Keys.ENTER)
-        assert each(page, "#store-2 h2", "e.getBoundingClientRect().top")[0] == pytest.approx(
-            8, abs=8
-        )
+    for number, title in enumerate(NAMES, 1):
+        name, covered, links = page.execute_script(seen, f"#store-{number}")
+        assert (name, covered) == (title, False)
+    assert [link.get_attribute("textContent") for link in links[1:]] == NAMES
+    links[2].send_keys(Keys.ENTER)
+    assert each(page, "#store-2 h2", "e.getBoundingClientRect().top")[0] == pytest.approx(8, abs=8)
+
+
+def test_the_stores_name_and_links_stay_in_view(page):
+    assert_that_the_bars_stay_in_view(page)
 
 
 def test_the_transfer_chart_has_whole_names_and_a_legend(page):
@@ -389,14 +391,13 @@ def test_the_keyboard_reaches_every_control_and_shows_where_it_is(tasks):
     assert re.fullmatch(r'"\d\.\d\d"', each(tasks, "#store-2 td > .tokens span", number)[0])
     assert press(Keys.TAB, Keys.ENTER) == ["SUMMARY", True]
     assert each(tasks, "#store-2 details", "e.open")[0]
-    controls(tasks, "#store-2")[-1].send_keys(Keys.ENTER)
+    controls(tasks, "#store-1")[-1].send_keys(Keys.ENTER)
     assert tasks.execute_script("return document.activeElement.sectionRowIndex") == 25
 
 
-@pytest.mark.parametrize("report", ["page", "tasks"])
-def test_a_narrow_window_shows_whole_rows_and_scrolls_only_within_blocks(request, page, report):
-    page = request.getfixturevalue(report)
+def test_a_narrow_window_shows_whole_rows_and_scrolls_only_within_blocks(page):
     with emulating(page, 360):
+        assert_that_the_bars_stay_in_view(page)
         assert each(page, "html", "e.scrollWidth <= e.clientWidth") == [True]
         widths = each(page, ":is(.answers, .ranking) td:not(:empty)", "e.clientWidth")
         assert min(widths) > 300

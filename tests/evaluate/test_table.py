@@ -38,7 +38,15 @@ def test_text_stays_text_in_latex():
 def test_latex_of_any_size_and_script_compiles_within_the_page(tmp_path):
     latin = "".join(map(chr, [*range(0x21, 0x7F), *range(0xA1, 0x250)]))
     values = [latin[n : n + 50] for n in range(0, len(latin), 50)]
-    values += ["中文 😀 Ελλάδα é", "[x]", "*", "--max-error", "", *map(str, range(120))]
+    values += [
+        "中文 😀 Ελλάδα é",
+        "[x]",
+        "*",
+        "--max-error",
+        "",
+        "word " * 900,
+        *map(str, range(120)),
+    ]
     long = ResultTable(
         "a", "x" * 200, pl.DataFrame({"v": values}), {"V": "{v}", "W": "{v}"}, "5% 中"
     )

@@ -38,7 +38,7 @@ def answer_list(tested: RunUnderTest, method: str) -> SearchableRows:
     outcomes = [
         {
             "truth": ["hallucinated", "bad"] if wrong else ["right", "good"],
-            "outcome": [f"{p:.2f} flagged", "bad"] if flagged else [f"{p:.2f} trusted", "good"],
+            "outcome": [f"{p:.3f} flagged", "bad"] if flagged else [f"{p:.3f} trusted", "good"],
             "kinds": [
                 "hallucinated" if wrong else "right",
                 *["missed" if wrong else "alarm"] * (wrong != flagged),
@@ -58,7 +58,8 @@ def answer_list(tested: RunUnderTest, method: str) -> SearchableRows:
         "hallucinated": "Hallucinated",
         "right": "Right",
     }
-    note = f"The last column is the probability of hallucination. {_note(len(outcomes))}"
+    cut = f", which is flagged from {rule.probability_threshold:.3f}" if rule.rises else ""
+    note = f"The last column is the probability of hallucination{cut}. {_note(len(outcomes))}"
     headings = "Question", "Answer", "References", "Label", method
     orders = _AS_STORED | {"-rank": "Most suspect first", "rank": "Most trusted first"}
     return SearchableRows(

@@ -210,5 +210,9 @@ def transfer_chart(cells: pl.DataFrame) -> Chart:
     chart = base.mark_rect(stroke="white").encode(color=colour) + figures
     note = "Test AUROC of each store's main method, on the stores of its model."
     return styled_chart(
-        "Transfer", note, chart, rows, extent_of("Transfer", rows[["auroc"]], 0.5, 1)
+        "From one store to another",
+        note,
+        chart,
+        rows,
+        extent_of("Transfer", rows[["auroc"]], 0.5, 1),
     )

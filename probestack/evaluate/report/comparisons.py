@@ -32,13 +32,14 @@ def stores_table(
             "store": title,
             "model": model_of(store),
             "data_set": data_set_of(store),
-            "folder": _telling_folder(store, snapshots),
+            "folder": telling_folder(store, snapshots),
             "revision": store.manifest.recipe.model.revision,
             "dtype": store.manifest.recipe.model.dtype,
             "prompt": store.manifest.recipe.prompt.describe(),
             "decoder": store.manifest.recipe.decoding.describe(),
             "labels": evaluation and evaluation.labels,
             "run": evaluation and evaluation.run,
+            "target": evaluation and evaluation.target,
         }
         for number, ((title, store), evaluation) in enumerate(
             zip_longest(stores.items(), evaluations), 1
@@ -51,12 +52,13 @@ def stores_table(
         "Prompt": "{prompt}",
         "Decoder": "{decoder}",
         "Labels": "{labels}",
+        **({"Target": "{target}"} if data["target"].count() else {}),
         "Probe run": "{run}",
     }
     return ResultTable("stores", "The stores", data, columns)
 
 
-def _telling_folder(store: Snapshot, stores: Sequence[Snapshot]) -> str | None:
+def telling_folder(store: Snapshot, stores: Sequence[Snapshot]) -> str | None:
     """Return the name of the nearest folder that tells a store from any others of its name."""
     model = PurePosixPath(model_of(store)).name
     alike = {

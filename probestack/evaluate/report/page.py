@@ -8,7 +8,7 @@ from probestack.evaluate.decoders import compare_decoders
 from probestack.evaluate.evaluation import AnyEvaluation, Evaluation, evaluate_probes
 from probestack.evaluate.report.blocks import DataFile, parts_of
 from probestack.evaluate.report.charts import transfer_chart
-from probestack.evaluate.report.comparisons import overview, stores_table, transfer
+from probestack.evaluate.report.comparisons import overview, stores_table, telling_folder, transfer
 from probestack.evaluate.report.downloads import Origin, with_distinct_stems
 from probestack.evaluate.report.ranking import rank_stores
 from probestack.evaluate.report.rendering import render_page
@@ -51,7 +51,10 @@ class Report:
         only_targets = evaluations and all(each.target for each in evaluations)
         return cls(
             "Probes" if only_targets else "Hallucination detection",
-            [replace(each, origin=origin) for each, origin in zip(sections, origins, strict=True)],
+            [
+                replace(section, origin=origin, hint=_hint(evaluation, snapshots))
+                for section, origin, evaluation in zip(sections, origins, evaluations, strict=True)
+            ],
             _comparison(sections, by_title, stores, decoders) if len(stores) > 1 else None,
             decoders,
             source_digest(evaluations, untrained),
@@ -109,6 +112,11 @@ class Report:
                         yield f"{prefix}{block.name}.{download.suffix}", download.text
 
 
+def _hint(evaluation: AnyEvaluation, stores: Sequence[Snapshot]) -> str:
+    folder, target = telling_folder(sources_of(evaluation)[0], stores), evaluation.target
+    return ", ".join(filter(None, [folder and f"under {folder}", target and f"target {target}"]))
+
+
 def _comparison(
     sections: Sequence[Section],
     evaluations: Mapping[str, AnyEvaluation],
@@ -127,4 +135,4 @@ def _comparison(
         ("Transfer", [across and transfer_chart(across.data), across]),
     )
     origin = Origin.of_stores(list(stores.values()))
-    return Section("Comparison of the stores", origin, parts, verdict=verdict)
+    return Section("All stores", origin, parts, verdict=verdict)

@@ -9,7 +9,6 @@ import numpy as np
 import polars as pl
 
 from probestack import metrics
-from probestack.evaluate.analyses import MIN_TO_RESAMPLE
 from probestack.evaluate.evaluation import Evaluation, run_under_test
 from probestack.evaluate.measures import FEW_TEST_ROWS, class_sizes, with_interval
 from probestack.evaluate.report.blocks import Headline
@@ -28,7 +27,7 @@ _PROMPT_PARTS = {"shots": "examples", "chat": "chat template", "thinking_switch"
 _NOTE = (
     "Each store's main method was fixed before testing, and the ranks are by test rows. A gap is "
     "clear if its own 95% interval excludes 0, which it may do where the stores' intervals "
-    "overlap. The questions that two stores share are resampled together."
+    "overlap. Where two stores share questions, the difference is paired."
 )
 
 
@@ -111,7 +110,7 @@ def rank_stores(contenders: Mapping[str, Contender]) -> tuple[ResultTable | None
     rows = [row | {"metric": name} for name, field in fields.items() for row in _ranked(field)]
     data = pl.DataFrame(rows, schema_overrides=dict.fromkeys(_FIGURES, pl.Float64)).fill_nan(None)
     columns: dict[str, CellFormat] = {
-        "Store": "{rank}. {store}",
+        "Store": "#{rank} {store}",
         **({"Figure": "{metric}"} if len(fields) > 1 else {}),
         "Method": "{method}",
         "Test figure" if len(fields) > 1 else f"Test {next(iter(fields))}": bracketed("value"),
@@ -164,7 +163,7 @@ def _ranked(field: Mapping[str, Contender]) -> Iterator[dict[str, Any]]:
         figures: dict[str, Any] = {}
         if each is not best:
             figures |= _gap("difference", each, best, np.union1d(each.groups, best.groups))
-            if MIN_TO_RESAMPLE <= len(shared) < len({*each.groups, *best.groups}):
+            if FEW_TEST_ROWS <= len(shared) < len({*each.groups, *best.groups}):
                 figures |= _gap("shared_difference", each, best, shared)
         yield {
             "rank": rank,

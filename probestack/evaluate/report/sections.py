@@ -37,6 +37,8 @@ class Section:
     headline: Headline | None = None
     contender: Contender | None = None
     """What the store is ranked by among others."""
+    hint: str = ""
+    """What follows the title in the page's bars, to tell it from a like one."""
 
     @classmethod
     def of(cls, title: str, evaluation: AnyEvaluation) -> "Section":

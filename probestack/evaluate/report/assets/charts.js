@@ -1,4 +1,4 @@
-// Charts that fit their window, and wide blocks that the keyboard can scroll.
+// Fit the page to its window: the charts, the bars, and wide blocks, which the keyboard can scroll.
 
 const AXIS_WIDTH = 70;
 const PANEL_GAP = 25;
@@ -32,7 +32,15 @@ async function showChart(figure) {
   return drawing;
 }
 
+/** Keep a section's bar from covering what is scrolled to, and show its own link among the rest. */
+function fitBar(bar) {
+  bar.parentNode.style.setProperty("--bar", `${bar.offsetHeight}px`);
+  const link = bar.querySelector("[aria-current]");
+  link?.parentNode.scrollTo(link.offsetLeft - 60, link.offsetTop - link.offsetHeight);
+}
+
 async function layOut() {
+  document.querySelectorAll("section > header").forEach(fitBar);
   await Promise.all([...document.querySelectorAll("figure.chart")].map(showChart));
   for (const box of document.querySelectorAll(".scroll")) {
     box.tabIndex = box.scrollWidth > box.clientWidth ? 0 : -1;
