@@ -326,9 +326,9 @@ def test_controls_and_rows_agree_after_a_reload_and_after_back(tasks, folder):
     search, kind, order, *_ = controls(tasks, "#store-2")
     search.send_keys("is 1")
     Select(kind).select_by_value("hallucinated")
-    Select(order).select_by_value("-1")
+    Select(order).select_by_visible_text("Most suspect first")
     chosen = state()
-    assert chosen[0] == ["is 1", "hallucinated", "-1"]
+    assert chosen[0] == ["is 1", "hallucinated", "-rank"]
     assert 0 < len(chosen[1]) < len(everything[1])
     tasks.find_element("css selector", "#store-2 a[href='#glossary']").click()
     (folder / "elsewhere.html").write_text("<link rel=icon href=data:,>")
