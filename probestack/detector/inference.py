@@ -17,8 +17,7 @@ from probestack.detector.inputs import (
     LoadOptions,
     Questions,
     Texts,
-    as_rows,
-    with_choices,
+    rows_for,
 )
 from probestack.detector.live import MODEL_LOCK, LiveDetector
 from probestack.detector.model import find_model
@@ -107,8 +106,7 @@ class Detector:
         if skip_early and not self._manifest.early_rule:
             raise ConfigError("This detector cannot skip early: its run had no 'fused-early'.")
         limit = abstention_threshold(self._saved, max_error, skip_early)
-        rows = as_rows(questions, contexts, None, need_questions=True)
-        rows = with_choices(rows, choices, self._manifest.recipe.prompt)
+        rows = rows_for(self._manifest.recipe.prompt, questions, contexts, None, choices)
         return with_abstentions(rows["question"], self._run(rows, bool(skip_early)), limit)
 
     def score(
@@ -120,11 +118,8 @@ class Detector:
         choices: ChoiceLists = None,
     ) -> np.ndarray:
         """Return the probability that each given answer is hallucinated."""
-        has_questions = self._manifest.recipe.prompt.task != "statement"
-        rows = as_rows(
-            questions, contexts, [None] if responses is None else responses, has_questions
-        )
-        rows = with_choices(rows, choices, self._manifest.recipe.prompt)
+        given = [None] if responses is None else responses
+        rows = rows_for(self._manifest.recipe.prompt, questions, contexts, given, choices)
         return self._run(rows)["probability"].to_numpy(writable=True)
 
     @cached_property

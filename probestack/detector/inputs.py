@@ -8,10 +8,11 @@ from pydantic import PositiveInt, StrictBool, field_validator
 
 from probestack.cluster.gpus import visible_gpus
 from probestack.config.base import Settings, briefly
-from probestack.config.extract import EngineName
+from probestack.config.extract import LONG_FORM, EngineName
 from probestack.data.cells import tidied
 from probestack.data.choices import read_choices
 from probestack.data.conversations import is_conversation, parse_turns
+from probestack.data.long_form import read_source
 from probestack.data.table import InputTable
 from probestack.errors import DataError
 from probestack.models.turns import Message
@@ -21,7 +22,9 @@ from probestack.store.schema import OPTIONAL_SAMPLES
 Texts = str | Iterable[str]
 Questions = str | Iterable[Message] | Iterable[str | Iterable[Message]]
 """One question or many. Each is a text, or a conversation that ends with a user turn."""
-Contexts = str | Iterable[str | None] | None
+Context = str | dict[str, Any] | None
+Contexts = Context | Iterable[Context | list[Any]]
+"""One context or many. For long answers, one may be an object or a list of passages."""
 ChoiceLists = Iterable[str] | Iterable[Iterable[str]] | None
 
 
@@ -40,6 +43,46 @@ class LoadOptions(Settings):
         if n_gpus > 1 and 0 < (n_visible := len(visible_gpus())) < n_gpus:
             raise ValueError(f"expected at most the {n_visible} that can be seen")
         return n_gpus
+
+
+def rows_for(
+    prompt: PromptRecipe,
+    questions: Questions,
+    contexts: Contexts,
+    responses: Texts | None,
+    choices: ChoiceLists = None,
+) -> pl.DataFrame:
+    """Make the rows that a detector with this prompt runs, as extraction would have read them."""
+    if prompt.task == LONG_FORM:
+        rows = _long_form_rows(questions, contexts, responses)
+    else:
+        rows = as_rows(questions, contexts, responses, need_questions=prompt.task != "statement")
+    return with_choices(rows, choices, prompt)
+
+
+def _long_form_rows(
+    questions: Questions, contexts: Contexts, responses: Texts | None
+) -> pl.DataFrame:
+    """Keep the responses as given, since spans count their characters. A source may be an object."""
+    given = _as_list(responses)
+    rows = as_rows(questions, None, given, need_questions=False)
+    sources = [contexts] * len(rows) if not _is_sequence(contexts) else _as_list(contexts)
+    _require_one_each("context", len(sources), len(rows))
+    for number, source in enumerate(sources, 1):
+        if not isinstance(source, str | dict | list | None):
+            raise DataError(f"Expected context {number} as text, not {briefly(source)}.")
+    found = _as_table("contexts", sources).convert("contexts", read_source)
+    own_questions = _column("question", [question or "" for question, _ in found])
+    rows = rows.with_columns(
+        _column("context", [text for _, text in found], optional=True),
+        question=rows["question"].zip_with(rows["question"] != "", own_questions),
+    )
+    if given is not None:
+        texts = given if isinstance(given, list) else [given]
+        return rows.with_columns(response=pl.Series(texts, dtype=pl.String))
+    if len(blank := rows.filter(pl.col("question") == "", pl.col("context").is_null())):
+        raise DataError(f"Question {blank['id'][0]} is empty, and has no context.")
+    return rows
 
 
 def as_rows(

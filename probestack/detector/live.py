@@ -15,8 +15,11 @@ from probestack.methods.detector_folder import SavedDetector
 from probestack.methods.scoring import Scorer
 from probestack.models.context_limit import require_fit
 from probestack.models.source import ModelSource
+from probestack.sites import TOKENS
 
 _ROWS_AT_ONCE = 256
+_ROWS_WITH_TOKENS = 32
+"""Fewer rows are run at once if the states of all their tokens are kept."""
 
 # A model's hooks, its cached prefix and its tokenizer serve one call at a time. All detectors share
 # the lock, because transformers changes torch's default dtype for the whole process while it loads.
@@ -54,7 +57,8 @@ class LiveDetector:
         # Unless the rows share a context, cache only the prefix that the next call will share too.
         shared = len(rows) > 1 and rows["context"].n_unique() == 1 and rows["context"][0]
         self.model.runner.engine.longest_prefix = None if shared else prompts.n_fixed_tokens
-        parts = list(rows.iter_slices(_ROWS_AT_ONCE)) or [rows]
+        n_rows = _ROWS_WITH_TOKENS if TOKENS in self.method.capture.positions else _ROWS_AT_ONCE
+        parts = list(rows.iter_slices(n_rows)) or [rows]
         return pl.concat(self.rate(self.model.run(some, on_rows_done)) for some in parts)
 
     def rate(self, answered: Answered) -> pl.DataFrame:

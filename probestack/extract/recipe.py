@@ -100,9 +100,7 @@ def _usual_capture(
     """Return the default sites. Spans that the input gains or loses do not change a store's."""
     if stored and stored.prompt.task == task == LONG_FORM:
         return stored.capture
-    return usual_capture(
-        task, info, has_spans="spans" in rows.columns and rows["spans"].count() > 0
-    )
+    return usual_capture(task, info, has_spans=rows["spans"].count() > 0)
 
 
 def _generator_name(settings: ExtractConfig, source: ModelSource) -> str | None:

@@ -27,7 +27,7 @@ def require_fit(
     max_new_tokens = recipe.decoding.max_new_tokens
     context_tokens = usable_context(prompts, recipe, context_tokens)
     # No token is shorter than a byte, so only the long rows need to be tokenised here.
-    (shared,) = prompts.encode([prompts.text("")])
+    (shared,) = prompts.encode([prompts.text("", context="?")])
     choices = pl.col("choices").list.eval("A. " + pl.element()).list.join("\n")
     texts = {"question": pl.col("question"), "context": pl.col("context"), "choices": choices}
     own = sum(
@@ -47,7 +47,7 @@ def require_fit(
             n_answer = max_new_tokens if request.given_ids is None else len(request.given_ids)
             n_answer = max(n_answer, min_answer)
             if n_prompt + n_answer > context_tokens:
-                opening = (row["question"] or row["response"])[:40]
+                opening = (row["question"] or row["response"] or row["context"] or "")[:40]
                 too_long.append(f"{row['id']} ({opening!r}: {n_prompt:,} + {n_answer:,} tokens)")
         if too_long:
             raise DataError(

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from probestack.config.extract import LONG_FORM
 from probestack.config.serve import ServeConfig
 from probestack.detector.inference import Detector, live_detector
-from probestack.detector.inputs import as_rows, with_choices
+from probestack.detector.inputs import rows_for
 from probestack.engine.requests import Request, StopCriteria
 from probestack.errors import DataError
 from probestack.models.context_limit import usable_context
@@ -122,12 +123,12 @@ class DetectorService:
         return self._manifest.recipe.prompt.task == "statement"
 
     def _job(self, item: RowTexts, stop: StopCriteria) -> AnswerJob:
-        if not (item.question or self._takes_statements):
+        prompt = self._manifest.recipe.prompt
+        if not (item.question or prompt.task in ("statement", LONG_FORM)):
             raise invalid("question", "Expected a `question`, or `messages`.")
         responses = None if item.response is None else [item.response]
         try:
-            row = as_rows([item.question], [item.context], responses, not self._takes_statements)
-            row = with_choices(row, item.choices, self._manifest.recipe.prompt)
+            row = rows_for(prompt, [item.question], [item.context], responses, item.choices)
             (request,) = self._model.requests(row)
         except DataError as error:
             raise invalid(None, str(error)) from None
