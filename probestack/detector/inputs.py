@@ -63,7 +63,7 @@ def rows_for(
 def _long_form_rows(
     questions: Questions, contexts: Contexts, responses: Texts | None
 ) -> pl.DataFrame:
-    """Keep the responses as given, since spans count their characters. A source may be an object."""
+    """Keep the responses as given, since spans count their characters, and write out sources."""
     given = _as_list(responses)
     rows = as_rows(questions, None, given, need_questions=False)
     sources = [contexts] * len(rows) if not _is_sequence(contexts) else _as_list(contexts)

@@ -1,0 +1,80 @@
+"""Detectors for long answers, live: one from pooled tokens, and one that finds spans."""
+
+import json
+import random
+
+import numpy as np
+import polars as pl
+import pytest
+
+from probestack import Detector, open_store
+from probestack.detector.export import export_detector
+from probestack.detector.marking import marked_answer
+from probestack.errors import DataError
+from probestack.store.snapshot import Snapshot
+from probestack.train import train_probes
+from tests.support.stores import extract_here, saved_scores
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*unfamiliar")
+
+
+def long_answers(n):
+    """Make answers of which half add digits to their source's words, with awkward characters."""
+    draw, rows = random.Random(0), []
+    for number in range(n):
+        words = ["".join(draw.choices("abcdef", k=4)) for _ in range(3)]
+        start, added = f" {words[0]} 😀東e\u0301 ", str(draw.randint(1000, 9999)) * (number % 2)
+        spans = [{"start": len(start), "end": len(start + added)}] if added else []
+        response, source = f"{start}{added} {words[1]}\r\n", json.dumps({"words": words})
+        rows.append({"context": source, "response": response, "spans": spans})
+    return pl.DataFrame(rows)
+
+
+def exported(model, rows, folder, **reading):
+    extract_here(model, rows, folder / "store", reading=reading, task="long_form")
+    train_probes(folder / "store", workers=1)
+    export_detector(Snapshot.open(folder / "store"), str(folder / "detector"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def pooled(tiny_model, tmp_path_factory):
+    rows = long_answers(120).with_columns(wrong=pl.col("spans").list.len() > 0).drop("spans")
+    reading = {"response_column": "response", "label_column": "wrong"}
+    folder = tmp_path_factory.mktemp("pooled")
+    return exported(tiny_model, rows, folder, **reading, label_means="hallucinated")
+
+
+def test_labels_of_whole_answers_give_a_detector_from_pooled_tokens(pooled):
+    store, detector = open_store(pooled / "store"), Detector.load(pooled / "detector")
+    arrays = store.sql("select distinct component, position from probes where kind = 'linear'")
+    assert set(arrays["position"]) == {"answer_mean", "answer_max"}
+    assert set(arrays["component"]) == {"residual", "context_attention"}
+    rows, is_test = store.samples("split = 'test'"), store.samples()["split"] == "test"
+    sources = map(json.loads, rows["context"])
+    found = detector.score(rows["question"], rows["response"], sources)
+    np.testing.assert_allclose(found, saved_scores(store, "fused")[is_test], atol=2e-3)
+    assert detector.ask("", "a source")["probability"].is_between(0, 1).all()
+
+
+def test_a_source_that_is_too_long_is_refused_with_its_row(pooled, tiny_model, tmp_path):
+    detector, sources = Detector.load(pooled / "detector"), ["short", "a" * 1990]
+    with pytest.raises(DataError, match=r"holds 2,048 tokens.* rows: 2 \("):
+        detector.score(["", ""], ["yes", "no"], sources)
+    with pytest.raises(DataError, match=r"holds 2,048 tokens.* rows: 2 \('aaa"):
+        detector.ask(["", ""], sources)
+    rows = pl.DataFrame({"id": ["first", "second"], "context": sources, "response": ["yes", "no"]})
+    with pytest.raises(DataError, match=r"holds 2,048 tokens.* rows: second \("):
+        extract_here(tiny_model, rows, tmp_path, task="long_form")
+
+
+def test_spans_are_marked_with_and_without_colour(monkeypatch):
+    response = "It is [b]tin\x1b[2J.\r\nIt melts."
+    spans = [{"start": 9, "end": 16, "probability": 0.912}]
+    plain = "Why\\n?\n    It is [b][[tin\\x1b[2J]](0.91).\n    It melts.\n"
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    assert marked_answer("Why\n?", response, spans) == plain
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    assert "\x1b[1;31m[[tin\\x1b[2J]]\x1b[0m" in marked_answer("Why?", response, spans)
