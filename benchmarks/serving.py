@@ -8,7 +8,6 @@ The server is the real command, in a process of its own, and the clients share i
 """
 
 import argparse
-import asyncio
 import json
 import random
 import re
@@ -19,13 +18,12 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-import openai
 import psutil
 
 from probestack import Detector
@@ -50,8 +48,8 @@ KINDS = {"whole": 35, "streamed": 25, "score": 20, "bad": 10, "leaves": 8, "half
 
 
 @contextmanager
-def served_by_the_command(detector: Path) -> Iterator[tuple[Served, psutil.Process]]:
-    command = [sys.executable, "-m", "probestack", "serve", detector, "--port", "0"]
+def served_by_the_command(detector: Path, *flags: str) -> Iterator[tuple[Served, psutil.Process]]:
+    command = [sys.executable, "-m", "probestack", "serve", detector, "--port", "0", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         with ThreadPoolExecutor(1) as reader:
             try:
@@ -63,19 +61,19 @@ def served_by_the_command(detector: Path) -> Iterator[tuple[Served, psutil.Proce
         print(f"The server ended with status {process.wait()}, and logged {log.result()!r}.")
 
 
-async def ask_server(port: int, questions: list[str], n_clients: int) -> list[tuple[str, float]]:
+def ask_server(port: int, questions: list[str], n_clients: int) -> list[tuple[str, float]]:
     """Have each client send the next question as soon as it has its answer."""
-    pending, found = iter(enumerate(questions)), {}
+    pending, found = enumerate(questions), {}
 
-    async def one_client() -> None:
-        for number, question in pending:
-            reply = await client.chat.completions.create(model="any", messages=user(question))
-            choice = reply.choices[0]
-            found[number] = choice.message.content, choice.hallucination["probability"]
+    def one_client(_: int) -> None:
+        with closing(HTTPConnection("127.0.0.1", port)) as connection:
+            for number, question in pending:
+                connection.request("POST", CHAT, json.dumps({"messages": user(question)}).encode())
+                (choice,) = json.load(connection.getresponse())["choices"]
+                found[number] = choice["message"]["content"], choice["hallucination"]["probability"]
 
-    url = f"http://127.0.0.1:{port}/v1"
-    async with openai.AsyncOpenAI(base_url=url, api_key="unused", max_retries=0) as client:
-        await asyncio.gather(*(one_client() for _ in range(n_clients)))
+    with ThreadPoolExecutor(n_clients) as clients:
+        list(clients.map(one_client, range(n_clients)))
     return [found[number] for number in range(len(questions))]
 
 
@@ -83,16 +81,16 @@ def throughput(given: argparse.Namespace) -> None:
     rows = read_questions(DataConfig(path=given.questions)).rows
     questions, detector = (
         rows["question"].head(given.limit).to_list(),
-        Detector.load(given.detector),
+        Detector.load(given.detector, dtype=given.dtype),
     )
-    with served_by_the_command(given.detector) as (served, server):
+    with served_by_the_command(given.detector, "--dtype", given.dtype) as (served, server):
         sides = {
             "ask": (
                 lambda some: detector.ask(some)["response", "probability"].rows(),
                 psutil.Process(),
             ),
             "serve": (
-                lambda some: asyncio.run(ask_server(served.port, some, given.clients)),
+                lambda some: ask_server(served.port, some, given.clients),
                 server,
             ),
         }
@@ -194,6 +192,7 @@ def main() -> None:
     timed.add_argument("detector", type=Path)
     timed.add_argument("questions")
     timed.add_argument("--limit", type=int, default=512, help="the number of questions")
+    timed.add_argument("--dtype", default="float32", help="in 16 bits, the batch changes answers")
     timed.add_argument("--rounds", type=int, default=2)
     timed.set_defaults(run=throughput)
     long.add_argument("--requests", type=int, default=10_000)

@@ -2,47 +2,30 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from math import isfinite
 from os.path import commonprefix
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from threading import Thread
-from typing import Any
+from time import monotonic
 
 import polars as pl
 
 from probestack.detector.live import MODEL_LOCK, LiveDetector
 from probestack.engine.open_batch import OpenBatch
-from probestack.engine.reasoning import with_opening_marker
-from probestack.engine.requests import Answer, Request, StopCriteria
 from probestack.engine.results import Generation
 from probestack.engine.scheduler import Ticket
 from probestack.errors import ModelError
 from probestack.models.prompts import PromptBuilder
 from probestack.serve.errors import ApiError
+from probestack.serve.jobs import AnswerJob, Rated
+
+_WAITING_SHARE, _LONGEST_WAIT_SECONDS = 0.5, 0.2
 
 
-@dataclass(frozen=True)
-class Rated:
-    """A finished answer, with its row of the detector's ratings."""
-
-    answer: Answer
-    rating: dict[str, Any]
-
-
-@dataclass(eq=False)
-class AnswerJob:
-    """One answer to make or to read, and then to rate."""
-
-    row: pl.DataFrame
-    request: Request
-    stop: StopCriteria
-    report: Callable[[str | Rated | ApiError], object] = id
-    """A callback for the outcome. If the job streams, it first gets the text as it grows."""
-    streams: bool = False
-    cancelled: bool = False
-    """Whether nobody waits for it any more. Another thread sets this."""
+class _Stopped(Exception):  # noqa: N818
+    """The server has shut down."""
 
 
 @dataclass
@@ -84,27 +67,54 @@ class ModelThread:
         self._inbox.put(jobs)
 
     def _work(self) -> None:
-        while self._take_jobs():
-            with MODEL_LOCK:
-                for decoding in self._busy():
-                    self._decode(decoding)
-                self._retried = [decoding for decoding in self._retried if decoding.jobs]
-                self._read()
+        with suppress(_Stopped):
+            while True:
+                while not (self._to_read or self._busy()):
+                    self._take(timeout=None)
+                self._take_arrived()
+                started, n_before = monotonic(), self._n_jobs()
+                with MODEL_LOCK:
+                    for decoding in self._busy():
+                        self._decode(decoding)
+                    self._retried = [decoding for decoding in self._retried if decoding.jobs]
+                    self._read()
+                self._await_next_requests(n_before - self._n_jobs(), monotonic() - started)
+
+    def _await_next_requests(self, n_finished: int, step_seconds: float) -> None:
+        """Wait a little for the clients that have just been answered to ask again.
+
+        Their requests would otherwise miss a step, and on a CPU much of a step's cost is the same
+        for any number of rows. Sending and reading them would take the model's cores anyway.
+        """
+        n_running = sum(1 for each in self._busy() for _ in each.batch.growing_answers())
+        if self._engine.model.device.type != "cpu" or self._n_jobs() > n_running:
+            return
+        deadline = monotonic() + min(_WAITING_SHARE * step_seconds, _LONGEST_WAIT_SECONDS)
+        self._take_arrived()
+        with suppress(Empty):
+            while n_finished > 0:
+                n_finished -= self._take(max(0, deadline - monotonic()))
 
     def _busy(self) -> list[_Decoding]:
         return [decoding for decoding in (*self._usual, *self._retried) if decoding.jobs]
 
-    def _take_jobs(self) -> bool:
-        """Take what has arrived, waiting if there is nothing to do. Say whether to go on."""
-        while not self._inbox.empty() or not (self._to_read or self._busy()):
-            if (jobs := self._inbox.get()) is None:
-                return False
-            for job in jobs:
-                if job.request.given_ids is None:
-                    next(each for each in self._usual if each.batch.suits(job.request)).add(job)
-                else:
-                    self._to_read.append(job)
-        return True
+    def _n_jobs(self) -> int:
+        return len(self._to_read) + sum(len(decoding.jobs) for decoding in self._busy())
+
+    def _take_arrived(self) -> None:
+        for _ in range(self._inbox.qsize()):
+            self._take(timeout=None)
+
+    def _take(self, timeout: float | None) -> int:
+        """Take the jobs of the next request, and return their number."""
+        if (jobs := self._inbox.get(timeout=timeout)) is None:
+            raise _Stopped
+        for job in jobs:
+            if job.request.given_ids is None:
+                next(each for each in self._usual if each.batch.suits(job.request)).add(job)
+            else:
+                self._to_read.append(job)
+        return len(jobs)
 
     def _decode(self, decoding: _Decoding) -> None:
         batch, jobs = decoding.batch, decoding.jobs
@@ -115,7 +125,7 @@ class ModelThread:
             batch.step()
             for ticket, answer in batch.growing_answers():
                 if (job := jobs[ticket]).streams:
-                    job.report(_settled_text(answer, job.stop, self._live.model.prompts))
+                    job.report(job.settled_text(answer, self._live.model.prompts))
         except BaseException as error:  # A panic in a library of Rust is no `Exception`.
             self._decode_apart(decoding, error)
             return
@@ -185,10 +195,3 @@ def _prefixes(prompts: PromptBuilder) -> list[tuple[int, ...]]:
     fixed = plain[: prompts.n_fixed_tokens]
     shared = commonprefix([fixed, with_context])  # noqa: RUF071
     return list(dict.fromkeys([tuple(fixed), tuple(shared), ()]))
-
-
-def _settled_text(answer: Answer, stop: StopCriteria, prompts: PromptBuilder) -> str:
-    """Return the start of the response that an answer is sure to give."""
-    text = answer.text if answer.finish_reason else stop.settled(stop.to_text(answer.ids))
-    # Thinking gets a marker in front if it is never closed, so it is held back until it is.
-    return text.strip() if with_opening_marker(prompts, text) == text else ""

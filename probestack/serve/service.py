@@ -18,7 +18,8 @@ from probestack.models.context_limit import usable_context
 from probestack.serve.bodies import RowTexts
 from probestack.serve.chat import ChatRequest
 from probestack.serve.errors import ApiError, invalid
-from probestack.serve.model_thread import AnswerJob, ModelThread, Rated
+from probestack.serve.jobs import AnswerJob, Rated
+from probestack.serve.model_thread import ModelThread
 
 # A second thread keeps one very long prompt from holding up the others.
 _TOKENISING_THREADS = 2
