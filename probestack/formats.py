@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from math import isfinite
+from numbers import Number
 from typing import Any
 
 import polars as pl
@@ -73,8 +74,13 @@ def as_csv(result: pl.DataFrame) -> str:
 
 def _as_text(column: pl.Series) -> pl.Series:
     write = _json if column.dtype.is_nested() else str
-    texts = [None if value is None else write(value) for value in column.to_list()]
-    return _guard_formulas(pl.Series(texts, dtype=pl.String))
+    values = column.to_list()
+    texts = pl.Series(
+        [None if value is None else write(value) for value in values], dtype=pl.String
+    )
+    # A column of Python objects may have numbers among its texts, and their signs are no formulas.
+    is_number = pl.Series([isinstance(value, Number) for value in values], dtype=pl.Boolean)
+    return texts.zip_with(is_number, _guard_formulas(texts))
 
 
 def _guard_formulas(texts: pl.Series) -> pl.Series:

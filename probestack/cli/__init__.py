@@ -15,7 +15,16 @@ from typing import Any
 from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
 
-from probestack.cli import capture, detectors, housekeeping, pipeline, recalibrate, serving, stores
+from probestack.cli import (
+    asking,
+    capture,
+    detectors,
+    housekeeping,
+    pipeline,
+    recalibrate,
+    serving,
+    stores,
+)
 from probestack.cli.flags import with_negative_lists_joined
 from probestack.cli.streams import guarded_streams
 from probestack.config.base import explain, shortened
@@ -56,6 +65,7 @@ def build_app() -> App:
         *pipeline.COMMANDS,
         *capture.COMMANDS,
         *detectors.COMMANDS,
+        *asking.COMMANDS,
         *serving.COMMANDS,
         *recalibrate.COMMANDS,
         *stores.COMMANDS,

@@ -1,14 +1,10 @@
-"""Define the commands that evaluate a probe run and use it. None imports Dask or Prefect."""
+"""Define the commands that evaluate and export a probe run. None imports Dask or Prefect."""
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any, Literal
-
-from cyclopts import Parameter
 
 from probestack.cli.flags import RunName, Switch
 from probestack.config.base import expand_home
-from probestack.config.extract import EngineName
 from probestack.errors import ConfigError
 from probestack.progress import note
 
@@ -131,79 +127,4 @@ def export(store: str, /, *, out: str, method: str | None = None, name: RunName 
     export_detector(Snapshot.open(store), out, name, method)
 
 
-def ask(
-    detector: str,
-    question: str,
-    /,
-    *more_questions: str,
-    context: str | None = None,
-    choices: Annotated[list[str] | None, Parameter(consume_multiple=True, negative=())] = None,
-    max_error: float | None = None,
-    json: Switch = False,
-    skip_early: Switch = False,
-    model: str | None = None,
-    dtype: Literal["float32", "bfloat16", "float16"] | None = None,
-    engine: EngineName = "auto",
-    gpus: int = 1,
-    trust_remote_code: Switch = False,
-) -> None:
-    """Answer questions, each with the probability that its answer is hallucinated.
-
-    Example:
-
-    ```sh
-    probestack ask detectors/trivia "Who wrote Middlemarch?" --max-error 0.1
-    ```
-
-    Args:
-        detector: The folder or s3:// URL that `export` wrote.
-        question: The question, in quotes.
-        more_questions: More questions, each in quotes.
-        context: A text that the questions are about.
-        choices: The choices of a multiple-choice question, each in quotes and without its letter.
-        max_error: Abstain so that at most this share of answers was wrong on validation rows.
-        json: Print the answers as JSON.
-        skip_early: Do not decode an answer that fused-early expects to be hallucinated.
-        model: The model's new path, if it is a folder that has moved.
-        dtype: The dtype that the model computes in. The default is that of the training store.
-        engine: The back end that runs the model. Auto uses packed if it matches stock here.
-        gpus: The number of GPUs to spread the model over, if it is too large for one.
-        trust_remote_code: Run the Python code that comes with the model. Read that code first.
-    """
-    from probestack.detector.inference import Detector, describe_detector
-    from probestack.formats import as_json, text_table
-
-    questions = [question, *more_questions]
-    if not any(len(text.split()) > 1 for text in questions):
-        note("Each argument is asked as a question: put quotes around each whole question.")
-    loaded = Detector.load(
-        detector,
-        model=model,
-        dtype=dtype,
-        engine=engine,
-        gpus=gpus,
-        trust_remote_code=trust_remote_code,
-    )
-    note(describe_detector(loaded))
-    answers = loaded.ask(
-        questions, context, choices=choices, max_error=max_error, skip_early=skip_early
-    )
-    if json:
-        sys.stdout.write(as_json(answers))
-        return
-    rows = [
-        [f"{row['probability']:.3f}", _outcome(row), row["question"], row["response"] or ""]
-        for row in answers.iter_rows(named=True)
-    ]
-    print(text_table(["P(hallucinated)", "Verdict", "Question", "Answer"], rows))
-
-
-def _outcome(row: dict[str, Any]) -> str:
-    if row["abstained"]:
-        outcome = "skipped" if row["skipped"] else "abstained"
-    else:
-        outcome = "flagged" if row["flagged"] else "trusted"
-    return f"{outcome}, unfamiliar" if row.get("unfamiliar") else outcome
-
-
-COMMANDS = (evaluate, report, export, ask)
+COMMANDS = (evaluate, report, export)

@@ -35,7 +35,7 @@ def is_conversation(cell: Any) -> bool:
 
 
 def split_conversations(
-    table: InputTable, roles: Roles, options: ReadOptions
+    table: InputTable, roles: Roles, options: ReadOptions, *, may_hold_references: bool = True
 ) -> tuple[InputTable, Roles]:
     """Give the prompts, their last user turns and the answers to those a column and a role each."""
     name = column_name(roles["messages"])
@@ -52,7 +52,7 @@ def split_conversations(
         question: [prompt[-1]["content"] if prompt else None for prompt in prompts],
     }
     roles = {**roles, "question": question}
-    if role := _role_of_answers(table, roles, options, answers):
+    if role := _role_of_answers(table, roles, options, answers, may_hold_references):
         if role == "response":
             answers = tuple(map(_as_written, table.cells(name), answers))
         # As a list of one, an answer that looks like a list stays text.
@@ -105,7 +105,11 @@ def _with_questions(
 
 
 def _role_of_answers(
-    table: InputTable, roles: Roles, options: ReadOptions, answers: Sequence[str | None]
+    table: InputTable,
+    roles: Roles,
+    options: ReadOptions,
+    answers: Sequence[str | None],
+    may_hold_references: bool,
 ) -> str | None:
     """Decide whether the last assistant turns are references, given answers or neither."""
     may_be_given = options.response_column is None and "response" not in roles
@@ -113,6 +117,8 @@ def _role_of_answers(
         return "response"
     if not any(answers):
         return None
+    if not may_hold_references:
+        return "response" if may_be_given else None
     if "references" not in roles:
         return "references" if options.references_column is None else None
     cells = table.cells(roles["references"])

@@ -51,12 +51,7 @@ def question_rows(
     `given_response` is the response before it is tidied, and `spans` index it. `read_questions`
     explains `as_release_1`. With `long_form`, the table is known to be for that task.
     """
-    if not len(table):
-        raise DataError(f"{table.name}: expected rows of questions but found none.")
-    table = flattened(table, text_header(options))
-    if not as_release_1:
-        table, options = with_a_row_a_response(with_outer_context(table), options)
-    table = _check_names(table, as_release_1)
+    table, options = with_a_row_each(table, options, as_release_1=as_release_1)
     roles, long_form = choose_columns(
         table, options, as_release_1=as_release_1, long_form=long_form
     )
@@ -94,6 +89,18 @@ def question_rows(
     return rows.with_columns(
         column.alias(INPUT_PREFIX + column.name) for column in others
     ), table.notes
+
+
+def with_a_row_each(
+    table: InputTable, options: ReadOptions, *, as_release_1: bool = False
+) -> tuple[InputTable, ReadOptions]:
+    """Unpack nested questions and responses. The options then name their fields as columns."""
+    if not len(table):
+        raise DataError(f"{table.name}: expected rows of questions but found none.")
+    table = flattened(table, text_header(options))
+    if not as_release_1:
+        table, options = with_a_row_a_response(with_outer_context(table), options)
+    return _check_names(table, as_release_1), options
 
 
 def _check_names(table: InputTable, as_release_1: bool) -> InputTable:

@@ -16,6 +16,10 @@ def abstention_threshold(saved: SavedDetector, max_error: float | None, skip_ear
 
     For a rule without logits, return the highest score.
     """
+    if not isinstance(skip_early, int | np.bool_):
+        raise ConfigError(f"Expected `skip_early` as True or False, not {briefly(skip_early)}.")
+    if skip_early and not saved.manifest.early_rule:
+        raise ConfigError("This detector cannot skip early: its run had no 'fused-early'.")
     if max_error is None:
         return np.inf
     if not (isinstance(max_error, Real) and 0 < max_error <= 1):

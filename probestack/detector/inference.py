@@ -1,6 +1,7 @@
 """Offer `Detector`, which answers questions and scores answers with an exported method."""
 
 import warnings
+from collections.abc import Callable
 from functools import cached_property
 from os import PathLike
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from probestack.config.base import briefly, require_optional_texts, require_path
+from probestack.config.base import require_optional_texts, require_path
 from probestack.config.extract import EngineName
 from probestack.detector.abstention import abstention_threshold, with_abstentions
 from probestack.detector.inputs import (
@@ -26,6 +27,7 @@ from probestack.errors import ConfigError, ProbestackWarning
 from probestack.methods.detector_folder import SavedDetector
 from probestack.models.source import ModelSource
 from probestack.store.files import files_at
+from probestack.store.recipe import PromptRecipe
 
 
 class Detector:
@@ -101,10 +103,6 @@ class Detector:
         """
         if self._manifest.recipe.prompt.task == "statement":
             raise ConfigError("This detector was trained on statements; pass some to `score`.")
-        if not isinstance(skip_early, int | np.bool_):
-            raise ConfigError(f"Expected `skip_early` as True or False, not {briefly(skip_early)}.")
-        if skip_early and not self._manifest.early_rule:
-            raise ConfigError("This detector cannot skip early: its run had no 'fused-early'.")
         limit = abstention_threshold(self._saved, max_error, skip_early)
         rows = rows_for(self._manifest.recipe.prompt, questions, contexts, None, choices)
         return with_abstentions(rows["question"], self._run(rows, bool(skip_early)), limit)
@@ -128,9 +126,14 @@ class Detector:
         plain = LiveDetector.load(self._saved, self._source, self._options)
         return {False: plain, True: plain.skipping_early()}
 
-    def _run(self, rows: pl.DataFrame, skip_early: bool = False) -> pl.DataFrame:
+    def _run(
+        self,
+        rows: pl.DataFrame,
+        skip_early: bool = False,
+        on_rows_done: Callable[[int], object] = int,
+    ) -> pl.DataFrame:
         with MODEL_LOCK:
-            ratings = self._live[skip_early].run(rows)
+            ratings = self._live[skip_early].run(rows, on_rows_done)
             if ratings[UNFAMILIAR].count() and not self._has_warned:
                 self._has_warned = True
                 warnings.warn(
@@ -138,6 +141,22 @@ class Detector:
                 )
         # Without a profile, a null in the column would vouch for a row that was hardly checked.
         return ratings if self._saved.profile else ratings.drop(UNFAMILIAR)
+
+
+def prompt_of(detector: Detector) -> PromptRecipe:
+    return detector._manifest.recipe.prompt
+
+
+def ask_rows(
+    detector: Detector,
+    rows: pl.DataFrame,
+    max_error: float | None,
+    skip_early: bool,
+    on_rows_done: Callable[[int], object],
+) -> pl.DataFrame:
+    """Return the table of `ask` for rows that are already checked. Some may have a response."""
+    limit = abstention_threshold(detector._saved, max_error, skip_early)
+    return with_abstentions(rows["question"], detector._run(rows, skip_early, on_rows_done), limit)
 
 
 def live_detector(detector: Detector) -> LiveDetector:

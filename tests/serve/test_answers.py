@@ -63,6 +63,7 @@ def test_clients_that_come_together_share_a_batch_and_get_what_ask_gives(
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.filterwarnings("ignore::probestack.ProbestackWarning")
 def test_a_conversation_with_text_parts_and_a_context(client, detector, stream):
     (expected,) = detector.ask(CONVERSATION, "It rains.").to_dicts()
     last = user([{"type": "text", "text": "And how?"}])

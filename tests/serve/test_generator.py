@@ -25,6 +25,7 @@ def front(detector, behind):
             yield served
 
 
+@pytest.mark.filterwarnings("ignore::probestack.ProbestackWarning")
 def test_its_answers_are_passed_on_and_rated(front, behind, detector):
     behind.reply = lambda request: chat_reply(request, ["ab\u2028", "c "])
     (expected,) = detector.score("Why?", "ab\u2028c ", "So.")

@@ -1,0 +1,151 @@
+"""Define the command that answers or rates questions with a detector."""
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from cyclopts import Parameter
+
+from probestack.cli.flags import ReadFlags, Switch
+from probestack.config.base import expand_home
+from probestack.config.data import ReadOptions, Source
+from probestack.config.extract import EngineName
+from probestack.errors import ConfigError
+from probestack.progress import note
+
+if TYPE_CHECKING:
+    import polars as pl
+
+
+def ask(
+    detector: str,
+    question: str | None = None,
+    /,
+    *more_questions: str,
+    data: str | None = None,
+    out: Path | None = None,
+    context: str | None = None,
+    choices: Annotated[list[str] | None, Parameter(consume_multiple=True, negative=())] = None,
+    max_error: float | None = None,
+    json: Switch = False,
+    skip_early: Switch = False,
+    model: str | None = None,
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None,
+    engine: EngineName = "auto",
+    gpus: int = 1,
+    trust_remote_code: Switch = False,
+    reading: ReadFlags = ReadOptions(),
+) -> None:
+    """Answer questions, each with the probability that its answer is hallucinated.
+
+    Example:
+
+    ```sh
+    probestack ask detectors/trivia "Who wrote Middlemarch?" --max-error 0.1
+    probestack ask detectors/trivia --data questions.csv --out answers.csv
+    ```
+
+    Args:
+        detector: The folder or s3:// URL that `export` wrote.
+        question: The question, in quotes.
+        more_questions: More questions, each in quotes.
+        data: A question file to take them from. A row that has a response is rated, not answered.
+        out: A .csv, .json, .jsonl or .parquet file to save the answers to, beside the columns of
+            --data, instead of printing them. An existing file is replaced.
+        context: A text that the questions are about.
+        choices: The choices of a multiple-choice question, each in quotes and without its letter.
+        max_error: Abstain so that at most this share of answers was wrong on validation rows.
+        json: Print the answers as JSON.
+        skip_early: Do not decode an answer that fused-early expects to be hallucinated.
+        model: The model's new path, if it is a folder that has moved.
+        dtype: The dtype that the model computes in. The default is that of the training store.
+        engine: The back end that runs the model. Auto uses packed if it matches stock here.
+        gpus: The number of GPUs to spread the model over, if it is too large for one.
+        trust_remote_code: Run the Python code that comes with the model. Read that code first.
+    """
+    from probestack.detector.file_answers import ask_file
+    from probestack.detector.inference import Detector, describe_detector
+    from probestack.formats import as_json, as_table
+    from probestack.store.outputs import save_result
+
+    questions = [] if question is None else [question, *more_questions]
+    _check_input(questions, data, reading)
+    path = out and _writable_path(out, data, json)
+    loaded = Detector.load(
+        detector,
+        model=model,
+        dtype=dtype,
+        engine=engine,
+        gpus=gpus,
+        trust_remote_code=trust_remote_code,
+    )
+    note(describe_detector(loaded))
+    if data is None:
+        answers = loaded.ask(
+            questions, context, choices=choices, max_error=max_error, skip_early=skip_early
+        )
+    else:
+        answers = ask_file(
+            loaded,
+            Source.parse({"path": data, **reading.model_dump()}),
+            path.suffix if path else ".json",
+            context=context,
+            choices=choices,
+            max_error=max_error,
+            skip_early=skip_early,
+        )
+    if path:
+        save_result(answers, path)
+        note(f"Saved {len(answers):,} row{'s' * (len(answers) != 1)} to {out}.")
+    else:
+        sys.stdout.write((as_json if json else as_table if data else _as_verdicts)(answers))
+
+
+def _check_input(questions: list[str], data: str | None, reading: ReadOptions) -> None:
+    if bool(questions) == (data is not None):
+        raise ConfigError("Give either questions, each in quotes, or a file of them with --data.")
+    if questions and (given := reading.model_dump(exclude_none=True)):
+        flag = next(iter(given)).replace("_", "-")
+        raise ConfigError(f"--{flag} says how to read a file, so it needs --data.")
+    if questions and not any(len(text.split()) > 1 for text in questions):
+        note("Each argument is asked as a question: put quotes around each whole question.")
+
+
+def _writable_path(out: Path, data: str | None, json: bool) -> Path:
+    """Check the file to write now, so that no answers are lost over it."""
+    from probestack.store.outputs import RESULT_WRITERS, output_path, require_outside_stores
+
+    path = output_path(out, RESULT_WRITERS)
+    require_outside_stores(path)
+    if json and path.suffix not in (".json", ".jsonl"):
+        raise ConfigError(f"The name {out} decides the format, so leave out --json.")
+    if data and os.path.realpath(path) == os.path.realpath(expand_home(data)):
+        raise ConfigError(
+            f"{out} holds the questions, and is not replaced; give --out another name."
+        )
+    folder = next(each for each in path.resolve().parents if each.exists())
+    if path.is_dir() or not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise ConfigError(f"No file can be written at {out}; give --out another path.")
+    return path
+
+
+def _as_verdicts(answers: "pl.DataFrame") -> str:
+    from probestack.formats import text_table
+
+    rows = [
+        [f"{row['probability']:.3f}", _outcome(row), row["question"], row["response"] or ""]
+        for row in answers.iter_rows(named=True)
+    ]
+    return text_table(["P(hallucinated)", "Verdict", "Question", "Answer"], rows) + "\n"
+
+
+def _outcome(row: dict[str, Any]) -> str:
+    if row["abstained"]:
+        outcome = "skipped" if row["skipped"] else "abstained"
+    else:
+        outcome = "flagged" if row["flagged"] else "trusted"
+    return f"{outcome}, unfamiliar" if row.get("unfamiliar") else outcome
+
+
+COMMANDS = (ask,)

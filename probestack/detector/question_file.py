@@ -1,0 +1,147 @@
+"""Read a question file as a detector's rows, beside the file's own columns as they are."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+
+from probestack.config.data import ReadOptions, Source
+from probestack.data.answers import read_answers
+from probestack.data.cells import as_given_text, as_passage, as_single_text
+from probestack.data.columns import choose_columns
+from probestack.data.conditions import filter_by_condition
+from probestack.data.conversations import split_conversations
+from probestack.data.guessing import Guesser
+from probestack.data.long_form import with_sources_as_text
+from probestack.data.remarks import unused_column_remarks
+from probestack.data.rows import with_a_row_each
+from probestack.data.sources import open_source
+from probestack.data.table import InputTable, Roles, column_name, columns_of
+from probestack.errors import DataError
+from probestack.progress import note
+from probestack.store.recipe import PromptRecipe
+from probestack.store.schema import OPTIONAL_SAMPLES
+
+_USED_ROLES = "question", "choices", "context", "response"
+_ROWS = {
+    **dict.fromkeys(("id", "question", "context", "response"), pl.String),
+    **{name: OPTIONAL_SAMPLES[name] for name in ("messages", "choices")},
+    "is_blank": pl.Boolean,
+}
+
+
+@dataclass(frozen=True)
+class QuestionFile:
+    """The rows of a file, in its order. Unlike a store, it keeps repeated and blank ones."""
+
+    tables: list[InputTable]
+    """The file as it was read, or each split of a data set."""
+    rows: pl.DataFrame
+    """What a detector runs. `id` is the row's place, and `is_blank` marks one to leave out."""
+
+    @classmethod
+    def read(cls, source: Source, prompt: PromptRecipe) -> "QuestionFile":
+        tables, frames = [], []
+        for part in open_source(source, None):
+            for remark in part.notes:
+                note(remark)
+            for whole in part.tables:
+                table, options = with_a_row_each(whole, part.options)
+                with table.refusing_surrogates():
+                    if options.where:
+                        table = filter_by_condition(table, options.where, as_release_1=False)
+                    frames.append(_read_rows(table, _for_asking(options, prompt), prompt))
+                tables.append(table)
+        return cls(tables, pl.concat(frames))
+
+
+def _for_asking(options: ReadOptions, prompt: PromptRecipe) -> ReadOptions:
+    """Stop the guessing of columns that only a store needs, so that they cause no refusal."""
+    unused = ["id_column", "split_column"]
+    unused += [] if options.label_means else ["label_column"]
+    # The right answers help to find the choices.
+    unused += [] if prompt.shows_choices else ["references_column"]
+    return options.model_copy(update={key: "" for key in unused if getattr(options, key) is None})
+
+
+def _read_rows(table: InputTable, options: ReadOptions, prompt: PromptRecipe) -> pl.DataFrame:
+    is_long_form = prompt.task == "long_form"
+    roles, has_sources = choose_columns(table, options, as_release_1=False, long_form=is_long_form)
+    has_responses = "response" in roles and table.first_filled(roles["response"]) is not None
+    if "messages" in roles:
+        table, roles = split_conversations(table, roles, options, may_hold_references=False)
+    if has_sources:
+        table, roles = with_sources_as_text(table, roles, options)
+
+    def read(role: str, read_cell: Callable[[Any], Any]) -> Sequence[Any]:
+        return table.convert(roles[role], read_cell) if role in roles else [None] * len(table)
+
+    responses = read("response", as_single_text)
+    if is_long_form and "response" in roles:
+        responses = list(map(as_given_text, table.cells_as_given(roles["response"])))
+    columns = {
+        "id": list(map(table.place, range(len(table)))),
+        "question": [text or "" for text in read("question", as_single_text)],
+        "context": read("context", as_passage),
+        "response": responses,
+        "messages": read("messages", lambda turns: turns),
+        "choices": _choices(table, roles, options, prompt),
+        "is_blank": [False] * len(table),
+    }
+    rows = pl.DataFrame(columns, _ROWS).with_columns(is_blank=_is_blank(prompt, has_responses))
+    _require_text(table, rows, prompt)
+    for line in _notes(table, roles, options, rows):
+        note(line)
+    return rows
+
+
+def _choices(
+    table: InputTable, roles: Roles, options: ReadOptions, prompt: PromptRecipe
+) -> list[list[str] | None]:
+    if "choices" not in roles:
+        return [None] * len(table)
+    if not prompt.shows_choices:
+        raise DataError(
+            f"{table.name}: this detector was not trained on choices, and "
+            f"'{column_name(roles['choices'])}' holds some; pass --choices-column '' to omit them."
+        )
+    # The right choice matters only if it has a column of its own, since it is then shuffled in.
+    needed = {r: p for r, p in roles.items() if r == "choices" or p in columns_of(roles["choices"])}
+    found = read_answers(table, needed, options, as_release_1=False).choices
+    return [list(choices) if choices else None for choices in found]
+
+
+def _is_blank(prompt: PromptRecipe, has_responses: bool) -> pl.Expr:
+    """Mark the rows that lack their question, or the response that the other rows have."""
+    unanswered = pl.col("response").is_null()
+    if prompt.task == "statement":
+        return unanswered
+    unasked = pl.col("question") == ""
+    if prompt.task == "long_form":
+        unasked &= pl.col("context").is_null() & unanswered
+    return unasked | (unanswered & has_responses)
+
+
+def _require_text(table: InputTable, rows: pl.DataFrame, prompt: PromptRecipe) -> None:
+    if not rows["is_blank"].all():
+        return
+    if prompt.task == "statement":
+        need = "rates statements; name their column with --response-column"
+    else:
+        need = "needs questions; name their column with --question-column"
+    raise DataError(f"{table.name}: no row can be used, since this detector {need}.")
+
+
+def _notes(
+    table: InputTable, roles: Roles, options: ReadOptions, rows: pl.DataFrame
+) -> tuple[str, ...]:
+    used = (f"{role} from '{column_name(roles[role])}'" for role in _USED_ROLES if role in roles)
+    remarks = [", ".join(used), *unused_column_remarks(Guesser(table, options, roles))]
+    if blank := rows["is_blank"].arg_true().to_list():
+        remarks.append(
+            f"{len(blank):,} without a question or a response get no rating ({table.places(blank)})"
+        )
+    for remark in remarks:
+        table = table.with_note(remark)
+    return table.notes

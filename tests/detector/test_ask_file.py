@@ -1,0 +1,118 @@
+"""`ask --data`, against `Detector.ask` and `score` on the same texts."""
+
+import csv
+import json
+
+import polars as pl
+import pytest
+
+from probestack import Detector
+from probestack.cli import main
+from probestack.detector.model import DetectorModel
+from tests.support.serving import user
+
+pytestmark = pytest.mark.filterwarnings("ignore::probestack.ProbestackWarning")
+
+
+@pytest.fixture(scope="module")
+def detector(detector_folder):
+    return Detector.load(detector_folder)
+
+
+@pytest.fixture
+def ask(detector, tmp_path, monkeypatch):
+    """Run the command on a file with this name and text."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Detector, "load", lambda *_, **__: detector)
+
+    def run(name, text, *flags):
+        lines = text if isinstance(text, str) else "\n".join(map(json.dumps, text))
+        (tmp_path / name).write_text(lines)
+        main(["ask", "detector", "--data", name, *flags])
+
+    return run
+
+
+def close_to(expected):
+    return pytest.approx(list(expected), abs=1e-3)
+
+
+def test_a_csv_keeps_its_rows_and_cells_and_runs_no_formula(ask, detector, tmp_path, capsys):
+    lines = [
+        ["id", "Question", "Probability", "gain", "split", "answer"],
+        ["007", "Why?", "high", "-0.50", "extra", "a"],
+        ["007", "", "low", "3", "", "b"],
+        ["1", "How so?", "=1+1", "-2", "", "c"],
+        ["007", "Why?", "high", "-0.50", "extra", "a"],
+    ]
+    ask("in.csv", "\n".join(map(",".join, lines)), "--out", "new/out.csv")
+    with (tmp_path / "new/out.csv").open(newline="") as file:
+        written = list(csv.reader(file))
+    lines[3][2] = "'=1+1"
+    assert [row[:6] for row in written] == lines
+    assert written[0][6:9] == ["response", "detector_probability", "flagged"]
+    assert set(written[2][6:]) == {""}
+    expected = detector.ask(["Why?", "How so?", "Why?"])["probability"]
+    assert [float(written[n][7]) for n in (1, 3, 4)] == close_to(expected)
+    notes = capsys.readouterr().err
+    assert "get no rating (line 3)" in notes
+    assert "3/3 rows" in notes
+
+
+@pytest.mark.parametrize("out", ["out.jsonl", "out.parquet"])
+def test_given_responses_are_rated_beside_nested_columns(ask, detector, tmp_path, out):
+    rows = [
+        {"question": "Why?", "response": " ab ", "context": "So.", "tags": [1, 2], "key": 1},
+        {"question": "How?", "response": "ef", "context": None, "tags": [3, 4], "key": {"a": []}},
+        {"question": "Who?", "response": "", "context": None, "tags": [5, 6], "key": "x"},
+    ]
+    ask("in.jsonl", rows, "--out", out)
+    if out.endswith("parquet"):
+        found = pl.read_parquet(out).to_dicts()
+        rows[0]["key"], rows[1]["key"] = "1", '{"a": []}'
+    else:
+        found = list(map(json.loads, (tmp_path / out).read_text().splitlines()))
+    assert [{key: row[key] for key in rows[0]} for row in found] == rows
+    expected = detector.score(["Why?", "How?"], ["ab", "ef"], ["So.", None])
+    assert [row["probability"] for row in found] == close_to([*expected, None])
+    assert "detector_response" not in found[0]
+
+
+def test_a_conversation_is_answered_unless_it_ends_with_its_answer(ask, detector, capsys):
+    chat = [{"role": "system", "content": "Be brief."}, *user("Why?")]
+    rows = [{"messages": chat}, {"messages": [*chat, {"role": "assistant", "content": "ab"}]}]
+    ask("in.jsonl", rows, "--json", "--context", "So.")
+    found, asked = json.loads(capsys.readouterr().out), detector.ask(chat, "So.")
+    assert [row["messages"] for row in found] == [row["messages"] for row in rows]
+    assert [row["response"] for row in found] == [asked["response"].item(), "ab"]
+    expected = [*asked["probability"], *detector.score(chat, "ab", "So.")]
+    assert [row["probability"] for row in found] == close_to(expected)
+
+
+def test_flags_name_the_columns_and_choose_the_rows(ask, capsys):
+    ask("in.csv", "n,text\n1,Why?\n2,How?", "--question-column", "text", "--where", "n = '2'")
+    header, _, row = capsys.readouterr().out.splitlines()[:3]
+    assert header.split()[:4] == ["n", "text", "response", "probability"]
+    assert row.split()[:2] == ["2", "How?"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "flags", "words"),
+    [
+        ([{"question": "Why?"}, {"question": "x" * 3000}], [], "in.jsonl, line 2"),
+        ([{"question": "Why?"}, {"question": ["a", "b"]}], [], "line 2, column 'question'"),
+        ([{"question": "Why?", "note": "\ud800"}], ["--out", "o.csv"], "half of a"),
+        ([{"question": "Why?", "choices": ["a", "b"]}], [], "--choices-column ''"),
+        ([{"question": "Why?", "context": "So."}], ["--context", "a"], "its own context"),
+        ([{"statement": "It is so."}], [], "needs questions"),
+        ([{"question": "Why?"}], ["--out", "in.jsonl"], "holds the questions"),
+        ([{"question": "Why?"}], ["--out", "in.jsonl/o.csv"], "No file can be written"),
+        ([{"question": "Why?"}], ["--out", "o.txt"], "ends in one of"),
+        ([{"question": "Why?"}], ["And why?"], "either questions"),
+    ],
+)
+def test_mistakes_are_named_before_the_model_runs(ask, capsys, monkeypatch, rows, flags, words):
+    monkeypatch.delattr(DetectorModel, "run")
+    with pytest.raises(SystemExit, match="1"):
+        ask("in.jsonl", rows, *flags)
+    assert words in capsys.readouterr().err
