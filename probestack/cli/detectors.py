@@ -18,6 +18,7 @@ def evaluate(
     labels: str | None = None,
     on: str | None = None,
     other_model: Switch = False,
+    writer: str | None = None,
     json: Switch = False,
 ) -> None:
     """Print a probe run's verdict and tables. Nothing is retrained.
@@ -36,6 +37,8 @@ def evaluate(
         on: Another store of the same model to test on.
         other_model: Let --on be a store of another model or checkpoint of the same shape, and
             measure the paired change on the test rows that the two stores share.
+        writer: For a span run, the column that says who wrote each answer. The default is one with
+            a usual name, such as model.
         json: Print the table of methods as JSON. With --by, each method has its breakdown, and
             with --other-model its paired change.
     """
@@ -45,7 +48,9 @@ def evaluate(
     from probestack.evaluate.results import describe_run
     from probestack.formats import as_json
 
-    found = evaluate_probes(store, name=name, labels=labels, on=on, by=by, other_model=other_model)
+    found = evaluate_probes(
+        store, name=name, labels=labels, on=on, by=by, other_model=other_model, writer=writer
+    )
     if json:
         note(describe_run(found))
     table = found.methods
@@ -68,6 +73,7 @@ def report(
     labels: str | None = None,
     on: str | None = None,
     other_model: Switch = False,
+    writer: str | None = None,
 ) -> None:
     """Write one HTML file about the probe runs of some stores. It works offline.
 
@@ -88,6 +94,8 @@ def report(
         on: Another store of the same model to test each run on.
         other_model: Let --on be a store of another model or checkpoint of the same shape, and
             show the paired change on the test rows that it shares with each store.
+        writer: For span runs, the column that says who wrote each answer. The default is one with
+            a usual name, such as model.
     """
     if out.suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"The report is one HTML file, so {out} must end in .html.")
@@ -96,7 +104,7 @@ def report(
     from probestack.store.files import replace_file
 
     stores = list(dict.fromkeys([store, *other_stores]))
-    made = Report.of_stores(stores, name, labels, by, on, other_model)
+    made = Report.of_stores(stores, name, labels, by, on, other_model, writer)
     replace_file(out, made.html().encode())
     if tables:
         made.write_tables(tables)

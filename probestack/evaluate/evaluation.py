@@ -22,6 +22,7 @@ from probestack.evaluate.other_model import require_applicable
 from probestack.evaluate.paired import PairedRows
 from probestack.evaluate.results import RunResults, holdout_sentences
 from probestack.evaluate.selection import BEST, main_method
+from probestack.evaluate.spans.evaluation import SpanEvaluation
 from probestack.evaluate.table import ResultTable
 from probestack.evaluate.targets.evaluation import TargetEvaluation
 from probestack.evaluate.targets.predictions import own_target_test, transfer_target_test
@@ -33,6 +34,8 @@ from probestack.sites import AFTER_TOKENS
 from probestack.store import schema
 from probestack.store.reader import StoreLike, current_run, snapshot_of, warn_if_unfinished
 from probestack.store.run_choice import detection_runs
+from probestack.store.runs import ProbeRun
+from probestack.store.span_runs import is_span_run
 from probestack.uncertainty.registry import SCORES
 
 _ARRAY = ["kind", "component", "position"]
@@ -140,7 +143,7 @@ class Evaluation(RunResults):
         return measure_probes(best, held_out, intervals=True).drop("name", "threshold")
 
 
-AnyEvaluation = Evaluation | TargetEvaluation
+AnyEvaluation = Evaluation | TargetEvaluation | SpanEvaluation
 
 
 def _detection_tables(evaluation: Evaluation) -> Iterator[ResultTable]:
@@ -206,6 +209,7 @@ def evaluate_probes(
     on: StoreLike | None = None,
     by: str | None = None,
     other_model: bool = False,
+    writer: str | None = None,
 ) -> AnyEvaluation:
     """Compare the methods of a probe run on test rows. Nothing is retrained or chosen anew.
 
@@ -217,8 +221,10 @@ def evaluate_probes(
         by: A column, or an SQL expression over the samples, to break the results down by.
         other_model: Let `on` be a store of another model or checkpoint of the same shape, and
             measure the paired change on the test rows that the two stores share.
+        writer: For a span run, the column that says who wrote each answer. By default it is one
+            with a usual name, such as `model`.
     """
-    require_optional_texts(name=name, labels=labels, by=by)
+    require_optional_texts(name=name, labels=labels, by=by, writer=writer)
     if not isinstance(other_model, bool | np.bool_):
         raise ConfigError(f"Expected `other_model` as True or False, not {briefly(other_model)}.")
     if other_model and on is None:
@@ -229,6 +235,9 @@ def evaluate_probes(
     run = current_run(snapshot, name)
     if other:
         require_applicable(snapshot, other, other_model)
+    _warn_of_unused(run, other_model, writer)
+    if is_span_run(run):
+        return SpanEvaluation(snapshot, run, labels, other, by, writer)
     if (target := run.spec.target) is None:
         tested = RunUnderTest.of(snapshot, run, labels, other)
         return Evaluation(tested, by, PairedRows.of(tested) if other_model else None)
@@ -241,3 +250,12 @@ def evaluate_probes(
     if other is None:
         return TargetEvaluation(snapshot, own_target_test(snapshot, run, target), by)
     return TargetEvaluation(snapshot, transfer_target_test(snapshot, run, target, other), by)
+
+
+def _warn_of_unused(run: ProbeRun, other_model: bool, writer: str | None) -> None:
+    if is_span_run(run) and other_model:
+        message = "A span run is tested on the other model, but no paired change is measured."
+        warnings.warn(message, ProbestackWarning, stacklevel=3)
+    if not is_span_run(run) and writer is not None:
+        message = f"--writer is ignored, since '{run.name}' is not a span run; use --by."
+        warnings.warn(message, ProbestackWarning, stacklevel=3)

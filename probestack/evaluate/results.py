@@ -8,6 +8,7 @@ import polars as pl
 
 from probestack.evaluate.table import ResultTable
 from probestack.formats import printable
+from probestack.methods.target_metrics import main_metric
 from probestack.store.runs import ProbeRun
 from probestack.store.snapshot import Snapshot
 
@@ -31,6 +32,7 @@ class RunResults(ABC):
         self.run = run.name
         self.labels = labels
         self.by = by
+        self._metric = main_metric(run.target_type)
         target = run.spec.target
         self.target = target.name if target else None
         self.classes = target.classes if target else ()
@@ -64,6 +66,11 @@ class RunResults(ABC):
 def tables_of(results: RunResults) -> Iterator[ResultTable]:
     """Yield an evaluation's tables in the order in which they are printed."""
     return results._tables()
+
+
+def main_metric_of(results: RunResults) -> tuple[str, str]:
+    """Return the column and the title of the figure that an evaluation leads with."""
+    return results._metric
 
 
 def sources_of(results: RunResults) -> tuple[Snapshot, ProbeRun, Snapshot]:

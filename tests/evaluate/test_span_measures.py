@@ -17,7 +17,7 @@ from probestack.evaluate.spans.characters import TrueCharacters
 from probestack.evaluate.spans.comparison import measure_spans
 from probestack.evaluate.spans.tables import SpanTables
 from probestack.store import schema
-from tests.support.span_predictions import made_up_predictions
+from tests.support.span_predictions import characters, made_up_predictions
 
 ROWS = made_up_predictions(90)
 TEST = ROWS.filter(split="test")
@@ -28,10 +28,6 @@ NO_SPANS = pl.col("spans").list.head(0)
 @pytest.fixture(scope="module")
 def measured():
     return measure_spans(ROWS)
-
-
-def characters(spans):
-    return {place for span in spans for place in range(span["start"], span["end"])}
 
 
 def plain_counts(rows, found):

@@ -19,6 +19,10 @@ _TYPES = {
 }
 
 
+def characters(spans):
+    return {place for span in spans for place in range(span["start"], span["end"])}
+
+
 def made_up_predictions(n_sources, seed=0):
     """Three writers answer each source. A third of the sources are for validation."""
     draw, rows = random.Random(seed), []

@@ -145,15 +145,17 @@ def method_charts(tested: RunUnderTest) -> list[Chart]:
         risk[name] = metrics.risk_coverage(ranking, labels)[1:]
     mean = labels.mean()
     return [
-        _curves("Risk and coverage", risk, "Answers kept", "Hallucinated among them", (mean, mean)),
-        _curves("ROC", roc, "Right answers flagged", "Hallucinations flagged", (0, 1)),
-        _curves(
+        curves_chart(
+            "Risk and coverage", risk, "Answers kept", "Hallucinated among them", (mean, mean)
+        ),
+        curves_chart("ROC", roc, "Right answers flagged", "Hallucinations flagged", (0, 1)),
+        curves_chart(
             "Calibration", calibration, "Probability given", "Share hallucinated", (0, 1), True
         ),
     ]
 
 
-def _curves(
+def curves_chart(
     title: str,
     curves: dict[str, tuple[np.ndarray, np.ndarray]],
     x_title: str,

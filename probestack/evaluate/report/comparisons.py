@@ -12,11 +12,10 @@ from probestack.evaluate.evaluation import AnyEvaluation, Evaluation, run_under_
 from probestack.evaluate.held_out import transfer_test_rows
 from probestack.evaluate.measures import compare_methods
 from probestack.evaluate.report.summary import data_set_of, model_of
-from probestack.evaluate.results import sources_of
+from probestack.evaluate.results import main_metric_of, sources_of
 from probestack.evaluate.selection import main_method
 from probestack.evaluate.table import CellFormat, ResultTable
 from probestack.evaluate.tables import AUROC
-from probestack.methods.target_metrics import main_metric
 from probestack.store.labels import label_set_names
 from probestack.store.snapshot import Snapshot
 
@@ -82,12 +81,14 @@ def overview(evaluations: Mapping[str, AnyEvaluation]) -> ResultTable:
         store = sources_of(evaluation)[0]
         key |= {f"store_{n}": title, f"model_{n}": model_of(store)}
         key |= {f"data_set_{n}": data_set_of(store), f"labels_{n}": evaluation.labels}
-        main, metric = main_metric(sources_of(evaluation)[1].target_type)
+        main, metric = main_metric_of(evaluation)
         figures = pl.selectors.starts_with(main).name.suffix(f"_{n}")
         parts.append(evaluation.methods.select("method", figures))
-        subject = f"{metric} of '{evaluation.target}'" if evaluation.target else None
+        subject = f"'{evaluation.target or evaluation.labels}'"
+        if not isinstance(evaluation, Evaluation):
+            subject = f"{metric} of {subject}"
         cell = f"{{{main}_{n}:.3f}} ({{{main}_low_{n}:.3f}} to {{{main}_high_{n}:.3f}})"
-        columns[f"{n}. {title}, " + (subject or f"'{evaluation.labels}'")] = cell
+        columns[f"{n}. {title}, {subject}"] = cell
         measured[metric] = None
     data = parts[0]
     for part in parts[1:]:

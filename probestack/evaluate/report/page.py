@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from probestack.evaluate.decoders import compare_decoders
@@ -13,8 +14,10 @@ from probestack.evaluate.report.downloads import Origin, with_distinct_stems
 from probestack.evaluate.report.ranking import rank_stores
 from probestack.evaluate.report.rendering import render_page
 from probestack.evaluate.report.sections import Section
+from probestack.evaluate.report.span_runs import span_transfer
 from probestack.evaluate.report.summary import source_digest, titled, titles
 from probestack.evaluate.results import describe_run, sources_of
+from probestack.evaluate.spans.evaluation import SpanEvaluation
 from probestack.evaluate.table import ResultTable
 from probestack.progress import note
 from probestack.store.files import replace_file
@@ -69,6 +72,7 @@ class Report:
         by: str | None,
         on: str | None = None,
         other_model: bool = False,
+        writer: str | None = None,
     ) -> "Report":
         """Evaluate the stores at these locations, and build their report."""
         stores = [Snapshot.open(location) for location in locations]
@@ -78,13 +82,16 @@ class Report:
         untrained = [store for store in stores if compared and not runs_of(store.files)]
         for store in untrained:
             warn_if_unfinished(store)
-        evaluations = [
-            evaluate_probes(
-                Store(store), name=name, labels=labels, on=on, by=by, other_model=other_model
-            )
-            for store in stores
-            if store not in untrained
-        ]
+        evaluate = partial(
+            evaluate_probes,
+            name=name,
+            labels=labels,
+            on=on,
+            by=by,
+            other_model=other_model,
+            writer=writer,
+        )
+        evaluations = [evaluate(Store(store)) for store in stores if store not in untrained]
         for each in evaluations:
             note(describe_run(each))
         return cls.of(evaluations, untrained, labels)
@@ -127,12 +134,14 @@ def _comparison(
     detectors = {title: e for title, e in evaluations.items() if isinstance(e, Evaluation)}
     on_their_own = all(own is other for own, _, other in map(sources_of, evaluations.values()))
     across = transfer(detectors) if len(detectors) > 1 and on_their_own else None
+    finders = {title: e for title, e in evaluations.items() if isinstance(e, SpanEvaluation)}
+    of_spans = span_transfer(finders) if on_their_own else None
     parts = parts_of(
         ("Ranking", [ranking]),
         ("Decoders", [decoders]),
         ("Stores", [stores_table(stores, list(evaluations.values()))]),
         ("Methods", [overview(evaluations) if len(evaluations) > 1 else None]),
-        ("Transfer", [across and transfer_chart(across.data), across]),
+        ("Transfer", [across and transfer_chart(across.data), across, of_spans]),
     )
     origin = Origin.of_stores(list(stores.values()))
     return Section("All stores", origin, parts, verdict=verdict)

@@ -16,8 +16,8 @@ from probestack.evaluate.report.glossary import OWN_COLUMNS, Glossary, with_abbr
 from probestack.evaluate.report.sections import Section
 
 # These are the files in `assets`. The scripts are joined in this order, and share one scope.
-_STYLES = "page.css", "rows.css", "answers.css"
-_SCRIPTS = "rows.js", "answers.js", "charts.js"
+_STYLES = "page.css", "rows.css", "answers.css", "spans.css"
+_SCRIPTS = "rows.js", "answers.js", "spans.js", "charts.js"
 
 
 def render_page(heading: str, sections: Mapping[str, Section], digest: str) -> str:

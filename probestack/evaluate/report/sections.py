@@ -14,9 +14,12 @@ from probestack.evaluate.report.downloads import Origin
 from probestack.evaluate.report.letters import letter_table
 from probestack.evaluate.report.ranking import Contender, detection_contender, target_contender
 from probestack.evaluate.report.site_charts import change_chart, site_charts
+from probestack.evaluate.report.span_answers import span_list
+from probestack.evaluate.report.span_runs import span_charts, span_contender
 from probestack.evaluate.report.target_charts import prediction_chart
 from probestack.evaluate.results import sources_of, tables_of
 from probestack.evaluate.selection import BEST, main_method
+from probestack.evaluate.spans.evaluation import SpanEvaluation, span_comparison
 from probestack.evaluate.table import ResultTable
 from probestack.evaluate.targets.evaluation import TargetEvaluation, target_test
 from probestack.evaluate.targets.measures import best_probe
@@ -46,6 +49,8 @@ class Section:
         recipe = snapshot.manifest.recipe
         if isinstance(evaluation, Evaluation):
             contender, parts = detection_contender(evaluation), _detection_parts(evaluation)
+        elif isinstance(evaluation, SpanEvaluation):
+            contender, parts = span_contender(evaluation), _span_parts(evaluation)
         else:
             contender, parts = target_contender(evaluation), _target_parts(evaluation)
         return cls(
@@ -122,6 +127,21 @@ def _target_parts(evaluation: TargetEvaluation) -> list[SectionPart]:
         ("Sites", sites),
         ("Data", data),
         ("Rows", [target_list(test)]),
+    )
+
+
+def _span_parts(evaluation: SpanEvaluation) -> list[SectionPart]:
+    comparison, tables = span_comparison(evaluation), _Tables(evaluation)
+    curves = [*span_charts(comparison), *tables.take("calibration")]
+    data = [
+        *tables.take("writers", "breakdown", "data"),
+        label_agreement(sources_of(evaluation)[2]),
+    ]
+    return parts_of(
+        ("Methods", tables.rest()),
+        ("Curves", curves),
+        ("Data", data),
+        ("Answers", [span_list(comparison.tested)]),
     )
 
 

@@ -10,11 +10,14 @@ from probestack.errors import DataError
 from probestack.evaluate.analyses import spread_over
 from probestack.evaluate.results import RunResults, holdout_sentences
 from probestack.evaluate.spans.comparison import SpanComparison, measure_spans
+from probestack.evaluate.spans.figures import SPAN_F1
 from probestack.evaluate.spans.predictions import own_predictions, samples_of
 from probestack.evaluate.spans.tables import SpanTables
 from probestack.evaluate.table import ResultTable
 from probestack.store.runs import ProbeRun
 from probestack.store.snapshot import Snapshot
+
+_COUNTED = "split", "group", "spans"
 
 
 class SpanEvaluation(RunResults):
@@ -31,15 +34,21 @@ class SpanEvaluation(RunResults):
         by: str | None = None,
         writer: str | None = None,
     ) -> None:
-        super().__init__(snapshot, run, snapshot, labels or run.spec.labels, by)
-        rows = own_predictions(snapshot, run, labels, writer)
+        tested_on = on or snapshot
+        labels = labels or (on.labels_like(run.spec.labels) if on else run.spec.labels)
+        super().__init__(snapshot, run, tested_on, labels, by)
+        self._metric = SPAN_F1
+        if on is None:
+            rows = own_predictions(snapshot, run, labels, writer)
+        else:
+            raise DataError("A span run is tested only on its own store; leave out --on.")
         self._comparison = comparison = measure_spans(rows)
         self.methods = comparison.methods
         self.calibration = comparison.calibration
         self.verdict = comparison.verdict
-        self.verdict[1:1] = holdout_sentences(snapshot, run, self._tested_on)
+        self.verdict[1:1] = holdout_sentences(snapshot, run, tested_on)
         self.statistics = _count_spans(pl.concat([_trained_on(run), rows[_COUNTED]]))
-        samples = samples_of(self._tested_on, comparison.tested.answers)
+        samples = samples_of(tested_on, comparison.tested.answers)
         self.breakdown = None if by is None else comparison.break_down(samples.collect(), by)
 
     @property
@@ -76,9 +85,6 @@ class SpanEvaluation(RunResults):
             yield tables.shuffles(self.shuffles)
 
 
-_COUNTED = "split", "group", "spans"
-
-
 def _trained_on(run: ProbeRun) -> pl.DataFrame:
     return run.rows.filter(split="train").select(_COUNTED)
 
@@ -105,7 +111,7 @@ def _span_f1s(snapshot: Snapshot, run: ProbeRun) -> dict[str, float]:
     except DataError:
         # A split may leave no span in test. The column `runs` shows that it did not count.
         return {}
-    return dict(zip(tested.ratings, tested.main_figures()["span_f1"].tolist(), strict=True))
+    return dict(zip(tested.ratings, tested.span_figures()["span_f1"].tolist(), strict=True))
 
 
 def span_comparison(evaluation: SpanEvaluation) -> SpanComparison:

@@ -13,6 +13,8 @@ from probestack.evaluate.spans.characters import TrueCharacters
 from probestack.evaluate.spans.token_auroc import TokenAuroc
 from probestack.methods.spans.tokens import AnswerTokens, flat
 
+SPAN_F1 = "span_f1", "span F1"
+"""The column and the title of the main metric."""
 COMPARED = "span_f1", "answer_f1", "auroc"
 """The metrics in which each method is compared with the baseline that was best on validation."""
 
@@ -64,10 +66,14 @@ class RatedAnswers:
             columns |= {name: values, f"{name}_low": low, f"{name}_high": high}
         return pl.DataFrame(columns).fill_nan(None)
 
+    def span_figures(self, weights: np.ndarray | None = None) -> dict[str, np.ndarray]:
+        """Return each method's precision, recall and F1 by characters."""
+        return _precision_recall_f1("span", self.characters, weights)
+
     def main_figures(self, weights: np.ndarray | None = None) -> dict[str, np.ndarray]:
         """Return each method's precision, recall and F1 for spans and answers, and its AUROC."""
         return (
-            _precision_recall_f1("span", self.characters, weights)
+            self.span_figures(weights)
             | _precision_recall_f1("answer", self._verdicts, weights)
             | {"auroc": metrics.auroc(self._scores, self.labels, weights)}
         )

@@ -29,11 +29,11 @@ def own_predictions(
         raise DataError(f"The probe run '{run.name}' has 0 test rows: {reason}.")
     rows = span_predictions(run)
     if labels not in (None, run.spec.labels):
-        others = _labelled(snapshot, labels).select(*schema.ANSWER_KEY, other="spans").collect()
+        others = span_labelled(snapshot, labels).select(*schema.ANSWER_KEY, other="spans").collect()
         rows = rows.join(others, schema.ANSWER_KEY, "left", maintain_order="left")
         spans = pl.when(split="test").then("other").otherwise("spans")
         rows = rows.with_columns(spans=spans).drop("other")
-    return _with_answers(snapshot, rows, writer)
+    return with_answers(snapshot, rows, writer)
 
 
 def samples_of(snapshot: Snapshot, rows: pl.DataFrame) -> pl.LazyFrame:
@@ -44,7 +44,8 @@ def samples_of(snapshot: Snapshot, rows: pl.DataFrame) -> pl.LazyFrame:
     return own.lazy().join(stored, schema.ANSWER_KEY, "left", maintain_order="left")
 
 
-def _labelled(snapshot: Snapshot, labels: str | None) -> pl.LazyFrame:
+def span_labelled(snapshot: Snapshot, labels: str | None) -> pl.LazyFrame:
+    """Return the samples with a label set's true spans. Refuse a set that marks none."""
     rows = snapshot.labelled(labels)
     if "spans" not in rows.collect_schema():
         raise DataError(
@@ -54,7 +55,8 @@ def _labelled(snapshot: Snapshot, labels: str | None) -> pl.LazyFrame:
     return rows
 
 
-def _with_answers(snapshot: Snapshot, rows: pl.DataFrame, writer: str | None) -> pl.DataFrame:
+def with_answers(snapshot: Snapshot, rows: pl.DataFrame, writer: str | None) -> pl.DataFrame:
+    """Add the columns of the samples that the baselines read, and the writers if any are named."""
     snapshot.places_of(rows)  # This refuses a store that has lost some of the answers.
     samples = samples_of(snapshot, rows)
     writers = _guess_writers(samples) if writer is None else _named_writers(samples, writer)
