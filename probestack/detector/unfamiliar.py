@@ -41,11 +41,11 @@ def describe_unfamiliar(reasons: pl.Series) -> str:
     remedy = (
         "Pass `contexts` (--context)."
         if _MISSING_CONTEXT in counts
-        else "By chance, 1 or 2% of rows are; if more are, see `probestack recalibrate`."
+        else "About 1% of rows look so by chance; if more do, see `probestack recalibrate`."
     )
     return (
-        f"{reasons.count():,} of these {len(reasons):,} rows are unfamiliar to the detector, being "
-        f"unlike its training rows ({found}), so their probabilities may not hold. {remedy} "
+        f"The input is unfamiliar (unlike the detector's training rows) in {reasons.count():,} "
+        f"of {len(reasons):,} rows, whose probabilities may not hold ({found}). {remedy} "
         "This detector will not warn again."
     )
 

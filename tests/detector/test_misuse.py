@@ -78,7 +78,7 @@ def test_a_detector_trained_with_contexts_warns_once_without_one(with_contexts):
     ):
         with warnings.catch_warnings(action="error", category=ProbestackWarning):
             detector.score("Why?", "a", "So.")
-        with pytest.warns(ProbestackWarning, match="2 of these 3 .*missing context: 2") as caught:
+        with pytest.warns(ProbestackWarning, match="in 2 of 3 rows.*missing context: 2") as caught:
             detector.score(["Why?"] * 3, ["a"] * 3, ["So.", " ", None])
         assert caught[0].filename == __file__
         with warnings.catch_warnings(action="error", category=ProbestackWarning):

@@ -38,7 +38,7 @@ def test_few_held_out_rows_raise_an_alarm_and_other_languages_do(profile):
     found = pl.Series(
         "question language" in own for own in reasons_for(profile, others["question"])
     )
-    assert found.filter(others["latin"]).mean() > 0.85
+    assert found.filter(others["latin"]).mean() > 0.9
     assert found.filter(~others["latin"]).all()
 
 
@@ -75,7 +75,7 @@ def test_distances_are_those_of_probabilistic_pca_and_their_limit_holds():
     gaussian, limit = fit_gaussian(seen), distance_limit(seen, pl.Series(range(1000)))
     np.testing.assert_allclose(distances(gaussian, new[:20]), expected, rtol=0.01)
     assert 0 < (distances(gaussian, new) > limit).mean() < 0.015
-    assert (distances(gaussian, new[:, ::-1]) > limit).mean() > 0.85
+    assert (distances(gaussian, new[:, ::-1]) > limit).mean() > 0.9
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +87,7 @@ def exported(trained_store, tmp_path_factory):
 def test_a_detector_names_its_reasons_and_warns_once(exported, trained_store):
     detector = Detector.load(exported)
     asked = ["What is 20 + 9?", "Сколько будет 2 + 2?", "What is 1 + 1? " * 8, "What is 20 + 9?"]
-    with pytest.warns(ProbestackWarning, match="3 of these 4 rows are unfamiliar") as caught:
+    with pytest.warns(ProbestackWarning, match="unfamiliar .* in 3 of 4 rows") as caught:
         found = detector.ask(asked, [None, None, None, "So."])["unfamiliar"]
     assert (len(caught), caught[0].filename) == (1, __file__)
     assert found[0] is None

@@ -23,6 +23,8 @@ _WORD = re.compile(r"[^\W\d_]+")
 # Fewer words than this may all be names, which belong to no language.
 _MIN_WORDS = 3
 _MIN_SCRIPT_SHARE = 0.01
+# Some sets vary so little that, without this bound, another topic would pass for another language.
+_MOST_OF_MEDIAN = 0.6
 
 # A detector does not fail just past the lengths that it has seen, so the limits leave room.
 _LONGER, _SHORTER = 1.5, 0.25
@@ -35,7 +37,7 @@ class TextProfile(StoredFields):
     longest: int
     """The limits on a text's length in characters."""
     least_commonness: float
-    """The limit on `_commonness`. It is 0 if too few texts have several words."""
+    """The limit on `_commonness`. It is 0 if the texts are few, or are mostly bare names."""
 
     @classmethod
     def of(cls, texts: Sequence[str], counts: np.ndarray, slack: int) -> "TextProfile":
@@ -43,8 +45,9 @@ class TextProfile(StoredFields):
         lengths, words = np.array([len(text) for text in texts]), list(map(_words, texts))
         # Each text is measured without its own count, as a new one will be.
         found = np.array([_commonness(w, counts, 1) for w in words if len(w) >= _MIN_WORDS])
-        # Long texts vary so little that another topic would pass for another language.
-        least = min(lower_limit(found), np.median(found) / 2) if len(found) >= MIN_ROWS else 0
+        least = 0.0
+        if len(found) >= max(MIN_ROWS, len(texts) / 2):
+            least = min(lower_limit(found), _MOST_OF_MEDIAN * np.median(found))
         return cls(
             shortest=int(_SHORTER * lower_limit(lengths)),
             longest=int(_LONGER * upper_limit(lengths)) + slack,
