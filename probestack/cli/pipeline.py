@@ -180,6 +180,7 @@ def label(
     name: Annotated[str | None, Parameter(group=LABELS)] = None,
     file: Annotated[Path | None, Parameter(name="--from", group=IMPORTED_LABELS)] = None,
     encoding: Annotated[str | None, Parameter(group=IMPORTED_LABELS)] = None,
+    spans_column: Annotated[str | None, Parameter(group=IMPORTED_LABELS)] = None,
     cluster: HelperFlags = ModelWorkerConfig(),
 ) -> None:
     """Add a label set to a store, without loading its model.
@@ -194,22 +195,25 @@ def label(
     Args:
         store: The store's folder or s3:// URL.
         name: Give the label set this name. The default is the name of the labeller or the file.
-        file: Instead of running a labeller, read a table with the columns id and hallucinated.
+        file: Instead of running a labeller, read a table with the columns id and hallucinated, or
+            id and spans.
         encoding: Read that file in this encoding. The default is UTF-8.
+        spans_column: Read that file's spans from this column, as offsets or quotes; "" means none.
     """
     from probestack.cluster.factory import open_cluster
-    from probestack.labels.label_sets import apply_to_store, import_verdicts
+    from probestack.labels.importing import import_verdicts
+    from probestack.labels.label_sets import apply_to_store
     from probestack.store.heartbeat import heartbeat
     from probestack.store.labels import describe_labels
     from probestack.store.reader import open_store, snapshot_of
 
     snapshot = snapshot_of(open_store(store))
-    if labelling.labeller and not file:
+    if labelling.labeller and not file and spans_column is None:
         with open_cluster(ClusterConfig.of(cluster)) as workers, heartbeat([snapshot.files]):
             labels = apply_to_store(snapshot, labelling.labeller, name, labelling, workers)
     elif file and labelling == LabelConfig():
         with heartbeat([snapshot.files]):
-            labels = import_verdicts(snapshot, file, name, encoding)
+            labels = import_verdicts(snapshot, file, name, encoding, spans_column)
     else:
         raise ConfigError("Give either --labeller NAME or --from FILE.")
     print(describe_labels(labels, snapshot.samples))

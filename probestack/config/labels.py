@@ -15,12 +15,12 @@ class LabelConfig(Settings):
     suits its task."""
 
     labeller_model: str | None = None
-    """Give nli or judge this model, as a hub id or a folder. With an endpoint, give the model's
-    name there."""
+    """Give nli, judge or spans this model, as a hub id or a folder. With an endpoint, give the
+    model's name there."""
 
     labeller_endpoint: Address | None = None
-    """Have judge send the answers to the OpenAI-compatible API at this base URL. The key is read
-    from OPENAI_API_KEY."""
+    """Have judge or spans send the answers to the OpenAI-compatible API at this base URL. The key
+    is read from OPENAI_API_KEY."""
 
 
 class UncertaintyConfig(Settings):

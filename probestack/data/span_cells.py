@@ -1,5 +1,6 @@
 """Read the spans in one cell, whether they are written as offsets or as quotes."""
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +22,7 @@ _PAIRS = ("span", "offsets", "offset", "range", "position", "indices")
 _TEXTS = ("text", "quote", "span", "spantext", "summaryspan", "substring", "content", "value")
 # Some files mark every claim, and say of each whether it holds.
 _SUPPORTED = ("supported", "correct", "faithful", "grounded")
-_BLANKS = ("none", "null", "nan", "n/a", "-")
+_BLANKS = ("", "none", "null", "nan", "n/a", "-")
 _RANGE = r"(\d{1,9}) *+[-:\u2013] *+(\d{1,9})"
 _RANGES = re.compile(rf"(?:{_RANGE}[\s,;|]*+)++")
 _SEPARATORS = "\n|;"
@@ -38,20 +39,22 @@ class WrittenSpan:
 
 def is_blank(cell: Any) -> bool:
     """Return whether a cell is empty, or holds a word that programs write for an empty one."""
-    return not isinstance(cell, list | dict) and (as_text(cell) or "-").lower() in _BLANKS
+    if isinstance(cell, str):
+        return cell.strip().lower() in _BLANKS
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
 
 
 def read_marking(cell: Any, response: str) -> Marking:
     """Find a cell's spans in its response. Offsets that do not fit it raise `CellError`."""
     if is_blank(cell):
         return Marking(None)
-    written = written_spans(cell, response)
+    written = _written_spans(cell, response)
     quotes = [span.text or "" for span in written if not span.offsets]
     offsets = [_checked(span.offsets, span.text, response) for span in written if span.offsets]
     return mark(response, quotes, offsets)
 
 
-def written_spans(cell: Any, response: str = "") -> list[WrittenSpan]:
+def _written_spans(cell: Any, response: str) -> list[WrittenSpan]:
     """Parse a cell that is not blank. The response settles whether bare text is one quote."""
     if isinstance(cell, list | dict):
         return _of_value(cell, response)

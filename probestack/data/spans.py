@@ -1,7 +1,7 @@
 """Read a column of spans, for a question file or for a file of labels."""
 
+import re
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +9,21 @@ import polars as pl
 import pyarrow as pa
 
 from probestack.data import names
-from probestack.data.cells import CellError, name_key, shown
+from probestack.data.cells import name_key, shown
+from probestack.data.grid import is_written_list
 from probestack.data.guessing import Guesser
 from probestack.data.quotes import Marking, Span
-from probestack.data.span_cells import is_blank, read_marking, written_spans
+from probestack.data.span_cells import is_blank, read_marking
 from probestack.data.table import ColumnPath, InputTable, column_name
 from probestack.errors import DataError
 
+_SAMPLE_CHARACTERS = 2_000
+_LIKE_SPANS = re.compile(
+    r"""\[\s*+[\[(]\s*+['"]?-?\d"""  # Pairs of offsets.
+    r"""|[\[{].*?['"](char|span|summary)?[ _]?(start|begin|offset|quote|span|text)"""
+    r"""[ _]?(char|offset|index|idx|pos)?['"]\s*+:""",  # Objects.
+    re.IGNORECASE | re.DOTALL,
+)
 _ARROW_SPANS = pa.large_list(pa.struct({"start": pa.int32(), "end": pa.int32()}))
 
 
@@ -27,28 +35,31 @@ def spans_series(spans: Iterable[Sequence[Span] | None]) -> pl.Series:
 
 def find_spans_column(guesser: Guesser) -> str | None:
     """Return the column whose name, and where need be whose cells, show that it holds spans."""
-    table = guesser.table
+    keys = guesser.free().values()
+    has_responses = "response" in guesser.roles or not names.flat(names.RESPONSES).isdisjoint(keys)
+
+    def fits(path: str) -> bool:
+        return holds_spans(path, guesser.table.cells(path), if_all_empty=has_responses)
+
     return guesser.find("spans", names.SPANS) or guesser.find(
-        "spans", names.SPANS_OR_OTHERS, fits=lambda path: holds_spans(path, table.cells(path))
+        "spans", names.SPANS_OR_OTHERS, fits=fits
     )
 
 
-def holds_spans(name: str, cells: Iterable[Any]) -> bool:
-    """Return whether a column lists spans, and not verdicts, counts or the names of classes."""
+def holds_spans(name: str, cells: Iterable[Any], *, if_all_empty: bool = True) -> bool:
+    """Return whether a column lists spans, and not verdicts, counts or the names of classes.
+
+    Only the look of its first list counts, so that a faulty span is refused and not passed over.
+    """
     has_empty_list = False
-    with suppress(CellError):
-        for cell in cells:
-            if is_blank(cell):
-                continue
-            if not (isinstance(cell, list | dict) or str(cell).lstrip().startswith("[")):
-                return False
-            if spans := written_spans(cell):
-                # A list of two classes could pass for one pair, and a list of names for quotes.
-                is_nested = any(mark in str(cell).strip()[1:] for mark in "[{(")
-                return is_nested or (name_key(name) not in names.ANY_LABELS and bool(spans[0].text))
+    for cell in cells:
+        text = cell.strip() if isinstance(cell, str) else shown(cell, most=_SAMPLE_CHARACTERS)
+        if "".join(text.split()) == "[]":
             has_empty_list = True
-        return has_empty_list
-    return False
+        elif not is_blank(cell):
+            may_be_quotes = name_key(name) not in names.ANY_LABELS and is_written_list(text)
+            return may_be_quotes or bool(_LIKE_SPANS.match(text[:_SAMPLE_CHARACTERS]))
+    return has_empty_list and if_all_empty
 
 
 @dataclass(frozen=True)

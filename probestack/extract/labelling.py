@@ -12,7 +12,12 @@ from probestack.extract.notes import INPUT_KEY
 from probestack.extract.tasks import TASKS
 from probestack.labels.answers import prepare_labeller
 from probestack.labels.base import AnswerLabeller
-from probestack.labels.label_sets import apply_to_store, commit_labels, store_verdicts
+from probestack.labels.label_sets import (
+    apply_to_store,
+    commit_labels,
+    require_long_form,
+    store_verdicts,
+)
 from probestack.labels.registry import SPAN_LABELLER, scores_needed_by
 from probestack.labels.versions import same_labeller
 from probestack.progress import note
@@ -37,6 +42,8 @@ def extraction_label_sets(
     given = GIVEN if rows["hallucinated"].is_not_null().any() else None
     if scores_needed_by(data.labeller) and not recipe.decoding.samples:
         raise ConfigError(f"The labeller '{data.labeller}' needs 'samples', such as 10.")
+    if data.labeller == SPAN_LABELLER:
+        require_long_form(recipe)
     if data.labeller != given or data.labeller_model or data.labeller_endpoint:
         prepare_labeller(data.labeller or "match", data)
     has_references = (rows["references"].list.len() > 0).any()

@@ -62,7 +62,7 @@ def label_answers(
     answers = answers_from_columns(questions, responses, references, choices)
     config = label_config(model, endpoint)
     prepared = prepare_labeller(labeller, config)
-    if isinstance(prepared, StoreLabeller):
+    if isinstance(prepared, StoreLabeller) or prepared.marks_spans:
         raise ConfigError(f"The labeller '{labeller}' needs a whole store; use `label_store`.")
     verdicts = apply_labeller(answers, prepared)
     prepared.review(verdict.raw for verdict in verdicts)
@@ -137,10 +137,13 @@ def apply_labeller(answers: Sequence[AnswerToLabel], labeller: AnswerLabeller) -
 
 
 def apply_in_batches(
-    batches: Iterable[Sequence[AnswerToLabel]], label_batches: LabelBatches
+    batches: Iterable[Sequence[AnswerToLabel]], label_batches: LabelBatches, screen: bool = True
 ) -> Iterator[list[Verdict]]:
-    """Yield each batch's verdicts, as `apply_labeller` gives them. The labeller may read ahead."""
-    screened, ahead = tee([_screen(answer) for answer in answers] for answers in batches)
+    """Yield each batch's verdicts, as `apply_labeller` gives them. The labeller may read ahead.
+
+    Without `screen`, the shared rules settle no row.
+    """
+    screened, ahead = tee([_screen(a) if screen else a for a in answers] for answers in batches)
     unsettled = ([row for row in rows if isinstance(row, AnswerToLabel)] for rows in ahead)
     for rows, verdicts in zip(screened, map(iter, label_batches(unsettled)), strict=True):
         yield [next(verdicts) if isinstance(row, AnswerToLabel) else row for row in rows]

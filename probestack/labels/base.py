@@ -37,6 +37,8 @@ class AnswerToLabel:
     """For multiple choice, the texts of the choices A, B, C and so on."""
     cut_off: bool | None = None
     """Whether the limit on its length ended the response, or None if that is not recorded."""
+    context: str | None = None
+    """The source that the response should rest on. Only a labeller of spans is given it."""
 
     @cached_property
     def reply(self) -> str:
@@ -75,6 +77,9 @@ class Verdict:
     final: bool = True
     """Whether a costly labeller's verdict may be saved. If not, the next run asks again."""
 
+    spans: tuple[tuple[int, int], ...] | None = None
+    """From a labeller of spans, the start and end of each unsupported part of the response."""
+
 
 @dataclass(frozen=True)
 class AnswerLabeller:
@@ -86,6 +91,8 @@ class AnswerLabeller:
     """Everything besides its name that decides its verdicts, such as a model and its revision."""
     costly: bool = False
     """Whether its verdicts are expensive enough to be saved as they are made."""
+    marks_spans: bool = False
+    """Whether its verdicts have spans. It gets every answer whole, with or without references."""
     check: Callable[[], None] = lambda: None
     """A quick test that raises an error if labelling is sure to fail, as with a wrong URL."""
     review: Callable[[Iterable[str | None]], None] = lambda raws: None
@@ -99,7 +106,9 @@ class AnswerLabeller:
     ) -> "AnswerLabeller":
         """Make a labeller from a function that judges one answer and needs no model."""
         if config.labeller_model or config.labeller_endpoint:
-            raise ConfigError("Only the labellers nli and judge take a model or an endpoint.")
+            raise ConfigError(
+                "Only the labellers nli, judge and spans take a model or an endpoint."
+            )
         return cls(lambda answers: [judge(answer) for answer in answers])
 
 

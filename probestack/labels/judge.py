@@ -68,7 +68,7 @@ def prepare(config: LabelConfig) -> AnswerLabeller:
             partial(_judge, local),
             local.identity | prompt,
             costly=True,
-            review=_report_failures,
+            review=report_failures,
             job=partial(helper_job, local.source, _local_labeller),
         )
     endpoint = Endpoint(config.labeller_endpoint, config.labeller_model, prompt_for(_TEST_ANSWER))
@@ -77,7 +77,7 @@ def prepare(config: LabelConfig) -> AnswerLabeller:
         endpoint.identity | prompt,
         costly=True,
         check=endpoint.check,
-        review=_report_failures,
+        review=report_failures,
     )
 
 
@@ -87,7 +87,7 @@ def _local_labeller(
     return partial(_judge, LocalJudge(source, n_gpus=n_gpus))
 
 
-def _report_failures(raws: Iterable[str | None]) -> None:
+def report_failures(raws: Iterable[str | None]) -> None:
     """Count the answers that the judge did not reply to. Raise an error if it refused them all."""
     replies = [raw for raw in raws if raw is not None]
     # A single refused answer shows nothing about the server, which accepted the test prompt.

@@ -1,10 +1,9 @@
-"""Label a store's answers with a labeller or from a file, and commit the label set."""
+"""Label a store's answers with a labeller or with given verdicts, and commit the label set."""
 
 import re
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 
 import polars as pl
 
@@ -12,8 +11,10 @@ from probestack.cluster.factory import open_cluster
 from probestack.cluster.helper_runs import running_helper
 from probestack.cluster.workers import Cluster
 from probestack.config.cluster import IN_PROCESS, ClusterConfig
+from probestack.config.extract import LONG_FORM
 from probestack.config.labels import LabelConfig
-from probestack.errors import ConfigError, DataError, StoreError, listed
+from probestack.data.spans import spans_series
+from probestack.errors import ConfigError, StoreError, listed
 from probestack.labels.answers import (
     UserLabeller,
     apply_in_batches,
@@ -30,7 +31,7 @@ from probestack.labels.base import (
     StoreLabeller,
     Verdict,
 )
-from probestack.labels.verdict_files import match_ids, read_verdicts
+from probestack.labels.registry import SPAN_LABELLER
 from probestack.labels.versions import outlasts_its_rules, same_labeller, without_rules
 from probestack.progress import note, progress_bar
 from probestack.store import schema
@@ -39,12 +40,14 @@ from probestack.store.derived import read_derived, saving_derived
 from probestack.store.heartbeat import heartbeat
 from probestack.store.labels import LabelSet, find_label_set, write_label_set
 from probestack.store.reader import StoreLike, location_of, warn_if_unfinished
+from probestack.store.recipe import Recipe
 from probestack.store.records import digest_of
 from probestack.store.snapshot import Snapshot
 
 _ANSWERS_AT_ONCE = 64
 
-_GIVEN = {"name": "given"}
+GIVEN_LABELLER = {"name": "given"}
+"""What a set records as its labeller if its verdicts come from a file."""
 
 
 def label_store(
@@ -64,8 +67,8 @@ def label_store(
         labeller: A labeller's name, or a function `f(question, response, references)` that
             returns True (hallucinated), False or None.
         name: The label set's name; by default the labeller's.
-        model: For `nli` and `judge`, the model that gives the verdicts.
-        endpoint: For `judge`, the base URL of an OpenAI-compatible API that serves `model`.
+        model: For `nli`, `judge` and `spans`, the model that gives the verdicts.
+        endpoint: For `judge` and `spans`, the URL of an OpenAI-compatible API that serves `model`.
         workers: The number of local workers or Slurm jobs that run `model`.
         scheduler: "local", "in-process", "slurm", or the address of a running Dask scheduler.
             Without this and `workers`, the model runs in the calling process.
@@ -106,14 +109,26 @@ def apply_to_store(
         name = name_for(snapshot, name, title, identity)
     else:
         identity = {"name": title, **prepared.identity, "rules": RULES_VERSION}
+        if prepared.marks_spans:
+            require_long_form(snapshot.manifest.recipe)
         # The name is settled first, so that a clash shows before any costly work.
         name = name_for(snapshot, name, title, identity)
         table = _label_each_answer(snapshot, prepared, identity, cluster)
         prepared.review(table["raw"])
+        if not prepared.marks_spans:
+            _suggest_spans(snapshot, table)
         earlier = find_label_set(snapshot.files, name)
         if earlier and outlasts_its_rules(earlier, identity, table):
             return earlier
     return commit_labels(snapshot, name, identity, table, schema.ANSWER_KEY)
+
+
+def _suggest_spans(snapshot: Snapshot, table: pl.DataFrame) -> None:
+    if snapshot.manifest.recipe.prompt.task == LONG_FORM and not table["hallucinated"].count():
+        note(
+            "This labeller needs references, and gave no verdict; to have a judge go by the "
+            f"sources, use --labeller {SPAN_LABELLER}."
+        )
 
 
 def _label_each_answer(
@@ -130,6 +145,7 @@ def _label_each_answer(
         "response",
         "references",
         pl.selectors.by_name("choices", require_all=False),
+        *[_sources(snapshot)] * labeller.marks_spans,
         cut_off=pl.col("finish_reason").replace_strict(
             {"length": True, "eos": False}, default=None, return_dtype=pl.Boolean
         ),
@@ -142,8 +158,11 @@ def _label_each_answer(
         return pl.concat([pl.DataFrame(schema=schema.LABELS), *parts])
     snapshot.files.require_atomic_create()
     saved_as = _saved_as(identity)
-    known = read_derived(snapshot.files, saved_as, schema.LABELS)
-    known = pl.concat([known, _still_valid(snapshot, identity, answers)])
+    if labeller.marks_spans:
+        known = read_derived(snapshot.files, saved_as, schema.SPAN_LABELS)
+    else:
+        known = read_derived(snapshot.files, saved_as, schema.LABELS)
+        known = pl.concat([known, _still_valid(snapshot, identity, answers)])
     # No probe could use the verdict on a sampled answer that has no activations.
     answers = answers.gather_every(snapshot.array_stride)
     new = answers.join(known.lazy(), schema.ANSWER_KEY, "anti", maintain_order="left").collect()
@@ -151,6 +170,16 @@ def _label_each_answer(
     with saving_derived(snapshot.files, saved_as) as save:
         parts = list(_judge_and_save(labeller, new, save, cluster)) if len(new) else []
     return pl.concat([known, *parts]).unique(schema.ANSWER_KEY, keep="first")
+
+
+def _sources(snapshot: Snapshot) -> pl.Expr:
+    """Return each answer's source: its context, and the turns that came before its question."""
+    if "messages" not in snapshot.samples.collect_schema():
+        return pl.col("context")
+    turn = pl.element().struct.field("role") + ": " + pl.element().struct.field("content")
+    turns = pl.col("messages").list.eval(turn.slice(0, pl.len() - 1)).list.join("\n\n")
+    whole = pl.concat_str(turns, "context", separator="\n\n", ignore_nulls=True)
+    return whole.str.strip_chars().alias("context")
 
 
 def _saved_as(identity: dict[str, str]) -> str:
@@ -175,14 +204,18 @@ def _answers(rows: pl.DataFrame) -> list[AnswerToLabel]:
             tuple(row["references"]),
             tuple(row.get("choices") or ()),
             row["cut_off"],
+            row.get("context"),
         )
         for row in rows.iter_rows(named=True)
     ]
 
 
-def _as_table(rows: pl.DataFrame, verdicts: list[Verdict]) -> pl.DataFrame:
+def _as_table(
+    rows: pl.DataFrame, verdicts: list[Verdict], with_spans: bool = False
+) -> pl.DataFrame:
     columns = {name: [getattr(verdict, name) for verdict in verdicts] for name in schema.VERDICT}
-    return rows.select(schema.ANSWER_KEY).hstack(pl.DataFrame(columns, schema=schema.VERDICT))
+    table = rows.select(schema.ANSWER_KEY).hstack(pl.DataFrame(columns, schema=schema.VERDICT))
+    return table.with_columns(spans_series(v.spans for v in verdicts)) if with_spans else table
 
 
 def _judge_and_save(
@@ -198,9 +231,9 @@ def _judge_and_save(
         else nullcontext(partial(map, labeller.label))
     )
     with running as label_batches, progress_bar("Labelling", len(rows), "answers") as advance:
-        judged = apply_in_batches(map(_answers, batches), label_batches)
+        judged = apply_in_batches(map(_answers, batches), label_batches, not labeller.marks_spans)
         for batch, verdicts in zip(batches, judged, strict=True):
-            table = _as_table(batch, verdicts)
+            table = _as_table(batch, verdicts, labeller.marks_spans)
             if len(final := table.filter([verdict.final for verdict in verdicts])):
                 save(final)
             yield table
@@ -238,43 +271,22 @@ def commit_labels(
     return labels
 
 
-def import_verdicts(
-    snapshot: Snapshot, file: Path, name: str | None, encoding: str | None = None
-) -> LabelSet:
-    """Make a label set from a user's file, with a note about any ids that do not match."""
-    verdicts = read_verdicts(file, encoding=encoding)
-    stored = snapshot.main_samples.select("id").collect()
-    matches = match_ids(file, verdicts["id"].to_list(), stored["id"].to_list())
-    verdicts = verdicts.with_columns(pl.col("id").replace(matches))
-    unknown = verdicts.join(stored, "id", "anti", maintain_order="left")["id"]
-    missing = stored.join(verdicts, "id", "anti", maintain_order="left")["id"]
-    if len(unknown) == len(verdicts):
-        raise DataError(
-            f"None of the ids in {file} ({listed(unknown, 3)}) is in the store, whose ids are "
-            f"{listed(missing, 3)}; take them from `probestack query`."
-        )
-    if verdicts["hallucinated"].is_null().all():
-        raise DataError(f"{file} has no verdict in its column hallucinated; write 1 or 0 there.")
-    if len(unknown):
-        note(f"Ids in {file} that are unknown to the store: {listed(unknown, 5)}.")
-    if len(missing):
-        note(f"Ids left without a verdict, being missing from {file}: {listed(missing, 5)}.")
-    return store_verdicts(snapshot, verdicts, name_for(snapshot, name, file.stem, _GIVEN))
-
-
 def store_verdicts(snapshot: Snapshot, verdicts: pl.DataFrame, name: str) -> LabelSet:
     """Make a label set for the main answers from a table of `id` and `hallucinated`.
 
     If some row of the table has `spans`, the set marks spans.
     """
     spans = ["spans"] if "spans" in verdicts.columns and verdicts["spans"].count() else []
-    table = verdicts.select(
-        "id",
-        "hallucinated",
-        *spans,
-        draw=pl.lit(0, pl.Int32),
-        abstained=False,
-        score=None,
-        raw=None,
-    )
-    return commit_labels(snapshot, name, _GIVEN, table, schema.KEY)
+    raw = pl.col("raw") if "raw" in verdicts.columns else None
+    constants = {"draw": pl.lit(0, pl.Int32), "abstained": False, "score": None}
+    table = verdicts.select("id", "hallucinated", *spans, **constants, raw=raw)
+    return commit_labels(snapshot, name, GIVEN_LABELLER, table, schema.KEY)
+
+
+def require_long_form(recipe: Recipe) -> None:
+    """Refuse spans for a store whose responses and tokens were not kept for them."""
+    if recipe.prompt.task != LONG_FORM:
+        raise ConfigError(
+            f"Spans need a store of the task {LONG_FORM}, not {recipe.prompt.task}; extract to a "
+            f"new store with --task {LONG_FORM}."
+        )

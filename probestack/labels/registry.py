@@ -38,6 +38,7 @@ LABELLERS = {
     "math": LabellerEntry(prepare="maths.labeller:prepare"),
     "nli": LabellerEntry(prepare="nli:prepare", has_model=True),
     "judge": LabellerEntry(prepare="judge:prepare", has_model=True),
+    SPAN_LABELLER: LabellerEntry(prepare="span_judge:prepare"),
     "semantic-entropy": LabellerEntry(
         prepare="semantic_entropy:prepare", scores=("semantic-entropy-discrete",)
     ),

@@ -8,9 +8,11 @@ from pathlib import Path
 
 import polars as pl
 
+from probestack.data import names
 from probestack.data.cells import as_boolean, as_text
 from probestack.data.files import input_path, read_table, refuse_repeated_ids
 from probestack.data.grid import Header
+from probestack.data.table import InputTable
 from probestack.errors import DataError, listed
 from probestack.formats import without_formula_guard
 from probestack.progress import note
@@ -20,21 +22,29 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.ASCII | re.IG
 _UNGUARDED_SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet", ".pq")
 
 
-def read_verdicts(path: str | Path, *, encoding: str | None = None) -> pl.DataFrame:
-    """Read the columns `id` (unique text) and `hallucinated` (null where the cell is empty)."""
-    header = Header(needed=frozenset({"id", "hallucinated"}))
-    table = read_table(input_path(path), header, encoding=encoding)
+def read_label_file(path: str | Path, encoding: str | None = None) -> InputTable:
+    """Read a file that has verdicts or spans for a store's ids."""
+    header = Header(needed=frozenset({"id", "hallucinated"}), usual=names.flat(names.SPANS))
+    return read_table(input_path(path), header, encoding=encoding)
+
+
+def read_verdicts(table: InputTable, *, has_spans: bool = False) -> pl.DataFrame:
+    """Read the columns `id` (unique text) and `hallucinated` (null where the cell is empty).
+
+    Beside spans, the second may be missing.
+    """
     id_column, verdict_column = table.find("id"), table.find("hallucinated")
-    if id_column is None or verdict_column is None:
+    if id_column is None or (verdict_column is None and not has_spans):
+        second = "spans" if has_spans else "hallucinated"
         raise DataError(
-            f"{table.name}: expected the columns id and hallucinated but found "
+            f"{table.name}: expected the columns id and {second} but found "
             f"{listed(table.columns)}; rename them."
         )
     ids = table.convert(id_column, as_text)
     if None in ids:
         raise DataError(f"{table.place(ids.index(None))}: the id is empty; fill it in.")
     refuse_repeated_ids(table, ids, "keep one verdict for each id")
-    verdicts = table.convert(verdict_column, as_boolean)
+    verdicts = table.convert(verdict_column, as_boolean) if verdict_column else [None] * len(ids)
     with table.refusing_surrogates():
         return pl.DataFrame(
             {"id": ids, "hallucinated": verdicts},

@@ -4,11 +4,14 @@ However many processes run at once, a row is in at most one shard that can still
 plan is made only when every earlier shard is committed, withdrawn, or taken over unchanged.
 """
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
+from itertools import accumulate, pairwise
 from math import ceil
 
 import polars as pl
 
+from probestack.config.extract import LONG_FORM
 from probestack.progress import note
 from probestack.store.commits import record_path, unwritable
 from probestack.store.files import Files
@@ -72,6 +75,22 @@ def even_shards(n_rows: int, max_rows: int) -> list[int]:
     """Return the sizes of the fewest shards that hold the rows, as nearly equal as possible."""
     n_shards = ceil(n_rows / max_rows)
     return [n_rows // n_shards + (index < n_rows % n_shards) for index in range(n_shards)]
+
+
+def shards_by_group(groups: pl.Series, max_rows: int) -> list[int]:
+    """Return as many sizes as `even_shards`, with each cut moved to the nearest start of a group.
+
+    A cut stays inside a group if moving it would leave some shard with more than `max_rows`.
+    """
+    starts, n_rows = groups.ne_missing(groups.shift()).arg_true().to_list(), len(groups)
+    even, cuts = list(accumulate(even_shards(n_rows, max_rows))), [0]
+    for n_later, cut in zip(range(len(even) - 1, -1, -1), even, strict=True):
+        lowest = max(cuts[-1] + 1, n_rows - n_later * max_rows)
+        highest = min(cuts[-1] + max_rows, n_rows - n_later)
+        allowed = starts[bisect_left(starts, lowest) : bisect_right(starts, highest)]
+        distances = ((abs(start - cut), start) for start in allowed)
+        cuts.append(min(distances, default=(0, min(max(cut, lowest), highest)))[1])
+    return [end - start for start, end in pairwise(cuts)]
 
 
 def claim_shards(
@@ -148,7 +167,14 @@ def _plan(
     files: Files, manifest: Manifest, first: int, rows: pl.DataFrame, max_rows: int
 ) -> list[Shard] | None:
     fresh, start = [], 0
-    for number, size in enumerate(even_shards(len(rows), max_rows), first):
+    # The long answers of a group have one source, which a shard reads once for them all.
+    shares_sources = manifest.recipe.prompt.task == LONG_FORM
+    sizes = (
+        shards_by_group(rows["group"], max_rows)
+        if shares_sources
+        else even_shards(len(rows), max_rows)
+    )
+    for number, size in enumerate(sizes, first):
         fresh.append(Shard(number, rows[start : start + size]))
         start += size
     shards = [PlannedShard(rows=len(each.rows), digest=rows_digest(each.rows)) for each in fresh]

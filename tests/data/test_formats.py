@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from probestack.data.cells import MAX_CELL_CHARACTERS, as_text
 from probestack.errors import ConfigError, DataError
-from probestack.labels.verdict_files import read_verdicts
+from probestack.labels.verdict_files import read_label_file, read_verdicts
 
 EXPECTED = [("Who, then?", ["Zoë"]), ("Which agent?", ["007"]), ("Sodium?", ["NA"])]
 CLEAN = 'question,answer\n"Who, then?",Zoë\nWhich agent?,007\nSodium?,NA\n'
@@ -199,7 +199,7 @@ def test_a_datasets_table_is_read_in_its_shown_order(pairs):
 
 def test_verdicts_are_read_by_id(write):
     path = write("a.csv", "Checked today\nID;Hallucinated;by\n007;TRUE;x\nb;0;x\nc;;x\n")
-    assert read_verdicts(path).rows() == [("007", True), ("b", False), ("c", None)]
+    assert read_verdicts(read_label_file(path)).rows() == [("007", True), ("b", False), ("c", None)]
 
 
 @pytest.mark.parametrize(
@@ -213,7 +213,7 @@ def test_verdicts_are_read_by_id(write):
 )
 def test_bad_verdicts_are_refused(write, content, message):
     with pytest.raises(DataError, match=message):
-        read_verdicts(write("a.csv", content))
+        read_verdicts(read_label_file(write("a.csv", content)))
 
 
 def test_reading_a_text_file_imports_nothing_heavy(write):

@@ -19,7 +19,7 @@ from probestack.config.data import DataConfig
 from probestack.data.questions import read_questions
 from probestack.errors import ProbestackError
 from probestack.formats import as_csv
-from probestack.labels.verdict_files import match_ids, read_verdicts
+from probestack.labels.verdict_files import match_ids, read_label_file, read_verdicts
 from tests.support.limits import within_limits
 
 NAMES = st.sampled_from(
@@ -315,7 +315,7 @@ def test_verdict_files(folder, data, rows, is_json):
     )
     stored = ["-1", "'-1", "007", "0"]
     with within_limits(), suppress(ProbestackError):
-        matches = match_ids(path, read_verdicts(path)["id"].to_list(), stored)
+        matches = match_ids(path, read_verdicts(read_label_file(path))["id"].to_list(), stored)
         assert sorted(matches.values()) == sorted(set(matches.values()) & set(stored))
 
 
@@ -324,5 +324,5 @@ def test_exported_ids_are_all_matched_again(folder, ids):
     path = folder / "exported.csv"
     path.write_text(as_csv(pl.DataFrame({"id": ids, "hallucinated": True})))
     with within_limits():
-        written = read_verdicts(path)["id"].to_list()
+        written = read_verdicts(read_label_file(path))["id"].to_list()
         assert match_ids(path, written, ids) == dict(zip(written, ids, strict=True))

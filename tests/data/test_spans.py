@@ -145,6 +145,12 @@ def test_a_bad_span_is_refused_with_its_row(read, save, cell, message):
         read(save(row([]), row(cell)))
 
 
+@pytest.mark.parametrize("cell", [[{"start": None, "end": 4}], [[1.5, 3]], '[{"start": 1, "end"'])
+def test_a_faulty_span_does_not_hide_a_column_of_labels(read, save, cell):
+    with pytest.raises(DataError, match="item 1, column 'labels': expected"):
+        read(save({"source": SOURCE, "response": ANSWER, "labels": cell}))
+
+
 def test_a_repeated_quote_marks_each_whole_word_and_is_reported(read, save):
     found = read(save(row(["ten"], "Often ten, then ten.")))
     assert spans_of(found) == [[(6, 9), (16, 19)]]
@@ -237,6 +243,7 @@ def test_only_long_form_groups_by_source_and_keeps_spans(save):
         ({"question": "?", "context": SOURCE, "response": LONG, "answer": "x"}, {}, "short_answer"),
         ({"question": "?", "answer": "x", "labels": ["art", "law"]}, {}, "short_answer"),
         ({"question": "?", "answer": "x", "labels": [1, 5]}, {}, "short_answer"),
+        ({"question": "?", "answer": "x", "labels": []}, {}, "short_answer"),
         ({"claim": ANSWER, "context": SOURCE, "label": 1}, {"label_means": "true"}, "statement"),
     ],
 )

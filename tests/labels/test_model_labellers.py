@@ -137,7 +137,7 @@ def test_a_judge_sees_neither_thinking_nor_abstentions(server):
         ("judge", {}, "needs --labeller-model"),
         ("judge", {"model": "m", "endpoint": "localhost"}, "must be a URL"),
         ("nli", {"endpoint": "http://localhost"}, "only judge takes an endpoint"),
-        ("match", {"model": "m"}, "Only the labellers nli and judge"),
+        ("match", {"model": "m"}, "Only the labellers nli, judge and spans"),
     ],
 )
 def test_options_that_do_not_fit_the_labeller(labeller, options, message):

@@ -6,7 +6,7 @@ import pytest
 from probestack import open_store
 from probestack.errors import ConfigError, DataError
 from probestack.formats import as_csv
-from probestack.labels.label_sets import import_verdicts
+from probestack.labels.importing import import_verdicts
 from probestack.store.snapshot import Snapshot
 from tests.support.stores import extract_here
 
