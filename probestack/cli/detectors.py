@@ -114,7 +114,15 @@ def report(
     note(f"The report is {out}")
 
 
-def export(store: str, /, *, out: str, method: str | None = None, name: RunName = None) -> None:
+def export(
+    store: str,
+    /,
+    *,
+    out: str,
+    method: str | None = None,
+    name: RunName = None,
+    as_written: Switch = False,
+) -> None:
     """Save one method of a probe run as a small folder, which `ask` can use without the store.
 
     Example:
@@ -128,11 +136,13 @@ def export(store: str, /, *, out: str, method: str | None = None, name: RunName 
         out: The new folder or s3:// URL to save the detector to.
         method: One of the methods that `evaluate` lists. The default is fused.
         name: The name of the probe run. The default is the newest without a target.
+        as_written: Let the detector rate a given answer as it is written. By default a detector of
+            short answers first restates it in the model's own style, which takes longer.
     """
     from probestack.detector.export import export_detector
     from probestack.store.snapshot import Snapshot
 
-    export_detector(Snapshot.open(store), out, name, method)
+    export_detector(Snapshot.open(store), out, name, method, as_written)
 
 
 COMMANDS = (evaluate, report, export)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import polars as pl
 
+from probestack.detector.style.suitability import can_restate
 from probestack.detector.unfamiliar import context_share
 from probestack.errors import ConfigError, listed
 from probestack.evaluate.held_out import RunUnderTest
@@ -12,7 +13,7 @@ from probestack.evaluate.measures import compare_methods, compare_with_free
 from probestack.evaluate.results import holdout_sentences
 from probestack.evaluate.selection import main_method
 from probestack.evaluate.verdict import verdict
-from probestack.methods.detector_folder import DetectorManifest, SavedDetector
+from probestack.methods.detector_folder import FORMAT_VERSION, DetectorManifest, SavedDetector
 from probestack.methods.familiarity.profile import RowProfile, thinned
 from probestack.methods.familiarity.states import DistanceSite
 from probestack.methods.features import FUSED_EARLY, store_reader
@@ -30,7 +31,11 @@ from probestack.uncertainty.registry import SCORES
 
 
 def export_detector(
-    snapshot: Snapshot, out: str, name: str | None = None, method: str | None = None
+    snapshot: Snapshot,
+    out: str,
+    name: str | None = None,
+    method: str | None = None,
+    as_written: bool = False,
 ) -> DetectorManifest:
     """Save a method, together with `fused-early` if the run has it, so decoding can be skipped."""
     if (decoder := snapshot.manifest.recipe.decoding.decoder) != "greedy":
@@ -64,7 +69,9 @@ def export_detector(
     measured = compare_methods(tested.rules, tested.held_out)
     figures = measured.filter(method=method).drop("method", "description", "^over.*$")
     learnt = rows_learnt_from(snapshot, run)
+    restates = not as_written and can_restate(snapshot, rule)
     detector = DetectorManifest(
+        format_version=FORMAT_VERSION if restates else 1,
         method=method,
         labels=tested.held_out.label_set,
         test_metrics={"rows": len(tested.held_out.rows)} | figures.row(0, named=True),
@@ -75,6 +82,7 @@ def export_detector(
         rule=rule,
         early_rule=early_rule,
         context_share=context_share(learnt),
+        restates=restates,
     )
     validation = {key: each.scores(tested.validation.values) for key, each in rules.items()}
     if rule.has_logits(tested.validation.values):

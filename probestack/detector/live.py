@@ -3,12 +3,14 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import polars as pl
 
 from probestack.detector.inputs import LoadOptions
 from probestack.detector.model import Answered, DetectorModel
 from probestack.detector.rating import EarlyMethod, LiveMethod, live_method
+from probestack.detector.style.restating import Restater
 from probestack.detector.unfamiliar import unfamiliar_reasons
 from probestack.errors import ModelError
 from probestack.methods.detector_folder import SavedDetector
@@ -59,13 +61,33 @@ class LiveDetector:
         self.model.runner.engine.longest_prefix = None if shared else prompts.n_fixed_tokens
         n_rows = _ROWS_WITH_TOKENS if TOKENS in self.method.capture.positions else _ROWS_AT_ONCE
         parts = list(rows.iter_slices(n_rows)) or [rows]
-        return pl.concat(self.rate(self.model.run(some, on_rows_done)) for some in parts)
+        ratings = (self.rate(self.model.run(some, on_rows_done)) for some in parts)
+        return pl.concat(ratings, how="diagonal")
 
     def rate(self, answered: Answered) -> pl.DataFrame:
         """Return each answer's `response`, `skipped` and `unfamiliar`, with the method's ratings.
 
-        Every answer of `Detector` and of the server passes through here.
+        Every answer of `Detector` and of the server passes through here. A detector that restates
+        given answers adds `read_as` for them, which is the text that it rated.
         """
+        ratings = self._rate_as_written(answered)
+        is_given = pl.Series([request.given_ids is not None for request in answered.requests])
+        if not (self.saved.manifest.restates and any(is_given)):
+            return ratings
+        written, restated = answered.rows["response"], self._restater.restate(answered)
+        if len(changed := (restated != written).arg_true()):
+            rows = answered.rows.with_columns(response=restated)[changed]
+            again = self._rate_as_written(self.model.run(rows))
+            places = pl.int_range(len(ratings), eager=True)
+            places.scatter(changed, pl.int_range(len(again), eager=True) + len(ratings))
+            ratings = pl.concat([ratings, again])[places]
+        return ratings.with_columns(response=written, read_as=pl.when(is_given).then(restated))
+
+    @cached_property
+    def _restater(self) -> Restater:
+        return Restater(self.model, self.saved.manifest.context_tokens)
+
+    def _rate_as_written(self, answered: Answered) -> pl.DataFrame:
         reasons = [answer.finish_reason for answer in answered.answers]
         skipped = pl.Series(reasons, dtype=pl.String).eq_missing("skipped")
         try:

@@ -52,6 +52,8 @@ class DetectorManifest(Record):
     """The limits beyond which a row is unfamiliar. Release 1 left them out."""
     recalibration: Recalibration | None = None
     """The map that `recalibrate` has put after the method's probabilities."""
+    restates: bool = False
+    """Whether a given answer is restated in the model's own style before it is rated."""
     probes: tuple[ProbeGroup, ...] = ()
     weights_sha256: str = ""
 

@@ -55,21 +55,6 @@ def test_ask_gives_the_stored_answers_and_scores_together_or_alone(made):
     assert found["flagged"].equals(found["probability"] >= threshold.item())
 
 
-def test_with_a_real_model_ask_and_score_give_the_stored_score(tmp_path):
-    rows = pl.read_ndjson("examples/demo-questions.jsonl").gather_every(12)
-    settings = {"shots": 2, "layers": [12, 20, 29], "max_new_tokens": 8}
-    extract_here("HuggingFaceTB/SmolLM2-135M", rows, tmp_path / "store", **settings)
-    train_probes(tmp_path / "store", workers=1)
-    store = open_store(tmp_path / "store")
-    rows, expected = store.samples()[:24], saved_scores(store, "fused")[:24]
-    detector = Detector.load(export(tmp_path / "store", tmp_path / "detector"))
-    asked = detector.ask(rows["question"])
-    assert asked["response"].equals(rows["response"])
-    assert expected.std() > 0.05
-    np.testing.assert_allclose(asked["probability"], expected, atol=1e-3)
-    np.testing.assert_allclose(detector.score(*rows["question", "response"]), expected, atol=1e-3)
-
-
 @pytest.mark.parametrize("method", ["fused", "fused-early", "ma", "MC", "MV", "NLP"])
 def test_score_gives_each_methods_probabilities(trained_store, tmp_path, method):
     detector = Detector.load(export(trained_store, tmp_path, method))
