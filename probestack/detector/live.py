@@ -52,6 +52,11 @@ class LiveDetector:
         model = self.model.capturing(method.capture).skipping(method.should_skip)
         return LiveDetector(self.saved, model, method)
 
+    @property
+    def rows_at_once(self) -> int:
+        """The number of rows whose activations are held together."""
+        return _ROWS_WITH_TOKENS if TOKENS in self.method.capture.positions else _ROWS_AT_ONCE
+
     def run(self, rows: pl.DataFrame, on_rows_done: Callable[[int], object] = int) -> pl.DataFrame:
         """Answer the rows that have no response, and rate all answers."""
         manifest, prompts = self.saved.manifest, self.model.prompts
@@ -59,8 +64,7 @@ class LiveDetector:
         # Unless the rows share a context, cache only the prefix that the next call will share too.
         shared = len(rows) > 1 and rows["context"].n_unique() == 1 and rows["context"][0]
         self.model.runner.engine.longest_prefix = None if shared else prompts.n_fixed_tokens
-        n_rows = _ROWS_WITH_TOKENS if TOKENS in self.method.capture.positions else _ROWS_AT_ONCE
-        parts = list(rows.iter_slices(n_rows)) or [rows]
+        parts = list(rows.iter_slices(self.rows_at_once)) or [rows]
         ratings = (self.rate(self.model.run(some, on_rows_done)) for some in parts)
         return pl.concat(ratings, how="diagonal")
 

@@ -7,6 +7,7 @@ from typing import Any
 import polars as pl
 
 from probestack.config.data import ReadOptions, Source
+from probestack.config.extract import LONG_FORM
 from probestack.data.answers import read_answers
 from probestack.data.cells import as_given_text, as_passage, as_single_text
 from probestack.data.columns import choose_columns
@@ -66,7 +67,7 @@ def _for_asking(options: ReadOptions, prompt: PromptRecipe) -> ReadOptions:
 
 
 def _read_rows(table: InputTable, options: ReadOptions, prompt: PromptRecipe) -> pl.DataFrame:
-    is_long_form = prompt.task == "long_form"
+    is_long_form = prompt.task == LONG_FORM
     roles, has_sources = choose_columns(table, options, as_release_1=False, long_form=is_long_form)
     has_responses = "response" in roles and table.first_filled(roles["response"]) is not None
     if "messages" in roles:
@@ -118,7 +119,7 @@ def _is_blank(prompt: PromptRecipe, has_responses: bool) -> pl.Expr:
     if prompt.task == "statement":
         return unanswered
     unasked = pl.col("question") == ""
-    if prompt.task == "long_form":
+    if prompt.task == LONG_FORM:
         unasked &= pl.col("context").is_null() & unanswered
     return unasked | (unanswered & has_responses)
 

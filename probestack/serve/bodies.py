@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from probestack.config.base import briefly, shortened
+from probestack.data.cells import CellError, as_passage
 from probestack.errors import listed
 from probestack.models.turns import ASSISTANT, SYSTEM, USER, Message, turn
 from probestack.serve.errors import ApiError, invalid
@@ -29,7 +30,8 @@ class RowTexts:
     """The texts of one answer that is to be made or rated."""
 
     question: str | list[Message]
-    context: str | None
+    context: Any
+    """A text or None. A detector of long answers also takes an object, or a list of them."""
     choices: list[str] | None
     response: str | None = None
 
@@ -81,10 +83,11 @@ def read_choices_and_context(fields: Mapping[str, Any]) -> dict[str, Any]:
     context, choices = fields.get("context"), fields.get("choices")
     if choices is not None and not _is_list_of(choices, str):
         raise invalid("choices", "Expected `choices` as a list of texts.")
-    return {
-        "context": None if context is None else read_text(context, "context"),
-        "choices": choices,
-    }
+    try:
+        context = as_passage(context) if _is_list_of(context, str) else context
+    except CellError as error:
+        raise invalid("context", f"The `context` cannot be used: {error}.") from None
+    return {"context": context, "choices": choices}
 
 
 def read_messages(value: Any) -> list[Message]:
@@ -95,8 +98,8 @@ def read_messages(value: Any) -> list[Message]:
     if turns[-1]["role"] != USER or not turns[-1]["content"].strip():
         raise invalid(
             "messages",
-            "The last message must be the user's, and must not be empty; to rate an answer, send "
-            "it to /score as the `response`.",
+            "The last message before the answer must be the user's, and must not be empty; to "
+            "rate an answer, send it to /score, as the last message or as the `response`.",
         )
     return turns
 
@@ -127,14 +130,13 @@ def read_score_request(body: Any, max_items: int) -> RowTexts | list[RowTexts]:
         return [_score_item(_score_fields(each, f"items[{n}]")) for n, each in enumerate(body)]
     fields = _score_fields(body, None)
     lists = {name: value for name, value in fields.items() if _is_one_each(name, value)}
-    if not lists:
+    # A list of contexts that stands alone holds the passages of one answer.
+    if lists.keys() <= {"context"}:
         return _score_item(fields)
     lengths = {name: len(value) for name, value in lists.items()}
     if len(set(lengths.values())) > 1:
         found = listed(f"{length:,} for the {name}" for name, length in lengths.items())
         raise invalid(None, f"Expected lists of one length, not {found}.")
-    if lengths.keys() == {"context"} and lengths["context"] != 1:
-        raise invalid("context", "Expected one context for one answer; join its passages.")
     _require_few(max(lengths.values()), max_items)
     items = zip(*lists.values(), strict=True)
     return [_score_item(fields | dict(zip(lists, item, strict=True))) for item in items]
@@ -156,9 +158,8 @@ def _score_fields(value: Any, param: str | None) -> dict[str, Any]:
 
 def _is_one_each(name: str, value: Any) -> bool:
     """Tell a list with a value for each answer from one conversation, or one list of choices."""
-    if not isinstance(value, list):
-        return False
-    return not (value and _is_list_of(value, str if name == "choices" else dict))
+    parts = {"question": dict, "choices": str}.get(name)
+    return isinstance(value, list) and not (value and parts and _is_list_of(value, parts))
 
 
 def _is_list_of(value: Any, kind: type) -> bool:
@@ -166,10 +167,14 @@ def _is_list_of(value: Any, kind: type) -> bool:
 
 
 def _score_item(fields: Mapping[str, Any]) -> RowTexts:
-    asked = fields.get("question", "")
+    asked, response = fields.get("question", ""), fields.get("response")
+    if isinstance(asked, list) and asked and response is None:
+        last = _read_turn(asked[-1], f"messages[{len(asked) - 1}]")
+        if last["role"] == ASSISTANT:
+            asked, response = asked[:-1], last["content"]
     question = read_messages(asked) if isinstance(asked, list) else read_text(asked, "question")
-    response = read_text(fields.get("response"), "response")
-    return RowTexts(question, response=response, **read_choices_and_context(fields))
+    beside = read_choices_and_context(fields)
+    return RowTexts(question, response=read_text(response, "response"), **beside)
 
 
 def _require_few(n_items: int, max_items: int) -> None:

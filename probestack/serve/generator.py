@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -54,10 +54,19 @@ class RemoteGenerator:
     async def close(self) -> None:
         await self._client.close()
 
+    async def model_names(self) -> list[str]:
+        """Return the names of its models, or none if it does not list them."""
+        with suppress(ApiError), self._as_gateway_errors():
+            options = self._api.request_options()
+            listing: Any = await self._client.get("/models", cast_to=object, options=options)
+            return [encodable(model["id"]) for model in listing["data"]]
+        return []
+
     async def answer(self, chat: ChatRequest, model: str, service: DetectorService) -> ReplyStream:
         # A prompt that cannot be rated is refused before the generator is paid for it.
-        await service.prepare([replace(chat.texts, response="")])
-        body, received = {**chat.parameters, "model": model, "messages": _shown(chat)}, _Received()
+        (job,) = await service.prepare([replace(chat.texts, response="")])
+        messages = _shown(chat, job.context)
+        body, received = {**chat.parameters, "model": model, "messages": messages}, _Received()
         with self._as_gateway_errors():
             async with aclosing(self._replies(body, chat.stream)) as replies:
                 async for reply in replies:
@@ -98,6 +107,8 @@ class RemoteGenerator:
             reason = self._api.describe(error)
             if error.status_code in _REFUSAL_STATUSES:
                 raise ApiError(400, "generator_refused", f"The generator {reason}.") from None
+            if error.status_code == 429:
+                raise _busy(reason, error.response.headers.get("retry-after", "")) from None
             raise _failure(reason) from None
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise _failure("did not answer with a chat completion") from None
@@ -113,9 +124,15 @@ def _failure(what: str) -> ApiError:
     return ApiError(502, "generator_error", f"The generator {what}.")
 
 
-def _shown(chat: ChatRequest) -> list[Message]:
+def _busy(reason: str, seconds: str) -> ApiError:
+    """Pass on the generator's limit on the rate, so that clients wait as long as it asks."""
+    headers = {"Retry-After": seconds} if seconds.isascii() and seconds.isdigit() else None
+    return ApiError(429, "generator_busy", f"The generator {reason}.", headers=headers)
+
+
+def _shown(chat: ChatRequest, context: str | None) -> list[Message]:
     """Write the context and the choices into the last turn, since no other server knows them."""
     *earlier, last = chat.messages
-    context, choices = chat.texts.context, chat.texts.choices
+    choices = chat.texts.choices
     parts = [context and f"Context: {context}", last["content"], lettered(choices or ())]
     return [*earlier, turn(USER, "\n".join(filter(None, parts)))]

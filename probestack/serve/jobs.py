@@ -33,6 +33,11 @@ class AnswerJob:
     cancelled: bool = False
     """Whether nobody waits for it any more. Another thread sets this."""
 
+    @property
+    def context(self) -> str | None:
+        """The context as the model is shown it."""
+        return self.row["context"].item()
+
     def settled_text(self, answer: Answer, prompts: PromptBuilder) -> str:
         """Return the start of the response that a growing answer is sure to give."""
         stop = self.stop

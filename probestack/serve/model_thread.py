@@ -1,9 +1,8 @@
 """Run the model on one thread, where the answers of all requests share their batches."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import isfinite
 from os.path import commonprefix
 from queue import Empty, SimpleQueue
@@ -20,6 +19,7 @@ from probestack.errors import ModelError
 from probestack.models.prompts import PromptBuilder
 from probestack.serve.errors import ApiError
 from probestack.serve.jobs import AnswerJob, Rated
+from probestack.serve.reading_queue import ReadingQueue
 
 _WAITING_SHARE, _LONGEST_WAIT_SECONDS = 0.5, 0.2
 
@@ -45,8 +45,9 @@ class ModelThread:
     def __init__(self, live: LiveDetector) -> None:
         self._live, self._engine = live, live.model.runner.engine
         self._inbox = SimpleQueue[Sequence[AnswerJob] | None]()
-        self._to_read = deque[AnswerJob]()
-        self._engine.longest_prefix = live.model.prompts.n_fixed_tokens
+        self._engine.longest_prefix = n_fixed = live.model.prompts.n_fixed_tokens
+        self._engine.budget = budget = replace(self._engine.budget, rows=live.rows_at_once)
+        self._to_read = ReadingQueue(budget.rows, budget.reading_tokens, n_fixed)
         prefixes = _prefixes(live.model.prompts) if self._engine.backend.shares_prefix else [()]
         with MODEL_LOCK:
             self._usual = [_Decoding(OpenBatch.after(self._engine, ids)) for ids in prefixes]
@@ -109,11 +110,10 @@ class ModelThread:
         """Take the jobs of the next request, and return their number."""
         if (jobs := self._inbox.get(timeout=timeout)) is None:
             raise _Stopped
+        self._to_read.add([job for job in jobs if job.request.given_ids is not None])
         for job in jobs:
             if job.request.given_ids is None:
                 next(each for each in self._usual if each.batch.suits(job.request)).add(job)
-            else:
-                self._to_read.append(job)
         return len(jobs)
 
     def _decode(self, decoding: _Decoding) -> None:
@@ -149,13 +149,7 @@ class ModelThread:
 
     def _read(self) -> None:
         """Read one pass's worth of given answers, so that a long list holds up no stream."""
-        jobs, n_tokens = [], 0
-        while self._to_read and n_tokens < self._engine.budget.reading_tokens:
-            if not (job := self._to_read.popleft()).cancelled:
-                jobs.append(job)
-                own_prompt = job.request.prompt_ids[self._engine.longest_prefix :]
-                n_tokens += len(own_prompt) + len(job.request.given_ids or ())
-        runner = self._live.model.runner
+        jobs, runner = self._to_read.take_turn(), self._live.model.runner
         self._rate(jobs, lambda some: runner.generate([job.request for job in some]))
 
     def _rate(

@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 from probestack.config.base import shortened
 from probestack.config.serve import ServeConfig
 from probestack.detector.inference import Detector
+from probestack.errors import listed
 from probestack.serve.bodies import RowTexts, parse_json, read_score_request
 from probestack.serve.chat import ChatRequest
 from probestack.serve.errors import ApiError
@@ -78,15 +79,22 @@ class _Routes:
         return JSONResponse(ratings[0] if isinstance(asked, RowTexts) else {"results": ratings})
 
     async def models(self) -> Response:
-        return JSONResponse({"object": "list", "data": [self._model()]})
+        names = await self._model_names()
+        return JSONResponse({"object": "list", "data": list(map(self._model, names))})
 
     async def model(self, name: str) -> Response:
-        if name != (model := self._model())["id"]:
-            raise ApiError(404, "model_not_found", f"This server's model is '{model['id']}'.")
-        return JSONResponse(model)
+        if name not in (names := await self._model_names()):
+            raise ApiError(404, "model_not_found", f"This server has only {listed(names)}.")
+        return JSONResponse(self._model(name))
 
-    def _model(self) -> dict[str, Any]:
-        name = self.config.generator_model or self.service.model_name
+    async def _model_names(self) -> list[str]:
+        """Return the names that a client may ask for."""
+        if self.config.generator_model:
+            return [self.config.generator_model]
+        theirs = await self.generator.model_names() if self.generator else []
+        return theirs or [self.service.model_name]
+
+    def _model(self, name: str) -> dict[str, Any]:
         return {"id": name, "object": "model", "created": self.started, "owned_by": "probestack"}
 
     async def health(self) -> Response:

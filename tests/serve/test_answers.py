@@ -165,22 +165,6 @@ def test_a_request_that_fails_in_the_model_fails_alone(
             failing.result()
 
 
-def test_score_takes_one_answer_or_many_in_any_form(served, detector):
-    expected = detector.score(["Why?", "How?"], ["ab", "ef"], "So.")
-    one = {"question": "Why?", "response": "ab", "context": "So."}
-    other = {"messages": user("How?"), "responses": "ef", "contexts": "So."}
-    status, found = served.send("/score", one)
-    assert (status, found["probability"]) == (200, pytest.approx(expected[0], abs=1e-3))
-    assert found["flagged"] == (found["probability"] >= found["threshold"])
-    lists = {"questions": ["Why?", user("How?")], "responses": ["ab", "ef"], "context": "So."}
-    for body in lists, [one, other], {"items": [one, other]}:
-        results = served.send("/score", body)[1]["results"]
-        assert [each["probability"] for each in results] == pytest.approx(expected, abs=1e-3)
-    shared = served.send("/score", one | {"response": ["ef", "ab"]})[1]["results"]
-    assert shared[1]["probability"] == pytest.approx(expected[0], abs=1e-3)
-    assert served.send("/score", {"questions": [], "responses": []}) == (200, {"results": []})
-
-
 def test_neutral_parameters_pass(served):
     neutral = {"temperature": 0.0, "n": 1, "top_p": 1, "user": "u", "seed": 3, "tools": []}
     nulls = dict.fromkeys(["stop", "max_tokens", "stream", "logit_bias", "audio", "context"])

@@ -60,6 +60,44 @@ def test_its_failures_are_named(front, behind, reply, status, words, stream):
     assert words in body["error"]["message"]
 
 
+def test_its_limit_on_the_rate_reaches_the_client(front, behind):
+    behind.reply = lambda _: (429, "text/plain", ["slow down"])
+    with pytest.raises(openai.RateLimitError, match="slow down") as refusal:
+        front.client("clients").chat.completions.create(**WHY)
+    assert refusal.value.response.headers["retry-after"] == "7"
+
+
+def test_its_models_are_listed_unless_one_is_fixed(front, behind, detector, monkeypatch):
+    models = front.client("clients").models
+    assert [model.id for model in models.list()] == ["tiny-llama"]
+    monkeypatch.setattr(behind, "models", ["theirs", "org/other"])
+    assert [model.id for model in models.list()] == ["theirs", "org/other"]
+    assert models.retrieve("org/other").id == "org/other"
+    with pytest.raises(openai.NotFoundError, match="only theirs, org/other"):
+        models.retrieve("tiny-llama")
+    behind.reply = lambda request: chat_reply(request, ["ab"])
+    with serving(detector, generator=behind.url, generator_model="fixed") as served:
+        assert [model.id for model in served.client().models.list()] == ["fixed"]
+        assert served.send(CHAT, WHY)[1]["model"] == behind.seen[-1][2]["model"] == "fixed"
+
+
+def test_a_client_that_leaves_ends_the_generators_stream(front, behind):
+    hung_up = threading.Event()
+
+    def endless():
+        try:
+            while not hung_up.wait(0.01):
+                yield "ab"
+        finally:
+            hung_up.set()
+
+    behind.reply = lambda request: chat_reply(request, endless())
+    with front.client("clients").chat.completions.create(**WHY, stream=True) as chunks:
+        assert any(chunk.choices[0].delta.content for chunk in chunks)
+    front.wait_for_queue(0)
+    assert hung_up.wait(60)
+
+
 def test_a_stream_that_breaks_off_ends_in_an_error(front, behind):
     behind.reply = lambda request: chat_reply(request, ["ab"], finish_reason=None)
     with pytest.raises(openai.APIError, match="did not finish"):

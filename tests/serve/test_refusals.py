@@ -56,7 +56,9 @@ RATE = {"question": "Why?", "response": "So."}
         ("/score", {"response": "So."}, 400, "`question`"),
         ("/score", RATE | {"contxt": "a"}, 400, "'contxt'"),
         ("/score", RATE | {"questions": ["How?"]}, 400, "not both"),
-        ("/score", RATE | {"context": ["a", "b"]}, 400, "join its passages"),
+        ("/score", RATE | {"context": {"a": "b"}}, 400, "as text"),
+        ("/score", {"messages": user("Why?")}, 400, "`response`"),
+        ("/score", {"messages": [{"role": "assistant", "content": "a"}]}, 400, "`messages`"),
         ("/score", {"questions": ["a", "b"], "responses": ["c"]}, 400, "one length"),
         ("/score", RATE | {"response": ["a", "x" * 3000]}, 400, "Answer 2: "),
         ("/score", [RATE] * 41, 413, "queue holds 40"),
@@ -132,8 +134,11 @@ def test_sigterm_lets_requests_finish_and_is_no_failure(detector_folder, monkeyp
             served = Served(int(re.search(r":(\d+)/v1", line)[1]))
             with served.begin("/score", [RATE | {"context": "x" * 300}] * 100) as connection:
                 served.wait_for_queue(100)
+                stream = served.client().chat.completions.create(model="any", stream=True, **WHY)
                 process.send_signal(signal.SIGTERM)
+                *_, last = stream
                 reply = connection.makefile("rb").read()
+            assert 0 <= last.choices[0].hallucination["probability"] <= 1
             assert len(json.loads(reply.partition(b"\r\n\r\n")[2])["results"]) == 100
             assert (process.wait(60), process.stderr.read()) == (0, "")
         finally:

@@ -74,10 +74,19 @@ class _ChatHandler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.seen.append((self.path, self.headers["Authorization"], request))
-        status, kind, parts = self.server.reply(request)
+        self._send(*self.server.reply(request))
+
+    def do_GET(self):
+        names = self.server.models if self.path == "/v1/models" else []
+        listing = json.dumps({"data": [{"id": name} for name in names]})
+        self._send(200 if names else 404, "application/json", [listing])
+
+    def _send(self, status, kind, parts):
         with suppress(ConnectionError):
             self.send_response(status)
             self.send_header("Content-Type", kind)
+            if status == 429:
+                self.send_header("Retry-After", "7")
             self.end_headers()
             for part in parts:
                 self.wfile.write(part.encode())
@@ -103,9 +112,10 @@ def chat_reply(request, pieces, finish_reason="stop"):
 
 @contextmanager
 def chat_server():
-    """Set its `reply` to a function from a request to what `chat_reply` returns."""
+    """Set its `reply` to a function from a request to what `chat_reply` does, and `models`."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _ChatHandler) as server:
-        server.seen, server.url = [], f"http://127.0.0.1:{server.server_port}/v1"
+        server.seen, server.models = [], []
+        server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield server
