@@ -115,7 +115,7 @@ def transfer_test_rows(
     if "test" not in stored["split"]:
         raise DataError(
             f"The store {other.files.location} has 0 test rows, since its test split is empty; "
-            "extract it with a --test-share above 0, and with test among any `splits`."
+            "extract it with a `test_share` above 0, and with test among any `splits` (--splits)."
         )
     seen = run.rows.filter(pl.col("split") != "test")
     all_rows = stored.filter(split="test", draw=0).join(

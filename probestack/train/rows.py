@@ -201,11 +201,10 @@ def _cause(
         )
     if where and not is_resplit and split in stored:
         return f"none of its rows meets the condition {where!r}; change --where"
-    share = "--test-share" if split == "test" else "--validation-share"
     if split == "train":
         options = "`splits` (--splits) and any split column include train"
     else:
-        options = f"{share} is above 0 and that `splits` (--splits) includes {split}"
+        options = f"`{split}_share` is above 0 and that `splits` (--splits) includes {split}"
     if (n_questions := selected["group"].n_unique()) >= _ENOUGH_QUESTIONS:
         return (
             f"the extraction put no question in it; check that {options}, or draw new splits with "

@@ -42,7 +42,7 @@ def in_splits(rows, *splits):
             {},
             "validation split is empty.*1 distinct question.*repeats of a question stay in one",
         ),
-        (ROWS, {"reading": {"validation_share": 0}}, "validation split is empty.*-share is above"),
+        (ROWS, {"reading": {"validation_share": 0}}, "validation split is empty.*_share` is above"),
         (ROWS, {"splits": ["validation", "test"]}, "train split is empty.*`splits`"),
         (ROWS, {"splits": ["test"]}, "validation split is empty.*train split is empty too"),
         (in_splits(ROWS, "train", "validation"), {}, "train split is empty.*also in a later split"),
@@ -71,7 +71,7 @@ def test_an_empty_test_split_is_trained_and_explained(tiny_model, tmp_path, caps
     extract_here(tiny_model, ROWS, tmp_path, reading={"test_share": 0}, **SMALL)
     train_probes(tmp_path, workers=1)
     assert "the test split is empty" in capsys.readouterr().err
-    with pytest.raises(DataError, match=r"test split is empty.*--test-share"):
+    with pytest.raises(DataError, match=r"test split is empty.*`test_share`"):
         evaluate_probes(tmp_path)
     with pytest.raises(DataError, match="its test split is empty"):
         evaluate_probes(tmp_path, on=tmp_path)
