@@ -6,7 +6,7 @@ The tables keep their shape in a terminal of any width, in a pipe and in a log.
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
-from math import isfinite
+from math import floor, isfinite, log10
 from numbers import Number
 from typing import Any
 
@@ -25,6 +25,12 @@ _FORMULA_START = r"('*(?:\s*[=+\-@]|[\t\r]))"
 def printable(text: str) -> str:
     """Escape new lines and terminal codes, which a model's answer may hold."""
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def probability_text(value: float) -> str:
+    """Write three decimals, or as many more as it takes to tell the value from 0 and 1."""
+    gap = min(value, 1 - value)
+    return f"{value:.{3 if gap <= 0 else min(12, max(3, 1 - floor(log10(gap))))}f}"
 
 
 def text_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -24,6 +24,7 @@ from probestack.detector.live import MODEL_LOCK, LiveDetector
 from probestack.detector.model import find_model
 from probestack.detector.unfamiliar import UNFAMILIAR, describe_unfamiliar
 from probestack.errors import ConfigError, ProbestackWarning
+from probestack.formats import probability_text
 from probestack.methods.detector_folder import SavedDetector
 from probestack.models.source import ModelSource
 from probestack.store.files import files_at
@@ -169,5 +170,5 @@ def describe_detector(detector: Detector) -> str:
     """Say which method and labels a detector's probabilities come from, and which it flags."""
     return (
         f"Using '{detector.method}', for the labels '{detector._manifest.labels}'. It flags an "
-        f"answer at a probability of {detector.threshold:.3f} or more, its threshold."
+        f"answer at a probability of {probability_text(detector.threshold)} or more, its threshold."
     )

@@ -9,6 +9,7 @@ import polars as pl
 from probestack import metrics
 from probestack.evaluate.held_out import RunUnderTest
 from probestack.evaluate.table import CellFormat, ResultTable
+from probestack.formats import probability_text
 from probestack.methods.error_limit import least_error, threshold_for_error
 from probestack.methods.rules import sigmoid
 from probestack.store.recipe import Recipe
@@ -70,7 +71,7 @@ def thresholds_table(thresholds: pl.DataFrame, recipe: Recipe, labels: str) -> R
         return f"{100 * row['max_error']:g}%" if row["max_error"] < 1 else "any"
 
     def threshold(row: Mapping[str, Any]) -> str:
-        return "out of reach" if row["threshold"] is None else _probability(row["threshold"])
+        return "out of reach" if row["threshold"] is None else probability_text(row["threshold"])
 
     def flag(row: Mapping[str, Any]) -> str:
         applies = row["threshold"] is not None and row["max_error"] < 1
@@ -93,9 +94,3 @@ def thresholds_table(thresholds: pl.DataFrame, recipe: Recipe, labels: str) -> R
         "error may exceed the one asked."
     )
     return ResultTable("thresholds", title, thresholds, columns, note)
-
-
-def _probability(value: float) -> str:
-    """Write three decimals, or as many more as it takes to tell the value from 0 and 1."""
-    gap = min(value, 1 - value)
-    return f"{value:.{3 if gap <= 0 else min(12, max(3, 1 - int(np.floor(np.log10(gap)))))}f}"

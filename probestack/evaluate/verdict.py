@@ -11,6 +11,7 @@ from probestack.evaluate.held_out import HeldOutRows, RunUnderTest
 from probestack.evaluate.label_disagreement import disagreement_cautions
 from probestack.evaluate.measures import FEW_TEST_ROWS, REFERENCE, best_free_score, class_sizes
 from probestack.evaluate.table import bracketed
+from probestack.formats import probability_text
 from probestack.methods.rules import ANSWER_SCORES, DecisionRule
 from probestack.uncertainty.registry import SCORES
 
@@ -88,11 +89,11 @@ def _flagging(rule: DecisionRule, held_out: HeldOutRows) -> Iterator[str]:
     if not rule.rises:
         return
     flagged, labels = rule.scores(held_out.values) >= rule.threshold, held_out.labels
+    threshold = probability_text(rule.probability_threshold)
     yield (
-        f"It flags an answer at a probability of {rule.probability_threshold:.3f} or more, the "
-        f"threshold from validation: here {flagged[labels].sum():,} of the {labels.sum():,} "
-        f"hallucinated answers, and {flagged[~labels].sum():,} of the {(~labels).sum():,} right "
-        "ones."
+        f"It flags an answer at a probability of {threshold} or more, the threshold from "
+        f"validation: here {flagged[labels].sum():,} of the {labels.sum():,} hallucinated answers, "
+        f"and {flagged[~labels].sum():,} of the {(~labels).sum():,} right ones."
     )
 
 

@@ -102,6 +102,13 @@ def test_the_threshold_is_on_the_scale_of_the_probabilities(evaluation):
     assert f"at a probability of {thresholds['fused']:.3f} or more" in str(evaluation)
 
 
+def test_a_threshold_near_one_is_not_rounded_to_one(evaluation):
+    tested = run_under_test(evaluation)
+    strict = tested.rules["fused"].model_copy(update={"threshold": 0.99972})
+    found = Evaluation(replace(tested, rules=tested.rules | {"fused": strict}))
+    assert "at a probability of 0.99972 or more" in " ".join(found.verdict)
+
+
 def test_label_sets_that_disagree_are_counted_in_both_directions(store_copy, tmp_path, capsys):
     def flipping(n_right, n_wrong):
         count = pl.int_range(pl.len()).over("hallucinated")

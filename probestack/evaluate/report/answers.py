@@ -12,6 +12,7 @@ from probestack.evaluate.report.blocks import SearchableRows
 from probestack.evaluate.targets.measures import choose_methods, predicted_against_true
 from probestack.evaluate.targets.predictions import TargetTest
 from probestack.final_answer import after_thinking, final_answer_span, thinking_end
+from probestack.formats import probability_text
 from probestack.models.turns import LETTERS
 from probestack.store import schema
 from probestack.store.labels import find_label_set
@@ -58,7 +59,8 @@ def answer_list(tested: RunUnderTest, method: str) -> SearchableRows:
         "hallucinated": "Hallucinated",
         "right": "Right",
     }
-    cut = f", which is flagged from {rule.probability_threshold:.3f}" if rule.rises else ""
+    threshold = probability_text(rule.probability_threshold)
+    cut = f", which is flagged from {threshold}" if rule.rises else ""
     note = f"The last column is the probability of hallucination{cut}. {_note(len(outcomes))}"
     headings = "Question", "Answer", "References", "Label", method
     orders = _AS_STORED | {"-rank": "Most suspect first", "rank": "Most trusted first"}
