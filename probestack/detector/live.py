@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import polars as pl
@@ -81,10 +81,11 @@ class LiveDetector:
         written, restated = answered.rows["response"], self._restater.restate(answered)
         if len(changed := (restated != written).arg_true()):
             rows = answered.rows.with_columns(response=restated)[changed]
-            again = self._rate_as_written(self.model.run(rows))
+            # The texts stay as given, so that an essay is unfamiliar even if its core is not.
+            again = replace(self.model.run(rows), rows=answered.rows[changed])
             places = pl.int_range(len(ratings), eager=True)
-            places.scatter(changed, pl.int_range(len(again), eager=True) + len(ratings))
-            ratings = pl.concat([ratings, again])[places]
+            places.scatter(changed, pl.int_range(len(changed), eager=True) + len(ratings))
+            ratings = pl.concat([ratings, self._rate_as_written(again)])[places]
         return ratings.with_columns(response=written, read_as=pl.when(is_given).then(restated))
 
     @cached_property

@@ -147,6 +147,13 @@ def test_what_has_no_one_short_answer_is_read_as_written(real):
     assert rated["response"][-1] == "paris"
 
 
+def test_a_long_response_is_unfamiliar_even_if_it_is_restated(real):
+    responses = ["It must be lyon!", "It must be lyon!" + " I hope that this helps." * 8]
+    rated = real.detector._run(as_rows([FRANCE] * 2, None, responses, True))
+    assert rated["read_as"].str.len_chars().max() < 40
+    assert rated["unfamiliar"].to_list() == [None, "answer length (long)"]
+
+
 def test_given_answers_are_restated_beside_questions_and_by_the_server(real):
     rows = as_rows([FRANCE] * 3, None, None, True).with_columns(
         response=pl.Series(["It must be lyon!", None, "Paris."])
