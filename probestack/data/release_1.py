@@ -3,6 +3,7 @@
 import polars as pl
 
 from probestack.config.data import ReadOptions
+from probestack.data.long_rows import long_form_reason
 from probestack.data.rows import question_rows
 from probestack.data.table import InputTable
 from probestack.errors import ConfigError, DataError, ProbestackError
@@ -57,6 +58,8 @@ def _right_reading(table: InputTable, options: ReadOptions) -> pl.DataFrame | No
 
 def _misreadings(old: pl.DataFrame, right: pl.DataFrame) -> list[str]:
     faults = [fault for name, fault in _LOST_COLUMNS.items() if right[name].count()]
+    if right["context"].count() and long_form_reason(right):
+        faults.append("long answers are grouped by question, and not by source")
     # The readings have other rows if `where` was misread, which has a note of its own.
     if old["question"].equals(right["question"]):
         faults += [

@@ -24,6 +24,7 @@ FAULTS = {
     "letters": "the choices are left out",
     "index": "the choices are left out",
     "body": "the context is left out",
+    "summaries": "the spans are left out; long answers are grouped by question, and not by source",
 }
 
 
