@@ -12,6 +12,7 @@ from probestack.errors import ConfigError
 from probestack.extract.components import choose_capture, usual_capture
 from probestack.extract.tasks import TASKS, PromptDefaults, first_examples
 from probestack.extract.thinking import choose_thinking, require_reply_after_budget
+from probestack.labels.registry import SPAN_LABELLER
 from probestack.models.source import ModelSource
 from probestack.store.recipe import (
     CaptureRecipe,
@@ -58,7 +59,8 @@ def resolve_recipe(
     keeps_space = stored.decoding.keep_leading_space if stored else depends_on_leading_space(stop)
     # A store of another model is refused below, for that reason and not for its layers.
     same_model = stored if stored and stored.model.revision == source.revision else None
-    capture = choose_capture(settings, _usual_capture(task, info, rows, same_model), info)
+    has_spans = rows["spans"].count() > 0 or config.data.labeller == SPAN_LABELLER
+    capture = choose_capture(settings, _usual_capture(task, info, has_spans, same_model), info)
     with_samples = isinstance(decoder, SamplingSettings) and decoder.sample_activations
     return Recipe(
         model=source.recipe(dtype),
@@ -95,12 +97,12 @@ def resolve_recipe(
 
 
 def _usual_capture(
-    task: str, info: ModelInfo, rows: pl.DataFrame, stored: Recipe | None
+    task: str, info: ModelInfo, has_spans: bool, stored: Recipe | None
 ) -> CaptureRecipe:
     """Return the default sites. Spans that the input gains or loses do not change a store's."""
     if stored and stored.prompt.task == task == LONG_FORM:
         return stored.capture
-    return usual_capture(task, info, has_spans=rows["spans"].count() > 0)
+    return usual_capture(task, info, has_spans)
 
 
 def _generator_name(settings: ExtractConfig, source: ModelSource) -> str | None:
