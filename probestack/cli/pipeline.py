@@ -27,7 +27,7 @@ from probestack.config.cluster import (
     SchedulerConfig,
     WorkerConfig,
 )
-from probestack.config.data import ReadOptions
+from probestack.config.data import OffsetFormat, ReadOptions
 from probestack.config.decoding import DecodingConfig
 from probestack.config.experiment import DatasetConfig, Experiment, StoreConfig
 from probestack.config.extract import (
@@ -181,6 +181,7 @@ def label(
     file: Annotated[Path | None, Parameter(name="--from", group=IMPORTED_LABELS)] = None,
     encoding: Annotated[str | None, Parameter(group=IMPORTED_LABELS)] = None,
     spans_column: Annotated[str | None, Parameter(group=IMPORTED_LABELS)] = None,
+    offset_format: Annotated[OffsetFormat | None, Parameter(group=IMPORTED_LABELS)] = None,
     cluster: HelperFlags = ModelWorkerConfig(),
 ) -> None:
     """Add a label set to a store, without loading its model.
@@ -199,6 +200,7 @@ def label(
             id and spans.
         encoding: Read that file in this encoding. The default is UTF-8.
         spans_column: Read that file's spans from this column, as offsets or quotes; "" means none.
+        offset_format: Say how those offsets were counted, such as utf-16 for a tool in JavaScript.
     """
     from probestack.cluster.factory import open_cluster
     from probestack.labels.importing import import_verdicts
@@ -208,12 +210,12 @@ def label(
     from probestack.store.reader import open_store, snapshot_of
 
     snapshot = snapshot_of(open_store(store))
-    if labelling.labeller and not file and spans_column is None:
+    if labelling.labeller and not file and spans_column is None and offset_format is None:
         with open_cluster(ClusterConfig.of(cluster)) as workers, heartbeat([snapshot.files]):
             labels = apply_to_store(snapshot, labelling.labeller, name, labelling, workers)
     elif file and labelling == LabelConfig():
         with heartbeat([snapshot.files]):
-            labels = import_verdicts(snapshot, file, name, encoding, spans_column)
+            labels = import_verdicts(snapshot, file, name, encoding, spans_column, offset_format)
     else:
         raise ConfigError("Give either --labeller NAME or --from FILE.")
     print(describe_labels(labels, snapshot.samples))

@@ -21,6 +21,7 @@ from probestack.config.base import (
 
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[str, ...] = get_args(Split)
+OffsetFormat = Literal["code-points", "utf-16", "utf-8", "lf", "trimmed", "end-included", "from-1"]
 PRESET_NAMES = ("triviaqa", "nq", "strategyqa")
 
 _TABLE_KINDS = {
@@ -121,6 +122,10 @@ class ReadOptions(Settings):
     spans_column: str | None = None
     """Read the unsupported parts of the given answers from this column, as offsets such as
     [{"start": 0, "end": 5}] or as quotes. An empty list marks a clean answer."""
+
+    offset_format: OffsetFormat | None = None
+    """Say how the spans' offsets were counted, such as utf-16 for a tool in JavaScript. The default
+    is code points, from 0 and with the end excluded."""
 
     label_means: Literal["true", "hallucinated"] | None = None
     """Say what a label of 1, true or yes means for the given answer. A label column requires

@@ -16,7 +16,7 @@ MAX_DEPTH = 500
 TOO_DEEP = f"lists or objects are nested more than {MAX_DEPTH} deep; flatten them or remove the row"
 
 BOOLEAN_WORDS = {"true": "yes", "false": "no"}
-_BOOLEANS = dict.fromkeys(("1", "1.0", "true", "t", "yes", "y"), True) | dict.fromkeys(
+BOOLEANS = dict.fromkeys(("1", "1.0", "true", "t", "yes", "y"), True) | dict.fromkeys(
     ("0", "0.0", "false", "f", "no", "n"), False
 )
 
@@ -113,12 +113,12 @@ def as_boolean(cell: Any) -> bool | None:
     text = as_single_text(cell)
     if text is None:
         return None
-    if text.lower() not in _BOOLEANS:
+    if text.lower() not in BOOLEANS:
         raise CellError(
             f"expected 1 or 0, true or false, or yes or no, not {shown(cell)}; correct the cell, "
             "or leave it empty for no verdict"
         )
-    return _BOOLEANS[text.lower()]
+    return BOOLEANS[text.lower()]
 
 
 def plain(value: Any) -> Any:

@@ -120,8 +120,12 @@ def _no_such_column(table: InputTable, role: str, name: str) -> DataError:
 def _require_text(table: InputTable, roles: Roles) -> None:
     if not roles.keys() & {"question", "messages", "response"}:
         headerless = "" if table.typed else " (column_1, if the file has no header)"
-        has_sources = not names.flat(names.SOURCES).isdisjoint(map(name_key, table.columns))
-        alone = ", or pass --task long_form for sources without questions" * has_sources
+        keys = set(map(name_key, table.columns))
+        alone = ""
+        if keys & names.flat(names.SPANS):
+            alone = ", or the answers that the spans mark with --response-column"
+        elif keys & names.flat(names.SOURCES):
+            alone = ", or pass --task long_form for sources without questions"
         raise DataError(
             f"{table.name}: expected a column of questions but found "
             f"{listed((name[:40] for name in table.paths()), most=30)}; name it with "

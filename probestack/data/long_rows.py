@@ -4,7 +4,7 @@ import polars as pl
 
 from probestack.config.data import SPLITS
 from probestack.data import names
-from probestack.data.cells import name_key
+from probestack.data.cells import name_key, shown
 from probestack.data.long_form import SENTENCE_CHARACTERS
 from probestack.data.rows import INPUT_PREFIX
 
@@ -55,6 +55,20 @@ def source_notes(rows: pl.DataFrame) -> list[str]:
             "for three splits; add sources to train a detector on these rows."
         )
     return notes
+
+
+def repeated_answer_notes(rows: pl.DataFrame) -> list[str]:
+    """Say if an answer has several rows with different spans, as in a table with a row a span."""
+    answer = pl.struct("group", "question", "response")
+    repeated = rows.filter(pl.col("spans").is_not_null()).filter(answer.is_duplicated())
+    differing = repeated.unique(["group", "question", "response", "spans"], maintain_order=True)
+    if (differing := differing.filter(answer.is_duplicated())).is_empty():
+        return []
+    return [
+        f"{len(differing):,} rows repeat an answer with other spans, such as "
+        f"{shown(differing['response'][0], 40)}. Each row is an answer of its own, in which the "
+        "other rows' spans count as supported; give an answer's spans in one cell."
+    ]
 
 
 def by_source(rows: pl.DataFrame) -> pl.DataFrame:

@@ -117,6 +117,7 @@ SPANS = _groups(
     "hallucinatedspans hallucinationspans unsupportedspans hallinfo",
     "spans",
     "hallucinatedspan hallucinationspan unsupportedspan spanlabels unsupportedquotes",
+    "hallucinatedtext unsupportedtext",
 )
 
 ANY_LABELS = ("labels", "label", "annotations")

@@ -12,7 +12,12 @@ import polars as pl
 
 from probestack.config.data import DataConfig
 from probestack.data.cells import shown
-from probestack.data.long_rows import long_form_reason, source_notes, source_texts
+from probestack.data.long_rows import (
+    long_form_reason,
+    repeated_answer_notes,
+    source_notes,
+    source_texts,
+)
 from probestack.data.release_1 import rows_as_release_1
 from probestack.data.rows import INPUT_PREFIX, question_rows
 from probestack.data.sources import Part, open_source
@@ -140,7 +145,7 @@ def _assemble(
     rows = _with_input(_with_splits(rows, data, by_source=bool(reason)))
     _refuse_repeated_ids(rows["id"])
     limits = {part.split or _WHOLE_SET: part.options.limit for part in parts if part.options.limit}
-    notes += source_notes(rows) if reason else _overlap_notes(rows)
+    notes += source_notes(rows) + repeated_answer_notes(rows) if reason else _overlap_notes(rows)
     return QuestionSet(rows.select(_COLUMNS), limits, (*dict.fromkeys(notes),), reason)
 
 
@@ -212,7 +217,9 @@ def _with_splits(rows: pl.DataFrame, data: DataConfig, *, by_source: bool) -> pl
     text = pl.when(pl.col("question") == "").then("response").otherwise("question")
     # Under another system turn, or with its choices in another order, a question is the same.
     spoken = pl.col("messages").list.filter(pl.element().struct.field("role") != "system")
-    prompts = rows.select(_with_prompt(text, spoken, pl.col("choices").list.sort())).to_series()
+    # A long answer's source may be its system turn.
+    turns = pl.col("messages") if by_source else spoken
+    prompts = rows.select(_with_prompt(text, turns, pl.col("choices").list.sort())).to_series()
     groups = question_groups(source_texts(rows).fill_null(prompts) if by_source else prompts)
     splits = assign_splits(
         groups,

@@ -75,11 +75,13 @@ class QuoteSearch:
         return [(origins[start], origins[end - 1] + 1) for start, end in _occurrences(text, wanted)]
 
     def _whole_words(self, spans: list[Span]) -> list[Span]:
-        return [span for span in spans if not any(map(self._is_inside_word, span))]
+        return [span for span in spans if not cuts_word(self._response, span)]
 
-    def _is_inside_word(self, place: int) -> bool:
-        pair = self._response[max(place - 1, 0) : place + 1]
-        return len(pair) == 2 and pair.isalnum() and max(pair) < _FIRST_UNSPACED
+
+def cuts_word(response: str, span: Span) -> bool:
+    """Return whether a span begins or ends inside a word."""
+    pairs = (response[max(place - 1, 0) : place + 1] for place in span)
+    return any(len(pair) == 2 and pair.isalnum() and max(pair) < _FIRST_UNSPACED for pair in pairs)
 
 
 def _occurrences(text: str, part: str) -> list[Span]:

@@ -12,9 +12,9 @@ from probestack.data.cells import MAX_DEPTH, TOO_DEEP, CellError, as_text, name_
 # These fields hold the answers in TriviaQA, SQuAD and similar sets. The canonical one comes first.
 _ANSWER_FIELDS = ("value", "text", "answer", "aliases", "normalizedaliases")
 
-_QUOTED = r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\""""
+QUOTED = r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\""""
 _BARE = r"-?\d++(?:\.\d++)?+|[Tt]rue|[Ff]alse|None|null|nan"
-_ITEM = re.compile(f"{_QUOTED}|{_BARE}", re.DOTALL)
+_ITEM = re.compile(f"{QUOTED}|{_BARE}", re.DOTALL)
 # numpy writes lists without commas, and Python would read ['a' 'b'] as ['ab'].
 _LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM.pattern})(?:\s*+,\s*+|\s++|(?=\])))*+\]", re.DOTALL)
 _OPENS_LIKE_DATA = re.compile(r"""\[[\s\[{]*+['"]|\{\s*+(['"])\w++\1\s*+:""")

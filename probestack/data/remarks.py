@@ -19,6 +19,7 @@ _LIKE_CHOICES = re.compile(
     r"|^(choice|option|alternative|candidate|distractor)(\d\d?|[a-j])?(text)?$"
 )
 _LIKE_CONTEXT = re.compile(r"(context|passage|paragraph|document)s?(text)?\d*$")
+_LIKE_SPANS = re.compile("span|quote|unsupported|hallucinat|annotation|^labels$|^start(char)?$")
 _ABOUT_THE_ANSWER = re.compile("ans|exp|rationale|solution|reason|resp|output|cot|completion")
 
 
@@ -117,7 +118,7 @@ def reference_remarks(guesser: Guesser, rows: pl.DataFrame) -> Iterator[str]:
 
 
 def long_form_remarks(guesser: Guesser) -> Iterator[str]:
-    """Say if long answers have no source, or if a column without a role may hold answers."""
+    """Say if long answers have no source, or if an unused column may hold answers or spans."""
     roles, free = guesser.roles, guesser.free()
     if guesser.is_open("context") and "messages" not in roles:
         key = next((path for path in free if free[path] in names.SOURCE_IDS), None)
@@ -126,3 +127,9 @@ def long_form_remarks(guesser: Guesser) -> Iterator[str]:
     answers = [path for path, key in free.items() if key in names.flat(names.LABELLED_RESPONSES)]
     if answers and guesser.is_open("response"):
         yield f"'{answers[0]}' may hold given answers; to read them, name it with --response-column"
+    spans = [path for path, key in free.items() if _LIKE_SPANS.search(key)]
+    if spans and "response" in roles and "label" not in roles and guesser.is_open("spans"):
+        yield (
+            f"'{spans[0]}' may hold spans; to read them, give each answer's in one cell, and name "
+            "the column with --spans-column"
+        )

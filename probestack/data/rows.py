@@ -71,7 +71,7 @@ def question_rows(
         table = _without_unasked(table, roles, long_form)
         answers = read_answers(table, roles, options, as_release_1=as_release_1)
         rows = _read_roles(table, roles, options, answers)
-        table, rows = _with_spans(table, roles, rows)
+        table, rows = _with_spans(table, roles, options, rows)
         paths = [column for path in roles.values() for column in columns_of(path)]
         others = table.plain_columns(without=paths)
     remarks = list(answers.remarks)
@@ -149,13 +149,13 @@ def _read_roles(
 
 
 def _with_spans(
-    table: InputTable, roles: Roles, rows: pl.DataFrame
+    table: InputTable, roles: Roles, options: ReadOptions, rows: pl.DataFrame
 ) -> tuple[InputTable, pl.DataFrame]:
     """Fill in the rows' spans, and the verdicts that follow from them."""
     if "spans" not in roles:
         return table, rows.with_columns(spans=pl.lit(None, SPANS))
     responses, verdicts = rows["given_response"].to_list(), rows["hallucinated"].to_list()
-    column = SpanColumn.read(table, roles["spans"], responses, verdicts)
+    column = SpanColumn.read(table, roles["spans"], responses, verdicts, options.offset_format)
     column.require_quotes_found(table, roles["spans"])
     for remark in column.remarks:
         table = table.with_note(remark)

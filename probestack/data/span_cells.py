@@ -2,13 +2,18 @@
 
 import math
 import re
-from dataclasses import dataclass
+from contextlib import suppress
+from datetime import date, time, timedelta
 from typing import Any
 
-from probestack.data.cells import CellError, as_text, field_of, name_key, shown, tidied
+from probestack.data.cells import BOOLEANS, CellError, as_text, field_of, name_key, shown
 from probestack.data.grid import is_written_list
-from probestack.data.quotes import Marking, QuoteSearch, Span, mark
-from probestack.data.references import parse_literal, parse_written
+from probestack.data.offsets import Offsets
+from probestack.data.quotes import QuoteSearch
+from probestack.data.references import QUOTED, parse_literal, parse_written
+
+WrittenSpan = Offsets | str
+"""One span as a file gives it, by its offsets or as a quote."""
 
 
 def _offset_names(*words: str) -> tuple[str, ...]:
@@ -22,19 +27,19 @@ _PAIRS = ("span", "offsets", "offset", "range", "position", "indices")
 _TEXTS = ("text", "quote", "span", "spantext", "summaryspan", "substring", "content", "value")
 # Some files mark every claim, and say of each whether it holds.
 _SUPPORTED = ("supported", "correct", "faithful", "grounded")
-_BLANKS = ("", "none", "null", "nan", "n/a", "-")
+_BLANKS = ("", "none", "null", "nan", "n/a", "#n/a", "<na>", "-", "\u2013", "\u2014")
 _RANGE = r"(\d{1,9}) *+[-:\u2013] *+(\d{1,9})"
 _RANGES = re.compile(rf"(?:{_RANGE}[\s,;|]*+)++")
 _SEPARATORS = "\n|;"
+_BULLET = re.compile(r"^\s*+([-*\u2022]|\d{1,2}[.)])\s+")
+_STRAIGHT_QUOTES = str.maketrans("\u201c\u201d", '""')
+_NOT_PYTHON = re.compile(
+    rf"""(?P<kept>{QUOTED}|["'].*+)"""  # A quotation that never closes ends the search.
+    r"|(?P<gap>(?<=[\d\])}])(\s*+;\s*+|\s++)(?=[\d\[({]|array))"  # numpy writes no commas.
+    r"|array(?=\()|np\.\w{1,9}(?=\()|,\s*+dtype=\w++",
+    re.DOTALL,
+)
 _FORMS = """[{"start": 0, "end": 5}], [[0, 5]] or ["a quote"]"""
-
-
-@dataclass(frozen=True)
-class WrittenSpan:
-    """One span as a file gives it, with its offsets, its text or both."""
-
-    offsets: Span | None = None
-    text: str | None = None
 
 
 def is_blank(cell: Any) -> bool:
@@ -44,44 +49,79 @@ def is_blank(cell: Any) -> bool:
     return cell is None or (isinstance(cell, float) and math.isnan(cell))
 
 
-def read_marking(cell: Any, response: str) -> Marking:
-    """Find a cell's spans in its response. Offsets that do not fit it raise `CellError`."""
+def written_spans(cell: Any, response: str) -> list[WrittenSpan] | None:
+    """Return a cell's spans, or None if it is blank. The response settles what bare text is."""
     if is_blank(cell):
-        return Marking(None)
-    written = _written_spans(cell, response)
-    quotes = [span.text or "" for span in written if not span.offsets]
-    offsets = [_checked(span.offsets, span.text, response) for span in written if span.offsets]
-    return mark(response, quotes, offsets)
-
-
-def _written_spans(cell: Any, response: str) -> list[WrittenSpan]:
-    """Parse a cell that is not blank. The response settles whether bare text is one quote."""
+        return None
     if isinstance(cell, list | dict):
         return _of_value(cell, response)
-    if isinstance(cell, bool):
-        raise _unreadable(cell)
-    text = as_text(cell) or ""
+    text, search = _typed_text(cell), QuoteSearch(response)
     if text.startswith(("[", "{", "(")):
         try:
-            parse = parse_written if is_written_list(text) else parse_literal
-            return _of_value(parse(text), response)
+            return _of_value(_parsed(text), response)
         except CellError:
-            if not QuoteSearch(response).find(text):
+            if not search.find(text):
                 raise _unreadable(text) from None
-    if QuoteSearch(response).find(text):
-        return [WrittenSpan(text=text)]
+    if search.find(text):
+        return [text]
     if _RANGES.fullmatch(text):
-        return [WrittenSpan((int(start), int(end))) for start, end in re.findall(_RANGE, text)]
+        return [Offsets(int(start), int(end)) for start, end in re.findall(_RANGE, text)]
+    return list(_typed_quotes(text, response))
+
+
+def _typed_text(cell: Any) -> str:
+    """Return a cell's text, unless it is one that would be taken for a quote by mistake."""
+    text = as_text(cell) or ""
+    if isinstance(cell, date | time | timedelta):
+        raise CellError(
+            f"expected spans, not the date or time {text}, which a spreadsheet makes of a range "
+            "such as 4-9; write it as [[4, 9]]"
+        )
+    if text.lower() in BOOLEANS:
+        raise CellError(
+            f"expected spans such as {_FORMS}, not the verdict {shown(cell)}; write [] for a clean "
+            "answer, or pass --spans-column '' if the column holds verdicts"
+        )
+    return text
+
+
+def _parsed(text: str) -> Any:
+    """Parse JSON or Python, also as numpy prints it or with a word processor's quotation marks."""
+    with suppress(CellError):
+        return _as_literal(text)
+    text = text if '"' in text else text.translate(_STRAIGHT_QUOTES)
+    return _as_literal(_NOT_PYTHON.sub(lambda m: m["kept"] or "," * bool(m["gap"]), text))
+
+
+def _as_literal(text: str) -> Any:
+    return parse_written(text) if is_written_list(text) else parse_literal(text)
+
+
+def _typed_quotes(text: str, response: str) -> list[str]:
+    """Split text that is not one quote: into quotations, or at the first separator that it has."""
+    if text.translate(_STRAIGHT_QUOTES).startswith('"'):
+        with suppress(CellError):
+            quotes = _parsed(f"[{text}]")
+            if isinstance(quotes, list) and all(isinstance(each, str) for each in quotes):
+                return quotes
     separator = next((each for each in _SEPARATORS if each in text), "\n")
-    return [WrittenSpan(text=quote) for quote in text.split(separator)]
+    parts = text.split(separator)
+    return [part if part.strip() in response else _BULLET.sub("", part) for part in parts]
 
 
 def _of_value(value: Any, response: str) -> list[WrittenSpan]:
-    if isinstance(value, dict):
-        value = _objects_of(value)
-    if not isinstance(value, list | tuple):
-        raise _unreadable(value)
-    items = [value] if value and isinstance(value[0], int | float) else value
+    match value:
+        case dict():
+            items = _objects_of(value)
+        case [int() | float(), *_]:
+            items = [value]
+        case [[] | [dict(), *_] as only]:
+            # Label Studio has a list of spans for each annotator.
+            items = only
+        case [*_]:
+            items = value
+        case _:
+            raise _unreadable(value)
     return [_of_item(item, response) for item in items if not _is_supported(item)]
 
 
@@ -97,22 +137,27 @@ def _objects_of(fields: dict[Any, Any]) -> list[dict[Any, Any]]:
 
 
 def _is_supported(item: Any) -> bool:
-    label = field_of(item, ("label", "verdict")) if isinstance(item, dict) else None
-    return isinstance(label, str) and name_key(label) in _SUPPORTED
+    match item:
+        case {"value": dict(fields)} | dict(fields):
+            label = field_of(fields, ("label", "labels", "verdict"))
+            label = label[0] if isinstance(label, list) and len(label) == 1 else label
+            is_named = isinstance(label, str) and name_key(label) in _SUPPORTED
+            return is_named or field_of(fields, _SUPPORTED) is True
+    return False
 
 
 def _of_item(item: Any, response: str) -> WrittenSpan:
     match item:
         case str():
-            return WrittenSpan(text=item)
+            return item
         case {"value": dict(fields)} | dict(fields):
             return _of_object(fields)
         case [start, end]:
-            return WrittenSpan((_offset(start), _offset(end)))
+            return Offsets(_offset(start), _offset(end))
         case [start, end, str(third)]:
             # It is the span's text, or else the name of its kind.
             is_text = bool(third.strip()) and third in response
-            return WrittenSpan((_offset(start), _offset(end)), third if is_text else None)
+            return Offsets(_offset(start), _offset(end), third if is_text else None)
     raise _unreadable(item)
 
 
@@ -125,12 +170,12 @@ def _of_object(fields: dict[Any, Any]) -> WrittenSpan:
     if pair and len(pair) == 2:
         start, end = pair
     if start is None and end is None and text:
-        return WrittenSpan(text=text)
+        return text
     if start is None or (end is None and length is None and not text):
         raise _unreadable(fields)
     if end is None:
         end = _offset(start) + (len(text) if length is None else _offset(length))
-    return WrittenSpan((_offset(start), _offset(end)), text)
+    return Offsets(_offset(start), _offset(end), text)
 
 
 def _offset(value: Any) -> int:
@@ -138,30 +183,6 @@ def _offset(value: Any) -> int:
     if not (found := re.fullmatch(r"(-?[0-9]{1,18})(\.0*)?", text or "")):
         raise CellError(f"expected a whole number as an offset, not {shown(value)}; correct it")
     return int(found[1])
-
-
-def _checked(offsets: Span, text: str | None, response: str) -> Span:
-    start, end = offsets
-    span = f"the span from {start} to {end}"
-    if start >= end:
-        problem = f"{span} holds no character"
-    elif start < 0 or end > len(response):
-        problem = (
-            f"{span} is outside the response {shown(response, 30)}, which has "
-            f"{len(response):,} characters"
-        )
-    elif text is not None and tidied(response[start:end]) != tidied(text):
-        problem = f"{span} holds {shown(response[start:end])}, but its text is {shown(text)}"
-    else:
-        return offsets
-    if text and (places := QuoteSearch(response).find(text)):
-        nearest = min(places, key=lambda place: abs(place[0] - start))
-        problem += f" (the text stands from {nearest[0]} to {nearest[1]})"
-    line_ends = ", two for each of its \\r\\n line ends" * ("\r\n" in response)
-    raise CellError(
-        f"{problem}; count the code points of the response as it is written{line_ends}, from 0 "
-        "and with the end excluded, or give only quotes"
-    )
 
 
 def _unreadable(value: Any) -> CellError:

@@ -8,18 +8,20 @@ from typing import Any
 import polars as pl
 import pyarrow as pa
 
+from probestack.config.data import OffsetFormat
 from probestack.data import names
 from probestack.data.cells import name_key, shown
 from probestack.data.grid import is_written_list
 from probestack.data.guessing import Guesser
-from probestack.data.quotes import Marking, Span
-from probestack.data.span_cells import is_blank, read_marking
+from probestack.data.offsets import Offsets, doubt_about, placed
+from probestack.data.quotes import Marking, Span, mark
+from probestack.data.span_cells import is_blank, written_spans
 from probestack.data.table import ColumnPath, InputTable, column_name
 from probestack.errors import DataError
 
 _SAMPLE_CHARACTERS = 2_000
 _LIKE_SPANS = re.compile(
-    r"""\[\s*+[\[(]\s*+['"]?-?\d"""  # Pairs of offsets.
+    r"""\[\s*+(array\()?[\[(]\s*+['"]?-?\d"""  # Pairs of offsets.
     r"""|[\[{].*?['"](char|span|summary)?[ _]?(start|begin|offset|quote|span|text)"""
     r"""[ _]?(char|offset|index|idx|pos)?['"]\s*+:""",  # Objects.
     re.IGNORECASE | re.DOTALL,
@@ -76,10 +78,12 @@ class SpanColumn:
         path: ColumnPath,
         responses: Sequence[str],
         verdicts: Sequence[bool | None],
+        form: OffsetFormat | None,
     ) -> "SpanColumn":
         """Find each row's spans in its response. `verdicts` say what a blank cell means."""
         pending = iter(responses)
-        markings = table.convert(path, lambda cell: read_marking(cell, next(pending)))
+        read = table.convert(path, lambda cell: _read_cell(cell, next(pending), form))
+        markings = [marking for marking, _ in read]
         cells, name = table.cells(path), column_name(path)
         blank = [row for row, each in enumerate(markings) if each == Marking(None)]
         clean = [row for row in blank if verdicts[row] is False]
@@ -95,10 +99,8 @@ class SpanColumn:
         for row in clean:
             markings[row] = Marking(())
         remarks += _remarks(table, name, markings, verdicts)
-        if counted := [row for row, text in enumerate(responses) if _has_crlf(markings[row], text)]:
-            remarks.append(
-                f"a \\r\\n in a response counts as two characters ({table.places(counted)})"
-            )
+        if doubt := doubt_about([offsets for _, offsets in read], responses, form):
+            remarks.append(f"{doubt.reason} ({table.places(doubt.rows)})")
         return cls(markings, tuple(remarks))
 
     @property
@@ -116,15 +118,22 @@ class SpanColumn:
             )
 
 
+def _read_cell(
+    cell: Any, response: str, form: OffsetFormat | None
+) -> tuple[Marking, list[Offsets]]:
+    """Find a cell's spans in its response, and return the offsets that it gives too."""
+    if (written := written_spans(cell, response)) is None:
+        return Marking(None), []
+    quotes = [each for each in written if isinstance(each, str)]
+    offsets = [each for each in written if isinstance(each, Offsets)]
+    return mark(response, quotes, [placed(each, response, form) for each in offsets]), offsets
+
+
 def _has_no_sign_for_clean(cells: Sequence[Any], markings: Sequence[Marking]) -> bool:
     """Return whether spans were typed as text, as in a spreadsheet, and no row is marked clean."""
     is_typed = not any(isinstance(cell, list | dict) for cell in cells)
     kinds = {bool(each.spans) for each in markings if each.spans is not None}
     return is_typed and kinds == {True}
-
-
-def _has_crlf(marking: Marking, response: str) -> bool:
-    return "\r\n" in response[: marking.spans[-1][1]] if marking.spans else False
 
 
 def _remarks(

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import polars as pl
 
-from probestack.config.data import ReadOptions
+from probestack.config.data import OffsetFormat, ReadOptions
 from probestack.config.extract import LONG_FORM
 from probestack.data.guessing import Guesser
 from probestack.data.spans import SpanColumn, find_spans_column
@@ -24,6 +24,7 @@ def import_verdicts(
     name: str | None,
     encoding: str | None = None,
     spans_column: str | None = None,
+    offset_format: OffsetFormat | None = None,
 ) -> LabelSet:
     """Make a label set from a user's file, with a note about any ids that do not match."""
     table = read_label_file(file, encoding)
@@ -40,7 +41,7 @@ def import_verdicts(
             f"{listed(missing, 3)}; take them from `probestack query`."
         )
     if spans:
-        verdicts = _with_spans(snapshot, table, spans, verdicts)
+        verdicts = _with_spans(snapshot, table, spans, verdicts, offset_format)
     elif verdicts["hallucinated"].is_null().all():
         raise DataError(f"{file} has no verdict in its column hallucinated; write 1 or 0 there.")
     if len(unknown):
@@ -71,7 +72,11 @@ def _find_spans(snapshot: Snapshot, table: InputTable, named: str | None) -> str
 
 
 def _with_spans(
-    snapshot: Snapshot, table: InputTable, path: str, verdicts: pl.DataFrame
+    snapshot: Snapshot,
+    table: InputTable,
+    path: str,
+    verdicts: pl.DataFrame,
+    form: OffsetFormat | None,
 ) -> pl.DataFrame:
     """Find the spans of the file's rows in the stored responses. Unknown ids are left out."""
     responses = snapshot.main_samples.select("id", "response").collect()
@@ -80,7 +85,7 @@ def _with_spans(
     rows = rows.drop_nulls("response")
     with table.refusing_surrogates():
         column = SpanColumn.read(
-            table, path, rows["response"].to_list(), rows["hallucinated"].to_list()
+            table, path, rows["response"].to_list(), rows["hallucinated"].to_list(), form
         )
     for remark in column.remarks:
         note(f"{table.name}: {remark}.")

@@ -3,12 +3,15 @@
 import csv
 import io
 import json
+from datetime import date, time
 
+import openpyxl
 import polars as pl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from probestack.cli import main
 from probestack.config.data import DataConfig
 from probestack.data.questions import read_questions
 from probestack.data.quotes import mark, merged
@@ -38,12 +41,15 @@ def as_csv(*rows, **options):
     return text.getvalue()
 
 
+LABEL_STUDIO = {"1802": "Wrong", "mill": "Supported", "brick": "Wrong"}
 NOTATIONS = [
     [{"start": 22, "end": 26, "text": "1802"}, {"start": 30, "end": 35, "label": "Conflict"}],
     [{"Start Char": "30", "End Char": 35.0}, {"begin": 22, "stop": 26}],
     [{"offset": 22, "length": 4}, {"index": 30, "span": "brick"}],
     [{"span": [22, 26]}, {"value": {"start": 30, "end": 35, "labels": ["x"]}}],
     [{"quote": "1802"}, {"span": "brick"}, {"span": "mill", "label": "Supported"}],
+    [{"text": "1802", "supported": False}, {"text": "mill", "supported": True}, {"text": "brick"}],
+    [[{"value": {"text": text, "labels": [label]}} for text, label in LABEL_STUDIO.items()]],
     {"start": [22, 30], "end": [26, 35]},
     [[22, 26], [30, 35]],
     [[22, 26, "DATE"], [30, 35, "brick"]],
@@ -65,7 +71,15 @@ def test_every_notation_gives_the_same_spans_in_json_and_in_a_csv_cell(read, sav
 
 @pytest.mark.parametrize(
     "cell",
-    ["22-26; 30-35", "1802|brick", "1802\nbrick", "[(22, 26), (30, 35)]", "['1802' 'brick']"],
+    [
+        *("22-26; 30-35", "[(22, 26), (30, 35)]", "[22, 26]; [30, 35]", "['1802' 'brick']"),
+        *("1802|brick", "1802\nbrick", "- 1802\n- brick", "1. 1802\n2. brick"),
+        *('"1802", "brick"', "“1802”; “brick”", "[“1802”, “brick”]"),
+        # pandas saves these in CSV for the lists of a Parquet file.
+        "[[22 26]\n [30 35]]",
+        "[array([22, 26]) array([30, 35], dtype=int32)]",
+        "[{'start': 22, 'end': 26, 'why': 'array(1 2)'}\n {'start': np.int64(30), 'end': 35}]",
+    ],
 )
 def test_spans_may_be_typed(read, save, cell):
     assert spans_of(read(save(row(cell)))) == [[YEAR, BRICK]]
@@ -136,7 +150,8 @@ def test_spaces_that_pad_every_cell_are_not_part_of_a_response(read, write):
         ([[True, 3]], "whole number"),
         ([{"start": 3}], "expected spans such as"),
         ('[{"start": 3', "expected spans such as"),
-        (True, "expected spans such as"),
+        (True, "not the verdict True"),
+        ("0", "not the verdict '0'"),
         (["1802", "slate"], "the quote 'slate' is not in the response"),
     ],
 )
@@ -149,6 +164,34 @@ def test_a_bad_span_is_refused_with_its_row(read, save, cell, message):
 def test_a_faulty_span_does_not_hide_a_column_of_labels(read, save, cell):
     with pytest.raises(DataError, match="item 1, column 'labels': expected"):
         read(save({"source": SOURCE, "response": ANSWER, "labels": cell}))
+
+
+@pytest.mark.parametrize("cell", [date(2026, 4, 9), time(4, 9)])
+def test_a_range_that_a_spreadsheet_has_changed_is_explained(read, tmp_path, cell):
+    book = openpyxl.Workbook()
+    book.active.append(list(row(cell)))
+    book.active.append(list(row(cell).values()))
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(DataError, match=r"row 2, .* which a spreadsheet makes of a range"):
+        read(tmp_path / "a.xlsx")
+
+
+def test_a_table_with_a_row_for_each_span_is_reported(read, save):
+    found = read(save(row(["1802"]), row(["brick"]), row([], "No."), row([], "No.")))
+    assert "2 rows repeat an answer with other spans, such as 'The mill" in found.notes[-1]
+
+
+def test_a_column_that_may_hold_spans_or_their_answers_is_named(read, save):
+    found = read(save({"source": SOURCE, "response": LONG, "Unsupported": "wheat"}))
+    assert "'Unsupported' may hold spans" in found.notes[1]
+    with pytest.raises(DataError, match="answers that the spans mark with --response-column"):
+        read(save({"source": SOURCE, "Bot's reply": ANSWER, "spans": []}))
+
+
+def test_questions_prints_the_spans_of_a_named_column(save, capsys):
+    path = save({"source": SOURCE, "response": ANSWER, "marks": ["brick"]})
+    main(["questions", str(path), "--spans-column", "marks"])
+    assert json.loads(capsys.readouterr().out)["spans"] == [{"start": 30, "end": 35}]
 
 
 def test_a_repeated_quote_marks_each_whole_word_and_is_reported(read, save):
@@ -218,6 +261,15 @@ def test_answers_without_their_sources_are_grouped_by_the_sources_id(read, save)
     found = read(save(*rows))
     assert found.rows["group"].rle_id().to_list() == [0, 0, 1, 1]
     assert "join them to this table by 'source_id'" in " ".join(found.notes)
+
+
+def test_conversations_are_grouped_by_a_source_in_their_system_turn(read, save):
+    def talk(n):
+        turns = {"system": f"{SOURCE} {n // 2}", "user": "Summarise it.", "assistant": f"No {n}."}
+        return [{"role": role, "content": content} for role, content in turns.items()]
+
+    found = read(save(*({"messages": talk(n), "spans": []} for n in range(4))))
+    assert found.rows["group"].rle_id().to_list() == [0, 0, 1, 1]
 
 
 def test_only_long_form_groups_by_source_and_keeps_spans(save):

@@ -147,6 +147,12 @@ def test_imported_quotes_that_are_not_in_the_answer_are_counted(store, tmp_path,
         import_verdicts(Snapshot.open(store), file, None)
 
 
+def test_imported_offsets_may_be_counted_in_another_way(store, tmp_path):
+    file = saved(tmp_path / "mine.json", [{"id": ids_by_year(store)[1800], "spans": [[3, 7]]}])
+    main(["label", str(store), "--from", str(file), "--offset-format", "trimmed"])
+    assert marked(store, "mine")[" In 1800. "] == ["1800"]
+
+
 REPLIES = {
     "1800": '{"unsupported": []}',
     "1801": '<think>{"unsupported": []}</think>Here:\n```json\n{"unsupported": ["1801"]}\n```',
@@ -193,6 +199,8 @@ def test_generated_answers_are_judged_with_their_earlier_turns(server, tiny_mode
     plan = extract_here(tiny_model, rows, tmp_path, reading=reading, **SMALL)
     assert (plan.manifest.recipe.prompt.task, plan.label_sets) == ("long_form", ("spans",))
     assert list(marked(tmp_path).values()) == [[]]
+    plain = plan_extraction(store_config(tiny_model, rows, tmp_path / "plain", reading=reading))
+    assert plain.manifest.recipe.capture.positions == ("tokens",)
     assert 'Source: "system: A mill."\nRequest: "Why?"' in server.seen[0][3]
 
 
