@@ -87,6 +87,14 @@ def detector_folder(tmp_path_factory, trained_store):
     return folder
 
 
+@pytest.fixture(scope="session")
+def span_folder(tmp_path_factory, tiny_model):
+    """A `store` with a span run, and its `detector`. Not to be changed."""
+    from tests.support.long_answers import exported, long_answers
+
+    return exported(tiny_model, long_answers(160), tmp_path_factory.mktemp("spans"))
+
+
 @pytest.fixture
 def store_copy(trained_store, tmp_path):
     return Path(shutil.copytree(trained_store, tmp_path / "store"))

@@ -26,6 +26,7 @@ def ask(
     data: str | None = None,
     out: Path | None = None,
     context: str | None = None,
+    response: str | None = None,
     choices: Annotated[list[str] | None, Parameter(consume_multiple=True, negative=())] = None,
     max_error: float | None = None,
     json: Switch = False,
@@ -38,6 +39,8 @@ def ask(
     reading: ReadFlags = ReadOptions(),
 ) -> None:
     """Answer questions, each with the probability that its answer is hallucinated.
+
+    A span detector also marks the words that the context does not seem to support.
 
     Example:
 
@@ -54,6 +57,7 @@ def ask(
         out: A .csv, .json, .jsonl or .parquet file to save the answers to, beside the columns of
             --data, instead of printing them. An existing file is replaced.
         context: A text that the questions are about.
+        response: An answer to the one question, to rate in place of the model's own.
         choices: The choices of a multiple-choice question, each in quotes and without its letter.
         max_error: Abstain so that at most this share of answers was wrong on validation rows.
         json: Print the answers as JSON.
@@ -65,12 +69,19 @@ def ask(
         trust_remote_code: Run the Python code that comes with the model. Read that code first.
     """
     from probestack.detector.file_answers import ask_file
-    from probestack.detector.inference import Detector, describe_detector
+    from probestack.detector.inference import (
+        Detector,
+        ask_rows,
+        describe_detector,
+        finds_spans,
+        prompt_of,
+    )
+    from probestack.detector.inputs import rows_for
     from probestack.formats import as_json, as_table
     from probestack.store.outputs import save_result
 
     questions = [] if question is None else [question, *more_questions]
-    _check_input(questions, data, reading)
+    _check_input(questions, data, response, reading)
     path = out and _writable_path(out, data, json)
     loaded = Detector.load(
         detector,
@@ -81,7 +92,11 @@ def ask(
         trust_remote_code=trust_remote_code,
     )
     note(describe_detector(loaded))
-    if data is None:
+    is_marked = finds_spans(loaded) and not (path or json)
+    if response is not None:
+        rows = rows_for(prompt_of(loaded), questions, context, response, choices)
+        answers = ask_rows(loaded, rows, max_error, skip_early, int)
+    elif data is None:
         answers = loaded.ask(
             questions, context, choices=choices, max_error=max_error, skip_early=skip_early
         )
@@ -89,7 +104,7 @@ def ask(
         answers = ask_file(
             loaded,
             Source.parse({"path": data, **reading.model_dump()}),
-            path.suffix if path else ".json",
+            path.suffix if path else None if is_marked else ".json",
             context=context,
             choices=choices,
             max_error=max_error,
@@ -98,17 +113,23 @@ def ask(
     if path:
         save_result(answers, path)
         note(f"Saved {len(answers):,} row{'s' * (len(answers) != 1)} to {out}.")
+    elif is_marked:
+        sys.stdout.write(_as_marked_answers(answers))
     else:
         sys.stdout.write((as_json if json else as_table if data else _as_verdicts)(answers))
 
 
-def _check_input(questions: list[str], data: str | None, reading: ReadOptions) -> None:
+def _check_input(
+    questions: list[str], data: str | None, response: str | None, reading: ReadOptions
+) -> None:
     if bool(questions) == (data is not None):
         raise ConfigError("Give either questions, each in quotes, or a file of them with --data.")
+    if response is not None and len(questions) != 1:
+        raise ConfigError("--response needs one question; for several, give a file with --data.")
     if questions and (given := reading.model_dump(exclude_none=True)):
         flag = next(iter(given)).replace("_", "-")
         raise ConfigError(f"--{flag} says how to read a file, so it needs --data.")
-    if questions and not any(len(text.split()) > 1 for text in questions):
+    if any(questions) and not any(len(text.split()) > 1 for text in questions):
         note("Each argument is asked as a question: put quotes around each whole question.")
 
 
@@ -138,6 +159,19 @@ def _as_verdicts(answers: "pl.DataFrame") -> str:
         for row in answers.iter_rows(named=True)
     ]
     return text_table(["P(hallucinated)", "Verdict", "Question", "Answer"], rows) + "\n"
+
+
+def _as_marked_answers(answers: "pl.DataFrame") -> str:
+    from probestack.detector.marking import marked_answer
+
+    return "\n".join(
+        marked_answer(
+            f"{row['probability']:.3f}  {_outcome(row)}  {row['question']}".rstrip(),
+            row["response"],
+            row["spans"] or (),
+        )
+        for row in answers.iter_rows(named=True)
+    )
 
 
 def _outcome(row: dict[str, Any]) -> str:

@@ -27,7 +27,7 @@ _NEGATIVE_NUMBER = re.compile(r"-(0|[1-9][0-9]*)(\.[0-9]+)?")
 def ask_file(
     detector: Detector,
     source: Source,
-    suffix: str,
+    suffix: str | None,
     *,
     context: str | None,
     choices: ChoiceLists,
@@ -36,15 +36,18 @@ def ask_file(
 ) -> pl.DataFrame:
     """Return the file's columns and then those of `ask`, to be written in the suffix's format.
 
+    Without a suffix, return only the table of `ask`.
     `context` and `choices` serve every row of a file that has none of its own.
     """
     prompt = prompt_of(detector)
     file = QuestionFile.read(source, prompt)
-    own = _own_columns(file.tables, suffix)
+    own = _own_columns(file.tables, suffix) if suffix else None
     rows = file.rows.with_row_index("place").filter(~pl.col("is_blank"))
     rows = _with_shared(rows, context, choices, prompt)
     with progress_bar("Asking", len(rows), "rows") as advance:
         answers = ask_rows(detector, rows, max_error, skip_early, advance)
+    if own is None:
+        return answers
     answers = answers.drop("question", *([] if rows["response"].has_nulls() else ["response"]))
     places = pl.DataFrame().select(place=pl.int_range(len(own), dtype=rows["place"].dtype))
     answers = places.join(

@@ -26,6 +26,7 @@ from probestack.detector.unfamiliar import UNFAMILIAR, describe_unfamiliar
 from probestack.errors import ConfigError, ProbestackWarning
 from probestack.formats import probability_text
 from probestack.methods.detector_folder import SavedDetector
+from probestack.methods.spans.model import SpanRule
 from probestack.models.source import ModelSource
 from probestack.store.files import files_at
 from probestack.store.recipe import PromptRecipe
@@ -101,6 +102,7 @@ class Detector:
             A table with the columns `question`, `response` (null after abstaining), `probability`,
             `flagged` (at `threshold`), `abstained`, `skipped` and `unfamiliar` (the ways in which
             the row is unlike the training rows, or null). Detectors of release 1 lack the last.
+            A span detector adds each answer's `spans`.
         """
         if self._manifest.recipe.prompt.task == "statement":
             raise ConfigError("This detector was trained on statements; pass some to `score`.")
@@ -120,6 +122,30 @@ class Detector:
         given = [None] if responses is None else responses
         rows = rows_for(self._manifest.recipe.prompt, questions, contexts, given, choices)
         return self._run(rows)["probability"].to_numpy(writable=True)
+
+    def spans(
+        self, questions: Questions, responses: Texts, contexts: Contexts = None
+    ) -> pl.DataFrame:
+        """Return the parts of the given answers that their sources do not seem to support.
+
+        Args:
+            questions: One question or instruction, or many. One may be empty.
+            responses: The answer to each question, by any writer.
+            contexts: One source for all the questions, or one for each.
+
+        Returns:
+            A row for each flagged span: its answer's `row` (from 0), its `start` and `end` (in code
+            points, the end excluded), its `text`, and the `probability` that it is unsupported.
+        """
+        if not finds_spans(self):
+            raise ConfigError(
+                "This detector rates whole answers, so use `score`; one that finds spans is "
+                "trained on a store with span labels."
+            )
+        given = [None] if responses is None else responses
+        rated = self._run(rows_for(self._manifest.recipe.prompt, questions, contexts, given))
+        numbered = rated.select(row=pl.int_range(pl.len()), spans="spans")
+        return numbered.explode("spans", empty_as_null=False).unnest("spans")
 
     @cached_property
     def _live(self) -> dict[bool, LiveDetector]:
@@ -142,6 +168,10 @@ class Detector:
                 )
         # Without a profile, a null in the column would vouch for a row that was hardly checked.
         return ratings if self._saved.profile else ratings.drop(UNFAMILIAR)
+
+
+def finds_spans(detector: Detector) -> bool:
+    return isinstance(detector._manifest.rule, SpanRule)
 
 
 def prompt_of(detector: Detector) -> PromptRecipe:

@@ -15,6 +15,7 @@ from probestack.detector.unfamiliar import unfamiliar_reasons
 from probestack.errors import ModelError
 from probestack.methods.detector_folder import SavedDetector
 from probestack.methods.scoring import Scorer
+from probestack.methods.spans.model import SpanRule
 from probestack.models.context_limit import require_fit
 from probestack.models.source import ModelSource
 from probestack.sites import TOKENS
@@ -42,6 +43,8 @@ class LiveDetector:
     ) -> "LiveDetector":
         method = live_method(saved)
         model = DetectorModel.load(source, saved.manifest.recipe, method.capture, options)
+        if isinstance(rule := saved.manifest.rule, SpanRule):
+            model.runner.engine.scores_given_answers = rule.needs_logits
         return cls(saved, model, method)
 
     def skipping_early(self) -> "LiveDetector":

@@ -8,9 +8,11 @@ import numpy as np
 import polars as pl
 
 from probestack.detector.model import Answered, DetectorModel
+from probestack.detector.span_method import SpanMethod
 from probestack.methods.detector_folder import SavedDetector
 from probestack.methods.recalibration import Recalibration
 from probestack.methods.scoring import Scorer
+from probestack.methods.spans.model import SpanModel, SpanRule
 from probestack.sites import Activations
 from probestack.store.recipe import CaptureRecipe
 
@@ -35,8 +37,12 @@ class LiveMethod(Protocol):
 
 def live_method(saved: SavedDetector) -> LiveMethod:
     """Return the method that a detector's folder holds."""
-    method: LiveMethod = ProbeMethod(Scorer.of(saved.manifest.rule, saved.probes))
-    recalibration = saved.manifest.recalibration
+    rule, recalibration = saved.manifest.rule, saved.manifest.recalibration
+    method: LiveMethod
+    if isinstance(rule, SpanRule):
+        method = SpanMethod(SpanModel(rule, saved.probes))
+    else:
+        method = ProbeMethod(Scorer.of(rule, saved.probes))
     return RecalibratedMethod(method, recalibration) if recalibration else method
 
 

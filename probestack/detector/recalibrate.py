@@ -43,7 +43,8 @@ def recalibrate_detector(
     rows = labelling.add_to(rows)
     if not rows["response"].has_nulls():
         require_both_classes(rows)
-    site = _distance_site(saved)
+    rule = manifest.rule
+    site = DistanceSite.of(rule, saved.probes) if isinstance(rule, DecisionRule) else None
     recorded = _record(saved, source, options, rows, site)
     rows = labelling.add_to(rows.with_columns(recorded))
     require_both_classes(rows)
@@ -68,11 +69,6 @@ def recalibrate_detector(
     _refitted(saved, rows, site).write(files)
     note(f"Saved the recalibrated detector to {out}.")
     return effect
-
-
-def _distance_site(saved: SavedDetector) -> DistanceSite | None:
-    scorer = Scorer.of(saved.manifest.rule, saved.probes)
-    return DistanceSite.among([probes.group for probes in scorer.probes])
 
 
 @dataclass(frozen=True)

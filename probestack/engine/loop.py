@@ -54,6 +54,8 @@ class Engine:
         self.spec, self.stop, self.budget = spec, stop, budget
         self.longest_prefix: int | None = None
         """A cap on the cached prefix, so that it can serve later calls with other questions."""
+        self.scores_given_answers = True
+        """Whether given answers get log-probabilities. Without, their pass stops early."""
         self._executor = executor
         self._scheduler = Scheduler(backend, spec.while_decoding, stop, budget)
         self._prefix = Prefix()
@@ -76,7 +78,8 @@ class Engine:
         all_given = all(request.given_ids is not None for request in requests)
         spec = self.spec if all_given else self.spec.while_decoding
         results, prefix = Results(spec, requests), self._run(self._shared_prefix, requests)
-        self._read(Reading(self.backend, spec, prefix, strategy, results), on_rows_done)
+        reading = Reading(self.backend, spec, prefix, strategy, results)
+        self._read(replace(reading, with_logits=self.scores_given_answers), on_rows_done)
         if n_open := len(results.unanswered(given=False)):
             self._decode(Ticket(results, strategy, prefix, n_open), on_rows_done)
         return self.completed(requests, self._run(results.generation), prefix, strategy)

@@ -11,6 +11,7 @@ from probestack.config.experiment import StoreConfig
 from probestack.errors import ConfigError
 from probestack.methods.detector_folder import SavedDetector
 from probestack.methods.features import reads_prompt_only
+from probestack.methods.rules import DecisionRule
 from probestack.methods.scoring import Scorer
 from probestack.methods.steering import head_shifts
 from probestack.store.files import files_at
@@ -85,6 +86,11 @@ def run_in_use(source: Snapshot, out: str) -> str | None:
 def _load_detector(location: str) -> DecoderProbes:
     detector = SavedDetector.read(location)
     manifest = detector.manifest
+    if not isinstance(manifest.rule, DecisionRule):
+        raise ConfigError(
+            f"The detector {location} finds spans, and reranking needs one that was trained on "
+            "labels of whole answers; export one of those."
+        )
     if reads_prompt_only(manifest.rule.inputs):
         raise ConfigError(
             f"The detector {location} reads only the prompt, so it cannot tell answers apart; "

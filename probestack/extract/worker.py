@@ -22,7 +22,7 @@ from probestack.extract.known_answers import (
 from probestack.models.detokenizer import Detokenizer
 from probestack.models.prompts import PromptBuilder
 from probestack.models.source import ModelSource, load_tokenizer
-from probestack.models.token_ranges import token_ranges
+from probestack.models.token_ranges import token_ranges_column
 from probestack.sites import Activations
 from probestack.store import schema
 from probestack.store.commits import is_committed
@@ -102,15 +102,10 @@ def _generate(
     samples = compute(_samples, rows, requests, generation.answers, runner.prompts.detokenizer)
     samples = with_known_answers(samples, known) if known else samples
     if job.recipe.prompt.task == LONG_FORM:
-        samples = compute(_with_token_ranges, samples, runner.prompts.detokenizer)
+        answers = samples["response_ids"].to_list(), samples["response"]
+        ranges = compute(token_ranges_column, runner.prompts.detokenizer, *answers)
+        samples = samples.with_columns(ranges)
     return samples, generation.activations
-
-
-def _with_token_ranges(samples: pl.DataFrame, detokenizer: Detokenizer) -> pl.DataFrame:
-    answers = samples.select("response_ids", "response").iter_rows()
-    ranges = [token_ranges(detokenizer, ids, response).tolist() for ids, response in answers]
-    column = pl.Series(ranges, dtype=pl.List(pl.List(pl.Int32)))
-    return samples.with_columns(token_ranges=column.cast(schema.OPTIONAL_SAMPLES["token_ranges"]))
 
 
 def runner_for(job: ExtractionJob) -> "ModelRunner":

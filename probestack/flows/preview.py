@@ -32,7 +32,7 @@ def preview(
     needed = 0
     for plan in plans:
         blocks = (
-            plan_blocks(plan.manifest, train, sites_after(plan))
+            plan_blocks(plan.manifest, train, sites_after(plan), _has_spans(plan))
             if train and plan.is_trained_on
             else ()
         )
@@ -64,6 +64,10 @@ def check_before_extraction(plans: Sequence[ExtractionPlan]) -> None:
             if plan.answers:
                 plan.answers.check(plan.rows, plan.source, plan.manifest.recipe)
             check_labeller(plan.config.data)
+
+
+def _has_spans(plan: ExtractionPlan) -> bool:
+    return plan.manifest.recipe.prompt.task == LONG_FORM and plan.rows["spans"].count() > 0
 
 
 def _check_training(plan: ExtractionPlan, train: TrainConfig) -> None:

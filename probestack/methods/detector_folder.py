@@ -14,6 +14,7 @@ from probestack.methods.familiarity.profile import ProfileLimits, RowProfile
 from probestack.methods.recalibration import Recalibration
 from probestack.methods.rules import DecisionRule
 from probestack.methods.scoring import ProbeGroup, SavedProbes
+from probestack.methods.spans.model import SpanRule
 from probestack.store.files import TEMPORARY_SUFFIX, Files, files_at
 from probestack.store.manifest import MANIFEST, refuse_newer_format
 from probestack.store.recipe import Recipe
@@ -43,7 +44,7 @@ class DetectorManifest(Record):
     context_tokens: int
     model_folder: str | None
     """The path from the detector's folder to the model, if the model is a folder."""
-    rule: DecisionRule
+    rule: DecisionRule | SpanRule
     early_rule: DecisionRule | None
     """The rule of `fused-early`, if the run had it."""
     context_share: float | None = None

@@ -95,3 +95,8 @@ def clap_logits(weights: dict[str, Tensor], raw: Tensor) -> Tensor:
     network.load_state_dict(own, assign=True)
     parts = [network((rows - mean) * gain) for rows in raw[0].split(_ROWS_SCORED_AT_ONCE)]
     return torch.cat(parts)[None]
+
+
+def token_logits(weights: dict[str, Tensor], features: Tensor) -> Tensor:
+    """Apply a token probe to features of shape (1, token, layer, feature)."""
+    return linear_logits(weights, features.flatten(2))

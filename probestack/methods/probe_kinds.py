@@ -36,9 +36,15 @@ PROBE_KINDS = {
 }
 """Each kind is fitted by the module of the same name in `probestack.train.solvers`."""
 
+TOKEN_PROBE = "token"
+"""The kind of a span run's probes, which score each token. The labels ask for it, not `--probe`."""
+
+_KINDS = PROBE_KINDS | {
+    TOKEN_PROBE: ProbeKind("token_logits", lambda width: width + 1, "all layers")
+}
 _ESTIMATOR = ProbeKind(None, lambda width: 0)
 
 
 def kind_of(name: str) -> ProbeKind:
     """Look a kind up. A name that is not in the table is a scikit-learn estimator's."""
-    return PROBE_KINDS.get(name, _ESTIMATOR)
+    return _KINDS.get(name, _ESTIMATOR)

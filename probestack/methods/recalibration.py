@@ -21,7 +21,7 @@ class Recalibration(StoredFields):
     @classmethod
     def fit(cls, probabilities: np.ndarray, labels: np.ndarray) -> "Recalibration":
         """Fit the map by logistic regression, and then the threshold of the best macro-F1."""
-        logits = _logits(probabilities)
+        logits = logits_of(probabilities)
         (slope,), bias = fit_logistic(logits[None], labels)
         # A slope that is raised turns about the mean logit.
         kept = max(float(slope), _MIN_SLOPE)
@@ -31,9 +31,9 @@ class Recalibration(StoredFields):
 
     def apply(self, probabilities: np.ndarray) -> np.ndarray:
         """Return the new probabilities."""
-        return sigmoid(self.slope * _logits(probabilities) + self.bias)
+        return sigmoid(self.slope * logits_of(probabilities) + self.bias)
 
 
-def _logits(probabilities: np.ndarray) -> np.ndarray:
+def logits_of(probabilities: np.ndarray) -> np.ndarray:
     clipped = probabilities.astype(np.float64).clip(_MIN_PROBABILITY, 1 - _MIN_PROBABILITY)
     return softly_bounded(np.log(clipped) - np.log1p(-clipped))

@@ -173,9 +173,7 @@ class Scorer:
         """
 
         def read(held: list[int], array: ArrayName, wanted: list[int]) -> np.ndarray:
-            values = activations[array][:, [held.index(n) for n in wanted]]
-            # Round as a store does, since a probe may use a feature that varies only in one bit.
-            return narrowest(values).astype(np.float32)
+            return as_stored_values(activations[array][:, [held.index(n) for n in wanted]])
 
         tokens = [[answer.logprobs for answer in answers], [answer.entropies for answer in answers]]
         columns = {name: schema.SAMPLES[name] for name in schema.TOKEN_SCORES}
@@ -184,6 +182,11 @@ class Scorer:
             held = [layer for layer in layers if layer not in probes.group.layers_without]
             values |= probes.values(partial(read, held))
         return values
+
+
+def as_stored_values(values: np.ndarray) -> np.ndarray:
+    """Round as a store does, since a probe may use a feature that varies only in one bit."""
+    return narrowest(values).astype(np.float32)
 
 
 def needed_capture(scorers: Sequence[Scorer]) -> CaptureRecipe:

@@ -1,13 +1,15 @@
 """Find the characters of a response that each of its tokens stands for."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
 from os.path import commonprefix
 from unicodedata import normalize
 
 import numpy as np
+import polars as pl
 
 from probestack.models.detokenizer import Detokenizer
+from probestack.store.schema import OPTIONAL_SAMPLES
 
 _MOST_PENDING_TOKENS = 16
 """If this many tokens in a row end within a character, their bytes are taken to be invalid."""
@@ -23,6 +25,17 @@ def token_ranges(detokenizer: Detokenizer, ids: Sequence[int], response: str) ->
     starts, ends = _places_in(response, text)
     found = np.stack([starts[ranges[:, 0]], ends[ranges[:, 1]]], 1)
     return np.maximum.accumulate(found, axis=1).astype(np.int32)
+
+
+def token_ranges_column(
+    detokenizer: Detokenizer, ids: Iterable[Sequence[int]], responses: Iterable[str]
+) -> pl.Series:
+    """Return the samples' column `token_ranges` for some answers."""
+    ranges = [
+        token_ranges(detokenizer, *pair).tolist() for pair in zip(ids, responses, strict=True)
+    ]
+    column = pl.Series("token_ranges", ranges, pl.List(pl.List(pl.Int32)))
+    return column.cast(OPTIONAL_SAMPLES["token_ranges"])
 
 
 def _decoded(detokenizer: Detokenizer, ids: Sequence[int]) -> tuple[str, np.ndarray]:

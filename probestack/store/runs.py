@@ -120,7 +120,9 @@ class ProbeRun:
     def weights(self, number: int) -> dict[str, np.ndarray]:
         return safetensors.numpy.load(self.read_file(number, WEIGHTS_FILE))
 
-    def write_block(self, number: int, probes: pl.DataFrame, files: Mapping[str, bytes]) -> bool:
+    def write_block(
+        self, number: int, probes: pl.DataFrame, files: Mapping[str, bytes | pl.DataFrame]
+    ) -> bool:
         """Commit a block, and return False if it was committed already.
 
         `probes` has the columns of the metrics and predictions, and may have the scores
@@ -136,7 +138,10 @@ class ProbeRun:
                     OUT_OF_FOLD_FILE, schema.conform(out_of_fold, schema.PREDICTIONS)
                 )
             for name, data in files.items():
-                attempt.write(name, data)
+                if isinstance(data, pl.DataFrame):
+                    attempt.write_table(name, data)
+                else:
+                    attempt.write(name, data)
             return Commit()
 
         return commit(self.files, f"{self.folder}/{number:05d}", write)
@@ -172,6 +177,7 @@ def begin_run(files: Files, name: str, spec: RunSpec, rows: pl.DataFrame) -> Pro
 
     def write(attempt: Attempt) -> RunSpec:
         columns = {**schema.RUN_ROWS, **(schema.TARGET_ROWS if spec.target else {})}
+        columns |= {"spans": schema.SPANS} if "spans" in rows.columns else {}
         attempt.write_table(ROWS_FILE, schema.conform(rows, pl.Schema(columns)))
         return spec
 

@@ -56,6 +56,9 @@ def rows_digest(rows: pl.DataFrame) -> str:
 
 
 def table_digest(table: pl.DataFrame) -> str:
+    """Hash a table's values. A column `spans` counts as JSON, since CSV has no lists."""
+    if "spans" in table.columns:
+        table = table.with_columns(pl.struct("spans").struct.json_encode())
     return sha256(table.write_csv().encode())[:16]
 
 

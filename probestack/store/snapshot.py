@@ -154,8 +154,7 @@ class Snapshot:
     def source_digest(self, labels: str) -> str:
         """Return a hash that changes whenever an answer or its label does."""
         rows = self.labelled_for_run(labels)
-        spans = [pl.struct("spans").struct.json_encode()] * ("spans" in rows.collect_schema())
-        used = rows.select(*schema.ANSWER_KEY, "hallucinated", *spans)
+        used = rows.select(*schema.ANSWER_KEY, "hallucinated", "^spans$")
         return table_digest(used.sort(schema.KEY).collect())
 
     def is_stale(self, run: ProbeRun) -> bool:
@@ -188,10 +187,18 @@ class Snapshot:
         """
         rows = self._array_rows(rows)
         if position == TOKENS and rows is not None:
-            chosen = np.zeros(len(self.answer_lengths), bool)
-            chosen[rows] = True
-            rows = np.flatnonzero(chosen.repeat(self.answer_lengths))
+            rows = self._tokens_of(np.unique(rows).astype(np.int64))
         return self._read(component, position, layers, heads, rows)
+
+    def _tokens_of(self, rows: np.ndarray) -> np.ndarray:
+        """Return the indices of these rows' tokens, at a cost that other rows do not add to."""
+        lengths = self.answer_lengths[rows]
+        n_skipped = self._answer_ends[rows] - lengths.cumsum()
+        return np.arange(lengths.sum()) + n_skipped.repeat(lengths)
+
+    @cached_property
+    def _answer_ends(self) -> np.ndarray:
+        return self.answer_lengths.cumsum()
 
     def read_after(
         self, component: str, n_tokens: int, layers: list[int], rows: np.ndarray

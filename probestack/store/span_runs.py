@@ -5,9 +5,11 @@ import polars as pl
 from probestack.store import schema
 from probestack.store.run_specs import FusionBlock
 from probestack.store.runs import ProbeRun
+from probestack.store.snapshot import Snapshot
 
 SPAN_BLOCK = FusionBlock(kind="spans")
 RATINGS_FILE = "ratings.parquet"
+HELD_OUT_FILE = "held_out.parquet"
 
 FOUND_SPANS = pl.List(pl.Struct({"start": pl.Int32, "end": pl.Int32, "probability": pl.Float64}))
 SPAN_RATINGS = pl.Schema(
@@ -19,6 +21,11 @@ SPAN_RATINGS = pl.Schema(
     }
 )
 """What a span detector says of an answer. The last two columns are about the whole answer."""
+
+
+def marks_spans(snapshot: Snapshot, labels: str) -> bool:
+    """Return whether the label set that a run would read has spans."""
+    return "spans" in snapshot.labelled_for_run(labels).collect_schema()
 
 
 def is_span_run(run: ProbeRun) -> bool:

@@ -16,6 +16,7 @@ from probestack.store.run_specs import Block, FusionBlock, ProbeBlock
 from probestack.train.fusion import is_fusion_input
 from probestack.train.kinds import resolve_kinds
 from probestack.train.sites import chosen_sites
+from probestack.train.spans.blocks import plan_span_blocks
 
 _LAYERS_PER_BLOCK = 8
 _BASELINE_KINDS = ("linear", "saplma")
@@ -23,15 +24,18 @@ _BASELINE_ARRAY = ArrayName("residual", "last")
 
 
 def plan_blocks(
-    manifest: Manifest, config: TrainConfig, stored: Sites | None = None
+    manifest: Manifest, config: TrainConfig, stored: Sites | None = None, has_spans: bool = False
 ) -> tuple[Block, ...]:
     """Plan the chosen kinds at the chosen sites, the paper's baselines and the fused detectors.
 
     A run with a target has neither of the last two.
     `stored` is what the store holds. The default is what its extraction captures.
+    If the labels mark spans and the chosen sites have the tokens' states, the run is a span run.
     """
     model = manifest.model
     sites = chosen_sites(model, manifest.arrays if stored is None else stored, config)
+    if has_spans and not config.target and (blocks_for_spans := plan_span_blocks(sites, config)):
+        return blocks_for_spans
     if manifest.recipe.prompt.task == LONG_FORM and not config.positions:
         # Its tokens are kept for spans, and the first few of a long answer say little about it.
         sites = {array: sites[array] for array in sites if array.position != TOKENS} or sites

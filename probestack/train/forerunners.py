@@ -15,6 +15,7 @@ from probestack.store.captures import Sites
 from probestack.store.run_specs import Block, ProbeBlock
 from probestack.store.runs import OUT_OF_FOLD_FILE, WEIGHTS_FILE, ProbeRun, all_runs
 from probestack.store.snapshot import Snapshot
+from probestack.store.span_runs import HELD_OUT_FILE, SPAN_BLOCK, is_span_run
 from probestack.train.blocks import plan_blocks
 from probestack.train.fusion import needs_folds
 
@@ -30,7 +31,8 @@ def has_fewer_sites(
     if probed == _probe_blocks(blocks):
         return False
     try:
-        then = plan_blocks(snapshot.manifest, config, _held_for(snapshot, earlier))
+        held = _held_for(snapshot, earlier)
+        then = plan_blocks(snapshot.manifest, config, held, SPAN_BLOCK in blocks)
     except ConfigError:
         return False
     return probed == _probe_blocks(then)
@@ -82,6 +84,7 @@ def copy_block(source: ProbeRun, original: int, run: ProbeRun, number: int) -> b
     parts = [source.block_metrics(original), predictions]
     if needs_folds(run, run.spec.probe_blocks[number]):
         parts.append(source.block_scores(original, OUT_OF_FOLD_FILE).select(out_of_fold="scores"))
-    weights = {WEIGHTS_FILE: source.read_file(original, WEIGHTS_FILE)}
-    run.write_block(number, pl.concat(parts, how="horizontal"), weights)
+    names = [WEIGHTS_FILE, *[HELD_OUT_FILE] * is_span_run(run)]
+    files = {name: source.read_file(original, name) for name in names}
+    run.write_block(number, pl.concat(parts, how="horizontal"), files)
     return True

@@ -22,10 +22,12 @@ from probestack.store.run_specs import Block, ProbeBlock, RunSpec, Target
 from probestack.store.runs import ProbeRun, begin_run, find_run
 from probestack.store.shards import table_digest
 from probestack.store.snapshot import Snapshot
+from probestack.store.span_runs import SPAN_BLOCK, marks_spans
 from probestack.train.blocks import plan_blocks
 from probestack.train.forerunners import has_fewer_sites
 from probestack.train.kinds import describe_estimator, resolve_kinds
 from probestack.train.rows import can_fold, select_rows, shuffled
+from probestack.train.spans.folds import require_spans_in_folds
 from probestack.train.target_source import labels_read
 from probestack.train.targets import left_out_notes
 
@@ -78,13 +80,15 @@ def begin_runs(
     for sentence in (each for snapshot in snapshots for each in snapshot.catalogue.unfinished):
         note(sentence)
     labels = labels_read(own, config)
-    blocks = plan_blocks(own.manifest, config, own.arrays)
+    blocks = plan_blocks(own.manifest, config, own.arrays, marks_spans(own, labels))
     named = find_run(own.files, config.name) if config.name else None
     outgrown = named is not None and has_fewer_sites(own, config, named, blocks)
     if named and outgrown and not may_grow:
         blocks = named.spec.blocks
     _check_stores(snapshots, blocks, config)
-    rows, target = select_rows(snapshots, labels, config)
+    rows, target = select_rows(snapshots, labels, config, with_spans := SPAN_BLOCK in blocks)
+    if with_spans:
+        require_spans_in_folds(rows, dict(config))
     if target:
         _introduce_target(target, rows, config)
     spec = _spec(snapshots, labels, config, blocks, target)
@@ -104,7 +108,7 @@ def begin_runs(
         split_seed = {"resplit_seed": (config.resplit_seed or 0) + number}
         same_type = {"target_type": target and target.type}
         settings = config.model_copy(update=split_seed | same_type)
-        resplit, its_target = select_rows(snapshots, labels, settings)
+        resplit, its_target = select_rows(snapshots, labels, settings, with_spans)
         # Other training rows may have other classes.
         repeat = spec.model_copy(update={"target": its_target})
         runs[f"{name}+split{number}"] = _companion(name, repeat, split_seed, resplit)
@@ -182,7 +186,8 @@ def _spec(
 def _with_digest(spec: RunSpec, rows: pl.DataFrame) -> RunSpec:
     """Add the digest that identifies the run's work, after dropping fusions that lack folds."""
     probe_blocks = tuple(block for block in spec.blocks if isinstance(block, ProbeBlock))
-    if probe_blocks != spec.blocks and not can_fold(rows, spec.settings):
+    has_fusions = probe_blocks != spec.blocks and SPAN_BLOCK not in spec.blocks
+    if has_fusions and not can_fold(rows, spec.settings):
         note("Nothing is fused: one class of the training rows has too few questions for folds.")
         spec = spec.model_copy(update={"blocks": probe_blocks})
     work = spec.model_dump(mode="json", include={"labels", "settings", "blocks", "source_digest"})

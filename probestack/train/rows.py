@@ -18,6 +18,7 @@ from probestack.store.runs import label_column
 from probestack.store.snapshot import Snapshot
 from probestack.store.sql import matching_rows
 from probestack.train.holdout import splits_by_condition, without_test_questions
+from probestack.train.spans.labels import span_columns, with_spans_of
 from probestack.train.target_source import TargetSource
 from probestack.train.targets import require_varied, with_target_values
 
@@ -26,7 +27,7 @@ _ENOUGH_QUESTIONS = 30
 
 
 def select_rows(
-    snapshots: Sequence[Snapshot], labels: str, config: TrainConfig
+    snapshots: Sequence[Snapshot], labels: str, config: TrainConfig, with_spans: bool = False
 ) -> tuple[pl.DataFrame, Target | None]:
     """Select the rows that meet the condition, store by store, and return any target with them.
 
@@ -37,11 +38,12 @@ def select_rows(
     source = TargetSource.in_store(own, config) if config.target else None
     if config.with_samples:
         require_sample_activations([each.manifest for each in snapshots])
-    parts = [_rows_of(own, labels, config, source).drop(schema.TOKEN_SCORES)]
+    parts = [_rows_of(own, labels, config, source, with_spans).drop(schema.TOKEN_SCORES)]
     for number, other in enumerate(others):
         if (theirs := labels and (config.labels or other.labels_like(labels))) != labels:
             note(f"{other.files.location} has no labels '{labels}'; using its '{theirs}'.")
-        parts.append(_rows_of(other, theirs, config, source).with_columns(store=pl.lit(number)))
+        part = _rows_of(other, theirs, config, source, with_spans)
+        parts.append(part.with_columns(store=pl.lit(number)))
     selected = pl.concat([pl.DataFrame(schema=schema.RUN_ROWS), *parts], how="diagonal")
     if config.test_where:
         selected = without_test_questions(selected, config.test_where)
@@ -96,10 +98,16 @@ def require_sample_activations(manifests: Sequence[Manifest]) -> None:
 
 
 def _rows_of(
-    snapshot: Snapshot, labels: str, config: TrainConfig, source: TargetSource | None
+    snapshot: Snapshot,
+    labels: str,
+    config: TrainConfig,
+    source: TargetSource | None,
+    with_spans: bool,
 ) -> pl.DataFrame:
     samples = snapshot.labelled_for_run(labels)
     rows = samples.select(*(set(schema.RUN_ROWS) - {"store"}), "context").collect()
+    if with_spans:
+        rows = rows.with_columns(span_columns(snapshot, labels))
     if source:
         rows = rows.with_columns(target=source.values(snapshot, samples))
     if config.test_where:
@@ -145,6 +153,8 @@ def shuffled(rows: pl.DataFrame, seed: Sequence[int]) -> pl.DataFrame:
     for number, split in enumerate(SPLITS):
         indices = np.flatnonzero((rows["split"] == split) & labels.is_not_null())
         source[indices] = np.random.default_rng([*map(abs, seed), number]).permutation(indices)
+    if "spans" in rows.columns:
+        return with_spans_of(rows, source)
     moved = schema.TARGET_ROWS if labels.name in schema.TARGET_ROWS else [labels.name]
     return rows.with_columns(rows[name][source] for name in moved)
 

@@ -21,6 +21,7 @@ from probestack.store.manifest import MANIFEST, Manifest
 from probestack.store.reader import StoreLike, snapshots_of
 from probestack.store.runs import ProbeRun
 from probestack.store.snapshot import Snapshot
+from probestack.store.span_runs import is_span_run
 from probestack.train.forerunners import find_original, forerunners
 from probestack.train.kinds import resolve_kinds
 from probestack.train.plan import begin_runs, count_probes
@@ -29,6 +30,8 @@ from probestack.train.plan import begin_runs, count_probes
 _COPIES_OF_A_LAYER = 5
 # The multinomial solver holds several arrays with a value for each C, class and row.
 _BYTES_FOR_CLASSES = 2**29
+# A span run holds one buffer of tokens and a shard's layer, however many tokens there are.
+_BYTES_FOR_TOKENS = 3 * 2**29
 
 
 def train_probes(
@@ -165,6 +168,8 @@ def _run_tasks(
 
 
 def _worker_bytes(manifest: Manifest, run: ProbeRun) -> int:
+    if is_span_run(run):
+        return RUNTIME_BYTES + _BYTES_FOR_TOKENS
     n_rows = len(run.rows)
     largest_batch = max(
         len(batches(manifest, block, n_rows)[0].layers) * layer_bytes(manifest, block, n_rows)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -26,12 +26,16 @@ from probestack.store import schema
 from probestack.store.run_specs import FusionBlock, ProbeBlock
 from probestack.store.runs import RULE_FILE, WEIGHTS_FILE, ProbeRun, find_run, weights_file
 from probestack.store.snapshot import Snapshot
+from probestack.store.span_runs import is_span_run
 from probestack.train.forerunners import copy_block
 from probestack.train.fusion import fuse, needs_folds
 from probestack.train.kinds import solver_for
 from probestack.train.rows import training_folds
 from probestack.train.solvers.base import FitOptions, FittedProbes, LabelledFeatures
 from probestack.train.solvers.losses import LOGISTIC, Loss, MultinomialLoss, SquaredLoss
+from probestack.train.spans.fusion import fuse_token_probes
+from probestack.train.spans.probes import train_token_probe
+from probestack.train.spans.rows import SpanRows
 
 # The solver holds several arrays of this many values for each C, so many classes limit its sites.
 _CLASS_LOGITS_AT_ONCE = 2**21
@@ -39,10 +43,18 @@ _CLASS_LOGITS_AT_ONCE = 2**21
 
 @dataclass(frozen=True)
 class _OpenRun:
-    snapshot: Snapshot
+    snapshots: list[Snapshot]
     run: ProbeRun
     readers: list[ActivationReader]
     """A reader for each store. The run's rows are in the order of the stores."""
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self.snapshots[0]
+
+    @cached_property
+    def span_rows(self) -> SpanRows:
+        return SpanRows.of(self.snapshots, self.run)
 
     def read(self, array: ArrayName, layers: list[int]) -> np.ndarray:
         parts = [read(array, layers) for read in self.readers]
@@ -59,7 +71,7 @@ def _open(locations: tuple[str, ...], name: str, call_id: str) -> _OpenRun:
         store_reader(snapshot, snapshot.places_of(run.rows.filter(pl.col("store").eq_missing(n))))
         for n, snapshot in zip([None, *range(len(snapshots) - 1)], snapshots, strict=True)
     ]
-    return _OpenRun(snapshots[0], run, readers)
+    return _OpenRun(snapshots, run, readers)
 
 
 def train_block(
@@ -77,6 +89,10 @@ def train_block(
     if original and source and copy_block(source, original[1], run, number):
         return
     block = run.spec.blocks[number]
+    if is_span_run(run):
+        train = fuse_token_probes if isinstance(block, FusionBlock) else train_token_probe
+        run.write_block(number, *train(opened.span_rows, number))
+        return
     if isinstance(block, FusionBlock):
         rule, logits = fuse(opened.snapshot, run, block.kind)
         table = _table(run, sigmoid(logits)[None], logits[None], {"kind": block.kind})

@@ -1,40 +1,18 @@
 """Detectors for long answers, live: one from pooled tokens, and one that finds spans."""
 
 import json
-import random
 
 import numpy as np
 import polars as pl
 import pytest
 
 from probestack import Detector, open_store
-from probestack.detector.export import export_detector
 from probestack.detector.marking import marked_answer
 from probestack.errors import DataError
-from probestack.store.snapshot import Snapshot
-from probestack.train import train_probes
+from tests.support.long_answers import exported, long_answers
 from tests.support.stores import extract_here, saved_scores
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*unfamiliar")
-
-
-def long_answers(n):
-    """Make answers of which half add digits to their source's words, with awkward characters."""
-    draw, rows = random.Random(0), []
-    for number in range(n):
-        words = ["".join(draw.choices("abcdef", k=4)) for _ in range(3)]
-        start, added = f" {words[0]} 😀東e\u0301 ", str(draw.randint(1000, 9999)) * (number % 2)
-        spans = [{"start": len(start), "end": len(start + added)}] if added else []
-        response, source = f"{start}{added} {words[1]}\r\n", json.dumps({"words": words})
-        rows.append({"context": source, "response": response, "spans": spans})
-    return pl.DataFrame(rows)
-
-
-def exported(model, rows, folder, **reading):
-    extract_here(model, rows, folder / "store", reading=reading, task="long_form")
-    train_probes(folder / "store", workers=1)
-    export_detector(Snapshot.open(folder / "store"), str(folder / "detector"))
-    return folder
 
 
 @pytest.fixture(scope="module")

@@ -13,9 +13,9 @@ from sklearn.metrics import brier_score_loss, precision_recall_fscore_support, r
 from probestack import metrics
 from probestack.errors import DataError
 from probestack.evaluate.spans.baselines import Baselines
-from probestack.evaluate.spans.characters import TrueCharacters
 from probestack.evaluate.spans.comparison import measure_spans
 from probestack.evaluate.spans.tables import SpanTables
+from probestack.methods.spans.characters import TrueCharacters
 from probestack.store import schema
 from tests.support.span_predictions import characters, made_up_predictions
 

@@ -12,9 +12,9 @@ from probestack import metrics
 from probestack.errors import DataError
 from probestack.evaluate.analyses import MIN_TO_RESAMPLE, groups_by
 from probestack.evaluate.spans.baselines import WRITER, Baselines
-from probestack.evaluate.spans.characters import TrueCharacters
 from probestack.evaluate.spans.figures import COMPARED, RatedAnswers, rival_column
 from probestack.evaluate.spans.verdict import span_verdict
+from probestack.methods.spans.characters import TrueCharacters
 from probestack.methods.spans.tokens import flat
 from probestack.store.span_runs import FOUND_SPANS, SPAN_BLOCK
 

@@ -11,7 +11,7 @@ from probestack.evaluate.analyses import spread_over
 from probestack.evaluate.results import RunResults, holdout_sentences
 from probestack.evaluate.spans.comparison import SpanComparison, measure_spans
 from probestack.evaluate.spans.figures import SPAN_F1
-from probestack.evaluate.spans.predictions import own_predictions, samples_of
+from probestack.evaluate.spans.predictions import own_predictions, samples_of, transfer_predictions
 from probestack.evaluate.spans.tables import SpanTables
 from probestack.evaluate.table import ResultTable
 from probestack.store.runs import ProbeRun
@@ -41,7 +41,7 @@ class SpanEvaluation(RunResults):
         if on is None:
             rows = own_predictions(snapshot, run, labels, writer)
         else:
-            raise DataError("A span run is tested only on its own store; leave out --on.")
+            rows = transfer_predictions(snapshot, run, on, labels, writer)
         self._comparison = comparison = measure_spans(rows)
         self.methods = comparison.methods
         self.calibration = comparison.calibration

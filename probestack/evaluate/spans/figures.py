@@ -9,8 +9,8 @@ import polars as pl
 
 from probestack import metrics
 from probestack.evaluate.spans.baselines import WRITER
-from probestack.evaluate.spans.characters import TrueCharacters
 from probestack.evaluate.spans.token_auroc import TokenAuroc
+from probestack.methods.spans.characters import TrueCharacters
 from probestack.methods.spans.tokens import AnswerTokens, flat
 
 SPAN_F1 = "span_f1", "span F1"

@@ -4,7 +4,11 @@ import polars as pl
 
 from probestack.errors import ConfigError, DataError, listed
 from probestack.evaluate.spans.baselines import WRITER
+from probestack.methods.spans.model import SpanModel
+from probestack.methods.spans.signals import by_shard
+from probestack.progress import note
 from probestack.store import schema
+from probestack.store.catalogue import describe_sites, without
 from probestack.store.runs import ProbeRun
 from probestack.store.snapshot import Snapshot
 from probestack.store.span_runs import span_predictions
@@ -34,6 +38,38 @@ def own_predictions(
         spans = pl.when(split="test").then("other").otherwise("spans")
         rows = rows.with_columns(spans=spans).drop("other")
     return with_answers(snapshot, rows, writer)
+
+
+def transfer_predictions(
+    snapshot: Snapshot, run: ProbeRun, other: Snapshot, labels: str, writer: str | None = None
+) -> pl.DataFrame:
+    """Return the run's validation answers, and its ratings of another store's test answers.
+
+    The sources that the run has learnt from are left out.
+    """
+    model, location = SpanModel.of_run(snapshot.manifest, run), other.files.location
+    if lacking := without(model.sites, other.arrays):
+        raise DataError(
+            f"The span detector reads {describe_sites(lacking)}, which {location} lacks; add the "
+            "sites with `probestack capture`."
+        )
+    learnt = run.all_rows.filter(pl.col("split") != "test")["group"]
+    rows = span_labelled(other, labels).filter(split="test", draw=0).drop_nulls("spans")
+    rows = rows.select(*schema.ANSWER_KEY, "group", "split", "spans").collect()
+    unseen = rows.filter(~pl.col("group").is_in(learnt.implode()))
+    if unseen.is_empty():
+        raise DataError(
+            f"{location} has no test answer with span labels whose source the run '{run.name}' has "
+            "not learnt from; extract it with other sources, or with a larger --test-share."
+        )
+    if n_seen := len(rows) - len(unseen):
+        note(
+            f"Left out {n_seen:,} test answers of {location} whose sources the run has learnt from."
+        )
+    tested = with_answers(other, model.rate_stored(by_shard(other, unseen)).drop("place"), writer)
+    # The writers of one store say nothing about those of another.
+    validation = with_answers(snapshot, span_predictions(run).filter(split="validation"), None)
+    return pl.concat([validation.drop(WRITER, strict=False), tested], how="diagonal")
 
 
 def samples_of(snapshot: Snapshot, rows: pl.DataFrame) -> pl.LazyFrame:

@@ -8,7 +8,8 @@ import polars as pl
 from probestack.data.splits import assign_folds
 from probestack.methods.familiarity.limits import upper_limit
 from probestack.methods.features import ActivationReader, block_features
-from probestack.methods.scoring import ProbeGroup
+from probestack.methods.rules import DecisionRule
+from probestack.methods.scoring import SavedProbes, Scorer
 from probestack.sites import Activations
 from probestack.store.records import StoredFields
 from probestack.store.run_specs import ProbeBlock
@@ -32,12 +33,12 @@ class DistanceSite(StoredFields):
     layers_without: tuple[int, ...]
 
     @classmethod
-    def among(cls, groups: Sequence[ProbeGroup]) -> "DistanceSite | None":
-        """Choose a site that the probes read anyway, or None if there are no probes.
+    def of(cls, rule: DecisionRule, probes: Sequence[SavedProbes]) -> "DistanceSite | None":
+        """Choose a site that a rule's probes read anyway, or None if it reads no probes.
 
         The prompt's last token is preferred, since the style of an answer cannot move it.
         """
-        if not groups:
+        if not (groups := [some.group for some in Scorer.of(rule, probes).probes]):
             return None
         array = min(
             (group.block.array for group in groups),

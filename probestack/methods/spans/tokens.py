@@ -4,6 +4,7 @@ A value for each token is a flat array that holds the tokens of one answer after
 the ranges of tokens count the characters of a response, and exclude their end.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -16,6 +17,8 @@ from probestack.store.span_runs import FOUND_SPANS
 
 # A Gaussian's weight beyond this many standard deviations is negligible.
 _GAUSSIAN_REACH = 3
+
+Calibrate = Callable[[np.ndarray], np.ndarray]
 
 
 def flat(lists: pl.Series) -> np.ndarray:
@@ -88,19 +91,23 @@ class AnswerTokens:
         """Return the threshold on token scores that gives the best F1 by characters."""
         return best_f1_threshold(scores, self.characters_in(spans), np.diff(self.ranges)[:, 0])
 
-    def spans_above(self, scores: np.ndarray, threshold: float) -> pl.Series:
+    def spans_above(
+        self, scores: np.ndarray, threshold: float, calibrate: Calibrate = np.asarray
+    ) -> pl.Series:
         """Return each answer's runs of tokens that reach the threshold, without outer white space.
 
-        The `probability` of a span is the mean of its tokens' scores.
+        The `probability` of a span is the calibrated mean of its tokens' scores.
         """
         found = [
-            _runs(response, self.ranges[tokens], scores[tokens], threshold)
+            _runs(response, self.ranges[tokens], scores[tokens], threshold, calibrate)
             for tokens, response in zip(self.slices, self.responses, strict=True)
         ]
         return pl.Series("found", pa.array(found, pl.Series(dtype=FOUND_SPANS).to_arrow().type))
 
 
-def _runs(response: str, ranges: np.ndarray, scores: np.ndarray, threshold: float) -> list[dict]:
+def _runs(
+    response: str, ranges: np.ndarray, scores: np.ndarray, threshold: float, calibrate: Calibrate
+) -> list[dict]:
     edges = np.flatnonzero(np.diff(scores >= threshold, prepend=False, append=False))
     spans = []
     for first, stop in edges.reshape(-1, 2).tolist():
@@ -111,7 +118,7 @@ def _runs(response: str, ranges: np.ndarray, scores: np.ndarray, threshold: floa
                 {
                     "start": end - len(text.lstrip()),
                     "end": start + len(text.rstrip()),
-                    "probability": float(scores[first:stop].mean()),
+                    "probability": float(calibrate(scores[first:stop].mean())),
                 }
             )
     return spans

@@ -1,0 +1,135 @@
+"""Fuse a run's token probes into a span detector.
+
+Everything here is fitted to held-out scores, so no probe is trusted for labels that it has seen.
+"""
+
+from collections.abc import Mapping
+from itertools import product
+
+import numpy as np
+import polars as pl
+
+from probestack.methods.features import probe_names
+from probestack.methods.recalibration import Recalibration, logits_of
+from probestack.methods.scoring import saved_probes
+from probestack.methods.spans.characters import TrueCharacters
+from probestack.methods.spans.model import Smoothing, SpanModel, SpanRule, stack_input, stacked
+from probestack.methods.spans.text import NEW_PHRASES, TOKEN_PROBABILITIES, AnswerText
+from probestack.methods.spans.tokens import best_f1_threshold, flat
+from probestack.store import schema
+from probestack.store.runs import RULE_FILE
+from probestack.store.span_runs import HELD_OUT_FILE, RATINGS_FILE, SPAN_BLOCK, SPAN_RATINGS
+from probestack.train.spans.rows import IS_FUSED, BlockResult, SpanRows
+from probestack.train.spans.stack import fit_rising
+
+_STACK_PENALTY = 1e-3
+_LEAST_SLOPE = 0.01
+_DEPTH_TOLERANCE = 0.005
+"""Deeper layers take longer to reach, so they must lower the loss by more than this share."""
+
+_SMOOTHINGS = [
+    Smoothing(sigma=sigma, sentence_share=share)
+    for sigma, share in product((0, 1, 2, 4, 8), (0, 0.25, 0.5, 0.75))
+]
+
+
+def fuse_token_probes(rows: SpanRows, number: int) -> BlockResult:
+    """Fit the rule, and rate all of the run's answers with it."""
+    run, logits = rows.run, dict[str, np.ndarray]()
+    depths = dict.fromkeys(NEW_PHRASES, 0)
+    for each, block in run.spec.probe_blocks.items():
+        [name] = probe_names(run.block_metrics(each))
+        logits[name] = run.read_table(each, HELD_OUT_FILE)["logit"].to_numpy()
+        depths[name] = 1 + block.layers[-1]
+    depths |= dict.fromkeys(TOKEN_PROBABILITIES, 1 + rows.manifest.model.n_layers)
+    text = AnswerText(pl.concat(part.table() for part in rows.where(IS_FUSED)))
+    rule = fit_rule(text, logits, depths, run.spec.settings["fuse"])
+
+    held_out = text.answers.hstack(rule.rate(text, logits))
+    held_out = held_out.select(*schema.ANSWER_KEY, "store", "hallucinated", "probability")
+    model = SpanModel.of(rule, saved_probes(rows.manifest, run))
+    rated = model.rate_stored(rows.parts).sort("number")
+    own = rated.filter(pl.col("store").is_null())
+    details = {"kind": SPAN_BLOCK.kind, "threshold": rule.probability_threshold}
+    scores = (logits_of(each["probability"].to_numpy()) for each in (rated, held_out))
+    return rows.results(*scores, details), {
+        RULE_FILE: rule.model_dump_json().encode(),
+        RATINGS_FILE: own.select(*schema.ANSWER_KEY, *SPAN_RATINGS),
+        HELD_OUT_FILE: held_out,
+    }
+
+
+def fit_rule(
+    text: AnswerText, logits: Mapping[str, np.ndarray], depths: Mapping[str, int], fuse: bool = True
+) -> SpanRule:
+    """Fit a rule to answers with true `spans`, and to their tokens' held-out logits by probe.
+
+    `depths` names every possible input, with the number of layers that must run to give it.
+    """
+    tokens, spans = text.tokens, text.answers["spans"]
+    inside, sizes = tokens.characters_in(spans), np.diff(tokens.ranges)[:, 0]
+    inputs = {name: stack_input(name, text, logits) for name in depths}
+    if fuse:
+        by_depth = sorted({depths[name] for name in logits} | {max(depths.values())})
+        choices = [[name for name in depths if depths[name] <= most] for most in by_depth]
+    else:
+        choices = [[name] for name in logits]
+    weights, bias = _best_stack(choices, inputs, inside > 0)
+    fused = stacked(weights, bias, text, logits)
+    smoothing = max(
+        _SMOOTHINGS, key=lambda each: _average_precision(each.apply(text, fused), inside, sizes)
+    )
+    by_token = smoothing.apply(text, fused)
+    threshold = best_f1_threshold(by_token, inside, sizes)
+    found = tokens.spans_above(by_token, threshold)
+    true_shares = TrueCharacters(text.answers).true_shares(found)
+    n_probes = len(weights.keys() & logits.keys())
+    return SpanRule(
+        description=f"{n_probes} token probes and {len(weights) - n_probes} other inputs",
+        weights=weights,
+        bias=bias,
+        smoothing=smoothing,
+        token_threshold=threshold,
+        span_calibration=_calibration(
+            flat(found.list.eval(pl.element().struct.field("probability"))), true_shares
+        ),
+        answer_calibration=_for_answers(
+            tokens.highest(by_token, 0), spans.list.len().to_numpy() > 0
+        ),
+    )
+
+
+def _best_stack(
+    choices: list[list[str]], inputs: Mapping[str, np.ndarray], labels: np.ndarray
+) -> tuple[dict[str, float], float]:
+    """Fit a stack to each choice of inputs, and keep the first that is about as good as any."""
+    fits = [
+        fit_rising(np.array([inputs[name] for name in names]), labels, _STACK_PENALTY)
+        for names in choices
+    ]
+    losses = np.array([loss for *_, loss in fits])
+    chosen = int((losses <= (1 + _DEPTH_TOLERANCE) * losses.min()).argmax())
+    weights, bias, _ = fits[chosen]
+    return {name: float(w) for name, w in zip(choices[chosen], weights, strict=True) if w}, bias
+
+
+def _average_precision(scores: np.ndarray, inside: np.ndarray, sizes: np.ndarray) -> float:
+    """Return the average precision by characters. It is steadier than the best F1."""
+    order = np.argsort(-scores, kind="stable")
+    precisions = inside[order].cumsum() / np.maximum(1, sizes[order].cumsum())
+    return float(precisions @ inside[order] / max(1, inside.sum()))
+
+
+def _calibration(probabilities: np.ndarray, targets: np.ndarray) -> Recalibration:
+    """Fit a rising map, by Platt scaling."""
+    if not len(targets):
+        return Recalibration(slope=1, bias=0)
+    logits = logits_of(probabilities)[None]
+    (slope,), bias, _ = fit_rising(logits, targets, 1 / len(targets), _LEAST_SLOPE)
+    return Recalibration(slope=slope, bias=bias)
+
+
+def _for_answers(highest: np.ndarray, labels: np.ndarray) -> Recalibration:
+    calibration = _calibration(highest, labels)
+    threshold = best_f1_threshold(calibration.apply(highest), labels, np.ones(len(labels)))
+    return calibration.model_copy(update={"threshold": threshold})
