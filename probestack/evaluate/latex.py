@@ -60,7 +60,7 @@ def latex_table(
     pages = list(_filled(tabulars, [_height(each) + _RULE_LINES for each in tabulars], _PAGE_LINES))
     lines = []
     for number, page in enumerate(pages):
-        lines += [r"\begin{table}[htbp]", r"\centering\sloppy"]
+        lines += [r"\begin{table}[htbp]", r"\centering\sloppy\setlength{\belowcaptionskip}{4pt}"]
         lines += [r"\addtocounter{table}{-1}"] * (number > 0)
         lines += [rf"\caption{{{_paragraph(caption)}{' (continued)' * (number > 0)}}}"]
         lines += [r"\footnotesize\setlength{\tabcolsep}{4pt}"]

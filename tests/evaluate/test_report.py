@@ -132,6 +132,23 @@ def test_every_chart_is_drawn_with_its_data(page):
     assert len(texts(page, "#store-2-sites [aria-roledescription='rect mark']")) == 4 * 3 * 4
 
 
+def test_legends_have_their_colours_which_are_the_same_in_every_store(page):
+    entries = """[e.parentNode.textContent, ...(({fill, stroke, strokeWidth}) => [
+        parseFloat(strokeWidth) && stroke != "none" ? stroke : fill, parseFloat(strokeWidth)
+            || e.getBoundingClientRect().height])(getComputedStyle(e.firstChild))]"""
+    shown = each(page, ".role-legend-symbol", entries)
+    assert all(colour.startswith("rgb(") and thickness for _, colour, thickness in shown)
+    colours = {(name, colour) for name, colour, _ in shown}
+    names = "MA", "PE", "attention", "fused", "fused-early", "mlp", "residual"
+    assert sorted(name for name, _ in colours) == list(names)
+
+
+def test_tables_look_alike_and_break_no_interval(page):
+    assert len(set(each(page, "figure.table", "getComputedStyle(e).whiteSpace"))) == 1
+    assert set(each(page, ".interval", "e.getClientRects().length")) == {1}
+    assert len(texts(page, ".ranking .interval")) == 5
+
+
 def test_the_plots_mark_the_sites_of_table_2(page):
     def marked(role):
         labels = each(page, f"#store-2-sites [aria-roledescription={role}]", "e.ariaLabel")
@@ -143,6 +160,8 @@ def test_the_plots_mark_the_sites_of_table_2(page):
         for ring in marked("circle")
     ]
     assert len(table) == 12
+    layers = texts(page, "#store-2-sites [aria-label^=\"X-axis titled 'Layer'\"] text")
+    assert layers == ["0", "1", "2", "Layer"] * 8
     assert sorted((c, site.removesuffix(", head null")) for c, site, _ in rings) == sorted(
         row[:2] for row in table
     )
@@ -404,6 +423,8 @@ def test_a_narrow_window_shows_whole_rows_and_scrolls_only_within_blocks(page):
         wide = "e.scrollWidth > e.clientWidth"
         assert not any(each(page, "[id^=store] .chart .scroll, .ranking .scroll", wide))
         assert all(each(page, ".scroll", f"({wide}) == (e.tabIndex == 0)"))
+        says_so = "getComputedStyle(e, '::before').content.includes('Scroll')"
+        assert each(page, ".scroll", says_so) == each(page, ".scroll", wide)
 
 
 def least_contrast(page):

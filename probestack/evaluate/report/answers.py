@@ -60,8 +60,8 @@ def answer_list(tested: RunUnderTest, method: str) -> SearchableRows:
         "right": "Right",
     }
     threshold = probability_text(rule.probability_threshold)
-    cut = f", which is flagged from {threshold}" if rule.rises else ""
-    note = f"The last column is the probability of hallucination{cut}. {_note(len(outcomes))}"
+    cut = f", and an answer is flagged at {threshold} or more" if rule.rises else ""
+    note = f"'{method}' gives the probability of hallucination{cut}. {_note(len(outcomes))}"
     headings = "Question", "Answer", "References", "Label", method
     orders = _AS_STORED | {"-rank": "Most suspect first", "rank": "Most trusted first"}
     return SearchableRows(
@@ -92,7 +92,7 @@ def target_list(test: TargetTest) -> SearchableRows:
         ]
     rows = _rows(test.snapshot, test.samples(), outcomes, errors)
     headings = "Question", "Answer", "References", f"True {test.target.name}", method
-    note = f"The last column is the prediction. {_note(len(outcomes))}"
+    note = f"'{method}' gives the prediction. {_note(len(outcomes))}"
     orders = _AS_STORED | {"-rank": "Largest errors first", "rank": "Smallest errors first"}
     return SearchableRows("answers", "Test rows", note, headings, rows, filters, orders, _SWITCHES)
 

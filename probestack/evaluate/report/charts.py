@@ -1,6 +1,7 @@
 """Style the report's charts, and draw those of methods and of transfer, in Vega-Lite."""
 
 from collections.abc import Iterable
+from itertools import cycle
 from textwrap import fill
 from typing import Any
 
@@ -14,6 +15,7 @@ from probestack.evaluate.measures import REFERENCE
 from probestack.evaluate.report.blocks import Chart, Extent
 from probestack.evaluate.selection import main_method
 from probestack.methods.features import FUSED_EARLY
+from probestack.sites import WITH_HEADS
 
 ROWS = alt.NamedData("rows")
 SHARED_DOMAIN = alt.ExprRef("extent")
@@ -26,6 +28,10 @@ _MAX_POINTS = 200
 _LONGEST_LABEL_LINE = 22
 # This is Okabe and Ito's palette, whose colours colour-blind readers can tell apart.
 _COLOURS = ["#1a84c4", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]
+_USUAL_COLOURS = {
+    **dict(zip([REFERENCE, "PE", FUSED_EARLY], _COLOURS[1:], strict=False)),
+    **dict(zip(["residual", "mlp", *WITH_HEADS], _COLOURS, strict=False)),
+}
 
 
 def styled_chart(
@@ -45,18 +51,10 @@ def styled_chart(
         "background": "transparent",
         "view": {"stroke": None},
         "axis": text | lines | {"gridOpacity": 0.12, "domainOpacity": 0.5, "tickOpacity": 0.5},
-        "legend": text
-        | {
-            "orient": "top",
-            "title": None,
-            "symbolOpacity": 1,
-            "symbolStrokeWidth": 0,
-            "labelLimit": 0,
-        },
+        "legend": text | {"orient": "top", "title": None, "symbolOpacity": 1, "labelLimit": 0},
         "header": text | {"title": None, "labelFontSize": 12},
         "mark": {"color": _COLOURS[0]},
         "text": {"color": INK},
-        "range": {"category": _COLOURS},
     }
     numbers = pl.selectors.float().fill_nan(None).cast(float)
     data = rows.with_columns(numbers.round(4) if rounded else numbers).to_dicts()
@@ -82,6 +80,15 @@ def shared_domains(charts: Iterable[Chart]) -> dict[str, tuple[float, float]]:
 
 def shared_axis(field: str, title: str) -> alt.Y:
     return alt.Y(f"{field}:Q", title=title, scale=alt.Scale(domain=SHARED_DOMAIN, zero=False))
+
+
+def shared_colours(names: pl.Series, **legend: Any) -> alt.Color:
+    """Colour by a column. A component or a baseline keeps its colour, whatever is drawn with it."""
+    shown = names.unique(maintain_order=True).to_list()
+    taken = set(map(_USUAL_COLOURS.get, shown))
+    free = cycle(colour for colour in _COLOURS if colour not in taken)
+    scale = alt.Scale(domain=shown, range=[_USUAL_COLOURS.get(n) or next(free) for n in shown])
+    return alt.Color(f"{names.name}:N", scale=scale, legend=alt.Legend(**legend))
 
 
 def _test_metric(field: str = "auroc") -> alt.Y:
@@ -178,7 +185,7 @@ def curves_chart(
     lines = alt.Chart(ROWS, width=250, height=250).mark_line(point=points, strokeWidth=1.8)
     lines = lines.encode(
         *axes,
-        color=alt.Color("method:N", scale=alt.Scale(domain=list(curves))),
+        color=shared_colours(rows["method"], symbolType="stroke", symbolStrokeWidth=3),
         order="step:Q",
         tooltip=["method:N", alt.Tooltip("x:Q", title=x_title), alt.Tooltip("y:Q", title=y_title)],
     )

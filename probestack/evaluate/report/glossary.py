@@ -11,6 +11,8 @@ from probestack.evaluate.table import ResultTable
 TERMS = {
     "AUROC": "area under the receiver operating characteristic curve: how often a positive row, "
     "such as a hallucination, scores above a negative one. Chance is 0.5, and 1 is perfect",
+    "store": "one model's answers to one data set, with the states that it had inside",
+    "probe": "a small model that is trained on the language model's inner states",
     "ROC": "receiver operating characteristic: hits against false alarms, at every threshold",
     "AUPRC": "area under the precision-recall curve. Chance is the share that is hallucinated",
     "F1": "the harmonic mean of precision and recall. Macro-F1 is its mean over the classes",
@@ -25,7 +27,8 @@ TERMS = {
     "kappa": "agreement beyond chance, from 0 for none to 1 for complete",
     "paired": "both sides are measured on the same resampled questions, so small gaps can show",
     "validation": "rows that are kept apart from training and test, on which every choice is made",
-    "site": "the layer, or the attention head, whose state one probe (a small classifier) reads",
+    "out of reach": "no threshold keeps the error so low on validation rows",
+    "site": "the layer, or the attention head, whose state one probe reads",
     "fused": "a logistic regression over many probes and the answer's token probabilities",
     "fused-early": "a logistic regression over probes of the prompt alone, before any answer",
     "PE": "predictive entropy: how improbable the model found its own answer. It needs no probe",
@@ -53,6 +56,8 @@ TERMS = {
     "LLT": "the answer's least likely token",
     "MAX": "each feature's maximum over the answer's tokens",
     "rouge1": "labels by the overlap of single words with a reference",
+    "Fixed": "questions that the decoder gets right, and greedy decoding does not",
+    "Broken": "questions that greedy decoding gets right, and the decoder does not",
     "iti": "inference-time intervention: decoding while attention heads are shifted",
     "dola": "decoding by contrasting layers",
     "cad": "context-aware decoding",
@@ -60,10 +65,19 @@ TERMS = {
 }
 """The meaning of each term, as the tables, charts and verdicts spell it."""
 
-OWN_COLUMNS = {"Method", "Probe", "Component", "Position", "Score", "Decoder", "Labels"}
+OWN_COLUMNS = {
+    "Method",
+    "Probe",
+    "Component",
+    "Position",
+    "Score",
+    "Decoder",
+    "Labels",
+    "Threshold",
+}
 """The headings of the columns whose cells hold terms. Other cells may hold the user's words."""
 
-_SPELLINGS = {"mlp": "MLP", "NLI": "nli"}
+_SPELLINGS = {"mlp": "MLP", "NLI": "nli", "probes": "probe", "stores": "store"}
 _NAMES = "|".join(map(re.escape, sorted([*TERMS, *_SPELLINGS], key=len, reverse=True)))
 _TERM = re.compile(rf"(?:(?<![\w-])|(?<=[Mm]acro-))({_NAMES})(?![\w-])")
 

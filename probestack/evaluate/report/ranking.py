@@ -50,6 +50,8 @@ class Contender:
     interval: tuple[float, float]
     is_small: bool
     """Whether the test has so few questions, or so few of a class, that intervals mislead."""
+    unit: str = "questions"
+    """What the groups are called."""
 
     @property
     def headline(self) -> Headline:
@@ -109,16 +111,17 @@ def rank_stores(contenders: Mapping[str, Contender]) -> tuple[ResultTable | None
         return None, []
     rows = [row | {"metric": name} for name, field in fields.items() for row in _ranked(field)]
     data = pl.DataFrame(rows, schema_overrides=dict.fromkeys(_FIGURES, pl.Float64)).fill_nan(None)
+    units = " or ".join({each.unit: None for field in fields.values() for each in field.values()})
     columns: dict[str, CellFormat] = {
         "Store": "#{rank} {store}",
         **({"Figure": "{metric}"} if len(fields) > 1 else {}),
         "Method": "{method}",
         "Test figure" if len(fields) > 1 else f"Test {next(iter(fields))}": bracketed("value"),
         "Difference from the best": _difference,
-        "Test questions": _questions,
+        f"Test {units}": _questions,
     }
     if data["shared_difference"].count():
-        columns["Difference on the shared questions alone"] = bracketed("shared_difference", "+")
+        columns[f"Difference on the shared {units} alone"] = bracketed("shared_difference", "+")
     columns["Unlike the best in"] = "{differs_in}"
     title = f"The stores, ranked by test {' or '.join(fields)}"
     verdict = [
@@ -205,7 +208,7 @@ def _differences(each: Contender, best: Contender) -> Iterator[str]:
     found = {
         "model": ours.model.revision != theirs.model.revision,
         "dtype": ours.model.dtype != theirs.model.dtype,
-        "questions": set(each.groups) != set(best.groups),
+        each.unit: set(each.groups) != set(best.groups),
         f"prompt ({prompt})": prompt,
         "decoder": ours.decoding.describe() != theirs.decoding.describe(),
         "limits on the answer": (ours.decoding.max_new_tokens, ours.decoding.stop)
@@ -238,8 +241,8 @@ def _cautions(field: Mapping[str, Contender]) -> Iterator[str]:
         )
     if small := [title for title, each in field.items() if each.is_small]:
         yield (
-            "Caution: a gap may look clearer than it is, since there are few test questions, or "
-            f"few of one class, in {'; '.join(small)}."
+            f"Caution: a gap may look clearer than it is, since there are few test {first.unit}, "
+            f"or few of one class, in {'; '.join(small)}."
         )
     if parts := {part: None for each in others for part in _prompt_differences(each, first)}:
         yield (

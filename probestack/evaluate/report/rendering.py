@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import re
 from collections.abc import Mapping
 from functools import cache, partial
 from importlib.resources import files
@@ -9,6 +10,7 @@ from typing import Any
 
 import jinja2
 import vl_convert
+from markupsafe import Markup
 
 from probestack.evaluate.report.blocks import Chart
 from probestack.evaluate.report.charts import shared_domains
@@ -18,6 +20,7 @@ from probestack.evaluate.report.sections import Section
 # These are the files in `assets`. The scripts are joined in this order, and share one scope.
 _STYLES = "page.css", "rows.css", "answers.css", "spans.css"
 _SCRIPTS = "rows.js", "answers.js", "spans.js", "charts.js"
+_INTERVAL = re.compile(r"(\([-+]?[\d.]+%? to [-+]?[\d.]+%?\))")
 
 
 def render_page(heading: str, sections: Mapping[str, Section], digest: str) -> str:
@@ -26,6 +29,7 @@ def render_page(heading: str, sections: Mapping[str, Section], digest: str) -> s
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["abbreviated"] = with_abbreviations
+    environment.filters["unbroken"] = _with_unbroken_intervals
     environment.filters["kind"] = lambda block: type(block).__name__
     blocks = (block for section in sections.values() for block in section.blocks)
     domains = shared_domains(block for block in blocks if isinstance(block, Chart))
@@ -41,6 +45,12 @@ def render_page(heading: str, sections: Mapping[str, Section], digest: str) -> s
         # The browser then runs this script and no other.
         script_hash=base64.b64encode(hashlib.sha256(_script().encode()).digest()).decode(),
     )
+
+
+def _with_unbroken_intervals(text: str) -> Markup:
+    """Escape a text, and keep a line from ending inside an interval."""
+    template, pieces = Markup('<span class="interval">{}</span>'), _INTERVAL.split(text)
+    return Markup().join(template.format(p) if n % 2 else p for n, p in enumerate(pieces))
 
 
 def _scaled(domains: Mapping[str, tuple[float, float]], chart: Chart) -> dict[str, Any]:

@@ -12,11 +12,14 @@ from probestack.evaluate.report.charts import (
     SHARED_DOMAIN,
     extent_of,
     shared_axis,
+    shared_colours,
     styled_chart,
 )
-from probestack.sites import AFTER_TOKENS
+from probestack.sites import AFTER_TOKENS, CONTEXT_ATTENTION
 
 _ARRAY = "component", "position"
+_MAX_TICKS = 6
+_HEAD_MAP_TITLES = {"attention": "Attention heads", CONTEXT_ATTENTION: "Attention on the context"}
 
 
 def site_charts(
@@ -30,11 +33,9 @@ def site_charts(
     if (sites := sites.drop_nulls("layer")).is_empty():
         return []
     sites = sites.with_columns(chosen=(pl.int_range(pl.len()) == best).over(_ARRAY))
-    heads = sites.drop_nulls("head")
-    return [
-        _layer_curves(sites, kind, best, *metric),
-        *([_head_map(heads, *metric)] if len(heads) else []),
-    ]
+    with_heads = sites.drop_nulls("head").partition_by("component")
+    head_maps = (_head_map(heads, *metric) for heads in with_heads)
+    return [_layer_curves(sites, kind, best, *metric), *head_maps]
 
 
 def _layer_curves(sites: pl.DataFrame, kind: str, best: pl.Expr, field: str, metric: str) -> Chart:
@@ -57,18 +58,20 @@ def change_chart(changes: pl.DataFrame) -> Chart:
 def _by_layer(title: str, note: str, rows: pl.DataFrame, field: str, axis: str) -> Chart:
     """Draw a figure and its interval by layer, with a panel for each position."""
     low, high = f"{field}_low", f"{field}_high"
-    layers = alt.X(
-        "layer:Q", title="Layer", axis=alt.Axis(tickMinStep=1), scale=alt.Scale(nice=False)
-    )
+    # More ticks than steps between the layers would fall on fractions.
+    n_ticks = rows.select((pl.max("layer") - pl.min("layer")).clip(1, _MAX_TICKS)).item()
+    ticks = alt.Axis(tickCount=n_ticks, format="d")
+    layers = alt.X("layer:Q", title="Layer", axis=ticks, scale=alt.Scale(nice=False))
     tooltip = ["component:N", "layer:Q", "head:Q", f"{field}:Q", f"{low}:Q", f"{high}:Q"]
     base = alt.Chart(ROWS, width=215, height=170).encode(x=layers)
-    colour, figure = alt.Color("component:N", sort=None), shared_axis(field, axis)
+    colour = shared_colours(rows["component"], symbolStrokeWidth=0)
+    figure = shared_axis(field, axis)
     band = base.mark_area(opacity=0.1).encode(colour, y=shared_axis(low, axis), y2=f"{high}:Q")
     line = base.mark_line(point=alt.OverlayMarkDef(size=10), strokeWidth=1.5)
     ring = _chosen(base).mark_circle(size=110, stroke=INK, strokeWidth=2, opacity=1)
     chart = band + line.encode(colour, y=figure, tooltip=tooltip)
     chart += ring.encode(colour, y=figure, tooltip=tooltip)
-    if "attention" in rows["component"]:
+    if rows["head"].count():
         note += " For attention, each layer's head is chosen on validation rows, as in Table 2."
     extent = extent_of(axis, rows.select(field, low, high))
     return styled_chart(title, note, chart.facet(_by_position(rows), columns=4), rows, extent)
@@ -94,7 +97,7 @@ def _head_map(heads: pl.DataFrame, field: str, metric: str) -> Chart:
     )
     extent = extent_of(f"Test {metric} of heads", rows.select(field))
     chart = cells.facet(_by_position(rows), columns=4)
-    return styled_chart("Attention heads", note, chart, rows, extent)
+    return styled_chart(_HEAD_MAP_TITLES[heads["component"][0]], note, chart, rows, extent)
 
 
 def _chosen(chart: Any) -> Any:

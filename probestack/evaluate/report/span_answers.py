@@ -30,10 +30,7 @@ _FILTERS = {
     "missed": "With a true span, not flagged",
     "alarm": "Without one, but flagged",
 }
-_NOTE = (
-    "Underlined text is unsupported, by the labels. Boxed text is what the detector found. So an "
-    "underline alone is a miss, and a box alone is a false alarm."
-)
+_NOTE = "Underlined text is unsupported, by the labels. Boxed text is what the detector found."
 
 
 def span_list(tested: RatedAnswers) -> SearchableRows:
@@ -58,8 +55,9 @@ def span_list(tested: RatedAnswers) -> SearchableRows:
 
 
 def _row(answer: Mapping[str, Any]) -> dict[str, Any]:
-    # Without a context, the question is all that the answer rests on.
-    source, question = answer["context"] or answer["question"], answer["question"]
+    # A context may begin with its question. Without one, the answer rests on the question alone.
+    question, context = answer["question"], answer["context"] or ""
+    source = context.removeprefix(f"{question}\n").lstrip("\n") or question
     has_span, flagged = bool(answer["spans"]), answer["flagged"]
     return {
         "id": _cut(answer["id"], _MAX_NAME_LENGTH),

@@ -9,6 +9,7 @@ import polars as pl
 
 from probestack import metrics
 from probestack.errors import DataError, ModelError
+from probestack.evaluate.measures import FEW_TEST_ROWS
 from probestack.evaluate.report.blocks import Chart
 from probestack.evaluate.report.charts import curves_chart
 from probestack.evaluate.report.ranking import Contender
@@ -28,7 +29,18 @@ def span_contender(evaluation: SpanEvaluation) -> Contender:
         return tested.span_figures(weights)[SPAN_F1[0]][0]
 
     groups = tested.answers["group"].to_numpy()
-    return Contender(DETECTOR, SPAN_F1[1], None, evaluation.labels, store, groups, measure)
+    return Contender(
+        method=DETECTOR,
+        metric=SPAN_F1[1],
+        target=None,
+        labels=evaluation.labels,
+        store=store,
+        groups=groups,
+        measure=measure,
+        interval=evaluation.methods.select(f"^{SPAN_F1[0]}_(low|high)$").row(0),
+        is_small=len(set(groups[tested.labels])) < FEW_TEST_ROWS,
+        unit="sources",
+    )
 
 
 def span_charts(comparison: SpanComparison) -> list[Chart]:

@@ -8,7 +8,7 @@ from probestack.evaluate.report.charts import INK_ON_CELLS, ROWS, styled_chart
 from probestack.evaluate.targets.measures import predicted_against_true
 from probestack.evaluate.targets.predictions import TargetTest
 
-_MAX_DOTS = 2000
+_FEW_DOTS, _MAX_DOTS = 300, 2000
 _MAX_CLASSES_WITH_COUNTS = 20
 _LONGEST_LABEL = 400
 
@@ -42,7 +42,8 @@ def _scatter(rows: pl.DataFrame) -> Chart:
     base = alt.Chart(ROWS, width=320, height=320).encode(
         x=alt.X("target:Q", title="True", scale=free)
     )
-    dots = base.mark_circle(size=18, opacity=0.5).encode(
+    size, opacity = (45, 0.9) if len(rows) < _FEW_DOTS else (18, 0.5)
+    dots = base.mark_circle(size=size, opacity=opacity).encode(
         y=alt.Y("predicted:Q", title="Predicted", scale=free),
         tooltip=["id:N", "target:Q", "predicted:Q"],
     )

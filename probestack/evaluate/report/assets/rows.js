@@ -64,12 +64,24 @@ function rangesOf(words, node) {
 
 const foundRanges = new Map();
 
-/** Highlight the words in a list's rows, and unfold whatever hides one. */
+/** Unfold whatever hides a range of an element's text, and scroll its box to it. */
+function reveal(node, { startContainer, startOffset, endContainer, endOffset }) {
+  node.closest("details")?.setAttribute("open", "");
+  const box = node.closest("td [role=group]");
+  if (!box) return;
+  const range = new Range();
+  range.setStart(startContainer, startOffset);
+  range.setEnd(endContainer, endOffset);
+  const below = range.getBoundingClientRect().top - box.getBoundingClientRect().top;
+  box.scrollBy(0, below - box.clientHeight / 2);
+}
+
+/** Highlight the words in a list's rows, and bring the first in each text into view. */
 function showFound(body, words) {
   const nodes = words.length ? [...body.querySelectorAll("[data-searched]")] : [];
   foundRanges.set(body, nodes.flatMap((node) => {
     const ranges = rangesOf(words, node);
-    if (ranges.length) node.closest("details")?.setAttribute("open", "");
+    if (ranges.length) reveal(node, ranges[0]);
     return ranges;
   }));
   CSS.highlights?.set("found", [...foundRanges.values()].flat().reduce(

@@ -44,6 +44,13 @@ function spanOutcome({ id, writer, outcome, missed, alarms, caught }) {
   );
 }
 
+function spanKey() {
+  const caught = holding("mark", "", element("u", "caught"));
+  return holding("p", "key", element("u", "missed"), caught, element("mark", "false alarm"));
+}
+
+document.querySelectorAll(".marked > .note").forEach((note) => note.after(spanKey()));
+
 showRowLists(
   "marked",
   (answer) => [
