@@ -6,6 +6,7 @@ import json
 import zipfile
 from contextlib import suppress
 from pathlib import Path
+from typing import get_args
 
 import openpyxl
 import polars as pl
@@ -15,7 +16,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from probestack.config.data import DataConfig
+from probestack.config.data import DataConfig, OffsetFormat
 from probestack.data.questions import read_questions
 from probestack.errors import ProbestackError
 from probestack.formats import as_csv
@@ -326,3 +327,22 @@ def test_exported_ids_are_all_matched_again(folder, ids):
     with within_limits():
         written = read_verdicts(read_label_file(path))["id"].to_list()
         assert match_ids(path, written, ids) == dict(zip(written, ids, strict=True))
+
+
+SPAN_TEXTS = TEXTS | st.text("[]{}()'\",;-“” \n019a🎉", max_size=14) | st.just("[array([0, 2])]")
+SPAN_FIELDS = st.sampled_from(["start", "end", "text", "span", "length", "value", "labels"])
+SPAN_CELLS = st.recursive(
+    st.integers(-1, 12) | SPAN_TEXTS | SCALARS,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(SPAN_FIELDS, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(cell=SPAN_CELLS, form=st.sampled_from([None, *get_args(OffsetFormat)]))
+def test_cells_of_spans(folder, cell, form):
+    path, response = folder / "spans.json", " a🎉\r\n1 é, a."
+    path.write_text(json.dumps([{"question": "?", "response": response, "spans": cell}]))
+    with within_limits(), suppress(ProbestackError):
+        (spans,) = read_questions(DataConfig(path=path, offset_format=form)).rows["spans"].to_list()
+        edges = [0, *(span[edge] for span in spans or () for edge in span), len(response)]
+        assert edges == sorted(edges)
