@@ -3,6 +3,7 @@
     python benchmarks/scale.py wide FOLDER      21 GB of disk
     python benchmarks/scale.py long FOLDER
     python benchmarks/scale.py growth FOLDER
+    python benchmarks/scale.py spans FOLDER     27 GB of disk
 
 A synthetic store that FOLDER already has is used again. Commands are timed with their start-up.
 """
@@ -70,8 +71,18 @@ def growth(folder: Path) -> None:
         show(f"evaluate, {n_rows:,} rows", usage_of("evaluate", store))
 
 
+def spans(folder: Path) -> None:
+    """Train span detectors on two layers of SmolLM2-135M's width, and on 36 heads."""
+    for n_tokens in MILLION, 10 * MILLION:
+        if not (store := folder / f"spans-{n_tokens}").exists():
+            model = synthetic.weightless_model(folder / "4x9x64", 4, 9, 64)
+            synthetic.fill_with_spans(store, model, n_tokens)
+        usage = usage_of("train", store, "--name", uuid4().hex, "--workers", 2)
+        show(f"train, {n_tokens:,} tokens", usage)
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (wide, long, growth)}
+    parts = {part.__name__: part for part in (wide, long, growth, spans)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("folder", type=Path)

@@ -15,6 +15,7 @@ from probestack.store.span_runs import span_predictions
 from probestack.store.sql import column_values, input_columns
 from probestack.train.rows import why_empty
 
+_TRUTH = *schema.ANSWER_KEY, "group", "split", "spans"
 _READ = "question", "context", "response", "token_ranges", "token_logprobs"
 _WRITER_COLUMNS = "writer", "model", "model_name", "model_id", "llm", "generator", "author"
 _MAX_WRITERS = 40
@@ -43,38 +44,45 @@ def own_predictions(
 def transfer_predictions(
     snapshot: Snapshot, run: ProbeRun, other: Snapshot, labels: str, writer: str | None = None
 ) -> pl.DataFrame:
-    """Return the run's validation answers, and its ratings of another store's test answers.
-
-    The sources that the run has learnt from are left out.
-    """
-    model, location = SpanModel.of_run(snapshot.manifest, run), other.files.location
-    if lacking := without(model.sites, other.arrays):
-        raise DataError(
-            f"The span detector reads {describe_sites(lacking)}, which {location} lacks; add the "
-            "sites with `probestack capture`."
-        )
-    learnt = run.all_rows.filter(pl.col("split") != "test")["group"]
+    """Like `own_predictions`, with another store's test answers to sources that the run lacks."""
+    learnt, location = run.all_rows.filter(pl.col("split") != "test"), other.files.location
     rows = span_labelled(other, labels).filter(split="test", draw=0).drop_nulls("spans")
-    rows = rows.select(*schema.ANSWER_KEY, "group", "split", "spans").collect()
-    unseen = rows.filter(~pl.col("group").is_in(learnt.implode()))
+    labelled = rows.select(_TRUTH).collect()
+    unseen = labelled.join(learnt, "group", "anti", maintain_order="left")
     if unseen.is_empty():
         raise DataError(
             f"{location} has no test answer with span labels whose source the run '{run.name}' has "
             "not learnt from; extract it with other sources, or with a larger --test-share."
         )
-    if n_seen := len(rows) - len(unseen):
-        note(
-            f"Left out {n_seen:,} test answers of {location} whose sources the run has learnt from."
+    if n_seen := len(labelled) - len(unseen):
+        note(f"Left out {n_seen:,} test answers of {location}, whose sources the run has seen.")
+    return rated_elsewhere(snapshot, run, other, unseen, writer)
+
+
+def rated_elsewhere(
+    snapshot: Snapshot,
+    run: ProbeRun,
+    other: Snapshot,
+    rows: pl.DataFrame,
+    writer: str | None = None,
+) -> pl.DataFrame:
+    """Return the run's own validation answers, and its ratings of some rows of another store."""
+    model = SpanModel.of_run(snapshot.manifest, run)
+    if lacking := without(model.sites, other.arrays):
+        raise DataError(
+            f"The span detector reads {describe_sites(lacking)}, which {other.files.location} "
+            "lacks; add the sites with `probestack capture`."
         )
-    tested = with_answers(other, model.rate_stored(by_shard(other, unseen)).drop("place"), writer)
-    # The writers of one store say nothing about those of another.
+    rated = model.rate_stored(by_shard(other, rows.select(_TRUTH))).drop("place")
     validation = with_answers(snapshot, span_predictions(run).filter(split="validation"), None)
-    return pl.concat([validation.drop(WRITER, strict=False), tested], how="diagonal")
+    # The writers of one store say nothing about those of another.
+    parts = validation.drop(WRITER, strict=False), with_answers(other, rated, writer)
+    return pl.concat(parts, how="diagonal")
 
 
 def samples_of(snapshot: Snapshot, rows: pl.DataFrame) -> pl.LazyFrame:
     """Return the stored columns of these rows, with their own `split` and true spans."""
-    own = rows.select(*schema.ANSWER_KEY, "group", "split", "spans")
+    own = rows.select(_TRUTH)
     own = own.with_columns(hallucinated=pl.col("spans").list.len() > 0)
     stored = snapshot.samples.drop("prompt_ids", "group", "split")
     return own.lazy().join(stored, schema.ANSWER_KEY, "left", maintain_order="left")

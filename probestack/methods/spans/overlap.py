@@ -27,7 +27,7 @@ def new_phrases(answers: pl.DataFrame, tokens: AnswerTokens) -> np.ndarray:
     for own, response, prompt in zip(tokens.slices, tokens.responses, prompts, strict=True):
         words = list(_WORD.finditer(response))
         is_new = _new_words([word[0].casefold() for word in words], _phrases("\n".join(prompt)))
-        starts, ends = np.array([word.span() for word in words], int).reshape(-1, 2).T
+        starts, ends = _places(words)
         # A token touches the words from the first that ends after it starts.
         first = np.searchsorted(ends, tokens.ranges[own, 0], "right")
         stop = np.searchsorted(starts, tokens.ranges[own, 1])
@@ -40,12 +40,17 @@ def word_numbers(tokens: AnswerTokens) -> np.ndarray:
     """Number the tokens so that those of one word, or of one character, share a number."""
     continues = np.zeros(len(tokens.ranges), bool)
     for own, response in zip(tokens.slices, tokens.responses, strict=True):
-        inside_word = np.zeros(len(response) + 1, bool)
-        for word in _WORD.finditer(response):
-            inside_word[word.start() + 1 : word.end()] = True
+        word_starts, word_ends = _places(list(_WORD.finditer(response)))
         starts, ends = tokens.ranges[own].T
-        continues[own][1:] = inside_word[starts[1:]] | (starts[1:] < ends[:-1])
+        # A token starts inside a word if more words have begun before it than have ended.
+        is_inside = word_starts.searchsorted(starts) > word_ends.searchsorted(starts, "right")
+        continues[own][1:] = is_inside[1:] | (starts[1:] < ends[:-1])
     return (~continues).cumsum() - 1
+
+
+def _places(words: list[re.Match[str]]) -> np.ndarray:
+    """Return the words' starts and ends, as (2, word)."""
+    return np.array([[word.start() for word in words], [word.end() for word in words]], int)
 
 
 @lru_cache(maxsize=8)
