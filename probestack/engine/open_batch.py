@@ -1,5 +1,6 @@
 """Decode greedily in a batch that single requests join and leave while it runs."""
 
+from bisect import insort
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ from probestack.engine.loop import Engine
 from probestack.engine.reading import read_prefix
 from probestack.engine.requests import Answer, Request, StopCriteria
 from probestack.engine.results import Generation, Results
-from probestack.engine.rows import Prefix
+from probestack.engine.rows import Prefix, Transcript
 from probestack.engine.scheduler import Scheduler, Ticket
 from probestack.engine.strategy import GREEDY
 
@@ -36,8 +37,13 @@ class OpenBatch:
     def add(self, request: Request, stop: StopCriteria) -> Ticket:
         """Let a request that suits the batch join it. Its ticket is open until it is answered."""
         ticket = Ticket(Results(self._spec, [request]), GREEDY, self.prefix, 1, stop)
-        self._scheduler.tickets.append(ticket)
+        # Those that join at one step enter in the back end's order, and share their first tokens.
+        insort(self._scheduler.tickets, ticket, key=self._admission_order)
         return ticket
+
+    def _admission_order(self, ticket: Ticket) -> tuple[int, list[int]]:
+        own_prompt = ticket.results.requests[0].prompt_ids[len(self.prefix.ids) :]
+        return self.engine.backend.sort_key(Transcript(own_prompt))
 
     @torch.inference_mode()
     def withdraw(self, ticket: Ticket) -> None:

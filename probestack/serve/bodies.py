@@ -60,8 +60,9 @@ def _require_shallow(value: Any) -> None:
         level = [
             item for each in nested for item in (each.values() if isinstance(each, dict) else each)
         ]
-    if level:
-        raise RecursionError
+        if not level:
+            return
+    raise RecursionError
 
 
 def given_fields(value: Any, param: str | None = None) -> dict[str, Any]:

@@ -6,8 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from probestack.detector.inference import live_detector
+from probestack.detector.inputs import as_rows
 from probestack.detector.live import MODEL_LOCK, LiveDetector
+from probestack.engine.backends import packed
+from probestack.engine.backends.packing import pack
 from probestack.engine.batch import Batch
+from probestack.engine.open_batch import OpenBatch
 from probestack.errors import ModelError
 from tests.support.serving import CHAT, user
 
@@ -60,6 +65,17 @@ def test_clients_that_come_together_share_a_batch_and_get_what_ask_gives(
             assert "".join(pieces) == row["response"]
             assert_rated_as(choice.hallucination, row)
     assert max(sizes) >= 8
+
+
+def test_requests_that_join_at_one_step_share_their_first_tokens(detector, monkeypatch):
+    model, steps = live_detector(detector).model, []
+    monkeypatch.setattr(packed, "pack", lambda *rows: steps.append(pack(*rows)) or steps[-1])
+    rows = as_rows(["Why is it so?", "How is it so?", "Why is it not?"], None, None, True)
+    batch = OpenBatch.after(model.runner.engine, ())
+    for request in model.requests(rows):
+        batch.add(request, model.runner.engine.stop)
+    batch.step()
+    assert max(steps[0].n_borrowed) == model.prompts.n_fixed_tokens + len("Why is it ")
 
 
 @pytest.mark.parametrize("stream", [False, True])
