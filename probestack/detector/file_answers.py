@@ -127,7 +127,9 @@ def _kept(cells: Sequence[Any] | pl.Series, suffix: str) -> pl.Series:
 
 
 def _for_csv(cell: Any) -> Any:
-    """Keep a negative number from being guarded as a formula, even if it was read as text."""
+    """Leave an empty cell without quotes, and a negative number without the guard of a formula."""
+    if isinstance(cell, str) and not cell:
+        return None
     if isinstance(cell, str) and _NEGATIVE_NUMBER.fullmatch(cell):
         return Decimal(cell)
     return _as_text(cell) if isinstance(cell, dict | list | bool) else cell

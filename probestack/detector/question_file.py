@@ -1,7 +1,7 @@
 """Read a question file as a detector's rows, beside the file's own columns as they are."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import polars as pl
@@ -52,8 +52,9 @@ class QuestionFile:
                 with table.refusing_surrogates():
                     if options.where:
                         table = filter_by_condition(table, options.where, as_release_1=False)
-                    frames.append(_read_rows(table, _for_asking(options, prompt), prompt))
+                    table, rows = _read_table(table, _for_asking(options, prompt), prompt)
                 tables.append(table)
+                frames.append(rows)
         return cls(tables, pl.concat(frames))
 
 
@@ -66,9 +67,22 @@ def _for_asking(options: ReadOptions, prompt: PromptRecipe) -> ReadOptions:
     return options.model_copy(update={key: "" for key in unused if getattr(options, key) is None})
 
 
-def _read_rows(table: InputTable, options: ReadOptions, prompt: PromptRecipe) -> pl.DataFrame:
+def _read_table(
+    table: InputTable, options: ReadOptions, prompt: PromptRecipe
+) -> tuple[InputTable, pl.DataFrame]:
+    """Return the table as it is to be written back, and its rows."""
     is_long_form = prompt.task == LONG_FORM
     roles, has_sources = choose_columns(table, options, as_release_1=False, long_form=is_long_form)
+    name = roles.get("response")
+    if is_long_form and not table.typed and isinstance(name, str) and name in table.columns:
+        # Offsets count the spaces that open a response, so the output keeps them too.
+        table = replace(table, columns={**table.columns, name: table.cells_as_given(name)})
+    return table, _read_rows(table, roles, has_sources, options, prompt)
+
+
+def _read_rows(
+    table: InputTable, roles: Roles, has_sources: bool, options: ReadOptions, prompt: PromptRecipe
+) -> pl.DataFrame:
     has_responses = "response" in roles and table.first_filled(roles["response"]) is not None
     if "messages" in roles:
         table, roles = split_conversations(table, roles, options, may_hold_references=False)
@@ -78,14 +92,11 @@ def _read_rows(table: InputTable, options: ReadOptions, prompt: PromptRecipe) ->
     def read(role: str, read_cell: Callable[[Any], Any]) -> Sequence[Any]:
         return table.convert(roles[role], read_cell) if role in roles else [None] * len(table)
 
-    responses = read("response", as_single_text)
-    if is_long_form and "response" in roles:
-        responses = list(map(as_given_text, table.cells_as_given(roles["response"])))
     columns = {
         "id": list(map(table.place, range(len(table)))),
         "question": [text or "" for text in read("question", as_single_text)],
         "context": read("context", as_passage),
-        "response": responses,
+        "response": read("response", as_given_text if prompt.task == LONG_FORM else as_single_text),
         "messages": read("messages", lambda turns: turns),
         "choices": _choices(table, roles, options, prompt),
         "is_blank": [False] * len(table),
