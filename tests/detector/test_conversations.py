@@ -14,6 +14,7 @@ from probestack.evaluate.evaluation import evaluate_probes
 from probestack.evaluate.report.sections import Section
 from probestack.store.snapshot import Snapshot
 from probestack.train import train_probes
+from tests.support.serving import serving
 from tests.support.stores import extract_here, questions, relabel, saved_scores
 
 
@@ -77,6 +78,24 @@ def test_the_command_takes_choices(made, capsys):
     (found,) = json.loads(capsys.readouterr().out)
     expected = made.detector.ask("Which one?", choices=["oak", -3, "a, b"])["probability"].item()
     assert found["probability"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_server_and_a_file_take_choices(made, tmp_path, capsys):
+    rows = made.rows["messages", "choices"][:2]
+    scores = made.detector.score(rows["messages"], ["B", "A"], choices=rows["choices"]).tolist()
+    messages, choices = rows.row(1)
+    with serving(made.detector) as served:
+        create = served.client().chat.completions.create
+        (choice,) = create(model="any", messages=messages, extra_body={"choices": choices}).choices
+        _, rated = served.send("/score", rows.to_dict(as_series=False) | {"responses": ["B", "A"]})
+    assert choice.message.content == made.rows["response"][1]
+    assert choice.hallucination["probability"] == pytest.approx(made.rows["score"][1], abs=5e-3)
+    assert [each["probability"] for each in rated["results"]] == pytest.approx(scores, abs=1e-3)
+    rows.write_ndjson(path := tmp_path / "rows.jsonl")
+    arguments = ["ask", str(made.path), "--data", str(path), "--json"]
+    build_app()(arguments, result_action="return_value")
+    found = [row["probability"] for row in json.loads(capsys.readouterr().out)]
+    np.testing.assert_allclose(found, made.rows["score"][:2], atol=5e-3)
 
 
 def test_the_report_shows_the_letters_and_the_whole_question(made):

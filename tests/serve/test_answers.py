@@ -1,7 +1,9 @@
 """The official client against a real uvicorn, compared with `Detector.ask` and `score`."""
 
+import shlex
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
 
 import openai
 import pytest
@@ -15,6 +17,7 @@ from probestack.engine.batch import Batch
 from probestack.engine.open_batch import OpenBatch
 from probestack.errors import ModelError
 from tests.support.serving import CHAT, user
+from tests.test_docs import BLOCK, ROOT
 
 QUESTIONS = [f"What is {n} + {n * n % 7}?" for n in range(32)]
 CONVERSATION = [
@@ -179,6 +182,16 @@ def test_a_request_that_fails_in_the_model_fails_alone(
         assert ["".join(call.result()[0]) for call in calls] == [e["response"] for e in expected]
         with pytest.raises(openai.APIError, match="Too much"):
             failing.result()
+
+
+def test_the_manuals_requests_work(served, capsys):
+    page = (ROOT / "docs/serving.md").read_text().replace(":8000", f":{served.port}")
+    program, command = (code for skip, _, code in BLOCK.findall(page) if "needs that" in skip)
+    exec(program, {})
+    assert "'probability'" in capsys.readouterr().out
+    _, url, _, body = shlex.split(command)
+    form = {"Content-Type": "application/x-www-form-urlencoded"}  # This is what curl declares.
+    assert 0 <= served.send(urlsplit(url).path, body, form)[1]["probability"] <= 1
 
 
 def test_neutral_parameters_pass(served):

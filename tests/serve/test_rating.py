@@ -1,18 +1,22 @@
 """Given answers in the server: their forms, their turns, and restating beside a running batch."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from threading import Semaphore
 
 import pytest
 
 from probestack import Detector
+from probestack.cli import main
 from probestack.detector import export
 from probestack.detector.live import MODEL_LOCK, LiveDetector
 from probestack.detector.style.restating import Restater
 from probestack.engine.scheduler import Scheduler
 from probestack.serve.model_thread import ModelThread
 from probestack.store.snapshot import Snapshot
+from probestack.train import train_probes
 from tests.support.serving import CHAT, chat_reply, chat_server, serving, user
+from tests.support.stores import extract_here, labelled_questions
 
 pytestmark = pytest.mark.filterwarnings("ignore::probestack.ProbestackWarning")
 
@@ -68,6 +72,24 @@ def test_a_conversation_may_end_with_the_answer_to_rate(served, detector):
     answer = {"role": "assistant", "content": [{"type": "text", "text": "ab"}], "refusal": None}
     _, found = served.send("/score", {"messages": [*chat, answer]})
     assert [found["probability"]] == close_to(detector.score(chat, "ab").tolist())
+
+
+def test_a_detector_of_statements_rates_them_and_answers_nothing(tiny_model, tmp_path, capsys):
+    store, folder = tmp_path / "store", str(tmp_path / "detector")
+    rows = labelled_questions(80)["said", "wrong"]
+    extract_here(tiny_model, rows, store, task="statement", layers=[1], components=["mlp"])
+    train_probes(store, workers=1)
+    export.export_detector(Snapshot.open(store), folder)
+    detector = Detector.load(folder)
+    expected = detector.score(["", ""], ["ab", "ef"]).tolist()
+    with serving(detector) as served:
+        rated = served.send("/score", {"responses": ["ab", "ef"]})
+        status, refusal = served.send(CHAT, {"messages": user("Why?")})
+    assert probabilities(rated) == close_to(expected)
+    assert (status, "send some to /score" in refusal["error"]["message"]) == (400, True)
+    (data := tmp_path / "in.csv").write_text("statement\nab\nef\n")
+    main(["ask", folder, "--data", str(data), "--json"])
+    assert [row["probability"] for row in json.loads(capsys.readouterr().out)] == close_to(expected)
 
 
 @pytest.fixture
