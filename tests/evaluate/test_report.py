@@ -13,7 +13,16 @@ from sklearn.metrics import cohen_kappa_score
 
 from probestack import open_store
 from probestack.evaluate import evaluate_probes
-from tests.support.browser import chromium, emulating, open_report, wait_for_charts
+from tests.support.browser import (
+    cells,
+    chromium,
+    each,
+    emulating,
+    explained_terms,
+    open_report,
+    texts,
+    wait_for_charts,
+)
 from tests.support.latex import assert_fits_the_page
 from tests.support.reports import MARKED, MARKUP, write_comparison, write_tasks
 from tests.support.stores import saved_scores
@@ -63,20 +72,6 @@ def page(browser):
 @pytest.fixture
 def tasks(browser):
     yield from tab(browser, browser.tasks)
-
-
-def each(page, selector, expression):
-    """Evaluate a JavaScript expression for each element `e` that a selector finds."""
-    script = f"return [...document.querySelectorAll(arguments[0])].map(e => {expression})"
-    return page.execute_script(script, selector)
-
-
-def texts(page, selector):
-    return each(page, selector, "e.textContent")
-
-
-def cells(page, table):
-    return each(page, f"{table} tbody tr", "[...e.cells].map(c => c.textContent)")
 
 
 def controls(page, section):
@@ -208,6 +203,7 @@ def test_like_names_and_decoders_are_told_apart(page):
     assert [line[1] for line in stores] == ["", "one", "two", "", ""]
     assert [line[4].split()[0] for line in stores] == ["greedy"] * 4 + ["dola"]
     ((store, *_, against),) = cells(page, ".decoders")
+    assert f"Caution: {store} is unfinished." in texts(page, "#across-stores .caution")
     assert (f"5. {store}", f"4. {against}") == (stores[4][0], stores[3][0])
 
 
@@ -285,22 +281,8 @@ def test_every_table_compiles_within_the_page(folder, tmp_path):
 
 @pytest.mark.parametrize("report", ["page", "tasks"])
 def test_each_acronym_is_explained_where_it_first_appears(request, page, report):
-    page = request.getfixturevalue(report)
-    shown = """(() => {
-        const copy = e.cloneNode(true);
-        copy.querySelectorAll("script, svg, .downloads, .rows tbody, .letters td, dd")
-            .forEach(each => each.remove());
-        copy.querySelectorAll("td, th, p, h4, dt, span").forEach(each => each.append(" "));
-        const terms = (e.matches("figure") ? e : e.parentNode).querySelectorAll(":scope > dl dt");
-        return [copy.textContent, [...terms].map(term => term.textContent)];
-    })()"""
-    explained = []
-    for text, terms in each(page, ".verdict, figure", shown):
-        explained += terms
-        acronyms = re.findall(r"\b(?:[A-Z]{2,}(?:-[A-Z]+)?|F1|R²)", text)
-        assert set(acronyms) <= set(explained), text
+    explained = explained_terms(request.getfixturevalue(report))
     assert {"AUROC", "PE", "F1", "LT"} <= set(explained)
-    assert sorted(explained) == sorted(texts(page, "#glossary dt"))
 
 
 def test_answers_are_searched_filtered_and_sorted(page, folder):
@@ -380,6 +362,14 @@ def test_thinking_is_folded_and_the_final_answer_stands_apart(tasks, folder):
     assert texts(tasks, f"{cell} .tokens") == [f"{thinking}>", reply]
     assert texts(tasks, f"{cell} .final") == re.findall(r"\d+", reply)
     assert "Carry" not in each(tasks, cell, "e.innerText")[0]
+
+
+def test_long_answers_have_their_sources_and_a_map_for_each_kind_of_head(tasks, folder):
+    rows = open_store(folder / "essays").samples("split = 'test'")
+    assert texts(tasks, "#store-5 td:first-child details > div") == rows["context"].to_list()
+    counted = "[e.querySelector('h4').textContent, e.querySelectorAll('[stroke=black]').length]"
+    rings = dict(each(tasks, "#store-5-sites .chart", counted))
+    assert rings["Attention heads"] == rings["Attention on the context"] == 1
 
 
 def test_targets_list_their_rows_with_the_predictions(tasks, folder):

@@ -1,7 +1,8 @@
-"""Headless Chromium, with a log of every request that a page makes."""
+"""Headless Chromium, with a log of every request that a page makes, and ways to read a report."""
 
 import json
 import os
+import re
 import shutil
 from contextlib import contextmanager
 
@@ -76,3 +77,36 @@ def open_report(browser, path):
         if event["method"] == "Network.requestWillBeSent"
         and event["params"]["documentURL"] == path.as_uri()
     }
+
+
+def each(page, selector, expression):
+    """Evaluate a JavaScript expression for each element `e` that a selector finds."""
+    script = f"return [...document.querySelectorAll(arguments[0])].map(e => {expression})"
+    return page.execute_script(script, selector)
+
+
+def texts(page, selector):
+    return each(page, selector, "e.textContent")
+
+
+def cells(page, table):
+    return each(page, f"{table} tbody tr", "[...e.cells].map(c => c.textContent)")
+
+
+def explained_terms(page):
+    """Return the terms that a report explains. No acronym may come before its explanation."""
+    shown = """(() => {
+        const copy = e.cloneNode(true);
+        copy.querySelectorAll("script, svg, .downloads, .rows tbody, .letters td, dd")
+            .forEach(each => each.remove());
+        copy.querySelectorAll("td, th, p, h4, dt, span").forEach(each => each.append(" "));
+        const terms = (e.matches("figure") ? e : e.parentNode).querySelectorAll(":scope > dl dt");
+        return [copy.textContent, [...terms].map(term => term.textContent)];
+    })()"""
+    explained = []
+    for text, terms in each(page, ".verdict, figure", shown):
+        explained += terms
+        acronyms = re.findall(r"\b(?:[A-Z]{2,}(?:-[A-Z]+)?|F1|R²)", text)
+        assert set(acronyms) <= set(explained), text
+    assert sorted(explained) == sorted(texts(page, "#glossary dt"))
+    return explained

@@ -49,7 +49,7 @@ def write_comparison(folder, model, trained_store):
 
 
 def write_tasks(folder, model):
-    """Write `tasks.html`: choices in conversations, maths with thinking, and two targets."""
+    """Write `tasks.html`: choices in conversations, maths, two targets, and long answers."""
     sums = questions(150).with_columns(id=pl.format("hidden{}", NUMBER))
     quiz = [
         {
@@ -73,7 +73,10 @@ def write_tasks(folder, model):
     given = {"reading": {"response_column": "reply"}, **SMALL}
     extract_here(model, pl.DataFrame(quiz), folder / "quiz", **given)
     extract_here(model, worked, folder / "sums", task="math", **given)
-    runs = [("quiz", None), ("sums", None), ("sums", "topic"), ("sums", "size")]
+    essays = labelled_questions(60).with_columns(context=pl.format("Source {}.", NUMBER))
+    sites = {"components": ["attention", "context_attention"], "positions": ["answer_mean"]}
+    extract_here(model, essays, folder / "essays", task="long_form", **SMALL | sites)
+    runs = [("quiz", None), ("sums", None), ("sums", "topic"), ("sums", "size"), ("essays", None)]
     evaluations = [
         evaluate_probes(folder / store, name=train_probes(folder / store, target=target, workers=1))
         for store, target in runs

@@ -218,6 +218,8 @@ def transfer_chart(cells: pl.DataFrame) -> Chart:
     figures = figures.encode(text=alt.Text("auroc:Q", format=".3f"))
     chart = base.mark_rect(stroke="white").encode(color=colour) + figures
     note = "Test AUROC of each store's main method, on the stores of its model."
+    if len(cells) < len(names) ** 2:
+        note += " An empty cell is a pair that cannot be tested."
     return styled_chart(
         "From one store to another",
         note,

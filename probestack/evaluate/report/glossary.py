@@ -16,8 +16,10 @@ TERMS = {
     "ROC": "receiver operating characteristic: hits against false alarms, at every threshold",
     "AUPRC": "area under the precision-recall curve. Chance is the share that is hallucinated",
     "F1": "the harmonic mean of precision and recall. Macro-F1 is its mean over the classes",
-    "span F1": "F1 by characters: those of true and found spans are counted over all answers",
+    "span": "a stretch of an answer that its source does not support. Span F1 compares true and "
+    "found spans by their characters, over all answers",
     "new-words": "a baseline that marks the words that are not in the source",
+    "everything": "a baseline that marks every character of every answer",
     "surprisal": "how improbable the model found a token: minus the log of its probability",
     "sigma": "the width, in tokens, of the Gaussian window that scores are averaged over",
     "R²": "the share of the target's variance that is explained",

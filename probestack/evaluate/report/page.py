@@ -131,6 +131,9 @@ def _comparison(
     decoders: ResultTable | None,
 ) -> Section:
     ranking, verdict = rank_stores({s.title: s.contender for s in sections if s.contender})
+    # A store without a probe run has no section of its own to say this.
+    untrained = list(stores.items())[len(evaluations) :]
+    verdict += [f"Caution: {title} is unfinished." for title, each in untrained if each.unfinished]
     detectors = {title: e for title, e in evaluations.items() if isinstance(e, Evaluation)}
     on_their_own = all(own is other for own, _, other in map(sources_of, evaluations.values()))
     across = transfer(detectors) if len(detectors) > 1 and on_their_own else None

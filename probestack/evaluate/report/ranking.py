@@ -122,7 +122,7 @@ def rank_stores(contenders: Mapping[str, Contender]) -> tuple[ResultTable | None
     }
     if data["shared_difference"].count():
         columns[f"Difference on the shared {units} alone"] = bracketed("shared_difference", "+")
-    columns["Unlike the best in"] = "{differs_in}"
+    columns["Unlike the best in"] = lambda row: row["differs_in"] or "nothing" * (row["rank"] > 1)
     title = f"The stores, ranked by test {' or '.join(fields)}"
     verdict = [
         sentence

@@ -138,16 +138,16 @@ def _span_parts(evaluation: SpanEvaluation) -> list[SectionPart]:
         label_agreement(sources_of(evaluation)[2]),
     ]
     return parts_of(
-        ("Methods", tables.rest()),
+        ("Methods", [*tables.rest(), _probes(evaluation, "Every token probe")]),
         ("Curves", curves),
         ("Data", data),
         ("Answers", [span_list(comparison.tested)]),
     )
 
 
-def _probes(evaluation: AnyEvaluation) -> DataFile:
+def _probes(evaluation: AnyEvaluation, title: str = "Every probe, with its interval") -> DataFile:
     rounded = evaluation.probes.with_columns(pl.selectors.float().round(4))
-    return DataFile("probes", "Every probe, with its interval", rounded)
+    return DataFile("probes", title, rounded)
 
 
 def _model_of(snapshot: Snapshot) -> str:
