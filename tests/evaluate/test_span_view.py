@@ -192,7 +192,7 @@ def test_real_runs_lead_with_their_verdicts_and_are_compared(real, span_folder):
     assert second[3] == "+0.000 (+0.000 to +0.000), not clear"
     assert second[4].endswith("all shared: paired")
     assert [line[3].split()[0] for line in cells(real, ".span-transfer")] == [span_f1] * 4
-    assert {"span", "F1", "AUROC", "new-words"} <= set(explained_terms(real))
+    assert {"span", "F1", "AUROC", "new-words", "best baseline"} <= set(explained_terms(real))
 
 
 def test_a_real_runs_tables_fit_paper_and_a_narrow_window(real, folder, tmp_path):

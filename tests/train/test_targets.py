@@ -139,7 +139,7 @@ def test_the_best_site_on_validation_stands_beside_a_baseline(store, target, met
 
 def test_the_report_and_the_json_say_what_they_used(store, tmp_path, capsys):
     report = Report.of([evaluate_probes(store, name=name) for name in ("letter", "size")])
-    for text in "<h1>Probes", "test R², linear", "Confusion matrix", "Predicted against true":
+    for text in "<h1>Probes", "test R² of 'linear'", "Confusion matrix", "Predicted against true":
         assert text in report.html()
     report.write_tables(tmp_path)
     assert pl.read_csv(tmp_path / "1-classes.csv")["class"].to_list() == list("abcdef")

@@ -19,6 +19,8 @@ TERMS = {
     "span": "a stretch of an answer that its source does not support. Span F1 compares true and "
     "found spans by their characters, over all answers",
     "new-words": "a baseline that marks the words that are not in the source",
+    "best baseline": "the one that did best on validation rows. Another may do better on test rows",
+    "writer": "who wrote an answer. As a baseline, it scores all of a writer's answers alike",
     "everything": "a baseline that marks every character of every answer",
     "surprisal": "how improbable the model found a token: minus the log of its probability",
     "sigma": "the width, in tokens, of the Gaussian window that scores are averaged over",
