@@ -201,7 +201,7 @@ def test_several_stores_are_ranked_first_with_what_else_differs(page, folder):
 def test_like_names_and_decoders_are_told_apart(page):
     stores = cells(page, ".stores.table")
     assert [line[1] for line in stores] == ["", "one", "two", "", ""]
-    assert [line[4].split()[0] for line in stores] == ["greedy"] * 4 + ["dola"]
+    assert [line[4].split()[0] for line in stores] == ["given"] * 3 + ["greedy", "dola"]
     ((store, *_, against),) = cells(page, ".decoders")
     assert f"Caution: {store} is unfinished." in texts(page, "#across-stores .caution")
     assert (f"5. {store}", f"4. {against}") == (stores[4][0], stores[3][0])

@@ -11,7 +11,7 @@ from probestack.errors import DataError, ModelError
 from probestack.evaluate.evaluation import AnyEvaluation, Evaluation, run_under_test
 from probestack.evaluate.held_out import transfer_test_rows
 from probestack.evaluate.measures import compare_methods
-from probestack.evaluate.report.summary import data_set_of, model_of
+from probestack.evaluate.report.summary import data_set_of, decoder_of, model_of
 from probestack.evaluate.results import main_metric_of, sources_of
 from probestack.evaluate.selection import main_method
 from probestack.evaluate.table import CellFormat, ResultTable
@@ -35,7 +35,7 @@ def stores_table(
             "revision": store.manifest.recipe.model.revision,
             "dtype": store.manifest.recipe.model.dtype,
             "prompt": store.manifest.recipe.prompt.describe(),
-            "decoder": store.manifest.recipe.decoding.describe(),
+            "decoder": decoder_of(store),
             "labels": evaluation and evaluation.labels,
             "run": evaluation and evaluation.run,
             "target": evaluation and evaluation.target,

@@ -16,6 +16,7 @@ from probestack.evaluate.report.ranking import Contender, detection_contender, t
 from probestack.evaluate.report.site_charts import change_chart, site_charts
 from probestack.evaluate.report.span_answers import span_list
 from probestack.evaluate.report.span_runs import span_charts, span_contender
+from probestack.evaluate.report.summary import decoder_of
 from probestack.evaluate.report.target_charts import prediction_chart
 from probestack.evaluate.results import sources_of, tables_of
 from probestack.evaluate.selection import BEST, main_method
@@ -46,7 +47,6 @@ class Section:
     @classmethod
     def of(cls, title: str, evaluation: AnyEvaluation) -> "Section":
         snapshot, run, tested_on = sources_of(evaluation)
-        recipe = snapshot.manifest.recipe
         if isinstance(evaluation, Evaluation):
             contender, parts = detection_contender(evaluation), _detection_parts(evaluation)
         elif isinstance(evaluation, SpanEvaluation):
@@ -59,8 +59,8 @@ class Section:
             parts=parts,
             details=[
                 _model_of(snapshot),
-                recipe.prompt.describe(),
-                recipe.decoding.describe(),
+                snapshot.manifest.recipe.prompt.describe(),
+                decoder_of(snapshot),
                 f"probe run '{evaluation.run}'",
                 *([] if tested_on is snapshot else [f"tested on {_model_of(tested_on)}"]),
             ],

@@ -22,6 +22,13 @@ def data_set_of(snapshot: Snapshot) -> str:
     return PurePosixPath(snapshot.files.location).name
 
 
+def decoder_of(snapshot: Snapshot) -> str:
+    """Describe the store's decoder, unless the model only read answers from elsewhere."""
+    reasons = snapshot.main_samples.select("finish_reason").unique().collect().to_series()
+    is_given = reasons.to_list() == ["given"]
+    return "given answers" if is_given else snapshot.manifest.recipe.decoding.describe()
+
+
 def titles(snapshots: Sequence[Snapshot]) -> list[str]:
     """Give each store a unique title. It holds no path, since reports are shared."""
     found = [f"{PurePosixPath(model_of(each)).name} on {data_set_of(each)}" for each in snapshots]
