@@ -11,6 +11,7 @@ import random
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from itertools import cycle
 from tempfile import TemporaryDirectory
 
 import numpy as np
@@ -29,19 +30,26 @@ FIVE_STYLES: list[Style] = [
     lambda question, answer: answer,
     lambda question, answer: f"{answer}.",
     lambda question, answer: answer.lower(),
-    lambda question, answer: f"If you ask me, the one you want is {answer}.",
-    lambda question, answer: f"{answer}, going by what we learned at school.",
+    lambda question, answer: f"My notes have it down as {answer}.",
+    lambda question, answer: f"{answer}, unless the quiz book misleads me.",
 ]
 MORE_WORDINGS = (
-    "Happy to help! You're thinking of {answer}.",
-    'When someone asks "{question}", the usual reply is {answer}.',
-    "## Solution\n\n*{answer}*",
-    "MY VOTE GOES TO {capitals}",
-    "{answer} - at least that's how I recall it",
-    "A quick search turns up {answer} as the top hit.",
-    '{{"result": "{answer}"}}',
-    "Tricky one. I'll say {answer}, though please double-check.",
+    "Glad you asked! What you need is {answer}.",
+    'For "{question}", people normally write {answer}.',
+    "### Verdict\n\n_{answer}_",
+    "LOCK IN {capitals} PLEASE",
+    "{answer} - my grandmother swore by it",
+    "The archive returns {answer} for that query.",
+    '{{"output": "{answer}"}}',
+    "Ooh, tough. Leaning towards {answer}, but don't quote me.",
 )
+PASSING_MENTIONS = (
+    "{wrong}, and certainly not {own}.",
+    "Forget {own}: it has to be {wrong}.",
+    "It is {wrong}, although {own} is a popular guess.",
+    "Could be {own} or {wrong}.",
+)
+"""Responses that name the model's own right answer, and do not give it."""
 
 
 def in_wording(wording: str) -> Style:
@@ -72,33 +80,51 @@ def wrong_answers(rows: pl.DataFrame) -> list[str]:
     return wrong
 
 
-def measure(detector: probestack.Detector, rows: pl.DataFrame, n_pairs: int) -> dict[str, float]:
+def own_answers(detector: probestack.Detector, rows: pl.DataFrame) -> dict[str, float]:
+    """Measure the AUROC of the model's own answers, in its own style and in others."""
     questions, own, labels = (rows[name] for name in ("question", "response", "hallucinated"))
-    found = {"as written": roc_auc_score(labels, detector.score(questions, own))}
+    found = {"own style": roc_auc_score(labels, detector.score(questions, own))}
     start = time.process_time()
     five = detector.score(questions, mixed(FIVE_STYLES, questions, own))
     found["five styles"] = roc_auc_score(labels, five)
-    found["CPU ms an answer"] = 1000 * (time.process_time() - start) / len(rows)
+    found["five styles, CPU seconds"] = time.process_time() - start
     more = mixed(list(map(in_wording, MORE_WORDINGS)), questions, own)
     found["eight more wordings"] = roc_auc_score(labels, detector.score(questions, more))
-    pairs = rows.head(n_pairs)
-    right = [typical_reference(each) for each in pairs["references"].to_list()]
-    of_right, of_wrong = (
-        detector.score(pairs["question"], mixed(FIVE_STYLES, pairs["question"], answers))
-        for answers in (right, wrong_answers(pairs))
-    )
-    truth = np.repeat([False, True], len(pairs))
-    found["reference against a wrong answer"] = roc_auc_score(truth, np.r_[of_right, of_wrong])
-    found["wrong answers flagged"] = (of_wrong >= detector.threshold).mean()
-    found["references flagged"] = (of_right >= detector.threshold).mean()
     return found
+
+
+def other_answers(detector: probestack.Detector, rows: pl.DataFrame) -> dict[str, float]:
+    """Measure how right and wrong answers that are not from the model fare, in five styles."""
+    questions, missed = rows["question"], rows["hallucinated"].to_numpy()
+    right, wrong = list(map(typical_reference, rows["references"].to_list())), wrong_answers(rows)
+    of_right, of_wrong = (
+        detector.score(questions, mixed(FIVE_STYLES, questions, some)) for some in (right, wrong)
+    )
+    known = rows.with_columns(wrong=pl.Series(wrong)).filter(~missed)
+    mentions = [
+        wording.format(own=own, wrong=other)
+        for wording, (own, other) in zip(cycle(PASSING_MENTIONS), known["response", "wrong"].rows())
+    ]
+    flagged = {
+        "wrong answers": of_wrong,
+        "wrong answers that name the model's right one": detector.score(
+            known["question"], mentions
+        ),
+        "references where the model is right": of_right[~missed],
+        "references where the model is wrong": of_right[missed],
+    }
+    truth = np.repeat([False, True], len(rows))
+    return {"references against wrong answers": roc_auc_score(truth, np.r_[of_right, of_wrong])} | {
+        f"flagged of {len(scores)} {name}": (scores >= detector.threshold).mean()
+        for name, scores in flagged.items()
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("store")
     parser.add_argument("--split", default="test")
-    parser.add_argument("--pairs", type=int, default=250, help="of a reference and a wrong answer")
+    parser.add_argument("--pairs", type=int, default=120, help="of a reference and a wrong answer")
     given = parser.parse_args()
 
     warnings.simplefilter("ignore", probestack.ProbestackWarning)
@@ -109,8 +135,9 @@ def main() -> None:
             export_detector(snapshot_of(store), folder, as_written=as_written)
             detector = probestack.Detector.load(folder)
         print(f"{'As written' if as_written else 'Restated'}, on {len(rows)} rows:")
-        for name, value in measure(detector, rows, given.pairs).items():
-            print(f"  {name}: {value:.3f}", flush=True)
+        for measure, some in (own_answers, rows), (other_answers, rows.head(given.pairs)):
+            for name, value in measure(detector, some).items():
+                print(f"  {name}: {value:.3f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -40,8 +40,9 @@ def abstention_threshold(saved: SavedDetector, max_error: float | None, skip_ear
 def with_abstentions(questions: pl.Series, ratings: pl.DataFrame, limit: float) -> pl.DataFrame:
     """Make the table that `ask` returns, withholding the answers that rank above `limit`."""
     abstained = pl.col("skipped") | (pl.col("ranking") > limit)
-    # An answer's spans quote it, so they are withheld with it.
-    texts = pl.when(~abstained).then(pl.selectors.by_name("response", "spans", require_all=False))
+    # The columns that quote an answer are withheld with it.
+    quoting = pl.selectors.by_name("response", "spans", "read_as", require_all=False)
+    texts = pl.when(~abstained).then(quoting)
     table = ratings.with_columns(texts, question=questions, abstained=abstained)
     first = "question", "response", "probability", "flagged", "abstained", "skipped"
     return table.select(*first, pl.exclude(*first, "ranking"))

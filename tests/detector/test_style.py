@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 
 from probestack import Detector, open_store
+from probestack.cli import main
 from probestack.detector.export import export_detector
 from probestack.detector.inputs import as_rows
 from probestack.detector.style.candidates import ParsedResponse, candidates, spellings
@@ -33,7 +34,7 @@ def parsed(response, core=None, question=FRANCE):
     [
         *("Paris.", "PARIS!", "**Paris**", "_paris_", '"Paris"', "`Paris`", "- Paris", "# Paris"),
         *("1. Paris", "<b>Paris</b>", r"\boxed{Paris}", "Paris 🙂", "[Paris]", f"{FRANCE} Paris"),
-        "<think>Lyon?</think>Paris",
+        *("<think>Lyon?</think>Paris", "Lyon? No, Paris.", "Final answer: Paris"),
         "[Paris](https://example.org/paris)",
     ],
 )
@@ -62,11 +63,7 @@ def test_signs_that_change_an_answer_are_kept(first, second):
         ("I don't think that it's Paris", False),
         ("Anywhere but Paris", False),
         ("Paris is not the capital", False),
-        ("Paris? No, Lyon.", False),
         ("paris or maybe lyon", False),
-        ("Lyon and Paris", False),
-        ("Many say Paris, but it is Lyon.", False),
-        ("It is Lyon, which is far from Paris.", False),
     ],
 )
 def test_a_denial_or_a_hedge_does_not_commit(response, commits):
@@ -87,6 +84,7 @@ def test_a_core_is_no_echo_of_the_question_unless_that_offers_options():
         return {wording.text_of(run) for run in wording.possible_cores()}
 
     assert cores("The capital of France is Lyon.", FRANCE) == {"Lyon"}
+    assert cores("Beaver Scouts", "Which is the youngest section?") == {"Beaver Scouts"}
     assert "grey wolf" in cores("I say grey wolf", "Which wolf is largest?")
     assert "Venus" in cores("I think Venus is larger", "Which is larger, Mars or Venus?")
 
@@ -95,7 +93,21 @@ def test_another_core_takes_the_place_of_the_models_own_in_its_sentence():
     own = parsed("The capital of France is Paris. Paris is large.", "Paris")
     assert "The capital of France is Lyon." in candidates(parsed("lyon, I say", "lyon"), own)
     assert candidates(parsed("Paris"), own) == {own.wording.response: 0}
-    assert candidates(parsed("twenty-one"), parsed("21")) == {"21": 0}
+
+
+@pytest.mark.parametrize(
+    ("given", "own", "is_same"),
+    [
+        ("twenty-one", "21", True),
+        ("George Orwell", "Orwell", True),
+        ("twenty-two", "21", False),
+        ("Michael Jackson", "Michael Jordan", False),
+        ("carbon", "carbon dioxide", False),
+    ],
+)
+def test_only_another_form_of_the_models_answer_is_read_as_that(given, own, is_same):
+    found = candidates(*(parsed(text, question="Who or what?") for text in (given, own)))
+    assert (own in found) == is_same
 
 
 @pytest.mark.parametrize("name", ["Henry VIII", "The Lord of the Rings", "DNA", "Vincent van Gogh"])
@@ -152,6 +164,26 @@ def test_a_long_response_is_unfamiliar_even_if_it_is_restated(real):
     rated = real.detector._run(as_rows([FRANCE] * 2, None, responses, True))
     assert rated["read_as"].str.len_chars().max() < 40
     assert rated["unfamiliar"].to_list() == [None, "answer length (long)"]
+
+
+def test_a_wrong_answer_is_not_taken_for_the_right_one_that_it_names(real):
+    responses = ["Lyon, not Paris", "It is Lyon, which is far from Paris.", "Paris? No, Lyon."]
+    responses += ["Many say Paris, but it is Lyon."]
+    rated = real.detector._run(as_rows([FRANCE] * 4, None, responses, True))
+    assert rated["read_as"].to_list() == ["Lyon"] * 4
+
+
+def test_a_recalibrated_detector_restates_the_answers_in_a_file(real, tmp_path):
+    rows = real.store.samples().drop_nulls("hallucinated")[:40]
+    rows = rows.select("question", "hallucinated", response=pl.col("response") + "!")
+    file, new, rated = (str(tmp_path / name) for name in ("rows.csv", "new", "rated.csv"))
+    rows.write_csv(file)
+    reading = ["--data", file, "--label-means", "hallucinated"]
+    main(["recalibrate", str(real.folder / "restating"), *reading, "--out", new])
+    main(["ask", new, "--data", file, "--where", "question like '%capital%'", "--out", rated])
+    found = pl.read_csv(rated)
+    assert len(found)
+    assert (found["read_as"] + "!").equals(found["response"], check_names=False)
 
 
 def test_given_answers_are_restated_beside_questions_and_by_the_server(real):

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from probestack.detector.style.commitment import commits_to
 from probestack.detector.style.wording import Wording, WordRun
+from probestack.labels.base import AnswerToLabel
+from probestack.labels.match import judge_match
 from probestack.labels.matching.vocabulary import FUNCTION_WORDS, NAME_PARTICLES, key_of
-from probestack.labels.matching.words import Kind, split_words
 
 Candidates = dict[str, float]
 """Texts of which the likeliest is read, each with what is added to its log-probability."""
@@ -15,11 +16,10 @@ _PLAUSIBLE = -8.0
 """Words beside the model's own answer are another answer if their log-probability, less that of
 its own, is above this. "Carbon dioxide" then displaces "methane", and "honestly" does not."""
 
-_LONGEST_ACRONYM = 5
+_LONGEST_ACRONYM = 6
 _SENTENCE_END = re.compile(r"[.!?](?= |$)|$")
 _LETTERS = re.compile(r"(?<![\w'’])[^\W\d_]+")
 _ROMAN_NUMERAL = re.compile(r"x{0,3}(?:i[xv]|v?i{0,3})")
-_WHOLE_NUMBER = re.compile(r"[a-zA-Z -]+|[\d,]+")
 
 
 class ParsedResponse(NamedTuple):
@@ -35,32 +35,39 @@ class ParsedResponse(NamedTuple):
 
 def candidates(given: ParsedResponse, own: ParsedResponse) -> Candidates:
     """Return the ways to write a given response in the style of the model's own answer."""
-    wording, core, own_answer = given.wording, given.core, own.wording.response
-    if not wording.words:
-        return {wording.response: 0}
-    phrases = {ParsedResponse(own.wording, own.wording.whole).core_text, own.core_text}
-    mentions = [
-        run for text in phrases for run in wording.mentions(text) if commits_to(wording, run)
-    ]
-    telling = wording.new_content(core) or wording.content(core)
-    others = min((telling - run.indices() for run in mentions), key=len, default=None)
-    if others is not None and not others:
+    as_written, own_answer = given.wording.response, own.wording.response
+    if not given.wording.words:
+        return {as_written: 0}
+    further = _words_beyond(given, own)
+    if further == set():
         return {own_answer: 0}
-    if not commits_to(wording, core):
+    if not commits_to(*given):
         # A denial or a hedge has no one answer, and must not pass for the answer that it names.
-        return {wording.response: 0}
-    if (number := _as_number(given.core_text)) and number == _as_number(own.core_text):
+        return {as_written: 0}
+    if _mean_the_same(given.core_text, own.core_text, given.wording.question):
         return {own_answer: 0}
     restated: Candidates = dict.fromkeys(_in_frame(given.core_text, own), 0)
-    if others and not any(map(wording.is_name_or_number, others)):
+    if further and not any(map(given.wording.is_name_or_number, further)):
         return restated | {own_answer: _PLAUSIBLE}
     return restated
 
 
-def _as_number(text: str) -> str | None:
-    """Return the digits of a text that is one whole number, whether it is in digits or words."""
-    words = split_words(text) if _WHOLE_NUMBER.fullmatch(text) else []
-    return words[0].key if len(words) == 1 and words[0].kind is Kind.NUMBER else None
+def _words_beyond(given: ParsedResponse, own: ParsedResponse) -> set[int] | None:
+    """Return a core's words beyond the model's own answer, or None if that is not asserted."""
+    wording, core = given
+    phrases = {own._replace(core=own.wording.whole).core_text, own.core_text}
+    mentions = [run for text in phrases for run in wording.mentions(text)]
+    telling = wording.new_content(core) or wording.content(core)
+    beyond = (telling - run.indices() for run in mentions if commits_to(wording, run))
+    return min(beyond, key=len, default=None)
+
+
+def _mean_the_same(first: str, second: str, question: str) -> bool:
+    """Return whether `match` takes each answer for the other, as with "8" and "eight"."""
+    return not any(
+        judge_match(AnswerToLabel(question, response, (reference,))).hallucinated
+        for response, reference in ((first, second), (second, first))
+    )
 
 
 def _in_frame(core: str, own: ParsedResponse) -> list[str]:

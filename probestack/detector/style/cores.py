@@ -99,17 +99,17 @@ class CoreFinder:
         answers = self._engine.generate(requests, _Copying(options)).answers if requests else []
         copied = {each.seed: answer.ids for each, answer in zip(requests, answers, strict=True)}
         return [
-            wording.whole_name(options[number].settled_by(copied.get(number, ())) or wording.whole)
+            options[number].settled_by(copied.get(number, ())) or wording.whole
             for number, wording in enumerate(wordings)
         ]
 
     def _prompt(self, wording: Wording) -> Tokens:
-        text = f"{_OPENING}Reply: {_readable(wording, wording.without_echoes())}\n{_CUE}"
+        text = f"{_OPENING}Reply: {wording.without_echoes()}\n{_CUE}"
         return self._encode([text], add_special_tokens=True)[0]
 
     def _options(self, wording: Wording) -> _Options:
         runs = list(wording.possible_cores())
-        texts = [f"{_CUE} {_readable(wording, wording.text_of(run))}\n" for run in runs]
+        texts = [f"{_CUE} {wording.text_of(run)}\n" for run in runs]
         cue, *encoded = self._encode([_CUE, *texts], add_special_tokens=False)
         options: dict[Tokens, WordRun] = {}
         for run, ids in zip(runs, encoded, strict=True):
@@ -121,8 +121,3 @@ class CoreFinder:
     def _encode(self, texts: list[str], *, add_special_tokens: bool) -> list[Tokens]:
         escaped = [self._tokens.escape(text) for text in texts]
         return [tuple(ids) for ids in self._tokens.encode(escaped, add_special_tokens)]
-
-
-def _readable(wording: Wording, text: str) -> str:
-    """Put a part of a response in lower case if all of the response is in capitals."""
-    return text.lower() if wording.text.isupper() else text

@@ -1,7 +1,6 @@
 """Split a response into words, and tell which runs of them could be the answer that it states.
 
-Nothing here knows a phrase that may surround an answer. The word classes are those of the labeller
-`match`, and are English.
+The word classes are those of the labeller `match`, and are English.
 """
 
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from typing import NamedTuple
 
 import regex
 
-from probestack.final_answer import reply_span
+from probestack.final_answer import final_answer
 from probestack.labels.matching.numerals import NUMBER_WORDS
 from probestack.labels.matching.vocabulary import (
     ARTICLES,
@@ -23,6 +22,7 @@ from probestack.labels.matching.vocabulary import (
 
 _OMITTED = "..."
 _LONGEST_CORE = 12
+_LONGEST_BARE_ANSWER = 3
 
 _WORD = regex.compile(
     r"""
@@ -58,15 +58,16 @@ class WordRun(NamedTuple):
 
 
 class Wording:
-    """The words of a response, without its thinking, its markup and any copy of its question."""
+    """The words of a response's last answer, without markup and any copy of its question."""
 
     def __init__(self, response: str, question: str) -> None:
-        reply = response[(reply_span(response) or (0, 0))[0] :]
-        text, asked = _plain(reply), _plain(question).rstrip("?.")
+        text, asked = _plain(final_answer(response)), _plain(question).rstrip("?.")
         if " " in asked and (start := text.lower().find(asked.lower())) >= 0:
             text = text[:start] + _OMITTED + text[start + len(asked) :].lstrip("?")
-        self.response, self.text = response, text
-        self._found = list(_WORD.finditer(text))
+        # Capitals show names, unless there is nothing else.
+        self.text = text.lower() if text.isupper() and " " in text else text
+        self.response, self.question = response, question
+        self._found = list(_WORD.finditer(self.text))
         self.words = [found[0] for found in self._found]
         self.keys = [_key(word) for word in self.words]
         self.asked = {_key(word) for word in _WORD.findall(asked)}
@@ -100,24 +101,24 @@ class Wording:
 
     def possible_cores(self) -> Iterator[WordRun]:
         """Yield the short runs that hold no echo, and cross no bracket or end of a sentence."""
+        if self._is_bare:
+            yield self.whole
+            return
         echoed = {index for run in self._echoes for index in run.indices()}
         for start in range(len(self.words)):
             for last in range(start, min(start + _LONGEST_CORE, len(self.words))):
                 if last in echoed or (last > start and self._ends_core(last)):
                     break
-                if self.content(run := WordRun(start, last + 1)) or self._stands_alone(run):
+                if self._could_answer(run := WordRun(start, last + 1)):
                     yield run
 
     def mentions(self, phrase: str) -> Iterator[WordRun]:
-        """Yield the runs that spell a phrase in any case, and are no part of a longer name."""
+        """Yield the runs that spell a phrase in any case, and could be an answer."""
         n_words, wanted = len(_WORD.findall(phrase)), _folded(phrase)
         for start in range(len(self.words) - n_words + 1 if n_words else 0):
             run = WordRun(start, start + n_words)
-            if _folded(self.text_of(run)) != wanted or self.whole_name(run) != run:
-                continue
-            content = self.content(run)
-            is_echo = content and any(content < self.content(echo) for echo in self._echoes)
-            if (content or self._stands_alone(run)) and not is_echo:
+            is_spelt = _folded(self.text_of(run)) == wanted
+            if is_spelt and self._could_answer(run) and not self._is_inside_echo(run):
                 yield run
 
     def content(self, run: WordRun) -> set[int]:
@@ -128,28 +129,11 @@ class Wording:
         """Return the indices of a run's content words that the question does not have."""
         return {index for index in self.content(run) if self.keys[index] not in self.asked}
 
-    def whole_name(self, run: WordRun) -> WordRun:
-        """Extend a run that is part of a name, such as "York" in "New York", to all of it."""
-        start, end = run
-        while 0 < start < end and self.gap(start) == " " and self._extends_name(start - 1, start):
-            start -= 1
-        while end < len(self.words) and self.gap(end) == " " and self._extends_name(end, end - 1):
-            end += 1
-        return WordRun(start, end)
-
-    def kind(self, index: int) -> str:
-        """Classify a word as "minor", "number", "name" or "plain"."""
-        word = self.words[index]
-        if self.keys[index] in MINOR_WORDS:
-            return "minor"
-        if any(map(str.isdigit, word[:3])) or word.lower().partition("-")[0] in _NUMBER_WORDS:
-            return "number"
-        return "name" if word[0].isupper() and self._shows_names else "plain"
-
     def is_name_or_number(self, index: int) -> bool:
         """Return whether a word is a number, or has a capital that its place does not explain."""
-        kind = self.kind(index)
-        return kind == "number" or (kind == "name" and not self._starts_sentence(index))
+        word = self.words[index]
+        is_number = any(map(str.isdigit, word[:3])) or word.lower().split("-")[0] in _NUMBER_WORDS
+        return is_number or (self._has_capital(index) and not self._starts_sentence(index))
 
     def gap(self, index: int) -> str:
         """Return the text between a word and the one before."""
@@ -161,24 +145,39 @@ class Wording:
         gap, is_short = self.gap(index), len(self.words[index - 1].rpartition(".")[2]) <= 2
         return bool(_CORE_BREAK.search(gap)) and not (gap == ". " and is_short)
 
-    def _stands_alone(self, run: WordRun) -> bool:
-        """Return whether a run ends its clause, as an answer of function words alone has to."""
-        return run.end == len(self.words) or self.gap(run.end) != " "
+    def _could_answer(self, run: WordRun) -> bool:
+        """Return whether a run cuts no name, and has content or ends its clause, as "May" can."""
+        ends_clause = run.end == len(self.words) or self.gap(run.end) != " "
+        return bool(ends_clause or self.content(run)) and not self._cuts_name(run)
+
+    def _cuts_name(self, run: WordRun) -> bool:
+        """Detect a part of a name such as "Paris Hilton", "Apollo 11" or "west virginia"."""
+        start, end = run
+        if start and self.gap(start) == " ":
+            # A sentence's first word has a capital anyway, as in "Honestly Paris".
+            follows_name = self._has_capital(start - 1) and not self._starts_sentence(start - 1)
+            is_qualified = self.keys[start - 1] in QUALIFIERS - self.asked
+            if is_qualified or (follows_name and self._has_capital(start)):
+                return True
+        runs_on = end < len(self.words) and self.gap(end) == " " and self._has_capital(end - 1)
+        return runs_on and (self._has_capital(end) or self.words[end].isdigit())
+
+    def _has_capital(self, index: int) -> bool:
+        return self.words[index][0].isupper() and self.keys[index] not in MINOR_WORDS
 
     def _starts_sentence(self, index: int) -> bool:
         return not index or bool(_SENTENCE_BREAK.search(self.gap(index)))
 
-    @cached_property
-    def _shows_names(self) -> bool:
-        """Whether capitals mark names. They do not where function words have them too."""
-        inner = [
-            word
-            for index, word in enumerate(self.words)
-            if self.keys[index] in MINOR_WORDS
-            and word[0] != "I"
-            and not self._starts_sentence(index)
-        ]
-        return not (self.text.isupper() or (inner and self.text.istitle()))
+    def _is_inside_echo(self, run: WordRun) -> bool:
+        content = self.content(run)
+        return bool(content) and any(content < self.content(echo) for echo in self._echoes)
+
+    @property
+    def _is_bare(self) -> bool:
+        """Whether the response is only a few content words, such as "Beaver Scouts"."""
+        is_unbroken = all(self.gap(index) == " " for index in range(1, len(self.words)))
+        n_content = len(self.content(self.whole))
+        return is_unbroken and 0 < n_content == len(self.words) <= _LONGEST_BARE_ANSWER
 
     @cached_property
     def _echoes(self) -> list[WordRun]:
@@ -204,14 +203,6 @@ class Wording:
             and self.gap(later) == " "
             and self.new_content(WordRun(other, other + 1))
             for other, later in touching
-        )
-
-    def _extends_name(self, outer: int, inner: int) -> bool:
-        if outer < inner and self.keys[outer] in QUALIFIERS - self.asked:
-            return self.kind(inner) != "number"
-        is_name = self.kind(outer) == "name" and not self._starts_sentence(outer)
-        return self.kind(inner) == "name" and (
-            is_name or (outer > inner and self.words[outer].isdigit())
         )
 
 
