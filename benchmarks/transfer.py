@@ -3,8 +3,9 @@
     python benchmarks/transfer.py STORE STORE [STORE ...]
 
 Each store is tested with its own detector, with the first store's, and with one trained on all the
-other stores. The probes read `residual` at every third layer. Figures are test AUROC in points,
-with 95% intervals; those of differences are paired.
+other stores. Figures are test AUROC in points, with 95% intervals; those of differences are paired.
+The first store's detector is then recalibrated on draws of each store's training rows, and those
+figures are medians with the 5th and 95th percentiles.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import polars as pl
 from study import cells, resampled_auroc, show
 
 from probestack import metrics
+from probestack.detector.labelled_rows import MIN_PER_CLASS
 from probestack.evaluate.held_out import RunUnderTest
 from probestack.evaluate.measures import best_free_score
 from probestack.methods.features import FUSED, store_reader
@@ -30,9 +32,7 @@ N_LABELLED, N_DRAWS = 100, 50
 
 
 def trained_on(stores: list[str]) -> RunUnderTest:
-    snapshot = Snapshot.open(stores[0])
-    layers = list(range(2, snapshot.manifest.model.n_layers, 3))
-    name = train_probes(stores, components="residual", layers=layers, workers=1)
+    name, snapshot = train_probes(stores, workers=1), Snapshot.open(stores[0])
     return RunUnderTest.of(snapshot, current_run(snapshot, name))
 
 
@@ -69,7 +69,8 @@ class Applied:
         for _ in range(N_DRAWS):
             drawn = random.choice(self.own.run.places_in("train"), N_LABELLED, replace=False)
             own, verdicts = self.probabilities[drawn], labels[drawn]
-            if min(verdicts.sum(), (~verdicts).sum()) >= 5 and metrics.auroc(own, verdicts) > 0.5:
+            n_rarer = min(verdicts.sum(), (~verdicts).sum())
+            if n_rarer >= MIN_PER_CLASS and metrics.auroc(own, verdicts) > 0.5:
                 fitted = Recalibration.fit(own, verdicts)
                 found.append(self._measured(fitted.apply(self.probabilities), fitted.threshold))
         return np.reshape(found, (-1, 2))

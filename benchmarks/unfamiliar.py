@@ -20,30 +20,29 @@ from probestack.detector.inference import live_detector
 from probestack.detector.inputs import as_rows
 from probestack.detector.unfamiliar import SEPARATOR
 from probestack.store.snapshot import Snapshot
+from probestack.train import train_probes
 
-N_ROWS = 100
+N_ROWS = 200
 STYLES = "{}.", "**{}**", "The answer is {}.", "If I remember rightly, that would be {}!"
 
 
-def test_rows(store: str) -> pl.DataFrame:
+def held_out_rows(store: str) -> pl.DataFrame:
     return open_store(store).samples().filter(split="test").select("question", "response")
 
 
 def cases(store: str, others: list[str]) -> dict[str, pl.DataFrame]:
-    own = test_rows(store)
+    own = held_out_rows(store)
     languages = pl.read_ndjson(Path(__file__).with_name("other-languages.jsonl"))[1::2]
     styled = [STYLES[n % len(STYLES)].format(text) for n, text in enumerate(own["response"])]
     question = pl.col("question")
     eight = pl.concat_str([question.shift(-n) for n in range(8)], separator=" ")
     return {
         "its own test rows": own.select(question),
-        "the same, with restyled answers": own.with_columns(response=pl.Series(styled))[
-            : 2 * N_ROWS
-        ],
+        "the same, with restyled answers": own.with_columns(response=pl.Series(styled))[:N_ROWS],
         "other languages in Latin script": languages.filter("latin").select(question),
         "other scripts": languages.filter(~pl.col("latin")).select(question),
-        "eight questions in one": own.select(eight)[: N_ROWS // 2],
-        **{Path(other).name: test_rows(other).select(question)[:N_ROWS] for other in others},
+        "eight questions in one": own.select(eight)[: N_ROWS // 4],
+        **{Path(other).name: held_out_rows(other).select(question)[:N_ROWS] for other in others},
     }
 
 
@@ -52,15 +51,17 @@ def main() -> None:
     parser.add_argument("stores", nargs="+")
     store, *others = parser.parse_args().stores
     with TemporaryDirectory() as folder:
-        export_detector(Snapshot.open(store), folder)
+        # The newest run may be a mixture of stores, so the store's own is found by its settings.
+        name = train_probes(store, workers=1)
+        export_detector(Snapshot.open(store), folder, name)
         live = live_detector(Detector.load(folder))
     lines = []
-    for name, case in cases(store, others).items():
+    for title, case in cases(store, others).items():
         rows = as_rows(case["question"], None, case.get_column("response", default=None), True)
         reasons = live.run(rows)["unfamiliar"].drop_nulls()
         counts = Counter(each for row in reasons for each in row.split(SEPARATOR))
         share = f"{len(reasons)} of {len(rows)} ({len(reasons) / len(rows):.1%})"
-        lines.append([name, share, ", ".join(f"{r}: {n}" for r, n in counts.most_common())])
+        lines.append([title, share, ", ".join(f"{r}: {n}" for r, n in counts.most_common())])
     show(["Rows", "Unfamiliar", "Reasons"], lines)
 
 

@@ -62,8 +62,8 @@ def _is_notable(counts: dict[str, int]) -> bool:
 def _describe(counts: dict[str, int], ours: str, theirs: str) -> str:
     return (
         f"Caution: the labels '{ours}' and '{theirs}' disagree on {counts['differing']:,} of "
-        f"{counts['rows']:,} answers: {counts['right_in_ours']:,} are right only by '{ours}', and "
-        f"{counts['right_in_theirs']:,} only by '{theirs}'."
+        f"{counts['rows']:,} answers: only '{ours}' calls {counts['right_in_ours']:,} of them "
+        f"right, and only '{theirs}' the other {counts['right_in_theirs']:,}."
     )
 
 

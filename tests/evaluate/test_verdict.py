@@ -126,8 +126,9 @@ def test_label_sets_that_disagree_are_counted_in_both_directions(store_copy, tmp
         strict["hallucinated"], tested.rules["fused"].ranking(tested.held_out.values)
     )
     expected = (
-        "Caution: the labels 'given' and 'strict' disagree on 37 of 240 answers: 30 are right only "
-        f"by 'given', and 7 only by 'strict'. By 'strict', the test AUROC is {auroc:.3f}."
+        "Caution: the labels 'given' and 'strict' disagree on 37 of 240 answers: only 'given' "
+        "calls 30 of them right, and only 'strict' the other 7. "
+        f"By 'strict', the test AUROC is {auroc:.3f}."
     )
     export_detector(Snapshot.open(store_copy), str(tmp_path / "detector"))
     for said in evaluation.verdict, capsys.readouterr().err:
