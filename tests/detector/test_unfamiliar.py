@@ -12,8 +12,10 @@ from sklearn.decomposition import PCA
 from probestack import Detector, ProbestackWarning, open_store
 from probestack.cli import main
 from probestack.detector.export import export_detector
+from probestack.methods.detector_folder import SavedDetector
 from probestack.methods.familiarity.profile import RowProfile
 from probestack.methods.familiarity.states import distance_limit, distances, fit_gaussian
+from probestack.methods.scoring import Scorer
 from probestack.store.snapshot import Snapshot
 
 ROOT = Path(__file__).parents[2]
@@ -100,6 +102,15 @@ def test_a_detector_names_its_reasons_and_warns_once(exported, trained_store):
         for skip_early in False, True:
             assert detector.ask(tested, skip_early=skip_early)["unfamiliar"].count() <= 2
         assert detector.ask([])["unfamiliar"].dtype == pl.String
+
+
+def test_distances_are_taken_at_the_earliest_layer_that_reads_the_prompt(exported):
+    saved = SavedDetector.read(exported)
+    blocks = [each.group.block for each in Scorer.of(saved.manifest.rule, saved.probes).probes]
+    layers = {n for block in blocks if block.position == "prompt_last" for n in block.layers}
+    site = saved.manifest.profile.site.block
+    assert len(layers) > 1
+    assert (site.position, site.layers) == ("prompt_last", (min(layers),))
 
 
 def test_the_folder_holds_no_text_of_the_rows(exported, trained_store):

@@ -36,19 +36,15 @@ class DistanceSite(StoredFields):
     def of(cls, rule: DecisionRule, probes: Sequence[SavedProbes]) -> "DistanceSite | None":
         """Choose a site that a rule's probes read anyway, or None if it reads no probes.
 
-        The prompt's last token is preferred, since the style of an answer cannot move it.
+        The prompt's last token is preferred, since the style of an answer cannot move it. Its
+        earliest layer is taken, since the last ones hold the coming token more than the question.
         """
         if not (groups := [some.group for some in Scorer.of(rule, probes).probes]):
             return None
-        array = min(
-            (group.block.array for group in groups),
-            key=lambda name: (name.position != "prompt_last", name.component != "residual"),
-        )
-        sites = {
-            n: group for group in groups if group.block.array == array for n in group.block.layers
-        }
-        layer = sorted(sites)[len(sites) // 2]
-        group = sites[layer]
+        sites = [(layer, group) for group in groups for layer in group.block.layers]
+        sites.sort(key=lambda site: (site[0], site[1].block.array.component != "residual"))
+        at_prompt = [site for site in sites if site[1].block.array.position == "prompt_last"]
+        layer, group = at_prompt[0] if at_prompt else sites[len(sites) // 2]
         block = group.block.at_layers([layer])
         return cls(block=block, shape=group.shape, layers_without=group.layers_without)
 
