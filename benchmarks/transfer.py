@@ -43,7 +43,7 @@ def column(store: str, stores: list[str]) -> dict[str, str]:
     return {
         "training rows": f"{len(own.run.places_in('train')):,}",
         "test rows; right ones": f"{len(held_out.labels):,}; {(~held_out.labels).sum():,}",
-        "best free score": f"{cells([free_auroc])[0]}, {free}",
+        "best free score": cells([free_auroc])[0],
         **{f"trained on {name}": cells([auroc])[0] for name, auroc in aurocs.items()},
         **{f"{n} minus free": cells([auroc - free_auroc], "+")[0] for n, auroc in aurocs.items()},
     }
