@@ -10,7 +10,7 @@ import argparse
 import random
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import cycle
 from tempfile import TemporaryDirectory
 
@@ -23,6 +23,7 @@ from probestack.detector.export import export_detector
 from probestack.extract.tasks import typical_reference
 from probestack.store.reader import snapshot_of
 
+Figures = Iterator[tuple[str, float]]
 Style = Callable[[str, str], str]
 """A function from a question and its answer to a response."""
 
@@ -80,20 +81,19 @@ def wrong_answers(rows: pl.DataFrame) -> list[str]:
     return wrong
 
 
-def own_answers(detector: probestack.Detector, rows: pl.DataFrame) -> dict[str, float]:
+def own_answers(detector: probestack.Detector, rows: pl.DataFrame) -> Figures:
     """Measure the AUROC of the model's own answers, in its own style and in others."""
     questions, own, labels = (rows[name] for name in ("question", "response", "hallucinated"))
-    found = {"own style": roc_auc_score(labels, detector.score(questions, own))}
+    yield "own style", roc_auc_score(labels, detector.score(questions, own))
     start = time.process_time()
     five = detector.score(questions, mixed(FIVE_STYLES, questions, own))
-    found["five styles"] = roc_auc_score(labels, five)
-    found["five styles, CPU seconds"] = time.process_time() - start
+    yield "five styles", roc_auc_score(labels, five)
+    yield "five styles, CPU seconds", time.process_time() - start
     more = mixed(list(map(in_wording, MORE_WORDINGS)), questions, own)
-    found["eight more wordings"] = roc_auc_score(labels, detector.score(questions, more))
-    return found
+    yield "eight more wordings", roc_auc_score(labels, detector.score(questions, more))
 
 
-def other_answers(detector: probestack.Detector, rows: pl.DataFrame) -> dict[str, float]:
+def other_answers(detector: probestack.Detector, rows: pl.DataFrame) -> Figures:
     """Measure how right and wrong answers that are not from the model fare, in five styles."""
     questions, missed = rows["question"], rows["hallucinated"].to_numpy()
     right, wrong = list(map(typical_reference, rows["references"].to_list())), wrong_answers(rows)
@@ -114,10 +114,9 @@ def other_answers(detector: probestack.Detector, rows: pl.DataFrame) -> dict[str
         "references where the model is wrong": of_right[missed],
     }
     truth = np.repeat([False, True], len(rows))
-    return {"references against wrong answers": roc_auc_score(truth, np.r_[of_right, of_wrong])} | {
-        f"flagged of {len(scores)} {name}": (scores >= detector.threshold).mean()
-        for name, scores in flagged.items()
-    }
+    yield "references against wrong answers", roc_auc_score(truth, np.r_[of_right, of_wrong])
+    for name, scores in flagged.items():
+        yield f"flagged of {len(scores)} {name}", (scores >= detector.threshold).mean()
 
 
 def main() -> None:
@@ -136,7 +135,7 @@ def main() -> None:
             detector = probestack.Detector.load(folder)
         print(f"{'As written' if as_written else 'Restated'}, on {len(rows)} rows:")
         for measure, some in (own_answers, rows), (other_answers, rows.head(given.pairs)):
-            for name, value in measure(detector, some).items():
+            for name, value in measure(detector, some):
                 print(f"  {name}: {value:.3f}", flush=True)
 
 
