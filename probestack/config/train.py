@@ -92,7 +92,8 @@ class TrainConfig(Settings):
     """Fuse the linear probes and the answer's token scores into one detector."""
 
     epochs: Annotated[int | None, Field(gt=0, le=10**9)] = None
-    """Train saplma, ccs and clap for this many epochs. Their defaults are 5, 1,000 and 50."""
+    """Train saplma, ccs, clap and the probes for spans for this many epochs. The defaults of the
+    first three are 5, 1,000 and 50."""
 
     learning_rate: PositiveFloat | None = None
     """Train saplma, ccs and clap with this learning rate. Their defaults are 0.001, 0.01, and the

@@ -1,4 +1,4 @@
-"""Apply the saved weights of each kind of probe. This module imports only torch.
+"""Apply the saved weights of each kind of probe. This module needs only torch.
 
 Each `*_logits` function takes weights of shape (site, ...) and raw features of shape
 (site, row, feature), and returns logits of shape (site, row). CLAP reads all layers as one site,
@@ -8,6 +8,8 @@ so its features are (1, row, layer, feature).
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
+
+from probestack.methods.spans.network import raw_fold_logits
 
 SAPLMA_WIDTHS = (256, 128, 64)
 _CLAP_WIDTH = 128
@@ -100,3 +102,11 @@ def clap_logits(weights: dict[str, Tensor], raw: Tensor) -> Tensor:
 def token_logits(weights: dict[str, Tensor], features: Tensor) -> Tensor:
     """Apply a token probe to features of shape (1, token, layer, feature)."""
     return linear_logits(weights, features.flatten(2))
+
+
+def sequence_logits(
+    weights: dict[str, Tensor], features: Tensor, traits: Tensor, is_first: Tensor
+) -> Tensor:
+    """Apply a sequence probe to features of shape (1, token, layer, feature)."""
+    own = {name: array[0] for name, array in weights.items()}
+    return raw_fold_logits(own, features[0].flatten(1), traits, is_first).mean(0, keepdim=True)

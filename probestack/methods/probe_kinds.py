@@ -36,11 +36,14 @@ PROBE_KINDS = {
 }
 """Each kind is fitted by the module of the same name in `probestack.train.solvers`."""
 
-TOKEN_PROBE = "token"
-"""The kind of a span run's probes, which score each token. The labels ask for it, not `--probe`."""
+TOKEN_PROBE, SEQUENCE_PROBE = "token", "sequence"
+"""The kinds in a span run, which score each token. The labels ask for them, and not `--probe`."""
 
 _KINDS = PROBE_KINDS | {
-    TOKEN_PROBE: ProbeKind("token_logits", lambda width: width + 1, "all layers")
+    TOKEN_PROBE: ProbeKind("token_logits", lambda width: width + 1, "all layers"),
+    SEQUENCE_PROBE: ProbeKind(
+        "sequence_logits", lambda width: 320 * width + 2_900_000, "all layers"
+    ),
 }
 _ESTIMATOR = ProbeKind(None, lambda width: 0)
 

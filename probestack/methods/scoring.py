@@ -78,8 +78,11 @@ class SavedProbes:
     weights: dict[str, np.ndarray]
     """The weight arrays by name, each (probe, ...)."""
 
-    def logits(self, read: ActivationReader) -> "torch.Tensor":
-        """Return the probes' outputs for the rows that `read` gives, as (probe, ..., row)."""
+    def logits(self, read: ActivationReader, *others: np.ndarray) -> "torch.Tensor":
+        """Return the probes' outputs for the rows that `read` gives, as (probe, ..., row).
+
+        `others` are any further inputs that their kind takes.
+        """
         import torch
 
         from probestack.methods import networks
@@ -89,7 +92,7 @@ class SavedProbes:
         features = torch.from_numpy(sites[list(group.places)])
         weights = {name: torch.from_numpy(array) for name, array in self.weights.items()}
         network = kind.network if group.has_logits else kind.release_1_network or kind.network
-        return getattr(networks, str(network))(weights, features)
+        return getattr(networks, str(network))(weights, features, *map(torch.from_numpy, others))
 
     def values(self, read: ActivationReader) -> dict[str, np.ndarray]:
         """Return each probe's probabilities, and any logits, for the rows that `read` gives."""

@@ -37,7 +37,7 @@ def span_predictions(run: ProbeRun) -> pl.DataFrame:
 
     They follow each answer's key, `group`, `split` and true `spans`.
     """
-    rows = run.rows.filter(pl.col("store").is_null())
+    rows = run.rows.filter(pl.col("store").is_null(), pl.col("split") != "train")
     return rows.select(*schema.ANSWER_KEY, "group", "split", "spans").join(
         run.read_table(run.spec.blocks.index(SPAN_BLOCK), RATINGS_FILE),
         on=schema.ANSWER_KEY,

@@ -34,8 +34,8 @@ def plan_blocks(
     """
     model = manifest.model
     sites = chosen_sites(model, manifest.arrays if stored is None else stored, config)
-    if has_spans and not config.target and (blocks_for_spans := plan_span_blocks(sites, config)):
-        return blocks_for_spans
+    if has_spans and not config.target and (for_spans := plan_span_blocks(model, sites, config)):
+        return for_spans
     if manifest.recipe.prompt.task == LONG_FORM and not config.positions:
         # Its tokens are kept for spans, and the first few of a long answer say little about it.
         sites = {array: sites[array] for array in sites if array.position != TOKENS} or sites

@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from probestack.methods.features import ActivationReader
+from probestack.methods.probe_kinds import SEQUENCE_PROBE
 from probestack.methods.recalibration import Recalibration
 from probestack.methods.rules import sigmoid, softly_bounded
 from probestack.methods.scoring import SavedProbes, saved_probes
@@ -35,7 +36,6 @@ class Smoothing(StoredFields):
 class SpanRule(StoredFields):
     """How the scores of tokens are fused, smoothed, and cut into spans."""
 
-    description: str
     weights: dict[str, float]
     """The weight of each input in a token's logit. An input is a probe, or else `AnswerText`'s."""
     bias: float
@@ -106,8 +106,12 @@ class SpanModel:
 
     def rate(self, answers: pl.DataFrame, read: ActivationReader) -> pl.DataFrame:
         """Return the `SPAN_RATINGS` of answers with the `ANSWER_COLUMNS` and these activations."""
-        logits = {probe.group.names[0]: probe.logits(read)[0].numpy() for probe in self.probes}
-        return self.rule.rate(AnswerText(answers), logits)
+        text, logits = AnswerText(answers), {}
+        for probe in self.probes:
+            is_sequence = probe.group.block.kind == SEQUENCE_PROBE
+            others = (text.traits, text.tokens.is_first) if is_sequence else ()
+            logits[probe.group.names[0]] = probe.logits(read, *others)[0].numpy()
+        return self.rule.rate(text, logits)
 
     def rate_stored(self, parts: Iterable[ShardAnswers]) -> pl.DataFrame:
         """Return the `rows` of some parts, followed by their ratings."""

@@ -1,33 +1,39 @@
 """Measure how much of an answer's wording is missing from its source."""
 
-import re
+from collections.abc import Iterator
 from functools import lru_cache
 
 import numpy as np
 import polars as pl
+import regex
 
 from probestack.methods.spans.tokens import AnswerTokens
 
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
-_UNSPACED = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"
-_WORD = re.compile(rf"[{_UNSPACED}]|\d+|[^\W\d_{_UNSPACED}]+")
+UNSPACED = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"
+_WORD = regex.compile(rf"[{UNSPACED}]|\d+|[^\W\d_{UNSPACED}]+")
 
 PHRASE_LENGTHS = 1, 2, 4
 """The numbers of words in the phrases that are looked up."""
+
+
+def sources_of(answers: pl.DataFrame) -> Iterator[str]:
+    """Yield the text that each answer may draw on: its `context`, and then its `question`."""
+    return map("\n".join, answers.select(pl.col("context", "question").fill_null("")).iter_rows())
 
 
 def new_phrases(answers: pl.DataFrame, tokens: AnswerTokens) -> np.ndarray:
     """Mark the tokens of words that are in no phrase that the answer shares with its source.
 
     The result is boolean, of shape (token, phrase length), so its first column marks the words
-    that are not in the source. The source is the `context` with the `question`, in any case.
+    that are not in the source. Case does not count.
     """
     result = np.zeros((len(tokens.ranges), len(PHRASE_LENGTHS)), bool)
-    prompts = answers.select(pl.col("context", "question").fill_null("")).iter_rows()
-    for own, response, prompt in zip(tokens.slices, tokens.responses, prompts, strict=True):
+    rows = zip(tokens.slices, tokens.responses, sources_of(answers), strict=True)
+    for own, response, source in rows:
         words = list(_WORD.finditer(response))
-        is_new = _new_words([word[0].casefold() for word in words], _phrases("\n".join(prompt)))
-        starts, ends = _places(words)
+        is_new = _new_words([word[0].casefold() for word in words], _phrases(source))
+        starts, ends = word_places(words)
         # A token touches the words from the first that ends after it starts.
         first = np.searchsorted(ends, tokens.ranges[own, 0], "right")
         stop = np.searchsorted(starts, tokens.ranges[own, 1])
@@ -40,7 +46,7 @@ def word_numbers(tokens: AnswerTokens) -> np.ndarray:
     """Number the tokens so that those of one word, or of one character, share a number."""
     continues = np.zeros(len(tokens.ranges), bool)
     for own, response in zip(tokens.slices, tokens.responses, strict=True):
-        word_starts, word_ends = _places(list(_WORD.finditer(response)))
+        word_starts, word_ends = word_places(list(_WORD.finditer(response)))
         starts, ends = tokens.ranges[own].T
         # A token starts inside a word if more words have begun before it than have ended.
         is_inside = word_starts.searchsorted(starts) > word_ends.searchsorted(starts, "right")
@@ -48,7 +54,7 @@ def word_numbers(tokens: AnswerTokens) -> np.ndarray:
     return (~continues).cumsum() - 1
 
 
-def _places(words: list[re.Match[str]]) -> np.ndarray:
+def word_places(words: list[regex.Match[str]]) -> np.ndarray:
     """Return the words' starts and ends, as (2, word)."""
     return np.array([[word.start() for word in words], [word.end() for word in words]], int)
 

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
+from probestack.methods.spans.alignment import alignment_traits
 from probestack.methods.spans.overlap import PHRASE_LENGTHS, new_phrases, word_numbers
 from probestack.methods.spans.tokens import AnswerTokens, flat
 
@@ -37,6 +38,11 @@ class AnswerText:
             return self._new_phrases[:, NEW_PHRASES.index(name)].astype(np.float32)
         column, sign = TOKEN_PROBABILITIES[name]
         return np.log1p((sign * flat(self.answers[column])).clip(0))
+
+    @cached_property
+    def traits(self) -> np.ndarray:
+        """The hashes that describe each token's alignment with the source, as (token, trait)."""
+        return alignment_traits(self.answers, self.tokens)
 
     def mean_by_word(self, values: np.ndarray) -> np.ndarray:
         """Give each token the mean of its word's values, so that no span cuts a word."""

@@ -53,6 +53,11 @@ class AnswerTokens:
         """The tokens of each answer."""
         return [slice(*pair) for pair in pairwise(self.bounds.tolist())]
 
+    @cached_property
+    def is_first(self) -> np.ndarray:
+        """Whether each token begins an answer."""
+        return np.isin(np.arange(len(self.ranges)), self.bounds)
+
     def by_answer(self, values: np.ndarray) -> pl.Series:
         """Divide the tokens' values into a list for each answer."""
         return pl.Series(pa.LargeListArray.from_arrays(self.bounds, values))

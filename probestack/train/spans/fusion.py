@@ -3,7 +3,7 @@
 Everything here is fitted to held-out scores, so no probe is trusted for labels that it has seen.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import product
 
 import numpy as np
@@ -15,7 +15,7 @@ from probestack.methods.scoring import saved_probes
 from probestack.methods.spans.characters import TrueCharacters
 from probestack.methods.spans.model import Smoothing, SpanModel, SpanRule, stack_input, stacked
 from probestack.methods.spans.text import NEW_PHRASES, TOKEN_PROBABILITIES, AnswerText
-from probestack.methods.spans.tokens import best_f1_threshold, flat
+from probestack.methods.spans.tokens import best_f1_threshold
 from probestack.store import schema
 from probestack.store.runs import RULE_FILE
 from probestack.store.span_runs import HELD_OUT_FILE, RATINGS_FILE, SPAN_BLOCK, SPAN_RATINGS
@@ -69,11 +69,7 @@ def fit_rule(
     tokens, spans = text.tokens, text.answers["spans"]
     inside, sizes = tokens.characters_in(spans), np.diff(tokens.ranges)[:, 0]
     inputs = {name: stack_input(name, text, logits) for name in depths}
-    if fuse:
-        by_depth = sorted({depths[name] for name in logits} | {max(depths.values())})
-        choices = [[name for name in depths if depths[name] <= most] for most in by_depth]
-    else:
-        choices = [[name] for name in logits]
+    choices = _up_to_each_depth(depths, logits) if fuse else [[name] for name in logits]
     weights, bias = _best_stack(choices, inputs, inside > 0)
     fused = stacked(weights, bias, text, logits)
     smoothing = max(
@@ -81,22 +77,20 @@ def fit_rule(
     )
     by_token = smoothing.apply(text, fused)
     threshold = best_f1_threshold(by_token, inside, sizes)
-    found = tokens.spans_above(by_token, threshold)
-    true_shares = TrueCharacters(text.answers).true_shares(found)
-    n_probes = len(weights.keys() & logits.keys())
     return SpanRule(
-        description=f"{n_probes} token probes and {len(weights) - n_probes} other inputs",
         weights=weights,
         bias=bias,
         smoothing=smoothing,
         token_threshold=threshold,
-        span_calibration=_calibration(
-            flat(found.list.eval(pl.element().struct.field("probability"))), true_shares
-        ),
-        answer_calibration=_for_answers(
-            tokens.highest(by_token, 0), spans.list.len().to_numpy() > 0
-        ),
+        span_calibration=_for_spans(text.answers, tokens.spans_above(by_token, threshold)),
+        answer_calibration=_for_answers(text.answers, tokens.highest(by_token, if_empty=0)),
     )
+
+
+def _up_to_each_depth(depths: Mapping[str, int], probes: Iterable[str]) -> list[list[str]]:
+    """List the inputs that are known at each probe's depth, and at last all of them."""
+    limits = sorted({depths[name] for name in probes} | {max(depths.values())})
+    return [[name for name in depths if depths[name] <= limit] for limit in limits]
 
 
 def _best_stack(
@@ -129,7 +123,13 @@ def _calibration(probabilities: np.ndarray, targets: np.ndarray) -> Recalibratio
     return Recalibration(slope=slope, bias=bias)
 
 
-def _for_answers(highest: np.ndarray, labels: np.ndarray) -> Recalibration:
+def _for_spans(answers: pl.DataFrame, found: pl.Series) -> Recalibration:
+    means = found.explode(empty_as_null=False).struct["probability"].to_numpy()
+    return _calibration(means, TrueCharacters(answers).true_shares(found))
+
+
+def _for_answers(answers: pl.DataFrame, highest: np.ndarray) -> Recalibration:
+    labels = answers["spans"].list.len().to_numpy() > 0
     calibration = _calibration(highest, labels)
     threshold = best_f1_threshold(calibration.apply(highest), labels, np.ones(len(labels)))
     return calibration.model_copy(update={"threshold": threshold})
