@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from probestack.config.experiment import DatasetConfig
+from probestack.config.extract import LONG_FORM
 from probestack.data.questions import read_questions
 from probestack.errors import ConfigError, DataError
 from probestack.evaluate.measures import class_sizes
@@ -25,13 +26,14 @@ _HAS_REFERENCES = pl.col("references").list.len() > 0
 
 def read_rows(data: DatasetConfig, manifest: DetectorManifest) -> pl.DataFrame:
     """Read the rows that have a verdict or references, except for the prompt's own examples."""
-    prompt, questions = manifest.recipe.prompt, read_questions(data)
+    prompt = manifest.recipe.prompt
+    questions = read_questions(data, long_form=prompt.task == LONG_FORM or None)
     for line in questions.notes:
         note(line)
     rows = questions.limited([example.group for example in prompt.examples if example.group])
     if prompt.task == "statement" and rows["response"].has_nulls():
         raise DataError("This detector rates statements; name their column with --response-column.")
-    if prompt.task != "statement" and (rows["question"] == "").any():
+    if prompt.task not in ("statement", LONG_FORM) and (rows["question"] == "").any():
         raise DataError("This detector needs questions; name their column with --question-column.")
     require_choices(rows, prompt)
     usable = rows.filter(pl.col("hallucinated").is_not_null() | _HAS_REFERENCES)

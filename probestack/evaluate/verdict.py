@@ -109,20 +109,19 @@ def _cautions(
     if by_length >= main["auroc_low"] and not length["auroc_low"] <= 0.5 <= length["auroc_high"]:
         yield f"Caution: the answer's length alone reaches {by_length:.3f}, so may be all it sees."
     error = main["calibration_error"]
-    if error > _POOR_CALIBRATION and error > _chance_error(rule, held_out):
+    if is_poorly_calibrated(rule.probabilities(rule.scores(held_out.values)), error):
         yield f"Caution: its probabilities are off by {error:.2f} on average."
     if (n_rarer := min(validation_labels.sum(), (~validation_labels).sum())) < _FEW_VALIDATION_ROWS:
         yield f"Caution: the rarer class has only {n_rarer} of the validation answers."
 
 
-def _chance_error(rule: DecisionRule, held_out: HeldOutRows) -> float:
-    """Return the calibration error that exact probabilities stay below in 95% of such tests."""
-    probabilities, random = (
-        rule.probabilities(rule.scores(held_out.values)),
-        np.random.default_rng(0),
-    )
-    errors = [
+def is_poorly_calibrated(probabilities: np.ndarray, error: float) -> bool:
+    """Return whether a calibration error is large, and above what exact probabilities may show."""
+    if error <= _POOR_CALIBRATION:
+        return False
+    random = np.random.default_rng(0)
+    by_chance = [
         metrics.calibration_error(probabilities, random.random(len(probabilities)) < probabilities)
         for _ in range(_SIMULATIONS)
     ]
-    return float(np.quantile(errors, 0.95))
+    return bool(error > np.quantile(by_chance, 0.95))

@@ -16,6 +16,7 @@ from probestack.store.run_choice import finished_run
 from probestack.store.snapshot import Snapshot
 from probestack.store.span_runs import span_predictions
 from probestack.train import train_probes
+from tests.support.long_answers import long_answers
 from tests.support.stores import saved_scores
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*unfamiliar")
@@ -104,6 +105,27 @@ def test_reading_stops_after_the_last_layer_that_is_read(span_folder, tmp_path, 
     assert (ran, len(layers) > 1) == ({0}, True)
     run = finished_run(Snapshot.open(store).files, None)
     np.testing.assert_allclose(found, run.predictions()["scores"][-1], atol=2e-3)
+
+
+def test_recalibrating_changes_the_answers_probability_and_keeps_the_spans(
+    span_folder, detector, tmp_path
+):
+    rows = long_answers(40, seed=2)
+    rows.write_ndjson(path := tmp_path / "own.jsonl")
+    main(
+        [
+            "recalibrate",
+            str(span_folder / "detector"),
+            "--data",
+            str(path),
+            "--out",
+            str(tmp_path / "new"),
+        ]
+    )
+    new, given = Detector.load(tmp_path / "new"), ([""] * 40, rows["response"], rows["context"])
+    assert new.spans(*given).equals(detector.spans(*given))
+    assert not np.allclose(scores := new.score(*given), detector.score(*given))
+    assert ((scores >= new.threshold) == (rows["spans"].list.len() > 0)).mean() > 0.9
 
 
 def test_ask_marks_spans_in_the_terminal(span_folder, rows, tmp_path, capsys, monkeypatch):

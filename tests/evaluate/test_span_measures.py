@@ -179,7 +179,7 @@ def test_writers_and_calibration(measured):
 def test_the_verdict_names_the_best_baseline(measured):
     text = " ".join(measured.verdict)
     assert f"span F1 of {plain_f1(TEST, TEST['found']):.3f}" in text
-    assert "spans it is better than the best baseline (words that are not in the source" in text
+    assert "spans it is better than the best baseline on validation rows (words that" in text
 
 
 @pytest.mark.parametrize(

@@ -17,14 +17,16 @@ from probestack.store.runs import RULE_FILE
 from probestack.store.snapshot import Snapshot
 from probestack.store.span_runs import HELD_OUT_FILE
 from probestack.train import train_probes
+from probestack.train.spans import buffers
 from probestack.train.spans import rows as span_rows
-from probestack.train.spans import solver
-from probestack.train.spans.solver import LabelledTokens, TokenFit, TokenSource, fit_tokens
+from probestack.train.spans.buffers import LabelledTokens, TokenFit, TokenSource
+from probestack.train.spans.linear import fit_linear
+from probestack.train.spans.sequence import fit_sequence
 from probestack.train.spans.stack import fit_rising
 from tests.support.long_answers import long_answers
 from tests.support.stores import capture_here, extract_here
 
-FEW = {"components": "residual", "layers": 1, "epochs": 20}
+FEW = {"components": "residual", "layers": 1, "epochs": 5}
 
 
 @pytest.fixture
@@ -42,6 +44,18 @@ def learnt(run):
     return weights, run.read_file(len(weights), RULE_FILE)
 
 
+def labelled(features, labels, folds, traits=None):
+    traits = np.zeros((len(labels), 0), int) if traits is None else traits
+    arrays = np.float32(features), np.float32(labels), folds, traits, np.arange(len(labels)) == 0
+    return LabelledTokens(*map(torch.from_numpy, arrays))
+
+
+def source_of(tokens, cuts):
+    parts = torch.arange(len(tokens.labels)).tensor_split(cuts)
+    sizes = np.array(list(map(len, parts)))
+    return TokenSource(sizes, tokens.features.shape[1], 3, lambda number: tokens.at(parts[number]))
+
+
 @pytest.mark.parametrize("buffered_tokens", [10**6, 5000])
 def test_each_folds_probe_is_the_logistic_regression_without_it(buffered_tokens, monkeypatch):
     random, width, penalties = np.random.default_rng(0), 12, (0.05, 0.001)
@@ -51,23 +65,36 @@ def test_each_folds_probe_is_the_logistic_regression_without_it(buffered_tokens,
     logits = standard[:, 0] - standard[:, 1] + standard[np.arange(len(folds)), 2 + folds] - 2
     labels = random.logistic(size=len(logits)) < logits
     raw = standard * random.uniform(0.1, 30, width) + random.uniform(-500, 500, width)
-    parts = np.split(np.arange(len(raw)), [700, 700, *range(2000, 20_000, 1500)])
-
-    def read(number):
-        arrays = (torch.from_numpy(each[parts[number]]) for each in (raw, labels, folds))
-        return LabelledTokens(*(each.float() for each in arrays))
-
-    monkeypatch.setattr(solver, "BUFFER_BYTES", 4 * width * buffered_tokens)
-    source = TokenSource(np.array(list(map(len, parts))), width, read)
-    directions, biases = fit_tokens(source, TokenFit(3, penalties), torch.device("cpu"))
-    scaled = (raw - raw.mean(0)) / raw.std(0)
-    for fold, number in np.ndindex(biases.shape):
+    monkeypatch.setattr(buffers, "BUFFER_BYTES", 4 * width * buffered_tokens)
+    tokens = labelled(raw, labels, folds)
+    source = source_of(tokens, [700, 700, *range(2000, 20_000, 1500)])
+    c_values = [1 / (penalty * len(raw)) for penalty in penalties]
+    probes = fit_linear(source, TokenFit(torch.device("cpu"), c_values=c_values))
+    scaled, found = (raw - raw.mean(0)) / raw.std(0), probes.logits(tokens).numpy()
+    for fold, choice in np.ndindex(found.shape[1:]):
         used = folds != fold
-        plain = LogisticRegression(C=1 / (penalties[number] * used.sum()))
+        plain = LogisticRegression(C=1 / (penalties[choice] * used.sum()))
         expected = plain.fit(scaled[used], labels[used]).decision_function(scaled)
-        found = raw @ directions[:, fold, number].numpy() + biases[fold, number].item()
-        assert np.std(found - expected) < 0.05 * expected.std()
-        assert abs(np.mean(found - expected)) < 0.1
+        assert np.std(found[:, fold, choice] - expected) < 0.05 * expected.std()
+        assert abs(np.mean(found[:, fold, choice] - expected)) < 0.1
+    mean = {name: each.numpy() for name, each in probes.weights(1).items()}
+    np.testing.assert_allclose(
+        raw @ mean["direction"] + mean["bias"], found[..., 1].mean(1), atol=0.01
+    )
+
+
+def test_a_sequence_probe_learns_from_a_neighbours_trait_but_not_from_its_own_fold():
+    """A token is positive if the next has the trait 7. In fold 0 alone, the trait 9 says so too."""
+    random, n = np.random.default_rng(0), 6000
+    traits, folds = random.integers(1, 9, (n, 1)), np.arange(n) // 100 % 3
+    labels = np.roll(traits[:, 0] == 7, -1)
+    told = (folds == 0) & (random.random(n) < 0.1) & ~labels & (traits[:, 0] != 7)
+    traits[told], labels[told] = 9, True
+    tokens = labelled(random.standard_normal((n, 4)), labels, folds, traits)
+    probes = fit_sequence(source_of(tokens, [2500]), TokenFit(torch.device("cpu"), epochs=3))
+    flagged = (probes.logits(tokens)[..., 0] > 0).numpy()
+    assert (flagged[np.arange(n), folds] == labels)[~told].mean() > 0.97
+    assert flagged[told, 0].mean() < 0.2 < 0.8 < flagged[told, 1:].mean()
 
 
 def test_the_stack_is_a_logistic_regression_without_negative_weights():
@@ -84,6 +111,7 @@ def test_a_store_with_spans_gets_token_probes_and_their_fusion(span_folder):
     store = open_store(span_folder / "store")
     probes = store.sql("select kind, component, position, test_auroc from probes")
     assert set(probes.drop("test_auroc").rows()) == {
+        ("sequence", "residual", "tokens"),
         ("token", "residual", "tokens"),
         ("token", "context_attention", "tokens"),
         ("spans", None, None),
@@ -91,6 +119,7 @@ def test_a_store_with_spans_gets_token_probes_and_their_fusion(span_folder):
     assert probes.filter(kind="spans")["test_auroc"].item() > 0.95
     methods = evaluate_probes(store).methods
     assert methods["method"][0] == "spans"
+    assert evaluate_probes(store).statistics["rows"].sum() == 160
     assert methods["span_f1"][0] > max(0.9, *methods["span_f1"][1:])
 
 
@@ -130,7 +159,7 @@ def test_a_large_run_is_fused_on_some_answers_of_both_classes(store, monkeypatch
     monkeypatch.setattr(span_rows, "MAX_FUSED_TOKENS", 800)
     run = run_of(store, train_probes(store, workers=1, **FEW))
     assert len(run.read_table(0, HELD_OUT_FILE)) < 900
-    fused = run.read_table(1, HELD_OUT_FILE).join(run.rows, "id")
+    fused = run.read_table(2, HELD_OUT_FILE).join(run.rows, "id")
     assert (set(fused["hallucinated"]), "test" in fused["split"]) == ({True, False}, False)
     assert evaluate_probes(store).methods["span_f1"][0] > 0.9
 

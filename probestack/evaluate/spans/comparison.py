@@ -13,7 +13,7 @@ from probestack.errors import DataError
 from probestack.evaluate.analyses import MIN_TO_RESAMPLE, groups_by
 from probestack.evaluate.spans.baselines import WRITER, Baselines
 from probestack.evaluate.spans.figures import COMPARED, RatedAnswers, rival_column
-from probestack.evaluate.spans.verdict import span_verdict
+from probestack.evaluate.spans.verdict import UnitProbabilities, span_verdict
 from probestack.methods.spans.characters import TrueCharacters
 from probestack.methods.spans.tokens import flat
 from probestack.store.span_runs import FOUND_SPANS, SPAN_BLOCK
@@ -121,9 +121,9 @@ class SpanComparison:
     @property
     def verdict(self) -> list[str]:
         """A few sentences about the detector, with any reasons for caution."""
-        return span_verdict(self.tested, self.methods, self.calibration)
+        return span_verdict(self.tested, self.methods, self.probabilities())
 
-    def probabilities(self) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    def probabilities(self) -> Iterator[UnitProbabilities]:
         """Yield each unit that the detector gives probabilities to, with those and the truth."""
         answers = self.tested.answers
         yield "answers", answers["probability"].to_numpy(), self.tested.labels

@@ -27,7 +27,7 @@ _LEAST_SLOPE = 0.01
 _DEPTH_TOLERANCE = 0.005
 """Deeper layers take longer to reach, so they must lower the loss by more than this share."""
 
-_SMOOTHINGS = [
+SMOOTHINGS = [
     Smoothing(sigma=sigma, sentence_share=share)
     for sigma, share in product((0, 1, 2, 4, 8), (0, 0.25, 0.5, 0.75))
 ]
@@ -73,7 +73,7 @@ def fit_rule(
     weights, bias = _best_stack(choices, inputs, inside > 0)
     fused = stacked(weights, bias, text, logits)
     smoothing = max(
-        _SMOOTHINGS, key=lambda each: _average_precision(each.apply(text, fused), inside, sizes)
+        SMOOTHINGS, key=lambda each: _average_precision(each.apply(text, fused), inside, sizes)
     )
     by_token = smoothing.apply(text, fused)
     threshold = best_f1_threshold(by_token, inside, sizes)
