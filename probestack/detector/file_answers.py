@@ -49,7 +49,7 @@ def ask_file(
     if own is None:
         return answers
     answers = answers.drop("question", *([] if rows["response"].has_nulls() else ["response"]))
-    places = pl.DataFrame().select(place=pl.int_range(len(own), dtype=rows["place"].dtype))
+    places = file.rows.with_row_index("place").select("place")
     answers = places.join(
         answers.with_columns(rows["place"]), "place", "left", maintain_order="left"
     )

@@ -25,11 +25,13 @@ from probestack.store.recipe import PromptRecipe
 from probestack.store.schema import OPTIONAL_SAMPLES
 
 _USED_ROLES = "question", "choices", "context", "response"
-_ROWS = {
-    **dict.fromkeys(("id", "question", "context", "response"), pl.String),
-    **{name: OPTIONAL_SAMPLES[name] for name in ("messages", "choices")},
-    "is_blank": pl.Boolean,
-}
+_ROWS = pl.Schema(
+    {
+        **dict.fromkeys(("id", "question", "context", "response"), pl.String()),
+        **{name: OPTIONAL_SAMPLES[name] for name in ("messages", "choices")},
+        "is_blank": pl.Boolean(),
+    }
+)
 
 
 @dataclass(frozen=True)

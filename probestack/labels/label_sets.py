@@ -278,7 +278,7 @@ def store_verdicts(snapshot: Snapshot, verdicts: pl.DataFrame, name: str) -> Lab
     """
     spans = ["spans"] if "spans" in verdicts.columns and verdicts["spans"].count() else []
     raw = pl.col("raw") if "raw" in verdicts.columns else None
-    constants = {"draw": pl.lit(0, pl.Int32), "abstained": False, "score": None}
+    constants = {"draw": pl.lit(0, pl.Int32), "abstained": pl.lit(False), "score": pl.lit(None)}
     table = verdicts.select("id", "hallucinated", *spans, **constants, raw=raw)
     return commit_labels(snapshot, name, GIVEN_LABELLER, table, schema.KEY)
 

@@ -31,7 +31,7 @@ class _Received:
 
     def add(self, reply: Any) -> str:
         """Take in a whole completion or a chunk of one, and return its text."""
-        usage = reply.get("usage") or {}
+        usage: Any = reply.get("usage") or {}
         counts = usage.get("prompt_tokens"), usage.get("completion_tokens")
         if all(type(count) is int for count in counts):
             self.n_tokens = counts

@@ -1,7 +1,7 @@
 """Check requests against the limits, hand them to the model's thread, and await the results."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -154,8 +154,9 @@ class DetectorService:
     def _submitted(self, jobs: list[AnswerJob]) -> Iterator[list[_Reports]]:
         """Yield a queue of each job's reports. The jobs that are left at the end are given up."""
         loop, queues = asyncio.get_running_loop(), [_Reports() for _ in jobs]
+        in_loop: Callable[..., object] = loop.call_soon_threadsafe
         for job, queue in zip(jobs, queues, strict=True):
-            job.report = partial(loop.call_soon_threadsafe, queue.put_nowait)
+            job.report = partial(in_loop, queue.put_nowait)
         self._thread.submit(jobs)
         try:
             yield queues

@@ -80,7 +80,7 @@ REFUSED = [
     ("out", None, "not None"),
     ("out", True, "not True"),
     ("extract.instruction", LoadedModel(), "should be a valid string, not a LoadedModel"),
-    ("extract.components", "x," * 5000, "and 4,989 more"),
+    ("extract.components", "x," * 5000, "and 4,993 more"),
     ("extract.template", "{question:>1000000000}", "at most 100,000 characters"),
     ("extract.template", "{question:99999}" * 2, "at most 100,000 characters"),
     ("extract.template", "{question!x}", "Unknown conversion specifier x"),

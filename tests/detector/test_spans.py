@@ -125,7 +125,7 @@ def test_recalibrating_changes_the_answers_probability_and_keeps_the_spans(
     new, given = Detector.load(tmp_path / "new"), ([""] * 40, rows["response"], rows["context"])
     assert new.spans(*given).equals(detector.spans(*given))
     assert not np.allclose(scores := new.score(*given), detector.score(*given))
-    assert ((scores >= new.threshold) == (rows["spans"].list.len() > 0)).mean() > 0.9
+    assert ((scores >= new.threshold) == (rows["spans"].list.len() > 0).to_numpy()).mean() > 0.9
 
 
 def test_ask_marks_spans_in_the_terminal(span_folder, rows, tmp_path, capsys, monkeypatch):

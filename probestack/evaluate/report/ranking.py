@@ -227,7 +227,7 @@ def _prompt_differences(first: Contender, second: Contender) -> list[str]:
 def _labelling(each: Contender) -> tuple[str, dict[str, str] | None]:
     """Return the name of the labels and their labeller, since sets of one name may differ."""
     labels = find_label_set(each.store.files, each.labels) if each.labels else None
-    return each.labels, labels and {"rules": "1"} | labels.labeller
+    return each.labels, None if labels is None else {"rules": "1"} | labels.labeller
 
 
 def _cautions(field: Mapping[str, Contender]) -> Iterator[str]:

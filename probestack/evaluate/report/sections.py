@@ -96,7 +96,7 @@ def _detection_parts(evaluation: Evaluation) -> list[SectionPart]:
     by_site = site_charts(evaluation.probes, tested.validation.kind, main_metric("binary"), BEST)
     thresholds = [*tables.take("thresholds"), *method_charts(tested)]
     change = [*tables.take("changes", "layer-changes"), by_change]
-    sites = [
+    sites: list[ReportBlock | None] = [
         *tables.take("sites"),
         *by_site,
         _probes(evaluation),
@@ -118,8 +118,8 @@ def _target_parts(evaluation: TargetEvaluation) -> list[SectionPart]:
     test, tables = target_test(evaluation), _Tables(evaluation)
     kind, metric = evaluation.methods["method"][0], main_metric(test.target.type)
     by_site = site_charts(evaluation.probes, kind, metric, best_probe(test))
-    predictions = [*tables.take("classes"), prediction_chart(test)]
-    sites = [*tables.take("sites"), *by_site, _probes(evaluation)]
+    predictions: list[ReportBlock | None] = [*tables.take("classes"), prediction_chart(test)]
+    sites: list[ReportBlock | None] = [*tables.take("sites"), *by_site, _probes(evaluation)]
     data = [*tables.take("data", "breakdown"), letter_table(test.snapshot)]
     return parts_of(
         ("Methods", tables.rest()),
@@ -132,7 +132,7 @@ def _target_parts(evaluation: TargetEvaluation) -> list[SectionPart]:
 
 def _span_parts(evaluation: SpanEvaluation) -> list[SectionPart]:
     comparison, tables = span_comparison(evaluation), _Tables(evaluation)
-    curves = [*span_charts(comparison), *tables.take("calibration")]
+    curves: list[ReportBlock | None] = [*span_charts(comparison), *tables.take("calibration")]
     data = [
         *tables.take("writers", "breakdown", "data"),
         label_agreement(sources_of(evaluation)[2]),

@@ -112,7 +112,7 @@ class AnswerTokens:
 
 def _runs(
     response: str, ranges: np.ndarray, scores: np.ndarray, threshold: float, calibrate: Calibrate
-) -> list[dict]:
+) -> list[dict[str, float]]:
     edges = np.flatnonzero(np.diff(scores >= threshold, prepend=False, append=False))
     spans = []
     for first, stop in edges.reshape(-1, 2).tolist():

@@ -51,8 +51,8 @@ def fuse_token_probes(rows: SpanRows, number: int) -> BlockResult:
     rated = model.rate_stored(rows.parts).sort("number")
     own = rated.filter(pl.col("store").is_null())
     details = {"kind": SPAN_BLOCK.kind, "threshold": rule.probability_threshold}
-    scores = (logits_of(each["probability"].to_numpy()) for each in (rated, held_out))
-    return rows.results(*scores, details), {
+    of_all, of_held_out = (logits_of(each["probability"].to_numpy()) for each in (rated, held_out))
+    return rows.results(of_all, of_held_out, details), {
         RULE_FILE: rule.model_dump_json().encode(),
         RATINGS_FILE: own.select(*schema.ANSWER_KEY, *SPAN_RATINGS),
         HELD_OUT_FILE: held_out,
