@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from decimal import Decimal
+from numbers import Number
 from typing import Any
 
 import polars as pl
@@ -21,7 +21,12 @@ from probestack.store.outputs import RESULT_WRITERS
 from probestack.store.recipe import PromptRecipe
 
 _PREFIX = "detector_"
-_NEGATIVE_NUMBER = re.compile(r"-(0|[1-9][0-9]*)(\.[0-9]+)?")
+_NEGATIVE_NUMBER = re.compile(r"-([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+
+
+@Number.register
+class _Numeral(str):
+    """A number as a file spelt it, so that it is written back with the same characters."""
 
 
 def ask_file(
@@ -131,7 +136,7 @@ def _for_csv(cell: Any) -> Any:
     if isinstance(cell, str) and not cell:
         return None
     if isinstance(cell, str) and _NEGATIVE_NUMBER.fullmatch(cell):
-        return Decimal(cell)
+        return _Numeral(cell)
     return _as_text(cell) if isinstance(cell, dict | list | bool) else cell
 
 

@@ -59,6 +59,13 @@ def test_a_csv_keeps_its_rows_and_cells_and_runs_no_formula(ask, detector, tmp_p
     assert "3/3 rows" in notes
 
 
+def test_negative_numbers_keep_their_spelling(ask, tmp_path):
+    cells = ["-0.0000001", "-1.2e-05", "-.5", "-1+1"]
+    ask("in.csv", "\n".join(["question,gain", *(f"Why?,{c}" for c in cells)]), "--out", "out.csv")
+    written = pl.read_csv(tmp_path / "out.csv", infer_schema=False)["gain"].to_list()
+    assert written == [*cells[:3], "'-1+1"]
+
+
 @pytest.mark.parametrize("out", ["out.jsonl", "out.parquet"])
 def test_given_responses_are_rated_beside_nested_columns(ask, detector, tmp_path, out):
     rows = [
