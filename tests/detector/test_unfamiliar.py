@@ -66,6 +66,10 @@ def test_a_restyled_answer_is_familiar_and_an_essay_is_not(profile):
     ]
 
 
+def test_an_empty_answer_is_unfamiliar_and_a_missing_one_is_passed_over(profile):
+    assert reasons_for(profile, response=["", None, "7"]) == [["answer length (short)"], [], []]
+
+
 def test_distances_are_those_of_probabilistic_pca_and_their_limit_holds():
     random = np.random.default_rng(0)
     states = random.normal(size=(4000, 4)) @ random.normal(size=(4, 8))

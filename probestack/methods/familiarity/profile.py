@@ -77,10 +77,11 @@ class RowProfile:
         return distances(self.arrays, states) > self.limits.farthest
 
     def _reasons(self, name: str, text: str | None) -> Iterator[str]:
-        if not text:
+        # A question or a context may be left out, but an empty answer leaves nothing to rate.
+        if text is None or not (text or name == "answer"):
             return
         profile = self.limits.texts[name]
-        if not profile.shortest <= len(text) <= profile.longest:
+        if not max(1, profile.shortest) <= len(text) <= profile.longest:
             yield f"{name} length ({'long' if len(text) > profile.longest else 'short'})"
         if profile.is_foreign(text, self.limits.scripts, self.arrays[_COUNTS]):
             yield f"{name} language"
