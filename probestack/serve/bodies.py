@@ -1,7 +1,7 @@
 """Read the JSON of a request, and the texts in it that a detector makes a row of."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -131,8 +131,9 @@ def read_score_request(body: Any, max_items: int) -> RowTexts | list[RowTexts]:
         return [_score_item(_score_fields(each, f"items[{n}]")) for n, each in enumerate(body)]
     fields = _score_fields(body, None)
     lists = {name: value for name, value in fields.items() if _is_one_each(name, value)}
-    # A list of contexts that stands alone holds the passages of one answer.
-    if lists.keys() <= {"context"}:
+    if _holds_passages(given_fields(body).keys(), lists.keys()):
+        lists.pop("context", None)
+    if not lists:
         return _score_item(fields)
     lengths = {name: len(value) for name, value in lists.items()}
     if len(set(lengths.values())) > 1:
@@ -160,7 +161,18 @@ def _score_fields(value: Any, param: str | None) -> dict[str, Any]:
 def _is_one_each(name: str, value: Any) -> bool:
     """Tell a list with a value for each answer from one conversation, or one list of choices."""
     parts = {"question": dict, "choices": str}.get(name)
-    return isinstance(value, list) and not (value and parts and _is_list_of(value, parts))
+    return isinstance(value, list) and not (parts and _is_list_of(value, parts))
+
+
+def _holds_passages(keys: Set[str], listed_fields: Set[str]) -> bool:
+    """Say whether a list as the context is the passages of one, and not a context for each answer.
+
+    It is for a lone answer, and where one question has a `context` and several `responses`.
+    """
+    if "question" in listed_fields:
+        return False
+    is_singular = "context" in keys and not keys.isdisjoint({"responses", "answers"})
+    return is_singular or listed_fields <= {"context"}
 
 
 def _is_list_of(value: Any, kind: type) -> bool:

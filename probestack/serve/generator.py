@@ -13,6 +13,7 @@ from probestack.config.serve import ServeConfig
 from probestack.models.turns import USER, Message, lettered, turn
 from probestack.serve.chat import ChatRequest
 from probestack.serve.errors import ApiError
+from probestack.serve.jobs import AnswerJob
 from probestack.serve.service import DetectorService, Reply, ReplyStream
 
 _CHATTING = ApiUse("/chat/completions", role="generator", results="answers")
@@ -65,7 +66,7 @@ class RemoteGenerator:
     async def answer(self, chat: ChatRequest, model: str, service: DetectorService) -> ReplyStream:
         # A prompt that cannot be rated is refused before the generator is paid for it.
         (job,) = await service.prepare([replace(chat.texts, response="")])
-        messages = _shown(chat, job.context)
+        messages = _shown(chat, job)
         body, received = {**chat.parameters, "model": model, "messages": messages}, _Received()
         with self._as_gateway_errors():
             async with aclosing(self._replies(body, chat.stream)) as replies:
@@ -130,9 +131,9 @@ def _busy(reason: str, seconds: str) -> ApiError:
     return ApiError(429, "generator_busy", f"The generator {reason}.", headers=headers)
 
 
-def _shown(chat: ChatRequest, context: str | None) -> list[Message]:
+def _shown(chat: ChatRequest, job: AnswerJob) -> list[Message]:
     """Write the context and the choices into the last turn, since no other server knows them."""
     *earlier, last = chat.messages
-    choices = chat.texts.choices
-    parts = [context and f"Context: {context}", last["content"], lettered(choices or ())]
+    context, choices = job.context, job.choices
+    parts = [context and f"Context: {context}", last["content"], lettered(choices)]
     return [*earlier, turn(USER, "\n".join(filter(None, parts)))]

@@ -38,6 +38,11 @@ class AnswerJob:
         """The context as the model is shown it."""
         return self.row["context"].item()
 
+    @property
+    def choices(self) -> list[str]:
+        """The choices as the model is shown them, without the letters that a client gave them."""
+        return self.row.row(0, named=True).get("choices") or []
+
     def settled_text(self, answer: Answer, prompts: PromptBuilder) -> str:
         """Return the start of the response that a growing answer is sure to give."""
         stop = self.stop

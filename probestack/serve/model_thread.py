@@ -36,7 +36,10 @@ class _Decoding:
     jobs: dict[Ticket, AnswerJob] = field(default_factory=dict)
 
     def add(self, job: AnswerJob) -> None:
-        self.jobs[self.batch.add(job.request, job.stop)] = job
+        try:
+            self.jobs[self.batch.add(job.request, job.stop)] = job
+        except Exception as error:  # If the thread ended, every request would wait for ever.
+            job.report(ApiError.of(error))
 
 
 class ModelThread:

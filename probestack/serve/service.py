@@ -12,6 +12,7 @@ from probestack.config.extract import LONG_FORM
 from probestack.config.serve import ServeConfig
 from probestack.detector.inference import Detector, live_detector
 from probestack.detector.inputs import rows_for
+from probestack.detector.unfamiliar import UNFAMILIAR
 from probestack.engine.requests import Request, StopCriteria
 from probestack.errors import DataError
 from probestack.models.context_limit import usable_context
@@ -23,7 +24,7 @@ from probestack.serve.model_thread import ModelThread
 
 # A second thread keeps one very long prompt from holding up the others.
 _TOKENISING_THREADS = 2
-_INTERNAL_COLUMNS = "response", "skipped", "ranking"
+_INTERNAL_COLUMNS = {"response", "skipped", "ranking"}
 
 _Reports = asyncio.Queue[str | Rated | ApiError]
 
@@ -55,6 +56,8 @@ class DetectorService:
         recipe = self._manifest.recipe
         self._context = usable_context(live.model.prompts, recipe, self._manifest.context_tokens)
         self._stop = live.model.runner.engine.stop
+        # Without a profile, a null as `unfamiliar` would vouch for a row that was hardly checked.
+        self._hidden = _INTERNAL_COLUMNS | (set() if live.saved.profile else {UNFAMILIAR})
         self._thread = ModelThread(live)
         self._tokenising = ThreadPoolExecutor(_TOKENISING_THREADS, "tokenising")
 
@@ -165,7 +168,7 @@ class DetectorService:
                 job.cancelled = True
 
     def _shown(self, rated: Rated) -> dict[str, Any]:
-        shown = {key: value for key, value in rated.rating.items() if key not in _INTERNAL_COLUMNS}
+        shown = {key: value for key, value in rated.rating.items() if key not in self._hidden}
         return shown | {"threshold": self.threshold}
 
 

@@ -14,7 +14,7 @@ from probestack.evaluate.evaluation import evaluate_probes
 from probestack.evaluate.report.sections import Section
 from probestack.store.snapshot import Snapshot
 from probestack.train import train_probes
-from tests.support.serving import serving
+from tests.support.serving import CHAT, chat_reply, chat_server, serving, user
 from tests.support.stores import extract_here, questions, relabel, saved_scores
 
 
@@ -78,6 +78,14 @@ def test_the_command_takes_choices(made, capsys):
     (found,) = json.loads(capsys.readouterr().out)
     expected = made.detector.ask("Which one?", choices=["oak", -3, "a, b"])["probability"].item()
     assert found["probability"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_generator_is_shown_the_choices_under_the_letters_that_are_rated(made):
+    with chat_server() as behind, serving(made.detector, generator=behind.url) as served:
+        behind.reply = lambda request: chat_reply(request, ["B"])
+        for choices in ["A. oak", "B. tin"], ["oak", "", "tin"]:
+            assert served.send(CHAT, {"messages": user("Which?"), "choices": choices})[0] == 200
+            assert behind.seen[-1][2]["messages"] == user("Which?\nA. oak\nB. tin")
 
 
 def test_the_server_and_a_file_take_choices(made, tmp_path, capsys):

@@ -184,6 +184,16 @@ def test_a_request_that_fails_in_the_model_fails_alone(
             failing.result()
 
 
+def test_a_request_that_cannot_join_the_batch_leaves_the_server_working(served, monkeypatch):
+    def lack_memory(*_):
+        raise MemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr("probestack.engine.open_batch.Results", lack_memory)
+        assert served.send(CHAT, {"messages": user("Why?")})[0] == 500
+    assert served.send(CHAT, {"messages": user("Why?")})[0] == 200
+
+
 def test_the_manuals_requests_work(served, capsys):
     page = (ROOT / "docs/serving.md").read_text().replace(":8000", f":{served.port}")
     program, command = (code for skip, _, code in BLOCK.findall(page) if "needs that" in skip)

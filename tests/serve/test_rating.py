@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from threading import Semaphore
 
 import pytest
@@ -65,6 +66,19 @@ def test_any_number_of_passages_is_the_context_of_one_answer(served, detector, p
     (expected,) = detector.score("Why?", "ab", "\n\n".join(passages) or None)
     _, found = served.send("/score", {"question": "Why?", "response": "ab", "contexts": passages})
     assert found["probability"] == close_to(expected)
+
+
+@pytest.mark.parametrize("responses", [["ab", "ef"], ["ab", "ef", "cd"]])
+def test_the_passages_of_one_context_serve_all_answers(served, detector, responses):
+    expected = detector.score(["Why?"] * len(responses), responses, "So.\n\nOr so.").tolist()
+    body = {"question": "Why?", "responses": responses, "context": ["So.", "Or so."]}
+    assert probabilities(served.send("/score", body)) == close_to(expected)
+
+
+def test_a_detector_of_release_1_does_not_vouch_for_a_row_as_familiar():
+    with serving(Detector.load(Path(__file__).parents[1] / "detector/format_1/detector")) as served:
+        _, found = served.send("/score", {"question": "Why?", "response": "ab"})
+    assert found.keys() == {"probability", "flagged", "threshold"}
 
 
 def test_a_conversation_may_end_with_the_answer_to_rate(served, detector):

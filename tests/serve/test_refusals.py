@@ -57,6 +57,8 @@ RATE = {"question": "Why?", "response": "So."}
         ("/score", RATE | {"contxt": "a"}, 400, "'contxt'"),
         ("/score", RATE | {"questions": ["How?"]}, 400, "not both"),
         ("/score", RATE | {"context": {"a": "b"}}, 400, "as text"),
+        ("/score", RATE | {"choices": []}, 400, "not trained on choices"),
+        ("/score", {"messages": [], "response": "So."}, 400, "at least one message"),
         ("/score", {"messages": user("Why?")}, 400, "`response`"),
         ("/score", {"messages": [{"role": "assistant", "content": "a"}]}, 400, "`messages`"),
         ("/score", {"questions": ["a", "b"], "responses": ["c"]}, 400, "one length"),
