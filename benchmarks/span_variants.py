@@ -53,9 +53,12 @@ class HeldOut:
         }
 
     def states(self, snapshot: Snapshot) -> np.ndarray:
-        """Read the answers' states in a store, at the site of the sequence probe."""
-        block, places = self.rows.run.spec.blocks[0], self.text.answers["place"].to_numpy()
-        return snapshot.read(block.component, TOKENS, list(block.layers), rows=places)[:, 0]
+        """Read a store's states for the answers with these texts, at the sequence probe's site."""
+        block, texts = self.rows.run.spec.blocks[0], ["question", "response"]
+        every = snapshot.read(block.component, TOKENS, list(block.layers))[:, 0]
+        by_answer = np.split(every, snapshot.answer_lengths.cumsum()[:-1])
+        found = dict(zip(snapshot.samples.select(texts).collect().rows(), by_answer, strict=True))
+        return np.concatenate([found[each] for each in self.text.answers[texts].rows()])
 
     def tokens(self, features: np.ndarray) -> LabelledTokens:
         """Label these features, without any traits of alignment."""

@@ -75,8 +75,11 @@ class Detector:
         return cls(saved, source, options)
 
     def __repr__(self) -> str:
-        model, auroc = self._manifest.recipe.model.name, self.test_metrics["auroc"]
-        return f"<Detector {self.method} for {model}, test AUROC {auroc:.3f}>"
+        key, title = (
+            ("span_f1", "span F1") if "span_f1" in self.test_metrics else ("auroc", "AUROC")
+        )
+        model, figure = self._manifest.recipe.model.name, self.test_metrics[key]
+        return f"<Detector {self.method} for {model}, test {title} {figure:.3f}>"
 
     def ask(
         self,
@@ -129,9 +132,10 @@ class Detector:
         """Return the parts of the given answers that their sources do not seem to support.
 
         Args:
-            questions: One question or instruction, or many. One may be empty.
-            responses: The answer to each question, by any writer.
-            contexts: One source for all the questions, or one for each.
+            questions: One question or instruction for all the answers, or one for each. It may be
+                empty.
+            responses: One answer or many, by any writer.
+            contexts: One source for all the answers, or one for each.
 
         Returns:
             A row for each flagged span: its answer's `row` (from 0), its `start` and `end` (in code

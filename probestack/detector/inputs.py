@@ -65,6 +65,8 @@ def _long_form_rows(
 ) -> pl.DataFrame:
     """Keep the responses as given, since spans count their characters, and write out sources."""
     given = _as_list(responses)
+    if isinstance(questions, str) and isinstance(given, list):
+        questions = [questions] * len(given)
     rows = as_rows(questions, None, given, need_questions=False)
     sources = [contexts] * len(rows) if not _is_sequence(contexts) else _as_list(contexts)
     _require_one_each("context", len(sources), len(rows))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
-from probestack.methods.spans.network import raw_fold_logits
+from probestack.methods.sequence_network import TOKENS_AT_ONCE, raw_fold_logits
 
 SAPLMA_WIDTHS = (256, 128, 64)
 _CLAP_WIDTH = 128
@@ -101,7 +101,8 @@ def clap_logits(weights: dict[str, Tensor], raw: Tensor) -> Tensor:
 
 def token_logits(weights: dict[str, Tensor], features: Tensor) -> Tensor:
     """Apply a token probe to features of shape (1, token, layer, feature)."""
-    return linear_logits(weights, features.flatten(2))
+    parts = features.flatten(2).split(TOKENS_AT_ONCE, 1)
+    return torch.cat([linear_logits(weights, part) for part in parts], 1)
 
 
 def sequence_logits(

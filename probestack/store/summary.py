@@ -14,6 +14,7 @@ from probestack.store.derived import describe_score, read_scores
 from probestack.store.labels import describe_labels, label_set_names, read_label_set
 from probestack.store.runs import ProbeRun, all_runs
 from probestack.store.snapshot import Snapshot
+from probestack.store.span_runs import is_span_run
 from probestack.store.strays import find_strays
 
 
@@ -91,7 +92,7 @@ def _describe_capture(capture: StoredCapture) -> str:
 
 def _describe_run(snapshot: Snapshot, run: ProbeRun) -> str:
     details = [
-        f"{' and '.join(run.kinds)} probes",
+        "a span detector" if is_span_run(run) else f"{' and '.join(run.kinds)} probes",
         run.spec.describe_labels().removeprefix("the "),
         f"{len(run.rows):,} rows",
         f"begun {run.spec.created:%Y-%m-%d %H:%M} UTC",

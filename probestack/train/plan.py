@@ -27,7 +27,6 @@ from probestack.train.blocks import plan_blocks
 from probestack.train.forerunners import has_fewer_sites
 from probestack.train.kinds import describe_estimator, resolve_kinds
 from probestack.train.rows import can_fold, select_rows, shuffled
-from probestack.train.spans.folds import require_spans_in_folds
 from probestack.train.target_source import labels_read
 from probestack.train.targets import left_out_notes
 
@@ -86,9 +85,8 @@ def begin_runs(
     if named and outgrown and not may_grow:
         blocks = named.spec.blocks
     _check_stores(snapshots, blocks, config)
-    rows, target = select_rows(snapshots, labels, config, with_spans := SPAN_BLOCK in blocks)
-    if with_spans:
-        require_spans_in_folds(rows, dict(config))
+    with_spans = SPAN_BLOCK in blocks
+    rows, target = select_rows(snapshots, labels, config, with_spans)
     if target:
         _introduce_target(target, rows, config)
     spec = _spec(snapshots, labels, config, blocks, target)

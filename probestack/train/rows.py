@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from probestack.config.data import SPLITS
+from probestack.config.extract import LONG_FORM
 from probestack.config.train import TrainConfig
 from probestack.data.splits import assign_folds, assign_splits
 from probestack.errors import ConfigError, DataError
@@ -18,7 +19,7 @@ from probestack.store.runs import label_column
 from probestack.store.snapshot import Snapshot
 from probestack.store.sql import matching_rows
 from probestack.train.holdout import splits_by_condition, without_test_questions
-from probestack.train.spans.labels import span_columns, with_spans_of
+from probestack.train.spans.labels import check_spans, span_columns, with_spans_of
 from probestack.train.target_source import TargetSource
 from probestack.train.targets import require_varied, with_target_values
 
@@ -47,10 +48,13 @@ def select_rows(
     selected = pl.concat([pl.DataFrame(schema=schema.RUN_ROWS), *parts], how="diagonal")
     if config.test_where:
         selected = without_test_questions(selected, config.test_where)
-    rows = _without_overlap(selected)
+    rows = _without_overlap(selected, _unit_of(own))
     rows = rows.filter(pl.col("store").is_null() | (pl.col("split") != "test")).drop("context")
     _check_splits(snapshots, selected, rows, config)
     rows = rows.with_columns(pl.col("abstained").fill_null(False))
+    if with_spans:
+        check_spans(rows, labels)
+        return rows, None
     if source is None:
         _check_verdicts(rows, labels, config)
         return rows, None
@@ -78,14 +82,16 @@ def _check_splits(
     snapshots: Sequence[Snapshot], selected: pl.DataFrame, rows: pl.DataFrame, config: TrainConfig
 ) -> None:
     """Refuse an empty training or validation split. A run may be tested on another store later."""
-    stored = [each.samples.select("split") for each in snapshots]
+    stored, unit = [each.samples.select("split") for each in snapshots], _unit_of(snapshots[0])
     empty = [split for split in ("train", "validation") if split not in rows["split"]]
     if empty:
-        reason = why_empty(empty[-1], selected, pl.concat(stored).collect()["split"], dict(config))
+        reason = why_empty(
+            empty[-1], selected, pl.concat(stored).collect()["split"], dict(config), unit
+        )
         also = " The train split is empty too." * (len(empty) > 1)
         raise DataError(f"No {empty[-1]} row is left, and training needs some: {reason}.{also}")
     if "test" not in rows["split"]:
-        reason = why_empty("test", rows, stored[0].collect()["split"], dict(config))
+        reason = why_empty("test", rows, stored[0].collect()["split"], dict(config), unit)
         note(f"This run can be evaluated only on another store: {reason}.")
 
 
@@ -159,15 +165,21 @@ def shuffled(rows: pl.DataFrame, seed: Sequence[int]) -> pl.DataFrame:
     return rows.with_columns(rows[name][source] for name in moved)
 
 
-def _without_overlap(rows: pl.DataFrame) -> pl.DataFrame:
-    """Keep a question only in the last of train, validation and test that has it.
+def _unit_of(snapshot: Snapshot) -> str:
+    """Name what a store's rows are grouped by."""
+    return "source" if snapshot.manifest.recipe.prompt.task == LONG_FORM else "question"
+
+
+def _without_overlap(rows: pl.DataFrame, unit: str) -> pl.DataFrame:
+    """Keep a question or a source only in the last of train, validation and test that has it.
 
     Given splits may overlap, and a question may have moved between splits as the store grew.
     """
     stage = pl.col("split").cast(pl.Enum(SPLITS)).to_physical()
-    kept = rows.filter(stage == stage.max().over("group", "context"))
+    same = ["group"] if unit == "source" else ["group", "context"]
+    kept = rows.filter(stage == stage.max().over(same))
     if n_dropped := len(rows) - len(kept):
-        note(f"Left out {n_dropped:,} rows whose question is also in validation or test.")
+        note(f"Left out {n_dropped:,} rows whose {unit} is also in validation or test.")
     return kept
 
 
@@ -187,27 +199,31 @@ def _require_both_classes(verdicts: pl.Series, split: str, labels: str) -> None:
 
 
 def why_empty(
-    split: str, selected: pl.DataFrame, stored: pl.Series, settings: Mapping[str, Any]
+    split: str,
+    selected: pl.DataFrame,
+    stored: pl.Series,
+    settings: Mapping[str, Any],
+    unit: str = "question",
 ) -> str:
     """Return a clause that says that the split is empty, why, and what to do about it.
 
     `selected` holds the `group` and `split` of the rows that met the run's condition. `stored`
     holds the splits of all rows in the stores. `settings` are those of the run.
     """
-    return f"the {split} split is empty, because {_cause(split, selected, stored, settings)}"
+    return f"the {split} split is empty, because {_cause(split, selected, stored, settings, unit)}"
 
 
 def _cause(
-    split: str, selected: pl.DataFrame, stored: pl.Series, settings: Mapping[str, Any]
+    split: str, selected: pl.DataFrame, stored: pl.Series, settings: Mapping[str, Any], unit: str
 ) -> str:
     where, is_resplit = settings["where"], settings["resplit_seed"] is not None
     if test_where := settings.get("test_where"):
         n_left = selected.filter(pl.col("split") != "test")["group"].n_unique()
-        return f"--test-where {test_where!r} leaves too few other questions ({n_left}); narrow it"
+        return f"--test-where {test_where!r} leaves too few other {unit}s ({n_left}); narrow it"
     if split in selected["split"]:
         return (
-            "each of its questions is also in a later split, and is kept only there; give the "
-            "splits different questions, or draw new splits with --resplit-seed"
+            f"each of its {unit}s is also in a later split, and is kept only there; give the "
+            f"splits different {unit}s, or draw new splits with --resplit-seed"
         )
     if where and not is_resplit and split in stored:
         return f"none of its rows meets the condition {where!r}; change --where"
@@ -217,11 +233,11 @@ def _cause(
         options = f"`{split}_share` is above 0 and that `splits` (--splits) includes {split}"
     if (n_questions := selected["group"].n_unique()) >= _ENOUGH_QUESTIONS:
         return (
-            f"the extraction put no question in it; check that {options}, or draw new splits with "
+            f"the extraction put no {unit} in it; check that {options}, or draw new splits with "
             "--resplit-seed"
         )
     rows = f"the rows{f' that meet the condition {where!r}' if where else ''}"
-    questions = f"only {n_questions} distinct question{'s' * (n_questions != 1)}"
-    repeats = ", and the repeats of a question stay in one split" * (len(selected) > n_questions)
+    questions = f"only {n_questions} distinct {unit}{'s' * (n_questions != 1)}"
+    repeats = f", and the repeats of a {unit} stay in one split" * (len(selected) > n_questions)
     check = "" if is_resplit else f", and check that {options}"
-    return f"{rows} hold {questions}{repeats}; add other questions{check}"
+    return f"{rows} hold {questions}{repeats}; add other {unit}s{check}"

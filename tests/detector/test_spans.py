@@ -68,6 +68,13 @@ def test_offsets_count_the_code_points_of_the_response_as_given(detector, rows):
     assert found["text"].str.contains(r"\d{4}").mean() > 0.9
 
 
+def test_one_question_serves_several_answers(detector, rows):
+    responses, sources = rows["response"][:6], rows["context"][:6]
+    found = detector.spans("", responses, sources)
+    assert len(found) == 3
+    assert found.equals(detector.spans([""] * 6, responses, sources))
+
+
 def test_no_answers_and_empty_answers_have_no_spans(detector):
     for found in detector.spans([], []), detector.spans(["", ""], ["", " "], "abcd"):
         assert found.is_empty()

@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import conv1d, gelu
 
+from probestack.methods import sequence_network
+from probestack.methods.sequence_network import DILATIONS, WIDTH, raw_fold_logits
 from probestack.methods.spans.model import Smoothing
-from probestack.methods.spans.network import DILATIONS, WIDTH, fold_logits
 from probestack.methods.spans.text import AnswerText
 from probestack.methods.spans.tokens import best_f1_threshold
 from probestack.store.schema import OPTIONAL_SAMPLES
@@ -52,8 +53,9 @@ def test_a_word_is_aligned_where_its_neighbours_are():
     assert len({tuple(traits("the bus stop", source.format(e), "stop")) for e in ("a", "b")}) == 1
 
 
-def test_a_decimal_is_one_word():
-    same, other = (traits("rated 4.5", f"5 of 4 gave {stars}", "4.5") for stars in ("4.5", "4.0"))
+@pytest.mark.parametrize("numbers", [("4.5", "4.0"), ("1250000", "12500000")])
+def test_a_number_matches_only_as_a_whole(numbers):
+    same, other = (traits(f"got {numbers[0]}", f"5 of 4 gave {n}", numbers[0]) for n in numbers)
     assert np.count_nonzero(same) > np.count_nonzero(other) == 3
 
 
@@ -93,7 +95,8 @@ def test_no_threshold_has_a_better_f1(items):
     assert best == pytest.approx(max(map(f1, scores)))
 
 
-def test_the_stacked_networks_are_plain_convolutions_over_each_answer():
+def test_the_stacked_networks_are_plain_convolutions_over_each_answer(monkeypatch):
+    monkeypatch.setattr(sequence_network, "TOKENS_AT_ONCE", 19)
     torch.manual_seed(0)
     n_folds, lengths, known = 2, [1, 40, 3], torch.tensor([-(2**63), -5, 8, 30])
     shapes = {
@@ -126,7 +129,7 @@ def test_the_stacked_networks_are_plain_convolutions_over_each_answer():
     answers = list(zip(features.split(lengths), hashes.split(lengths), strict=True))
     expected = [torch.cat([plain(fold, *each) for each in answers]) for fold in range(n_folds)]
     torch.testing.assert_close(
-        fold_logits(weights, features, hashes, is_first),
+        raw_fold_logits(weights | {"mean": 0, "gain": 1}, features, hashes, is_first),
         torch.stack(expected),
         atol=1e-4,
         rtol=1e-4,

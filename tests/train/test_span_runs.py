@@ -1,5 +1,6 @@
 """Span runs: their streaming solver against scikit-learn, and what they may and may not see."""
 
+import re
 import shutil
 
 import numpy as np
@@ -206,6 +207,29 @@ def test_sites_that_are_added_later_join_the_probes_that_are_there(span_folder, 
     train_probes(store, workers=1, components="mlp")
     with pytest.raises(DataError, match=r"reads mlp/tokens at layer 0, which .* lacks"):
         evaluate_probes(store, on=span_folder / "store")
+
+
+def test_a_source_in_two_given_splits_is_not_learnt_from(tiny_model, tmp_path):
+    rows = long_answers(40).with_columns(split=pl.Series(["train"] * 30 + ["validation"] * 10))
+    again = rows[:6].with_columns(pl.col("context").str.to_uppercase(), split=pl.lit("test"))
+    extract_here(tiny_model, pl.concat([rows, again]), tmp_path, task="long_form")
+    used = run_of(tmp_path, train_probes(tmp_path, workers=1, **FEW)).rows
+    assert (len(used), used["group"].n_unique(), len(used.filter(split="test"))) == (40, 40, 6)
+
+
+def test_answers_that_all_have_a_span_give_a_detector_of_spans(store, tmp_path, capsys):
+    train_probes(store, workers=1, where="hallucinated", **FEW)
+    assert "will flag every whole answer" in capsys.readouterr().err
+    export_detector(Snapshot.open(store), str(tmp_path / "detector"))
+    assert re.search(r"test span F1 (0\.9|1\.0)", repr(Detector.load(tmp_path / "detector")))
+
+
+def test_too_little_to_learn_from_is_refused(store):
+    with pytest.raises(DataError, match=r"None of the \d+ validation answers .* has a span"):
+        train_probes(store, where="not (hallucinated and split = 'validation')")
+    one = open_store(store).samples()["id"][0]
+    with pytest.raises(DataError, match="only 1 distinct source; add other sources"):
+        train_probes(store, where=f"id = '{one}'", resplit_seed=1)
 
 
 def test_other_kinds_of_probe_are_refused(store):

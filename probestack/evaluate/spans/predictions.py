@@ -30,7 +30,7 @@ def own_predictions(
     """
     if "test" not in run.all_rows["split"]:
         stored = snapshot.samples.select("split").collect().to_series()
-        reason = why_empty("test", run.all_rows, stored, run.spec.settings)
+        reason = why_empty("test", run.all_rows, stored, run.spec.settings, "source")
         raise DataError(f"The probe run '{run.name}' has 0 test rows: {reason}.")
     rows = span_predictions(run)
     if labels not in (None, run.spec.labels):

@@ -51,8 +51,9 @@ def alignment_traits(answers: pl.DataFrame, tokens: AnswerTokens) -> np.ndarray:
 
 @lru_cache(maxsize=2**16)
 def _stem(word: str) -> int:
-    """Hash a word's beginning, so that "reservations" matches "Reservation"."""
-    return 1 + crc32(word.casefold()[:_STEM_CHARACTERS].removesuffix("s").encode())
+    """Hash a whole number, or a word's beginning, so that "reservations" matches "Reservation"."""
+    stem = word if word[:1].isdigit() else word.casefold()[:_STEM_CHARACTERS].removesuffix("s")
+    return 1 + crc32(stem.encode())
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ import numpy as np
 import polars as pl
 
 from probestack.data.splits import assign_folds
-from probestack.errors import DataError
 
 TEST_FOLD = -1
 
@@ -23,11 +22,3 @@ def span_folds(rows: pl.DataFrame, settings: Mapping[str, Any]) -> np.ndarray:
     groups = rows["group"].filter(is_trained)
     folds[is_trained] = 1 + assign_folds(groups, settings["folds"], settings["seed"])
     return folds
-
-
-def require_spans_in_folds(rows: pl.DataFrame, settings: Mapping[str, Any]) -> None:
-    """Refuse rows on which some fold's probe would never see a span."""
-    rows = rows.drop_nulls("hallucinated")
-    folds = set(span_folds(rows, settings)[rows["hallucinated"].to_numpy()]) - {TEST_FOLD}
-    if len(folds) < 2:
-        raise DataError("Too few sources have an answer with a span to train on; add answers.")

@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 
 from probestack.errors import DataError
+from probestack.progress import note
 from probestack.store import schema
 from probestack.store.snapshot import Snapshot
 from probestack.store.span_runs import marks_spans
@@ -21,6 +22,29 @@ def span_columns(snapshot: Snapshot, labels: str) -> pl.DataFrame:
     characters = pl.col("response").str.len_chars()
     samples = snapshot.labelled(labels)
     return samples.select("spans", characters=characters, hallucinated=_HAS_SPANS).collect()
+
+
+def check_spans(rows: pl.DataFrame, labels: str) -> None:
+    """Refuse rows that leave some fold no span to learn from, and note what cannot be measured."""
+    labelled = rows.drop_nulls("spans")
+    marked = labelled.filter(_HAS_SPANS)["split"]
+    for split in "train", "validation":
+        if split not in marked:
+            raise DataError(
+                f"None of the {len(labelled.filter(split=split)):,} {split} answers in the labels "
+                f"'{labels}' has a span, and a span detector needs some; add answers with spans, "
+                "or draw other splits with --resplit-seed."
+            )
+    if "test" in rows["split"] and "test" not in marked:
+        note(
+            "No test answer has a span, so this run can be neither evaluated here nor exported; "
+            "add answers with spans, or draw other splits with --resplit-seed."
+        )
+    if labelled.filter(pl.col("split") != "test")["hallucinated"].all():
+        note(
+            "Every answer to learn from has a span, so the detector will flag every whole answer, "
+            "and only its spans will tell anything; add clean answers."
+        )
 
 
 def with_spans_of(rows: pl.DataFrame, donors: np.ndarray) -> pl.DataFrame:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from probestack.methods.spans.network import (
+from probestack.methods.sequence_network import (
     DILATIONS,
     WIDTH,
     fold_logits,

@@ -14,6 +14,7 @@ from torch.nn.functional import embedding_bag, gelu, pad
 WIDTH = 64
 DILATIONS = 1, 2, 4, 8
 """How far each layer looks to either side. Together they reach 15 tokens."""
+TOKENS_AT_ONCE = 2048
 
 
 def trait_numbers(known: Tensor, traits: Tensor) -> Tensor:
@@ -61,8 +62,15 @@ def _with_neighbours(hidden: Tensor, answers: Tensor, step: int) -> Tensor:
 def raw_fold_logits(
     weights: Mapping[str, Tensor], raw: Tensor, traits: Tensor, is_first: Tensor
 ) -> Tensor:
-    """Return `fold_logits` for (token, feature) activations as they are stored."""
-    return fold_logits(weights, standardised(weights, raw), traits, is_first)
+    """Return `fold_logits` for (token, feature) activations as they are stored, part by part."""
+    parts, reach = [], sum(DILATIONS)
+    for start in range(0, max(1, len(raw)), TOKENS_AT_ONCE):
+        seen = slice(max(0, start - reach), start + TOKENS_AT_ONCE + reach)
+        logits = fold_logits(
+            weights, standardised(weights, raw[seen]), traits[seen], is_first[seen]
+        )
+        parts.append(logits[:, start - seen.start :][:, :TOKENS_AT_ONCE])
+    return torch.cat(parts, 1)
 
 
 def standardised(weights: Mapping[str, Tensor], raw: Tensor) -> Tensor:
