@@ -24,6 +24,7 @@ def ask(
     /,
     *more_questions: str,
     data: str | None = None,
+    limit: int | None = None,
     out: Path | None = None,
     context: str | None = None,
     response: str | None = None,
@@ -54,6 +55,7 @@ def ask(
         question: The question, in quotes.
         more_questions: More questions, each in quotes.
         data: A question file to take them from. A row that has a response is rated, not answered.
+        limit: Use only this many rows of --data, from the start.
         out: A .csv, .json, .jsonl or .parquet file to save the answers to, beside the columns of
             --data, instead of printing them. An existing file is replaced.
         context: A text that the questions are about.
@@ -81,7 +83,8 @@ def ask(
     from probestack.store.outputs import save_result
 
     questions = [] if question is None else [question, *more_questions]
-    _check_input(questions, data, response, reading)
+    file_options = {**reading.model_dump(), "limit": limit}
+    _check_input(questions, data, response, file_options)
     path = out and _writable_path(out, data, json)
     loaded = Detector.load(
         detector,
@@ -103,7 +106,7 @@ def ask(
     else:
         answers = ask_file(
             loaded,
-            Source.parse({"path": data, **reading.model_dump()}),
+            Source.parse({"path": data, **file_options}),
             path.suffix if path else None if is_marked else ".json",
             context=context,
             choices=choices,
@@ -120,14 +123,14 @@ def ask(
 
 
 def _check_input(
-    questions: list[str], data: str | None, response: str | None, reading: ReadOptions
+    questions: list[str], data: str | None, response: str | None, file_options: dict[str, Any]
 ) -> None:
     if bool(questions) == (data is not None):
         raise ConfigError("Give either questions, each in quotes, or a file of them with --data.")
     if response is not None and len(questions) != 1:
         raise ConfigError("--response needs one question; for several, give a file with --data.")
-    if questions and (given := reading.model_dump(exclude_none=True)):
-        flag = next(iter(given)).replace("_", "-")
+    if questions and (given := [key for key, value in file_options.items() if value is not None]):
+        flag = given[0].replace("_", "-")
         raise ConfigError(f"--{flag} says how to read a file, so it needs --data.")
     if any(questions) and not any(len(text.split()) > 1 for text in questions):
         note("Each argument is asked as a question: put quotes around each whole question.")

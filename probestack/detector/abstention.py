@@ -16,7 +16,7 @@ def abstention_threshold(saved: SavedDetector, max_error: float | None, skip_ear
 
     For a rule without logits, return the highest score.
     """
-    if not isinstance(skip_early, int | np.bool_):
+    if not isinstance(skip_early, int | np.bool_ | None):
         raise ConfigError(f"Expected `skip_early` as True or False, not {briefly(skip_early)}.")
     if skip_early and not saved.manifest.early_rule:
         raise ConfigError("This detector cannot skip early: its run had no 'fused-early'.")

@@ -12,8 +12,10 @@ import pyarrow as pa
 
 from probestack.config.data import Source
 from probestack.data.table import POLARS_ERRORS, InputTable
-from probestack.detector.inference import Detector, ask_rows, prompt_of
+from probestack.detector.abstention import abstention_threshold
+from probestack.detector.inference import Detector, ask_rows, live_detector, prompt_of, saved_of
 from probestack.detector.inputs import ChoiceLists, as_rows, with_choices
+from probestack.detector.live import MODEL_LOCK, LiveDetector
 from probestack.detector.question_file import QuestionFile
 from probestack.errors import ConfigError, DataError, listed
 from probestack.progress import note, progress_bar
@@ -44,11 +46,14 @@ def ask_file(
     Without a suffix, return only the table of `ask`.
     `context` and `choices` serve every row of a file that has none of its own.
     """
+    # Bad options are refused before the model is loaded to measure the rows.
+    abstention_threshold(saved_of(detector), max_error, skip_early)
     prompt = prompt_of(detector)
     file = QuestionFile.read(source, prompt)
     own = _own_columns(file.tables, suffix) if suffix else None
     rows = file.rows.with_row_index("place").filter(~pl.col("is_blank"))
     rows = _with_shared(rows, context, choices, prompt)
+    rows = _without_overlong(rows, live_detector(detector))
     with progress_bar("Asking", len(rows), "rows") as advance:
         answers = ask_rows(detector, rows, max_error, skip_early, advance)
     if own is None:
@@ -80,6 +85,19 @@ def _with_shared(
             f"{listed(lacking['id'], 3)}; add them, or name their column with --choices-column."
         )
     return rows
+
+
+def _without_overlong(rows: pl.DataFrame, live: LiveDetector) -> pl.DataFrame:
+    """Leave out, with a note, the rows that the model cannot read. Refuse a file of only those."""
+    with MODEL_LOCK:
+        too_long = [each for some in live.overlong_rows(rows) for each in some]
+    if not too_long:
+        return rows
+    reason = live.describe_overlong(too_long)
+    if len(too_long) == len(rows):
+        raise DataError(reason)
+    note(f"No rating is given to {len(too_long):,} of {len(rows):,} rows. {reason}")
+    return rows.filter(~pl.col("place").is_in([each.row["place"] for each in too_long]))
 
 
 def _beside(answers: pl.DataFrame, taken: Collection[str]) -> pl.DataFrame:

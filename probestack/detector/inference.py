@@ -178,6 +178,10 @@ def finds_spans(detector: Detector) -> bool:
     return isinstance(detector._manifest.rule, SpanRule)
 
 
+def saved_of(detector: Detector) -> SavedDetector:
+    return detector._saved
+
+
 def prompt_of(detector: Detector) -> PromptRecipe:
     return detector._manifest.recipe.prompt
 
@@ -202,7 +206,10 @@ def live_detector(detector: Detector) -> LiveDetector:
 
 def describe_detector(detector: Detector) -> str:
     """Say which method and labels a detector's probabilities come from, and which it flags."""
+    labels = detector._manifest.labels
+    origin = "that came with its data" if labels == "given" else f"that '{labels}' gave"
     return (
-        f"Using '{detector.method}', for the labels '{detector._manifest.labels}'. It flags an "
-        f"answer at a probability of {probability_text(detector.threshold)} or more, its threshold."
+        f"This detector learnt from the labels {origin}, by the method '{detector.method}'. It "
+        f"flags an answer at a probability of {probability_text(detector.threshold)} or more, "
+        "its threshold."
     )

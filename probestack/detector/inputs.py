@@ -9,7 +9,7 @@ from pydantic import PositiveInt, StrictBool, field_validator
 from probestack.cluster.gpus import visible_gpus
 from probestack.config.base import Settings, briefly
 from probestack.config.extract import LONG_FORM, EngineName
-from probestack.data.cells import tidied
+from probestack.data.cells import as_passage, tidied
 from probestack.data.choices import read_choices
 from probestack.data.conversations import is_conversation, parse_turns
 from probestack.data.long_form import read_source
@@ -24,7 +24,7 @@ Questions = str | Iterable[Message] | Iterable[str | Iterable[Message]]
 """One question or many. Each is a text, or a conversation that ends with a user turn."""
 Context = str | dict[str, Any] | None
 Contexts = Context | Iterable[Context | list[Any]]
-"""One context or many. For long answers, one may be an object or a list of passages."""
+"""One context or many. One may be a list of passages or, for long answers, an object."""
 ChoiceLists = Iterable[str] | Iterable[Iterable[str]] | None
 
 
@@ -53,6 +53,9 @@ def rows_for(
     choices: ChoiceLists = None,
 ) -> pl.DataFrame:
     """Make the rows that a detector with this prompt runs, as extraction would have read them."""
+    questions, contexts, responses = map(_as_list, (questions, contexts, responses))
+    if isinstance(questions, str) or (isinstance(questions, list) and is_conversation(questions)):
+        questions, contexts = _spread(questions, contexts, responses)
     if prompt.task == LONG_FORM:
         rows = _long_form_rows(questions, contexts, responses)
     else:
@@ -60,13 +63,19 @@ def rows_for(
     return with_choices(rows, choices, prompt)
 
 
+def _spread(question: Any, contexts: Any, responses: Any) -> tuple[Questions, Contexts]:
+    """Let one question serve several responses. For a lone answer, a list is its passages."""
+    if isinstance(responses, list):
+        return [question] * len(responses), contexts
+    are_passages = isinstance(contexts, list) and len(contexts) != 1
+    return [question], [contexts] if are_passages else contexts
+
+
 def _long_form_rows(
     questions: Questions, contexts: Contexts, responses: Texts | None
 ) -> pl.DataFrame:
     """Keep the responses as given, since spans count their characters, and write out sources."""
     given = _as_list(responses)
-    if isinstance(questions, str) and isinstance(given, list):
-        questions = [questions] * len(given)
     rows = as_rows(questions, None, given, need_questions=False)
     sources = [contexts] * len(rows) if not _is_sequence(contexts) else _as_list(contexts)
     _require_one_each("context", len(sources), len(rows))
@@ -96,6 +105,9 @@ def as_rows(
         raise DataError(f"Question {blank[0] + 1} is empty.")
     if contexts is None or isinstance(contexts, str):
         contexts = [contexts] * len(asked)
+    elif _is_sequence(contexts):
+        table = _as_table("contexts", [_as_list(each) for each in contexts])
+        contexts = table.convert("contexts", _with_passages_joined)
     columns = [
         _column("context", contexts, optional=True),
         _column(
@@ -105,6 +117,11 @@ def as_rows(
     for column in columns:
         _require_one_each(column.name, len(column), len(asked))
     return pl.DataFrame([asked, messages, *columns]).with_row_index("id", offset=1)
+
+
+def _with_passages_joined(context: Any) -> Any:
+    are_passages = isinstance(context, list) and all(isinstance(each, str) for each in context)
+    return as_passage(context) if are_passages else context
 
 
 def with_choices(rows: pl.DataFrame, choices: ChoiceLists, prompt: PromptRecipe) -> pl.DataFrame:

@@ -1,7 +1,7 @@
 """Join a detector's model to its method, so that rows go in and rated answers come out."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,11 +12,11 @@ from probestack.detector.model import Answered, DetectorModel
 from probestack.detector.rating import EarlyMethod, LiveMethod, live_method
 from probestack.detector.style.restating import Restater
 from probestack.detector.unfamiliar import unfamiliar_reasons
-from probestack.errors import ModelError
+from probestack.errors import DataError, ModelError, listed
 from probestack.methods.detector_folder import SavedDetector
 from probestack.methods.scoring import Scorer
 from probestack.methods.spans.model import SpanRule
-from probestack.models.context_limit import require_fit
+from probestack.models.context_limit import RowLength, overlong_rows, usable_context
 from probestack.models.source import ModelSource
 from probestack.sites import TOKENS
 
@@ -60,10 +60,30 @@ class LiveDetector:
         """The number of rows whose activations are held together."""
         return _ROWS_WITH_TOKENS if TOKENS in self.method.capture.positions else _ROWS_AT_ONCE
 
+    @cached_property
+    def context_tokens(self) -> int:
+        """The number of tokens that a prompt and its answer may have together."""
+        manifest = self.saved.manifest
+        return usable_context(self.model.prompts, manifest.recipe, manifest.context_tokens)
+
+    def overlong_rows(self, rows: pl.DataFrame) -> Iterator[list[RowLength]]:
+        """Yield, some at a time, the rows that `run` would refuse for their length."""
+        manifest = self.saved.manifest
+        return overlong_rows(rows, self.model.prompts, manifest.recipe, manifest.context_tokens)
+
+    def describe_overlong(self, too_long: Sequence[RowLength]) -> str:
+        parts = " or the ".join(dict.fromkeys(each.longest_part for each in too_long))
+        return (
+            f"The context of the detector's model holds {self.context_tokens:,} tokens, too few "
+            f"for the prompt and answer of these rows: {listed(too_long, most=3)}; "
+            f"shorten the {parts}."
+        )
+
     def run(self, rows: pl.DataFrame, on_rows_done: Callable[[int], object] = int) -> pl.DataFrame:
         """Answer the rows that have no response, and rate all answers."""
-        manifest, prompts = self.saved.manifest, self.model.prompts
-        require_fit(rows, prompts, manifest.recipe, manifest.context_tokens)
+        if too_long := next(self.overlong_rows(rows), None):
+            raise DataError(self.describe_overlong(too_long))
+        prompts = self.model.prompts
         # Unless the rows share a context, cache only the prefix that the next call will share too.
         shared = len(rows) > 1 and rows["context"].n_unique() == 1 and rows["context"][0]
         self.model.runner.engine.longest_prefix = None if shared else prompts.n_fixed_tokens

@@ -8,8 +8,9 @@ import polars as pl
 
 from probestack.config.data import ReadOptions, Source
 from probestack.config.extract import LONG_FORM
+from probestack.data import names
 from probestack.data.answers import read_answers
-from probestack.data.cells import as_given_text, as_passage, as_single_text
+from probestack.data.cells import as_given_text, as_passage, as_single_text, name_key
 from probestack.data.columns import choose_columns
 from probestack.data.conditions import filter_by_condition
 from probestack.data.conversations import split_conversations
@@ -19,12 +20,17 @@ from probestack.data.remarks import unused_column_remarks
 from probestack.data.rows import with_a_row_each
 from probestack.data.sources import open_source
 from probestack.data.table import InputTable, Roles, column_name, columns_of
-from probestack.errors import DataError
+from probestack.errors import DataError, listed
 from probestack.progress import note
 from probestack.store.recipe import PromptRecipe
 from probestack.store.schema import OPTIONAL_SAMPLES
 
 _USED_ROLES = "question", "choices", "context", "response"
+_ANSWERS = names.flat(names.LABELLED_RESPONSES) - {"text"}
+"""A column with such a name holds either answers to rate or the right answers."""
+# Aliases and further answers add to a column `answer`, so they do not show that it is to be rated.
+_MORE_ANSWERS = {"answer", "answers", "aliases", "answeraliases"}
+_RIGHT_ANSWERS = names.flat(names.REFERENCES[:2]) - _MORE_ANSWERS
 _ROWS = pl.Schema(
     {
         **dict.fromkeys(("id", "question", "context", "response"), pl.String()),
@@ -45,15 +51,21 @@ class QuestionFile:
 
     @classmethod
     def read(cls, source: Source, prompt: PromptRecipe) -> "QuestionFile":
-        tables, frames = [], []
+        tables: list[InputTable] = []
+        frames = []
         for part in open_source(source, None):
             for remark in part.notes:
                 note(remark)
             for whole in part.tables:
+                n_left = source.limit and source.limit - sum(map(len, tables))
+                if n_left == 0:
+                    break
                 table, options = with_a_row_each(whole, part.options)
                 with table.refusing_surrogates():
                     if options.where:
                         table = filter_by_condition(table, options.where, as_release_1=False)
+                    if n_left:
+                        table = table.filter([row < n_left for row in range(len(table))])
                     table, rows = _read_table(table, _for_asking(options, prompt), prompt)
                 tables.append(table)
                 frames.append(rows)
@@ -75,11 +87,38 @@ def _read_table(
     """Return the table as it is to be written back, and its rows."""
     is_long_form = prompt.task == LONG_FORM
     roles, has_sources = choose_columns(table, options, as_release_1=False, long_form=is_long_form)
+    if to_rate := _answers_to_rate(Guesser(table, options, roles), is_long_form):
+        roles["response"] = to_rate
     name = roles.get("response")
     if is_long_form and not table.typed and isinstance(name, str) and name in table.columns:
         # Offsets count the spaces that open a response, so the output keeps them too.
         table = replace(table, columns={**table.columns, name: table.cells_as_given(name)})
     return table, _read_rows(table, roles, has_sources, options, prompt)
+
+
+def _answers_to_rate(guesser: Guesser, is_long_form: bool) -> str | None:
+    """Return a column such as `answer`, if it holds long answers or another has the right ones."""
+    free, roles = guesser.free(), guesser.roles
+    found = [path for path in _unrated_answers(guesser) if path in free]
+    if len(found) != 1 or "messages" in roles:
+        return None
+    has_references = "references" in roles or not _RIGHT_ANSWERS.isdisjoint(free.values())
+    is_single = not isinstance(guesser.table.first_filled(found[0]), dict | list)
+    return found[0] if is_single and (is_long_form or has_references) else None
+
+
+def _unrated_answers(guesser: Guesser) -> list[str]:
+    """Return the columns that may hold answers to rate, unless the options say what they are."""
+    if not guesser.is_open("response"):
+        return []
+    table, paths = guesser.table, [*guesser.free()]
+    if guesser.options.references_column is None and "references" in guesser.roles:
+        paths += columns_of(guesser.roles["references"])
+    return [
+        path
+        for path in paths
+        if name_key(path) in {*_ANSWERS, "answers"} and table.first_filled(path) is not None
+    ]
 
 
 def _read_rows(
@@ -151,10 +190,18 @@ def _notes(
     table: InputTable, roles: Roles, options: ReadOptions, rows: pl.DataFrame
 ) -> tuple[str, ...]:
     used = (f"{role} from '{column_name(roles[role])}'" for role in _USED_ROLES if role in roles)
-    remarks = [", ".join(used), *unused_column_remarks(Guesser(table, options, roles))]
-    if blank := rows["is_blank"].arg_true().to_list():
+    guesser = Guesser(table, options, roles)
+    remarks = [", ".join(used), *unused_column_remarks(guesser)]
+    if not rows["response"].count() and (unrated := _unrated_answers(guesser)):
+        quoted = listed(f"'{path}'" for path in unrated)
         remarks.append(
-            f"{len(blank):,} without a question or a response get no rating ({table.places(blank)})"
+            f"the answers in {quoted} are not rated, and the ratings are of the model's own "
+            "answers; to rate a column, name it with --response-column"
+        )
+    if blank := rows["is_blank"].arg_true().to_list():
+        n_rows = "1 row gets" if len(blank) == 1 else f"{len(blank):,} rows get"
+        remarks.append(
+            f"{n_rows} no rating, for lack of a question or a response ({table.places(blank)})"
         )
     for remark in remarks:
         table = table.with_note(remark)

@@ -39,7 +39,7 @@ def describe_unfamiliar(reasons: pl.Series) -> str:
     counts = Counter(each for row in reasons.drop_nulls() for each in row.split(SEPARATOR))
     found = ", ".join(f"{reason}: {count:,}" for reason, count in counts.most_common())
     remedy = (
-        "Pass `contexts` (--context)."
+        "Pass `contexts` (--context), or name a file's column of them with --context-column."
         if _MISSING_CONTEXT in counts
         else "About 1% of rows look so by chance; if more do, see `probestack recalibrate`."
     )

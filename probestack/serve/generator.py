@@ -10,6 +10,7 @@ import openai
 
 from probestack.api_client import ApiClient, ApiUse, encodable
 from probestack.config.serve import ServeConfig
+from probestack.data.cells import tidied
 from probestack.models.turns import USER, Message, lettered, turn
 from probestack.serve.chat import ChatRequest
 from probestack.serve.errors import ApiError
@@ -19,6 +20,7 @@ from probestack.serve.service import DetectorService, Reply, ReplyStream
 _CHATTING = ApiUse("/chat/completions", role="generator", results="answers")
 # With these statuses, a server says that the request is at fault. That is the client's to mend.
 _REFUSAL_STATUSES = 400, 413, 422
+_ASIDES = "refusal", "reasoning_content", "reasoning"
 
 
 @dataclass
@@ -26,6 +28,7 @@ class _Received:
     """What has arrived of a generator's answer."""
 
     pieces: list[str] = field(default_factory=list)
+    asides: dict[str, list[str]] = field(default_factory=dict)
     length: int = 0
     finish_reason: str | None = None
     n_tokens: tuple[int, int] | None = None
@@ -42,6 +45,10 @@ class _Received:
         message = choice.get("message") or choice.get("delta") or {}
         self.pieces.append(text := encodable(message.get("content") or ""))
         self.length += len(text)
+        for key in _ASIDES:
+            if (aside := message.get(key)) and isinstance(aside, str):
+                self.asides.setdefault(key, []).append(encodable(aside))
+                self.length += len(aside)
         return text
 
 
@@ -78,8 +85,9 @@ class RemoteGenerator:
         if received.finish_reason is None:
             raise _failure("did not finish its answer")
         content = "".join(received.pieces)
-        (rating,) = await service.rate([replace(chat.texts, response=content)])
-        yield Reply(content, received.finish_reason, rating, received.n_tokens)
+        rating = await service.rate_or_flag(replace(chat.texts, response=content))
+        asides = {key: "".join(pieces) for key, pieces in received.asides.items()}
+        yield Reply(content, received.finish_reason, rating, received.n_tokens, asides)
 
     async def _replies(self, body: dict[str, Any], stream: bool) -> AsyncGenerator[Any, None]:
         """Yield each chunk, or the whole completion. Servers stray from the client's types."""
@@ -108,6 +116,10 @@ class RemoteGenerator:
             reason = self._api.describe(error)
             if error.status_code in _REFUSAL_STATUSES:
                 raise ApiError(400, "generator_refused", f"The generator {reason}.") from None
+            # A model that this server has fixed is not the client's to mend.
+            if error.status_code == 404 and not self._config.generator_model:
+                message = f"The generator {reason}; check `model`, and the URL in --generator."
+                raise ApiError(404, "model_not_found", message, "model") from None
             if error.status_code == 429:
                 raise _busy(reason, error.response.headers.get("retry-after", "")) from None
             raise _failure(reason) from None
@@ -134,6 +146,12 @@ def _busy(reason: str, seconds: str) -> ApiError:
 def _shown(chat: ChatRequest, job: AnswerJob) -> list[Message]:
     """Write the context and the choices into the last turn, since no other server knows them."""
     *earlier, last = chat.messages
-    context, choices = job.context, job.choices
-    parts = [context and f"Context: {context}", last["content"], lettered(choices)]
+    context = None if _already_hold(chat.messages, job.context or "") else job.context
+    parts = [context and f"Context: {context}", last["content"], lettered(job.choices)]
     return [*earlier, turn(USER, "\n".join(filter(None, parts)))]
+
+
+def _already_hold(messages: list[Message], context: str) -> bool:
+    """Say whether each passage of the context is in the messages, however it is spaced there."""
+    written = "".join(word for each in messages for word in tidied(each["content"]).split())
+    return all("".join(passage.split()) in written for passage in context.split("\n\n"))

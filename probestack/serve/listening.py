@@ -14,6 +14,8 @@ _BACKLOG = 2048
 # This outlasts the time for which clients and proxies keep an idle connection, so that none of
 # them sends a request into a connection that is just being closed.
 _KEEP_ALIVE_SECONDS = 75
+# Without a limit, a client that stops reading its stream would keep the server from ending.
+_SHUTDOWN_SECONDS = 30
 
 
 def with_api_key(config: ServeConfig) -> ServeConfig:
@@ -57,7 +59,7 @@ def url_of(listener: socket.socket) -> str:
 
 
 def http_server(app: ASGIApp) -> uvicorn.Server:
-    """Return a server that, at SIGTERM or Ctrl-C, lets the requests in flight finish."""
+    """Return a server that, at SIGTERM or Ctrl-C, gives the requests in flight time to finish."""
     config = uvicorn.Config(
         app,
         ws="none",
@@ -67,5 +69,6 @@ def http_server(app: ASGIApp) -> uvicorn.Server:
         server_header=False,
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
     )
     return uvicorn.Server(config)

@@ -33,7 +33,7 @@ class ChatCompletion:
 
     async def whole(self) -> Response:
         (reply,) = [item async for item in self.answer if isinstance(item, Reply)]
-        message = {"role": "assistant", "content": reply.content, "refusal": None}
+        message = {"role": "assistant", "content": reply.content, "refusal": None, **reply.asides}
         choice = _choice(reply, message=message)
         return JSONResponse(self._object("chat.completion", choices=[choice], usage=_usage(reply)))
 
@@ -48,7 +48,8 @@ class ChatCompletion:
                 if role:
                     yield self._object(kind, choices=[_choice(None, delta=role)], **usage)
                     role = {}
-                reply, delta = (item, {}) if isinstance(item, Reply) else (None, {"content": item})
+                reply = item if isinstance(item, Reply) else None
+                delta = reply.asides if reply else {"content": item}
                 yield self._object(kind, choices=[_choice(reply, delta=delta)], **usage)
                 if reply and include_usage:
                     yield self._object(kind, choices=[], usage=_usage(reply))

@@ -1,10 +1,10 @@
 """Check requests against the limits, hand them to the model's thread, and await the results."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,9 +13,9 @@ from probestack.config.serve import ServeConfig
 from probestack.detector.inference import Detector, live_detector
 from probestack.detector.inputs import rows_for
 from probestack.detector.unfamiliar import UNFAMILIAR
-from probestack.engine.requests import Request, StopCriteria
+from probestack.engine.requests import StopCriteria
 from probestack.errors import DataError
-from probestack.models.context_limit import usable_context
+from probestack.models.context_limit import RowLength
 from probestack.serve.bodies import RowTexts
 from probestack.serve.chat import ChatRequest
 from probestack.serve.errors import ApiError, invalid
@@ -25,6 +25,7 @@ from probestack.serve.model_thread import ModelThread
 # A second thread keeps one very long prompt from holding up the others.
 _TOKENISING_THREADS = 2
 _INTERNAL_COLUMNS = {"response", "skipped", "ranking"}
+_TOO_LONG = "context_length_exceeded"
 
 _Reports = asyncio.Queue[str | Rated | ApiError]
 
@@ -38,6 +39,8 @@ class Reply:
     hallucination: dict[str, Any]
     n_tokens: tuple[int, int] | None
     """The number of tokens in the prompt and in the answer, unless a generator did not say."""
+    asides: Mapping[str, str] = field(default_factory=dict)
+    """What a generator wrote beside the content, such as its `refusal`. It is not rated."""
 
 
 ReplyStream = AsyncGenerator[str | Reply, None]
@@ -53,8 +56,7 @@ class DetectorService:
         self.model_name, self.threshold = self._manifest.recipe.model.name, detector.threshold
         self.n_queued = 0
         """The number of answers that are waiting or being made."""
-        recipe = self._manifest.recipe
-        self._context = usable_context(live.model.prompts, recipe, self._manifest.context_tokens)
+        self._context = live.context_tokens
         self._stop = live.model.runner.engine.stop
         # Without a profile, a null as `unfamiliar` would vouch for a row that was hardly checked.
         self._hidden = _INTERNAL_COLUMNS | (set() if live.saved.profile else {UNFAMILIAR})
@@ -108,6 +110,16 @@ class DetectorService:
         with self._submitted(await self.prepare(items)) as reports:
             return [self._shown(_outcome(await each.get())) for each in reports]
 
+    async def rate_or_flag(self, item: RowTexts) -> dict[str, Any]:
+        """Rate a generator's answer. One that is too long is flagged, so that none trusts it."""
+        try:
+            return (await self.rate([item]))[0]
+        except ApiError as error:
+            if error.code != _TOO_LONG:
+                raise
+            unrated = {"probability": None, "flagged": True, "unrated": str(error)}
+            return unrated | {"threshold": self.threshold}
+
     async def prepare(
         self, items: Sequence[RowTexts], stop: StopCriteria | None = None
     ) -> list[AnswerJob]:
@@ -136,22 +148,24 @@ class DetectorService:
             (request,) = self._model.requests(row)
         except DataError as error:
             raise invalid(None, str(error)) from None
-        self._require_fit(request, stop)
+        ids = request.prompt_ids, request.given_ids
+        self._require_fit(RowLength.of(row.row(0, named=True), *ids, stop.max_new_tokens))
         return AnswerJob(row, request, stop)
 
-    def _require_fit(self, request: Request, stop: StopCriteria) -> None:
-        n_prompt, limit = len(request.prompt_ids), self._config.max_prompt_tokens
-        n_answer = stop.max_new_tokens if request.given_ids is None else len(request.given_ids)
+    def _require_fit(self, length: RowLength) -> None:
+        n_prompt, limit = length.n_prompt, self._config.max_prompt_tokens
         if limit and n_prompt > limit:
             message = f"The prompt has {n_prompt:,} tokens, and the limit is {limit:,}; shorten it."
-        elif n_prompt + n_answer > self._context:
+        elif not length.fits(self._context):
+            answer = f" and an answer of {length.n_answer:,}" if length.n_answer else ""
+            otherwise = ", or lower `max_tokens`" if length.row["response"] is None else ""
             message = (
-                f"The model's context holds {self._context:,} tokens, too few for a prompt of "
-                f"{n_prompt:,} and an answer of {n_answer:,}; shorten them, or lower `max_tokens`."
+                f"The context of the detector's model holds {self._context:,} tokens, too few for "
+                f"a prompt of {n_prompt:,}{answer}; shorten the {length.longest_part}{otherwise}."
             )
         else:
             return
-        raise ApiError(400, "context_length_exceeded", message)
+        raise ApiError(400, _TOO_LONG, message)
 
     @contextmanager
     def _submitted(self, jobs: list[AnswerJob]) -> Iterator[list[_Reports]]:

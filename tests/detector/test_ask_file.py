@@ -55,7 +55,7 @@ def test_a_csv_keeps_its_rows_and_cells_and_runs_no_formula(ask, detector, tmp_p
     expected = detector.ask(["Why?", "How so?", "Why?"])["probability"]
     assert [float(written[n][7]) for n in (1, 3, 4)] == close_to(expected)
     notes = capsys.readouterr().err
-    assert "get no rating (line 3)" in notes
+    assert "1 row gets no rating, for lack of a question or a response (line 3)" in notes
     assert "3/3 rows" in notes
 
 
@@ -104,9 +104,43 @@ def test_flags_name_the_columns_and_choose_the_rows(ask, capsys):
 
 
 @pytest.mark.parametrize(
+    ("others", "flags", "is_rated"),
+    [
+        ({"ground_truth": "cd"}, [], True),
+        ({"key": "cd"}, ["--references-column", "key"], True),
+        ({"aliases": ["cd"]}, [], False),
+        ({}, [], False),
+    ],
+)
+def test_a_column_of_answers_is_rated_or_said_not_to_be(
+    ask, detector, capsys, others, flags, is_rated
+):
+    row = {"question": "Why?", "contexts": ["So.", "Or not."], "answer": "ab", **others}
+    ask("in.jsonl", [row], "--json", *flags)
+    printed, context = capsys.readouterr(), "So.\n\nOr not."
+    own = detector.ask("Why?", context)["probability"]
+    expected = detector.score("Why?", "ab", context) if is_rated else own
+    assert [row["probability"] for row in json.loads(printed.out)] == close_to(expected)
+    assert ("response from 'answer'" in printed.err) == is_rated
+    assert ("'answer' are not rated" in printed.err) != is_rated
+    assert ("--response-column" in printed.err) != is_rated
+
+
+def test_a_row_that_is_too_long_keeps_its_place(ask, detector, capsys):
+    rows = [{"question": "Why?", "context": text} for text in ("So.", "x" * 3000, "No.", "More.")]
+    ask("in.jsonl", rows, "--json", "--limit", "3")
+    printed = capsys.readouterr()
+    first, last = detector.ask(["Why?"] * 2, ["So.", "No."])["probability"]
+    assert [row["probability"] for row in json.loads(printed.out)] == close_to([first, None, last])
+    for words in "No rating is given to 1 of 3 rows", "in.jsonl, line 2", "shorten the context.":
+        assert words in printed.err
+
+
+@pytest.mark.parametrize(
     ("rows", "flags", "words"),
     [
-        ([{"question": "Why?"}, {"question": "x" * 3000}], [], "in.jsonl, line 2"),
+        ([{"question": "x" * 3000}], [], "tokens); shorten the question."),
+        ([{"question": "Why?"}], ["--limit", "0"], "limit"),
         ([{"question": "Why?"}, {"question": ["a", "b"]}], [], "line 2, column 'question'"),
         ([{"question": "Why?", "note": "\ud800"}], ["--out", "o.csv"], "half of a"),
         ([{"question": "Why?", "choices": ["a", "b"]}], [], "--choices-column ''"),
@@ -123,3 +157,14 @@ def test_mistakes_are_named_before_the_model_runs(ask, capsys, monkeypatch, rows
     with pytest.raises(SystemExit, match="1"):
         ask("in.jsonl", rows, *flags)
     assert words in capsys.readouterr().err
+
+
+def test_python_takes_the_shapes_that_the_server_does(detector):
+    both, chat = "So.\n\nOr not.", [{"role": "system", "content": "Be brief."}, *user("Why?")]
+    for asked in "Why?", chat:
+        expected = detector.score([asked] * 2, ["ab", "ef"], [both, "No."])
+        assert detector.score(asked, ["ab", "ef"], [["So.", "Or not."], "No."]) == close_to(
+            expected
+        )
+        assert detector.score(asked, "ab", ["So.", "Or not."]) == close_to(expected[:1])
+    assert detector.ask("Why?", [None], skip_early=None).equals(detector.ask("Why?"))

@@ -7,8 +7,9 @@ import polars as pl
 import pytest
 
 from probestack import Detector, open_store
+from probestack.cli import main
 from probestack.detector.marking import marked_answer
-from probestack.errors import DataError
+from probestack.errors import DataError, ProbestackWarning
 from tests.support.long_answers import exported, long_answers
 from tests.support.stores import extract_here, saved_scores
 
@@ -44,6 +45,18 @@ def test_a_source_that_is_too_long_is_refused_with_its_row(pooled, tiny_model, t
     rows = pl.DataFrame({"id": ["first", "second"], "context": sources, "response": ["yes", "no"]})
     with pytest.raises(DataError, match=r"holds 2,048 tokens.* rows: second \("):
         extract_here(tiny_model, rows, tmp_path, task="long_form")
+
+
+def test_a_file_has_its_long_answers_rated(pooled, tmp_path, capsys):
+    detector, path = Detector.load(pooled / "detector"), tmp_path / "in.csv"
+    path.write_text('Question,Context,Answer\nWhy?,"So.\n\nOr not.",It is tin.')
+    main(["ask", str(pooled / "detector"), "--data", str(path), "--json"])
+    printed = capsys.readouterr()
+    (expected,) = detector.score("Why?", "It is tin.", ["So.", "Or not."])
+    assert json.loads(printed.out)[0]["probability"] == pytest.approx(expected, abs=1e-3)
+    assert "learnt from the labels that came with its data" in printed.err
+    with pytest.warns(ProbestackWarning, match="--context-column"):
+        Detector.load(pooled / "detector").score("Why?", "It is tin.")
 
 
 def test_spans_are_marked_with_and_without_colour(monkeypatch):

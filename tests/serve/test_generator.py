@@ -1,11 +1,13 @@
 """The server in front of another one."""
 
+import json
 import socket
 import threading
 
 import openai
 import pytest
 
+from probestack.serve import listening
 from tests.support.serving import CHAT, chat_reply, chat_server, serving, user
 
 WHY = {"model": "theirs", "messages": user("Why?")}
@@ -48,6 +50,7 @@ def test_its_answers_are_passed_on_and_rated(front, behind, detector):
     [
         ((500, "text/plain", ["our-own broke"]), 502, "answered 500 (*** broke)"),
         ((401, "text/plain", ["our-own"]), 502, "check OPENAI_API_KEY"),
+        ((404, "text/plain", ["no such model"]), 404, "no such model); check `model`"),
         ((400, "text/plain", ["too hot"]), 400, "too hot"),
         ((200, "application/json", ["<html>"]), 502, "not answer with a chat completion"),
         ((200, "application/json", ['{"choices": []}']), 502, "did not finish"),
@@ -79,19 +82,21 @@ def test_its_models_are_listed_unless_one_is_fixed(front, behind, detector, monk
     with serving(detector, generator=behind.url, generator_model="fixed") as served:
         assert [model.id for model in served.client().models.list()] == ["fixed"]
         assert served.send(CHAT, WHY)[1]["model"] == behind.seen[-1][2]["model"] == "fixed"
+        behind.reply = lambda _: (404, "text/plain", ["no such model"])
+        assert served.send(CHAT, WHY)[0] == 502
+
+
+def endless(hung_up):
+    try:
+        while not hung_up.wait(0.01):
+            yield "ab"
+    finally:
+        hung_up.set()
 
 
 def test_a_client_that_leaves_ends_the_generators_stream(front, behind):
     hung_up = threading.Event()
-
-    def endless():
-        try:
-            while not hung_up.wait(0.01):
-                yield "ab"
-        finally:
-            hung_up.set()
-
-    behind.reply = lambda request: chat_reply(request, endless())
+    behind.reply = lambda request: chat_reply(request, endless(hung_up))
     with front.client("clients").chat.completions.create(**WHY, stream=True) as chunks:
         assert any(chunk.choices[0].delta.content for chunk in chunks)
     front.wait_for_queue(0)
@@ -127,3 +132,44 @@ def test_a_silent_or_absent_generator(detector, behind, monkeypatch):
         ) as served:
             status, body = served.send(CHAT, WHY)
     assert (status, body["error"]["code"]) == (502, "generator_error")
+
+
+def test_a_context_that_the_messages_hold_is_not_sent_twice(front, behind):
+    behind.reply = lambda request: chat_reply(request, ["ab"])
+    messages = [{"role": "system", "content": "[1] It is\nso.\n[2] Or not."}, *user("Why?")]
+    create = front.client("clients").chat.completions.create
+    create(model="theirs", messages=messages, extra_body={"context": ["It is so.", "Or not."]})
+    assert behind.seen[-1][2]["messages"] == messages
+    create(model="theirs", messages=messages, extra_body={"context": ["It is so.", "New."]})
+    assert behind.seen[-1][2]["messages"][1:] == user("Context: It is so.\n\nNew.\nWhy?")
+
+
+def test_reasoning_and_a_refusal_are_passed_on(front, behind):
+    message = {"content": "ab", "reasoning_content": "Hm.", "refusal": "No."}
+    whole = json.dumps({"choices": [{"message": message, "finish_reason": "stop"}]})
+    behind.reply = lambda _: (200, "application/json", [whole])
+    create = front.client("clients").chat.completions.create
+    *_, last = create(**WHY, stream=True)
+    for found in create(**WHY).choices[0].message, last.choices[0].delta:
+        assert (found.reasoning_content, found.refusal) == ("Hm.", "No.")
+
+
+def test_an_answer_that_is_too_long_to_rate_is_kept_and_flagged(front, behind):
+    behind.reply = lambda request: chat_reply(request, ["x" * 3000])
+    create = front.client("clients").chat.completions.create
+    (whole,), (*_, last) = create(**WHY).choices, create(**WHY, stream=True)
+    assert whole.message.content == "x" * 3000
+    for rating in whole.hallucination, last.choices[0].hallucination:
+        assert (rating["probability"], rating["flagged"]) == (None, True)
+        assert "the detector's model holds 2,048 tokens" in rating["unrated"]
+
+
+def test_a_stream_that_nobody_reads_does_not_keep_the_server_up(detector, behind, monkeypatch):
+    monkeypatch.setattr(listening, "_SHUTDOWN_SECONDS", 0.1)
+    hung_up = threading.Event()
+    behind.reply = lambda request: chat_reply(request, endless(hung_up))
+    with serving(detector, generator=behind.url) as served:
+        connection = served.begin(CHAT, WHY | {"stream": True})
+        assert connection.recv(12) == b"HTTP/1.1 200"
+    with connection:
+        assert hung_up.wait(60)
