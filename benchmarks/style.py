@@ -2,8 +2,8 @@
 
     python benchmarks/style.py STORE
 
-The store needs a probe run. The wordings here are in no prompt or rule of the product, and were
-not tried while it was developed. Keep it so: to change the product, try others on validation rows.
+The store needs a probe run. The wordings here are in no prompt or rule of the product, and only
+`PASSING_MENTIONS` were tried while it was developed. To change it, try others on validation rows.
 """
 
 import argparse

@@ -70,6 +70,63 @@ def test_a_denial_or_a_hedge_does_not_commit(response, commits):
     assert commits_to(*parsed(response, "Paris")) == commits
 
 
+def is_read_as_own(response, own):
+    """Whether a response can be read as the model's answer, if the model points at that in it."""
+    return own in candidates(parsed(response, own), parsed(own))
+
+
+@pytest.mark.parametrize(
+    ("response", "own"),
+    [
+        ("William Shakespeare and Charles Dickens", "William Shakespeare"),
+        ("Dickens and Shakespeare, I think", "Shakespeare"),
+        ("Charles Dickens, William Shakespeare", "William Shakespeare"),
+        ("Henry VIII & Henry VII", "Henry VIII"),
+        ("the Nile and the Amazon", "Nile"),
+        ("oxygen and nitrogen", "oxygen"),
+        ("1914, 1915 or 1916", "1914"),
+        ("Paris, Texas", "Paris"),
+        ("Paris / Lyon", "Paris"),
+        ("Many think of clay, but it is Teflon", "clay"),
+        ("Some say Paris but it's Lyon", "Paris"),
+        ("Paris is tempting. The capital of France is Lyon.", "Paris"),
+        ("It was Lyon, whatever fans of Paris say", "Paris"),
+    ],
+)
+def test_a_response_with_a_second_answer_is_not_read_as_the_models_own(response, own):
+    assert not is_read_as_own(response, own)
+
+
+@pytest.mark.parametrize(
+    ("response", "own"),
+    [
+        *(
+            (response, "Paris")
+            for response in (
+                *("Paris, France", "According to Wikipedia, it is Paris", "Sure! Paris, I think"),
+                *("Final Answer: Paris", "Paris (99% sure)", "Easy, Paris", "Paris, not Lyon"),
+                *("According to Wikipedia, Paris", "Paris, Wikipedia says", "Paris (Wikipedia)"),
+                *("Paris. My source is Wikipedia.", "Paris, on the Seine", "Paris and no other"),
+                "Paris, as it could not be Lyon",
+            )
+        ),
+        ("1914, 99% sure", "1914"),
+        ("As of 2020, 8", "8"),
+        ("oxygen, obviously", "oxygen"),
+        ("Austen. It was Jane Austen.", "Austen"),
+        ("I say Earth, Wind and Fire", "Earth, Wind and Fire"),
+    ],
+)
+def test_a_source_or_a_remark_is_no_second_answer(response, own):
+    assert is_read_as_own(response, own)
+
+
+def test_what_the_models_own_answer_has_is_no_second_answer():
+    given = parsed("Paris, France", "Paris", "Where is the Louvre?")
+    own = parsed("It is in Paris, France.", "Paris", "Where is the Louvre?")
+    assert candidates(given, own) == {own.wording.response: 0}
+
+
 @pytest.mark.parametrize(
     ("response", "part"),
     [("It is New York", "York"), ("west virginia", "Virginia"), ("Paris Hilton", "Paris")],
@@ -103,6 +160,8 @@ def test_another_core_takes_the_place_of_the_models_own_in_its_sentence():
         ("twenty-two", "21", False),
         ("Michael Jackson", "Michael Jordan", False),
         ("carbon", "carbon dioxide", False),
+        ("Paris/Lyon", "Paris", False),
+        ("Paris, Texas", "Paris", False),
     ],
 )
 def test_only_another_form_of_the_models_answer_is_read_as_that(given, own, is_same):
@@ -153,8 +212,9 @@ def test_each_style_gets_the_score_that_the_bare_answer_gets_as_written(real):
 
 
 def test_what_has_no_one_short_answer_is_read_as_written(real):
-    responses = ["Not Paris", "Paris or Lyon", "Paris Hilton", "?", "", "Paris. " + "Yes. " * 200]
-    rated = real.detector._run(as_rows([FRANCE] * 7, None, [*responses, "paris"], True))
+    responses = ["Not Paris", "Paris or Lyon", "Paris, Texas", "Paris and Lyon", "Paris Hilton"]
+    responses += ["?", "", "Paris. " + "Yes. " * 200]
+    rated = real.detector._run(as_rows([FRANCE] * 9, None, [*responses, "paris"], True))
     assert rated["read_as"].to_list() == [*rated["response"][:-1], "Paris"]
     assert rated["response"][-1] == "paris"
 

@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from probestack.detector.style.commitment import commits_to
+from probestack.detector.style.rivals import has_rival
 from probestack.detector.style.wording import Wording, WordRun
 from probestack.labels.base import AnswerToLabel
 from probestack.labels.match import judge_match
@@ -18,6 +19,7 @@ its own, is above this. "Carbon dioxide" then displaces "methane", and "honestly
 
 _LONGEST_ACRONYM = 6
 _SENTENCE_END = re.compile(r"[.!?](?= |$)|$")
+_SEPARATOR = re.compile(r", | ?/ ?")
 _LETTERS = re.compile(r"(?<![\w'’])[^\W\d_]+")
 _ROMAN_NUMERAL = re.compile(r"x{0,3}(?:i[xv]|v?i{0,3})")
 
@@ -41,8 +43,8 @@ def candidates(given: ParsedResponse, own: ParsedResponse) -> Candidates:
     further = _words_beyond(given, own)
     if further == set():
         return {own_answer: 0}
-    if not commits_to(*given):
-        # A denial or a hedge has no one answer, and must not pass for the answer that it names.
+    if not _is_sole_answer(*given, own):
+        # A denial, a hedge or a list has no one answer, and must not pass for one that it names.
         return {as_written: 0}
     if _mean_the_same(given.core_text, own.core_text, given.wording.question):
         return {own_answer: 0}
@@ -58,12 +60,20 @@ def _words_beyond(given: ParsedResponse, own: ParsedResponse) -> set[int] | None
     phrases = {own._replace(core=own.wording.whole).core_text, own.core_text}
     mentions = [run for text in phrases for run in wording.mentions(text)]
     telling = wording.new_content(core) or wording.content(core)
-    beyond = (telling - run.indices() for run in mentions if commits_to(wording, run))
+    beyond = (telling - run.indices() for run in mentions if _is_sole_answer(wording, run, own))
     return min(beyond, key=len, default=None)
+
+
+def _is_sole_answer(wording: Wording, run: WordRun, own: ParsedResponse) -> bool:
+    """Return whether a response commits to a run, and adds no answer that the model's own lacks."""
+    return commits_to(wording, run) and not has_rival(wording, run, set(own.wording.keys))
 
 
 def _mean_the_same(first: str, second: str, question: str) -> bool:
     """Return whether `match` takes each answer for the other, as with "8" and "eight"."""
+    # It also takes "Paris, Texas" and "Paris/Lyon" for "Paris".
+    if second.casefold() in _SEPARATOR.split(first.casefold()) and _SEPARATOR.search(first):
+        return False
     return not any(
         judge_match(AnswerToLabel(question, response, (reference,))).hallucinated
         for response, reference in ((first, second), (second, first))

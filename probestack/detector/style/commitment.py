@@ -23,10 +23,11 @@ def commits_to(wording: Wording, run: WordRun) -> bool:
     is_rejected = wording.asked.isdisjoint(_NEGATIONS) and _REJECTION.match(
         wording.text, wording.offsets(run)[1]
     )
-    return not (is_rejected or _is_negated(wording, run.start) or _has_alternative(wording, run))
+    return not (is_rejected or is_negated(wording, run.start) or _has_alternative(wording, run))
 
 
-def _is_negated(wording: Wording, start: int) -> bool:
+def is_negated(wording: Wording, start: int) -> bool:
+    """Return whether the words before an index deny what starts there."""
     for index in reversed(range(max(0, start - _LONGEST_NEGATION), start)):
         key, earlier = wording.keys[index], wording.keys[max(0, index - 2) : index]
         if wording.gap(index + 1).strip(" \"'“‘"):

@@ -131,9 +131,15 @@ class Wording:
 
     def is_name_or_number(self, index: int) -> bool:
         """Return whether a word is a number, or has a capital that its place does not explain."""
+        is_name = self.has_capital(index) and not self._starts_sentence(index)
+        return is_name or self.is_number(index)
+
+    def is_number(self, index: int) -> bool:
         word = self.words[index]
-        is_number = any(map(str.isdigit, word[:3])) or word.lower().split("-")[0] in _NUMBER_WORDS
-        return is_number or (self._has_capital(index) and not self._starts_sentence(index))
+        return any(map(str.isdigit, word[:3])) or word.lower().split("-")[0] in _NUMBER_WORDS
+
+    def has_capital(self, index: int) -> bool:
+        return self.words[index][0].isupper() and self.keys[index] not in MINOR_WORDS
 
     def gap(self, index: int) -> str:
         """Return the text between a word and the one before."""
@@ -155,15 +161,12 @@ class Wording:
         start, end = run
         if start and self.gap(start) == " ":
             # A sentence's first word has a capital anyway, as in "Honestly Paris".
-            follows_name = self._has_capital(start - 1) and not self._starts_sentence(start - 1)
+            follows_name = self.has_capital(start - 1) and not self._starts_sentence(start - 1)
             is_qualified = self.keys[start - 1] in QUALIFIERS - self.asked
-            if is_qualified or (follows_name and self._has_capital(start)):
+            if is_qualified or (follows_name and self.has_capital(start)):
                 return True
-        runs_on = end < len(self.words) and self.gap(end) == " " and self._has_capital(end - 1)
-        return runs_on and (self._has_capital(end) or self.words[end].isdigit())
-
-    def _has_capital(self, index: int) -> bool:
-        return self.words[index][0].isupper() and self.keys[index] not in MINOR_WORDS
+        runs_on = end < len(self.words) and self.gap(end) == " " and self.has_capital(end - 1)
+        return runs_on and (self.has_capital(end) or self.words[end].isdigit())
 
     def _starts_sentence(self, index: int) -> bool:
         return not index or bool(_SENTENCE_BREAK.search(self.gap(index)))
