@@ -58,7 +58,7 @@ def test_examples_run(page, demo, prefect_url, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
+    for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", BLOCK.sub("", page.read_text())):
         linked = page.parent / target
         assert linked.is_file()
         if anchor:

@@ -8,7 +8,7 @@ import polars as pl
 
 from probestack.methods.features import ActivationReader
 from probestack.methods.probe_kinds import SEQUENCE_PROBE
-from probestack.methods.recalibration import Recalibration
+from probestack.methods.recalibration import Recalibration, logits_of
 from probestack.methods.rules import sigmoid, softly_bounded
 from probestack.methods.scoring import SavedProbes, saved_probes
 from probestack.methods.spans.signals import ShardAnswers
@@ -43,13 +43,11 @@ class SpanRule(StoredFields):
     token_threshold: float
     span_calibration: Recalibration
     """The map from a span's mean token probability to its expected share of unsupported text."""
-    answer_calibration: Recalibration
-    """The map from an answer's highest token probability to its own, with the threshold on that."""
-
-    @property
-    def probability_threshold(self) -> float:
-        """The probability at or above which a whole answer is flagged."""
-        return self.answer_calibration.threshold
+    answer_weights: tuple[float, ...]
+    """The weights of an answer's `peaks` in its logit."""
+    answer_bias: float
+    probability_threshold: float
+    """The probability at or above which a whole answer is flagged."""
 
     @property
     def needs_logits(self) -> bool:
@@ -58,8 +56,9 @@ class SpanRule(StoredFields):
 
     def rate(self, text: AnswerText, logits: Mapping[str, np.ndarray]) -> pl.DataFrame:
         """Return the `SPAN_RATINGS` of some answers, given their tokens' logits by probe."""
-        by_token = self.smoothing.apply(text, stacked(self.weights, self.bias, text, logits))
-        by_answer = self.answer_calibration.apply(text.tokens.highest(by_token, if_empty=0))
+        fused = stacked(self.weights, self.bias, text, logits)
+        by_token = self.smoothing.apply(text, fused)
+        by_answer = sigmoid(self.answer_weights @ peaks(text, fused, by_token) + self.answer_bias)
         columns = [
             text.tokens.by_answer(by_token.astype(np.float32)),
             text.tokens.spans_above(by_token, self.token_threshold, self.span_calibration.apply),
@@ -80,6 +79,13 @@ def stacked(
     """Return each token's probability before smoothing."""
     terms = (weight * stack_input(name, text, logits) for name, weight in weights.items())
     return sigmoid(sum(terms, np.full(len(text.tokens.ranges), bias)))
+
+
+def peaks(text: AnswerText, fused: np.ndarray, smoothed: np.ndarray) -> np.ndarray:
+    """Return the logit of each answer's highest token before and after smoothing, as (2, answer)."""
+    return logits_of(
+        np.array([text.tokens.highest(each, if_empty=0) for each in (fused, smoothed)])
+    )
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,17 @@ import polars as pl
 
 from probestack.methods.features import probe_names
 from probestack.methods.recalibration import Recalibration, logits_of
+from probestack.methods.rules import sigmoid
 from probestack.methods.scoring import saved_probes
 from probestack.methods.spans.characters import TrueCharacters
-from probestack.methods.spans.model import Smoothing, SpanModel, SpanRule, stack_input, stacked
+from probestack.methods.spans.model import (
+    Smoothing,
+    SpanModel,
+    SpanRule,
+    peaks,
+    stack_input,
+    stacked,
+)
 from probestack.methods.spans.text import NEW_PHRASES, TOKEN_PROBABILITIES, AnswerText
 from probestack.methods.spans.tokens import best_f1_threshold
 from probestack.store import schema
@@ -77,13 +85,18 @@ def fit_rule(
     )
     by_token = smoothing.apply(text, fused)
     threshold = best_f1_threshold(by_token, inside, sizes)
+    answer_weights, answer_bias, answer_threshold = _for_answers(
+        spans, peaks(text, fused, by_token)
+    )
     return SpanRule(
         weights=weights,
         bias=bias,
         smoothing=smoothing,
         token_threshold=threshold,
         span_calibration=_for_spans(text.answers, tokens.spans_above(by_token, threshold)),
-        answer_calibration=_for_answers(text.answers, tokens.highest(by_token, if_empty=0)),
+        answer_weights=tuple(answer_weights),
+        answer_bias=answer_bias,
+        probability_threshold=answer_threshold,
     )
 
 
@@ -114,22 +127,22 @@ def _average_precision(scores: np.ndarray, inside: np.ndarray, sizes: np.ndarray
     return float(precisions @ inside[order] / max(1, inside.sum()))
 
 
-def _calibration(probabilities: np.ndarray, targets: np.ndarray) -> Recalibration:
-    """Fit a rising map, by Platt scaling."""
-    if not len(targets):
+def _for_spans(answers: pl.DataFrame, found: pl.Series) -> Recalibration:
+    """Fit the map from the found spans' mean probabilities to their true shares."""
+    if not len(shares := TrueCharacters(answers).true_shares(found)):
         return Recalibration(slope=1, bias=0)
-    logits = logits_of(probabilities)[None]
-    (slope,), bias, _ = fit_rising(logits, targets, 1 / len(targets), _LEAST_SLOPE)
+    logits = logits_of(found.explode(empty_as_null=False).struct["probability"].to_numpy())
+    (slope,), bias, _ = fit_rising(logits[None], shares, 1 / len(shares), _LEAST_SLOPE)
     return Recalibration(slope=slope, bias=bias)
 
 
-def _for_spans(answers: pl.DataFrame, found: pl.Series) -> Recalibration:
-    means = found.explode(empty_as_null=False).struct["probability"].to_numpy()
-    return _calibration(means, TrueCharacters(answers).true_shares(found))
+def _for_answers(spans: pl.Series, inputs: np.ndarray) -> tuple[np.ndarray, float, float]:
+    """Return the weights and the bias of an answer's logit, and the threshold of its probability.
 
-
-def _for_answers(answers: pl.DataFrame, highest: np.ndarray) -> Recalibration:
-    labels = answers["spans"].list.len().to_numpy() > 0
-    calibration = _calibration(highest, labels)
-    threshold = best_f1_threshold(calibration.apply(highest), labels, np.ones(len(labels)))
-    return calibration.model_copy(update={"threshold": threshold})
+    That has the best F1 that the probabilities themselves expect. The best F1 by the labels of a
+    few hundred answers would move with single ones.
+    """
+    labels = spans.list.len().to_numpy() > 0
+    weights, bias, _ = fit_rising(inputs, labels, 1 / len(labels), _LEAST_SLOPE)
+    probabilities = sigmoid(weights @ inputs + bias)
+    return weights, bias, best_f1_threshold(probabilities, probabilities, np.ones(len(labels)))
