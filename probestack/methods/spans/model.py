@@ -82,7 +82,7 @@ def stacked(
 
 
 def peaks(text: AnswerText, fused: np.ndarray, smoothed: np.ndarray) -> np.ndarray:
-    """Return the logit of each answer's highest token before and after smoothing, as (2, answer)."""
+    """Return the logit of each answer's top token before and after smoothing, as (2, answer)."""
     return logits_of(
         np.array([text.tokens.highest(each, if_empty=0) for each in (fused, smoothed)])
     )
