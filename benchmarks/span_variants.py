@@ -142,6 +142,7 @@ def main() -> None:
         change = states - held.states(Snapshot.open(given.without_source))
         both = held.fitted(fit_linear, np.hstack([states, change]))
         held.show("the same, with the change without the source", both, fuse=False)
+        held.show("the default, with that probe too", linear | sequence | both)
         return
     for share in 0, 0.5:
         fitted = with_span_loss(held.tokens(states), share)

@@ -2,6 +2,7 @@
 
 import gc
 from contextlib import suppress
+from multiprocessing.pool import ThreadPool
 from typing import Literal
 
 from probestack.cli.flags import ServeFlags, Switch
@@ -57,7 +58,10 @@ def serve(
             trust_remote_code=trust_remote_code,
         )
         note(describe_detector(loaded))
-        server = http_server(build_api(loaded, config))
+        # OpenMP keeps a pool for each thread that has computed. With two, it takes the cores to be
+        # crowded and sleeps between operations. So the model is loaded on a thread that ends.
+        with ThreadPool(1) as loading:
+            server = http_server(loading.apply(build_api, (loaded, config)))
         # A full collection would stop all requests while it visits the libraries' objects.
         gc.freeze()
         note(f"Serving at {url_of(listener)}/v1; stop with Ctrl-C.")
