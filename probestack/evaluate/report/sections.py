@@ -94,8 +94,8 @@ def _detection_parts(evaluation: Evaluation) -> list[SectionPart]:
     by_tokens = None if evaluation.tokens is None else token_chart(evaluation.tokens)
     by_change = None if changes is None else change_chart(changes)
     by_site = site_charts(evaluation.probes, tested.validation.kind, main_metric("binary"), BEST)
-    thresholds = [*tables.take("thresholds"), *method_charts(tested)]
-    change: list[ReportBlock | None] = [*tables.take("changes", "layer-changes"), by_change]
+    thresholds: list[ReportBlock | None] = [*tables.take("thresholds"), *method_charts(tested)]
+    change = [*tables.take("changes", "layer-changes"), by_change]
     sites: list[ReportBlock | None] = [
         *tables.take("sites"),
         *by_site,
