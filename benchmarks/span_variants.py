@@ -7,6 +7,7 @@ No test row is read. Every way gets its own smoothing and threshold.
 """
 
 import argparse
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -25,7 +26,7 @@ from probestack.store.snapshot import Snapshot
 from probestack.store.span_runs import HELD_OUT_FILE
 from probestack.train import train_probes
 from probestack.train.spans import fusion
-from probestack.train.spans.buffers import LabelledTokens, TokenFit, TokenSource
+from probestack.train.spans.buffers import FoldProbes, LabelledTokens, TokenFit, TokenSource
 from probestack.train.spans.linear import fit_linear
 from probestack.train.spans.rows import IS_FUSED, SpanRows
 from probestack.train.spans.sequence import fit_sequence
@@ -72,7 +73,9 @@ class HeldOut:
             *map(torch.from_numpy, (features, labels, folds, traits, tokens.is_first))
         )
 
-    def fitted(self, fit: object, features: np.ndarray) -> Logits:
+    def fitted(
+        self, fit: Callable[[TokenSource, TokenFit], FoldProbes], features: np.ndarray
+    ) -> Logits:
         tokens = self.tokens(features)
         n_tokens, n_folds = len(features), 1 + int(tokens.folds.max())
         source = TokenSource(np.array([n_tokens]), features.shape[1], n_folds, lambda _: tokens)

@@ -90,8 +90,9 @@ def train_block(
         return
     block = run.spec.blocks[number]
     if is_span_run(run):
-        train = fuse_token_probes if isinstance(block, FusionBlock) else train_token_probe
-        run.write_block(number, *train(opened.span_rows, number))
+        rows, is_fusion = opened.span_rows, isinstance(block, FusionBlock)
+        result = fuse_token_probes(rows) if is_fusion else train_token_probe(rows, number)
+        run.write_block(number, *result)
         return
     if isinstance(block, FusionBlock):
         rule, logits = fuse(opened.snapshot, run, block.kind)

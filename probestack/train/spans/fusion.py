@@ -41,13 +41,13 @@ SMOOTHINGS = [
 ]
 
 
-def fuse_token_probes(rows: SpanRows, number: int) -> BlockResult:
+def fuse_token_probes(rows: SpanRows) -> BlockResult:
     """Fit the rule, and rate all of the run's answers with it."""
     run, logits = rows.run, dict[str, np.ndarray]()
     depths = dict.fromkeys(NEW_PHRASES, 0)
-    for each, block in run.spec.probe_blocks.items():
-        [name] = probe_names(run.block_metrics(each))
-        logits[name] = run.read_table(each, HELD_OUT_FILE)["logit"].to_numpy()
+    for number, block in run.spec.probe_blocks.items():
+        [name] = probe_names(run.block_metrics(number))
+        logits[name] = run.read_table(number, HELD_OUT_FILE)["logit"].to_numpy()
         depths[name] = 1 + block.layers[-1]
     depths |= dict.fromkeys(TOKEN_PROBABILITIES, 1 + rows.manifest.model.n_layers)
     text = AnswerText(pl.concat(part.table() for part in rows.where(IS_FUSED)))
