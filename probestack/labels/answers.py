@@ -96,7 +96,7 @@ def prepare_labeller(labeller: str | UserLabeller, config: LabelConfig | None = 
     if not _is_labelling_function(labeller):
         raise ConfigError(
             "`labeller` must be a labeller's name or a function of (question, response, "
-            f"references), which this {type(labeller).__name__} is not; choose one of "
+            f"references), not this {type(labeller).__name__}; choose from "
             f"{listed(LABELLERS)}, and give a judge's hub id or folder as `model`."
         )
     return AnswerLabeller.of_function(partial(_judge_by_function, labeller), config)

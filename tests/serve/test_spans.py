@@ -110,9 +110,11 @@ def test_a_file_gets_the_spans_beside_its_own(detector, tmp_path, monkeypatch, s
 
 def test_a_csv_keeps_the_unquoted_spaces_that_offsets_count(detector, tmp_path, monkeypatch):
     monkeypatch.setattr(Detector, "load", lambda *_, **__: detector)
-    (data := tmp_path / "in.csv").write_text("context,response\nabcd efab,  abcd 4711 efab\n")
+    given = ROWS["response"][1].rstrip()
+    assert given.startswith(" ")
+    (data := tmp_path / "in.csv").write_text(f"context,response\n{given.split()[0]},{given}\n")
     main(["ask", "detector", "--data", str(data), "--out", str(out := tmp_path / "out.csv")])
     response, spans = pl.read_csv(out)["response", "spans"].row(0)
-    assert response == "  abcd 4711 efab"
+    assert response == given
     assert json.loads(spans)
     assert all(response[each["start"] : each["end"]] == each["text"] for each in json.loads(spans))
