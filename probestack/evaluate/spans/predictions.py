@@ -52,7 +52,7 @@ def transfer_predictions(
     if unseen.is_empty():
         raise DataError(
             f"{location} has no test answer with span labels whose source the run '{run.name}' has "
-            "not learnt from; extract it with other sources, or with a larger --test-share."
+            "not learnt from; extract it with other sources, or with a larger `test_share`."
         )
     if n_seen := len(labelled) - len(unseen):
         note(f"Left out {n_seen:,} test answers of {location}, whose sources the run has seen.")
