@@ -14,7 +14,7 @@ from probestack.evaluate.spans.predictions import own_predictions
 from probestack.evaluate.verdict import verdict
 from probestack.methods.features import FUSED_EARLY
 from probestack.methods.rules import ANSWER_SCORES, DecisionRule
-from probestack.methods.scoring import SavedProbes, saved_probes
+from probestack.methods.scoring import SavedProbes, probes_named, saved_probes
 from probestack.methods.spans.model import SpanModel, SpanRule
 from probestack.store.runs import ProbeRun
 from probestack.store.snapshot import Snapshot
@@ -68,9 +68,7 @@ def _answer_method(snapshot: Snapshot, tested: RunUnderTest, name: str) -> Expor
         )
     rules = {"scores": rule} | ({"early_scores": early_rule} if early_rule else {})
     inputs = {read for each in rules.values() for read in each.inputs}.difference(ANSWER_SCORES)
-    probes = [
-        part for some in saved_probes(snapshot.manifest, tested.run) if (part := some.only(inputs))
-    ]
+    probes = probes_named(saved_probes(snapshot.manifest, tested.run), inputs)
     if inputs != {probe for some in probes for probe in some.group.names}:
         raise ConfigError(
             f"The method '{name}' uses a scikit-learn estimator, which only a pickle could "

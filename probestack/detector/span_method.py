@@ -6,11 +6,10 @@ import numpy as np
 import polars as pl
 
 from probestack.detector.model import Answered, DetectorModel
-from probestack.methods.scoring import as_stored_values
+from probestack.methods.scoring import as_stored_values, token_scores_of
 from probestack.methods.spans.model import SpanModel
 from probestack.models.token_ranges import token_ranges_column
 from probestack.sites import TOKENS, ArrayName
-from probestack.store import schema
 from probestack.store.recipe import CaptureRecipe
 
 SPAN_COLUMNS = pl.Schema(
@@ -55,12 +54,6 @@ class SpanMethod:
 def _as_samples(answered: Answered, model: DetectorModel) -> pl.DataFrame:
     """Give the rows the columns that extraction would have stored with them."""
     answers, rows = answered.answers, answered.rows
-    scores = [answer.logprobs for answer in answers], [answer.entropies for answer in answers]
     ids = [answer.ids for answer in answers]
-    return rows.with_columns(
-        token_ranges_column(model.prompts.detokenizer, ids, rows["response"]),
-        *(
-            pl.Series(name, values, schema.SAMPLES[name])
-            for name, values in zip(schema.TOKEN_SCORES, scores, strict=True)
-        ),
-    )
+    ranges = token_ranges_column(model.prompts.detokenizer, ids, rows["response"])
+    return rows.with_columns(ranges, *token_scores_of(answers))

@@ -1,6 +1,6 @@
 """Apply trained probes to activations from outside their run."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -120,6 +120,11 @@ class SavedProbes:
         return SavedProbes(self.group.subset(kept), weights)
 
 
+def probes_named(probes: Iterable[SavedProbes], names: Collection[str]) -> list[SavedProbes]:
+    """Keep the named probes, without the groups that have none of them."""
+    return [part for some in probes if (part := some.only(names))]
+
+
 def saved_probes(manifest: Manifest, run: ProbeRun) -> Iterator[SavedProbes]:
     """Yield a run's probes block by block, except scikit-learn estimators, which save nothing."""
     model = manifest.model
@@ -154,7 +159,7 @@ class Scorer:
 
     @classmethod
     def of(cls, rule: DecisionRule, probes: Sequence[SavedProbes]) -> "Scorer":
-        return cls(rule, [part for some in probes if (part := some.only(rule.inputs))])
+        return cls(rule, probes_named(probes, rule.inputs))
 
     @property
     def capture(self) -> CaptureRecipe:
@@ -178,13 +183,18 @@ class Scorer:
         def read(held: list[int], array: ArrayName, wanted: list[int]) -> np.ndarray:
             return as_stored_values(activations[array][:, [held.index(n) for n in wanted]])
 
-        tokens = [[answer.logprobs for answer in answers], [answer.entropies for answer in answers]]
-        columns = {name: schema.SAMPLES[name] for name in schema.TOKEN_SCORES}
-        values = answer_scores(pl.DataFrame(tokens, columns, orient="col"))
+        values = answer_scores(token_scores_of(answers))
         for probes in self.probes:
             held = [layer for layer in layers if layer not in probes.group.layers_without]
             values |= probes.values(partial(read, held))
         return values
+
+
+def token_scores_of(answers: Sequence[Answer]) -> pl.DataFrame:
+    """Return the answers' log-probabilities and entropies, as the samples' columns hold them."""
+    tokens = [[answer.logprobs for answer in answers], [answer.entropies for answer in answers]]
+    columns = {name: schema.SAMPLES[name] for name in schema.TOKEN_SCORES}
+    return pl.DataFrame(tokens, columns, orient="col")
 
 
 def as_stored_values(values: np.ndarray) -> np.ndarray:

@@ -30,6 +30,11 @@ def label_column(rows: pl.DataFrame) -> str:
     return "target_value" if "target_value" in rows.columns else "hallucinated"
 
 
+def by_store(rows: pl.DataFrame, n_stores: int) -> list[pl.DataFrame]:
+    """Divide a run's rows among its stores, of which its own is the first."""
+    return [rows.filter(pl.col("store").eq_missing(n)) for n in (None, *range(n_stores - 1))]
+
+
 @dataclass(frozen=True)
 class ProbeRun:
     """A run in a store, which may be unfinished."""

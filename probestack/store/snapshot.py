@@ -209,7 +209,7 @@ class Snapshot:
         """
         lengths, rows = self.answer_lengths, rows // self.array_stride
         answered = lengths[rows] > 0
-        tokens = (lengths.cumsum() - lengths + np.minimum(lengths, n_tokens) - 1)[rows[answered]]
+        tokens = (self._answer_ends - lengths + np.minimum(lengths, n_tokens) - 1)[rows[answered]]
         found = self._read(component, TOKENS, layers, None, tokens)
         values = np.zeros((len(rows), *found.shape[1:]), np.float32)
         values[answered] = found

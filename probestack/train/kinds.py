@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from probestack.errors import ConfigError, first_line, listed
 from probestack.methods.probe_kinds import PROBE_KINDS
+from probestack.store.run_specs import ProbeBlock
 
 if TYPE_CHECKING:
     from probestack.train.solvers.base import Fit
@@ -18,6 +19,14 @@ def solver_for(kind: str) -> "Fit":
     """Return the `fit` of a kind's module in `solvers`. Calling this imports torch."""
     module = kind.replace("-", "_") if kind in PROBE_KINDS else "estimators"
     return import_module(f".solvers.{module}", __package__).fit
+
+
+def diverged(block: ProbeBlock) -> ConfigError:
+    """Build the error for a block whose fit gave values that are not finite."""
+    return ConfigError(
+        f"The '{block.kind}' probes of {block.array} diverged to infinite or undefined values; "
+        "use a less extreme --c-values or --learning-rate."
+    )
 
 
 def resolve_kinds(asked: Sequence[Any]) -> dict[str, Any]:

@@ -10,7 +10,6 @@ import polars as pl
 import torch
 
 from probestack import metrics
-from probestack.errors import ConfigError
 from probestack.methods.features import (
     ActivationReader,
     batches,
@@ -24,12 +23,19 @@ from probestack.methods.target_metrics import ProbePredictions
 from probestack.sites import ArrayName
 from probestack.store import schema
 from probestack.store.run_specs import FusionBlock, ProbeBlock
-from probestack.store.runs import RULE_FILE, WEIGHTS_FILE, ProbeRun, find_run, weights_file
+from probestack.store.runs import (
+    RULE_FILE,
+    WEIGHTS_FILE,
+    ProbeRun,
+    by_store,
+    find_run,
+    weights_file,
+)
 from probestack.store.snapshot import Snapshot
 from probestack.store.span_runs import is_span_run
 from probestack.train.forerunners import copy_block
 from probestack.train.fusion import fuse, needs_folds
-from probestack.train.kinds import solver_for
+from probestack.train.kinds import diverged, solver_for
 from probestack.train.rows import training_folds
 from probestack.train.solvers.base import FitOptions, FittedProbes, LabelledFeatures
 from probestack.train.solvers.losses import LOGISTIC, Loss, MultinomialLoss, SquaredLoss
@@ -45,12 +51,16 @@ _CLASS_LOGITS_AT_ONCE = 2**21
 class _OpenRun:
     snapshots: list[Snapshot]
     run: ProbeRun
-    readers: list[ActivationReader]
-    """A reader for each store. The run's rows are in the order of the stores."""
 
     @property
     def snapshot(self) -> Snapshot:
         return self.snapshots[0]
+
+    @cached_property
+    def readers(self) -> list[ActivationReader]:
+        """A reader for each store. The run's rows are in the order of the stores."""
+        stores = zip(self.snapshots, by_store(self.run.rows, len(self.snapshots)), strict=True)
+        return [store_reader(snapshot, snapshot.places_of(rows)) for snapshot, rows in stores]
 
     @cached_property
     def span_rows(self) -> SpanRows:
@@ -67,11 +77,7 @@ def _open(locations: tuple[str, ...], name: str, call_id: str) -> _OpenRun:
     snapshots = [Snapshot.open(location) for location in locations]
     run = find_run(snapshots[0].files, name)
     assert run is not None
-    readers = [
-        store_reader(snapshot, snapshot.places_of(run.rows.filter(pl.col("store").eq_missing(n))))
-        for n, snapshot in zip([None, *range(len(snapshots) - 1)], snapshots, strict=True)
-    ]
-    return _OpenRun(snapshots, run, readers)
+    return _OpenRun(snapshots, run)
 
 
 def train_block(
@@ -150,10 +156,7 @@ def _train_sites(
     weights = {name: tensor.cpu().numpy() for name, tensor in fitted.weights.items()}
     results = logits.float(), *fitted.weights.values(), fitted.out_of_fold
     if not all(part.isfinite().all() for part in results if part is not None):
-        raise ConfigError(
-            f"The '{block.kind}' probes of {block.array} diverged to infinite or undefined values; "
-            "use a less extreme --c-values or --learning-rate."
-        )
+        raise diverged(block)
     if run.target_type == "binary":
         return _table(run, logits.sigmoid().numpy(), logits.numpy(), columns), weights
     predicted = logits.argmax(1) if run.target_type == "multiclass" else logits

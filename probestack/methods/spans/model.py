@@ -10,7 +10,7 @@ from probestack.methods.features import ActivationReader
 from probestack.methods.probe_kinds import SEQUENCE_PROBE
 from probestack.methods.recalibration import Recalibration, logits_of
 from probestack.methods.rules import sigmoid, softly_bounded
-from probestack.methods.scoring import SavedProbes, saved_probes
+from probestack.methods.scoring import SavedProbes, probes_named, saved_probes
 from probestack.methods.spans.signals import ShardAnswers
 from probestack.methods.spans.text import TOKEN_PROBABILITIES, AnswerText
 from probestack.store.captures import Sites
@@ -97,7 +97,7 @@ class SpanModel:
 
     @classmethod
     def of(cls, rule: SpanRule, probes: Iterable[SavedProbes]) -> "SpanModel":
-        return cls(rule, [part for some in probes if (part := some.only(rule.weights))])
+        return cls(rule, probes_named(probes, rule.weights))
 
     @classmethod
     def of_run(cls, manifest: Manifest, run: ProbeRun) -> "SpanModel":

@@ -92,10 +92,6 @@ class AnswerTokens:
                 counts[tokens] = np.diff(inside.cumsum()[self.ranges[tokens]])[:, 0]
         return counts
 
-    def best_threshold(self, scores: np.ndarray, spans: pl.Series) -> float:
-        """Return the threshold on token scores that gives the best F1 by characters."""
-        return best_f1_threshold(scores, self.characters_in(spans), np.diff(self.ranges)[:, 0])
-
     def spans_above(
         self, scores: np.ndarray, threshold: float, calibrate: Calibrate = np.asarray
     ) -> pl.Series:

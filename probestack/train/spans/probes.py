@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from probestack.errors import ConfigError
 from probestack.methods.features import block_features, layer_shape
 from probestack.methods.probe_kinds import SEQUENCE_PROBE, TOKEN_PROBE
 from probestack.methods.spans.signals import ShardAnswers
@@ -18,6 +17,7 @@ from probestack.methods.spans.tokens import AnswerTokens
 from probestack.store.run_specs import ProbeBlock
 from probestack.store.runs import WEIGHTS_FILE, weights_file
 from probestack.store.span_runs import HELD_OUT_FILE
+from probestack.train.kinds import diverged
 from probestack.train.spans.buffers import FoldProbes, LabelledTokens, TokenFit, TokenSource
 from probestack.train.spans.folds import TEST_FOLD
 from probestack.train.spans.linear import fit_linear
@@ -39,10 +39,7 @@ def train_token_probe(rows: SpanRows, number: int) -> BlockResult:
     scored = [_score(probes, part, *read(part)) for part in rows.parts]
     losses = np.nan_to_num(np.sum([each.losses for each in scored], 0), nan=np.inf, posinf=np.inf)
     if not np.isfinite(losses[best := int(losses.argmin())]):
-        raise ConfigError(
-            f"The '{block.kind}' probes of {block.array} diverged to infinite or undefined values; "
-            "use a less extreme --c-values or --learning-rate."
-        )
+        raise diverged(block)
     logits = np.empty(len(rows.run.rows))
     for part, each in zip(rows.parts, scored, strict=True):
         logits[part.rows["number"]] = each.answers[best]

@@ -12,7 +12,7 @@ from probestack.methods.rules import sigmoid
 from probestack.methods.spans.signals import ShardAnswers, by_shard
 from probestack.store import schema
 from probestack.store.manifest import Manifest
-from probestack.store.runs import ProbeRun
+from probestack.store.runs import ProbeRun, by_store
 from probestack.store.snapshot import Snapshot
 from probestack.train.spans.folds import TEST_FOLD, span_folds
 
@@ -42,11 +42,9 @@ class SpanRows:
         rows = rows.with_row_index("number").with_columns(
             fold=span_folds(run.rows, run.spec.settings)
         )
-        stores = zip([None, *range(len(snapshots) - 1)], snapshots, strict=True)
+        stores = zip(snapshots, by_store(rows, len(snapshots)), strict=True)
         parts = [
-            _with_lengths(part)
-            for store, snapshot in stores
-            for part in by_shard(snapshot, rows.filter(pl.col("store").eq_missing(store)))
+            _with_lengths(part) for snapshot, own in stores for part in by_shard(snapshot, own)
         ]
         is_fused = _fused(pl.concat(part.rows for part in parts).sort("number"), run)
         parts = [
