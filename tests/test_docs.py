@@ -16,7 +16,7 @@ from probestack.store import schema
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(<!-- not run: .*? -->\n)?```(\w+)\n(.*?)```", re.S)
-WITHOUT_EXAMPLES = {"architecture.md", "benchmarks.md", "format.md", "study.md"}
+WITHOUT_EXAMPLES = {"architecture.md", "benchmarks.md", "format.md", "speed.md", "study.md"}
 """These pages have only listings, or blocks that are marked as not run, with the reason."""
 
 
