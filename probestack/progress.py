@@ -45,6 +45,10 @@ def _ignoring_broken_stderr() -> Iterator[None]:
                     os.dup2(null.fileno(), sys.stderr.fileno())
 
 
+def ignore_progress(amount: int) -> None:
+    """Stand in for a progress bar where nobody watches the work."""
+
+
 def size_text(n_bytes: float) -> str:
     """Format a number of bytes for a message, such as "1.5 GB"."""
     for unit in ("bytes", "kB", "MB", "GB"):

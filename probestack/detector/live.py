@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import polars as pl
@@ -12,12 +12,14 @@ from probestack.detector.model import Answered, DetectorModel
 from probestack.detector.rating import EarlyMethod, LiveMethod, live_method
 from probestack.detector.style.restating import Restater
 from probestack.detector.unfamiliar import unfamiliar_reasons
+from probestack.engine.requests import Request
 from probestack.errors import DataError, ModelError, listed
 from probestack.methods.detector_folder import SavedDetector
 from probestack.methods.scoring import Scorer
 from probestack.methods.spans.model import SpanRule
 from probestack.models.context_limit import RowLength, overlong_rows, usable_context
 from probestack.models.source import ModelSource
+from probestack.progress import ignore_progress
 from probestack.sites import TOKENS
 
 _ROWS_AT_ONCE = 256
@@ -79,45 +81,51 @@ class LiveDetector:
             f"shorten the {parts}."
         )
 
-    def run(self, rows: pl.DataFrame, on_rows_done: Callable[[int], object] = int) -> pl.DataFrame:
-        """Answer the rows that have no response, and rate all answers."""
+    def run(
+        self, rows: pl.DataFrame, on_rows_done: Callable[[int], object] = ignore_progress
+    ) -> pl.DataFrame:
+        """Answer the rows that have no response, and rate all answers. Refuse overlong rows."""
         if too_long := next(self.overlong_rows(rows), None):
             raise DataError(self.describe_overlong(too_long))
-        prompts = self.model.prompts
+        parts = list(rows.iter_slices(self.rows_at_once)) or [rows]
+        return pl.concat((self.run_part(some, on_rows_done) for some in parts), how="diagonal")
+
+    def run_part(self, rows: pl.DataFrame, on_rows_done: Callable[[int], object]) -> pl.DataFrame:
+        """Answer and rate at most `rows_at_once` rows, which are known to fit the context."""
         # Unless the rows share a context, cache only the prefix that the next call will share too.
         shared = len(rows) > 1 and rows["context"].n_unique() == 1 and rows["context"][0]
-        self.model.runner.engine.longest_prefix = None if shared else prompts.n_fixed_tokens
-        parts = list(rows.iter_slices(self.rows_at_once)) or [rows]
-        ratings = (self.rate(self.model.run(some, on_rows_done)) for some in parts)
-        return pl.concat(ratings, how="diagonal")
+        engine, prompts = self.model.runner.engine, self.model.prompts
+        engine.longest_prefix = None if shared else prompts.n_fixed_tokens
+        return self.rate(self.answer(rows, self.model.requests(rows), on_rows_done))
 
-    def rate(self, answered: Answered) -> pl.DataFrame:
-        """Return each answer's `response`, `skipped` and `unfamiliar`, with the method's ratings.
+    def answer(
+        self,
+        rows: pl.DataFrame,
+        requests: Sequence[Request],
+        on_rows_done: Callable[[int], object] = ignore_progress,
+    ) -> Answered:
+        """Have the model answer the rows' requests, or read the responses that they give.
 
-        Every answer of `Detector` and of the server passes through here. A detector that restates
-        given answers adds `read_as` for them, which is the text that it rated.
+        A detector that restates given answers reads them restated, and adds that text as `read_as`.
+        `response` stays as it was given, so that an essay is unfamiliar even if its core is not.
         """
-        ratings = self._rate_as_written(answered)
-        is_given = pl.Series([request.given_ids is not None for request in answered.requests])
-        if not (self.saved.manifest.restates and any(is_given)):
-            return ratings
-        written, restated = answered.rows["response"], self._restater.restate(answered)
-        if len(changed := (restated != written).arg_true()):
-            rows = answered.rows.with_columns(response=restated)[changed]
-            # The texts stay as given, so that an essay is unfamiliar even if its core is not.
-            again = replace(self.model.run(rows), rows=answered.rows[changed])
-            places = pl.int_range(len(ratings), eager=True)
-            places.scatter(changed, pl.int_range(len(changed), eager=True) + len(ratings))
-            ratings = pl.concat([ratings, self._rate_as_written(again)])[places]
-        return ratings.with_columns(response=written, read_as=pl.when(is_given).then(restated))
+        if self.saved.manifest.restates and rows["response"].count():
+            restated = self._restater.restate(rows, requests)
+            requests = self.model.requests(rows.with_columns(response=restated))
+            rows = rows.with_columns(read_as=restated)
+        return self.model.answered(rows, self.model.runner.generate(requests, on_rows_done))
 
     @cached_property
     def _restater(self) -> Restater:
         return Restater(self.model, self.saved.manifest.context_tokens)
 
-    def _rate_as_written(self, answered: Answered) -> pl.DataFrame:
+    def rate(self, answered: Answered) -> pl.DataFrame:
+        """Return the method's ratings, with `unfamiliar`, `response`, `skipped` and any `read_as`.
+
+        Every answer of `Detector` and of the server passes through here.
+        """
         reasons = [answer.finish_reason for answer in answered.answers]
-        skipped = pl.Series(reasons, dtype=pl.String).eq_missing("skipped")
+        skipped = pl.Series("skipped", reasons, pl.String).eq_missing("skipped")
         try:
             ratings = self.method.rate(answered, self.model)
         except FloatingPointError:
@@ -127,6 +135,7 @@ class LiveDetector:
             ) from None
         return ratings.with_columns(
             unfamiliar_reasons(self.saved, answered, skipped),
-            response=answered.rows["response"],
-            skipped=skipped,
+            answered.rows["response"],
+            skipped,
+            *answered.rows.select(pl.selectors.by_name("read_as", require_all=False)),
         )

@@ -31,8 +31,6 @@ class Answered:
 
     rows: pl.DataFrame
     """The rows that were run. Where `response` was null, it now holds the model's answer."""
-    requests: Sequence[Request]
-    """Each row's tokens. `given_ids` is None where the model made the answer itself."""
     answers: Sequence[Answer]
     activations: Activations
     layers: Sequence[int]
@@ -82,25 +80,21 @@ class DetectorModel:
         decoder = SkipEarly(lambda states: should_skip(states, layers))
         return replace(self, runner=replace(self.runner, decoder=decoder))
 
-    def run(self, rows: pl.DataFrame, on_rows_done: Callable[[int], object] = int) -> Answered:
+    def run(self, rows: pl.DataFrame) -> Answered:
         """Answer the rows whose `response` is null, and read the responses of the others."""
-        requests = self.requests(rows) if len(rows) else []
-        return self.answered(rows, requests, self.runner.generate(requests, on_rows_done))
+        return self.answered(rows, self.runner.generate(self.requests(rows)))
 
     def requests(self, rows: pl.DataFrame) -> list[Request]:
         """Tokenise rows for the engine. Any thread may do this while the model runs."""
-        return self.runner.with_contexts(
-            [Request(*row) for row in self.prompts.tokenize(rows)], rows
-        )
+        requests = [Request(*row) for row in self.prompts.tokenize(rows)] if len(rows) else []
+        return self.runner.with_contexts(requests, rows)
 
-    def answered(
-        self, rows: pl.DataFrame, requests: Sequence[Request], generation: "Generation"
-    ) -> Answered:
+    def answered(self, rows: pl.DataFrame, generation: "Generation") -> Answered:
         """Put rows together with what the engine has made of their requests."""
         texts = pl.Series([answer.text.strip() for answer in generation.answers], dtype=pl.String)
         rows = rows.with_columns(pl.col("response").fill_null(texts))
         layers = self.runner.engine.spec.layers
-        return Answered(rows, requests, generation.answers, generation.activations, layers)
+        return Answered(rows, generation.answers, generation.activations, layers)
 
 
 def find_model(

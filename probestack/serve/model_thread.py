@@ -1,6 +1,6 @@
 """Run the model on one thread, where the answers of all requests share their batches."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from math import isfinite
@@ -12,8 +12,8 @@ from time import monotonic
 import polars as pl
 
 from probestack.detector.live import MODEL_LOCK, LiveDetector
+from probestack.detector.model import Answered
 from probestack.engine.open_batch import OpenBatch
-from probestack.engine.results import Generation
 from probestack.engine.scheduler import Ticket
 from probestack.errors import ModelError
 from probestack.models.prompts import PromptBuilder
@@ -133,7 +133,7 @@ class ModelThread:
             self._decode_apart(decoding, error)
             return
         tickets = {jobs.pop(ticket): ticket for ticket in list(jobs) if not ticket.n_open}
-        self._rate(list(tickets), lambda some: self._finished(batch, [tickets[j] for j in some]))
+        self._rate(list(tickets), lambda some: self._finished(batch, {j: tickets[j] for j in some}))
 
     def _decode_apart(self, failed: _Decoding, error: BaseException) -> None:
         """Start a failed batch again in halves, until the job that is at fault fails alone."""
@@ -147,22 +147,27 @@ class ModelThread:
             for job in half:
                 decoding.add(job)
 
-    def _finished(self, batch: OpenBatch, tickets: list[Ticket]) -> Generation:
-        return self._live.model.runner.with_markers(batch.generation(tickets))
+    def _finished(self, batch: OpenBatch, tickets: dict[AnswerJob, Ticket]) -> Answered:
+        model = self._live.model
+        generation = model.runner.with_markers(batch.generation(list(tickets.values())))
+        return model.answered(_rows_of(tickets), generation)
 
     def _read(self) -> None:
         """Read one pass's worth of given answers, so that a long list holds up no stream."""
-        jobs, runner = self._to_read.take_turn(), self._live.model.runner
-        self._rate(jobs, lambda some: runner.generate([job.request for job in some]))
+
+        def read(jobs: list[AnswerJob]) -> Answered:
+            return self._live.answer(_rows_of(jobs), [job.request for job in jobs])
+
+        self._rate(self._to_read.take_turn(), read)
 
     def _rate(
-        self, jobs: list[AnswerJob], generation_of: Callable[[list[AnswerJob]], Generation]
+        self, jobs: list[AnswerJob], answers_of: Callable[[list[AnswerJob]], Answered]
     ) -> None:
         """Rate jobs together. After a failure, rate each half, so that only the culprit fails."""
         if not jobs:
             return
         try:
-            results = self._rated(jobs, generation_of(jobs))
+            results = self._rated(answers_of(jobs))
         except BaseException as error:
             if len(jobs) == 1:
                 jobs[0].report(ApiError.of(error))
@@ -171,15 +176,18 @@ class ModelThread:
             for job, result in zip(jobs, results, strict=True):
                 job.report(result)
             return
-        self._rate(jobs[::2], generation_of)
-        self._rate(jobs[1::2], generation_of)
+        self._rate(jobs[::2], answers_of)
+        self._rate(jobs[1::2], answers_of)
 
-    def _rated(self, jobs: list[AnswerJob], generation: Generation) -> list[Rated]:
-        rows, requests = pl.concat(job.row for job in jobs), [job.request for job in jobs]
-        ratings = self._live.rate(self._live.model.answered(rows, requests, generation)).to_dicts()
+    def _rated(self, answered: Answered) -> list[Rated]:
+        ratings = self._live.rate(answered).to_dicts()
         if not all(isfinite(rating["probability"]) for rating in ratings):
             raise ModelError("The model gave undefined values; use a wider dtype, such as float32.")
-        return [Rated(*pair) for pair in zip(generation.answers, ratings, strict=True)]
+        return [Rated(*pair) for pair in zip(answered.answers, ratings, strict=True)]
+
+
+def _rows_of(jobs: Iterable[AnswerJob]) -> pl.DataFrame:
+    return pl.concat(job.row for job in jobs)
 
 
 def _prefixes(prompts: PromptBuilder) -> list[tuple[int, ...]]:

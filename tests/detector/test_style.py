@@ -14,6 +14,7 @@ from probestack.detector.inputs import as_rows
 from probestack.detector.style.candidates import ParsedResponse, candidates, spellings
 from probestack.detector.style.commitment import commits_to
 from probestack.detector.style.wording import Wording
+from probestack.engine.runner import ModelRunner
 from probestack.store.snapshot import Snapshot
 from probestack.train import train_probes
 from tests.support.serving import serving
@@ -217,6 +218,20 @@ def test_what_has_no_one_short_answer_is_read_as_written(real):
     rated = real.detector._run(as_rows([FRANCE] * 9, None, [*responses, "paris"], True))
     assert rated["read_as"].to_list() == [*rated["response"][:-1], "Paris"]
     assert rated["response"][-1] == "paris"
+
+
+def test_a_given_answer_is_read_only_as_it_is_restated(real, monkeypatch):
+    read, generate = [], ModelRunner.generate
+
+    def recording(runner, requests, *others):
+        given = filter(None, (request.given_ids for request in requests))
+        read.extend(runner.prompts.detokenizer.text(ids).strip() for ids in given)
+        return generate(runner, requests, *others)
+
+    monkeypatch.setattr(ModelRunner, "generate", recording)
+    real.detector.score(FRANCE, "It must be lyon!")
+    assert read[-1] == "Lyon"
+    assert "It must be lyon!" not in read
 
 
 def test_a_long_response_is_unfamiliar_even_if_it_is_restated(real):

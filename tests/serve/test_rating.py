@@ -154,9 +154,9 @@ def test_restating_leaves_the_running_batch_as_it_was(
     asked, scores = detector.ask(QUESTIONS).to_dicts(), detector.score(QUESTIONS, STYLED).tolist()
     stepped, n_running, step, restate = set(), [], Scheduler.step, Restater.restate
 
-    def counting(restater, answered):
+    def counting(restater, *arguments):
         n_running.append(sum(1 for each in stepped for _ in each.growing_answers()))
-        return restate(restater, answered)
+        return restate(restater, *arguments)
 
     monkeypatch.setattr(Scheduler, "step", lambda each: stepped.add(each) or step(each))
     monkeypatch.setattr(Restater, "restate", counting)

@@ -10,9 +10,10 @@ from dataclasses import replace
 
 import polars as pl
 
-from probestack.detector.model import Answered, DetectorModel
+from probestack.detector.model import DetectorModel
 from probestack.detector.style.candidates import Candidates, ParsedResponse, candidates
 from probestack.detector.style.wording import Wording
+from probestack.engine.requests import Request
 from probestack.store.recipe import CaptureRecipe
 
 _MAX_CHARACTERS = 1000
@@ -35,12 +36,12 @@ class Restater:
         self._context_tokens = context_tokens
         self._finder = CoreFinder(model.runner.engine, model.prompts, context_tokens)
 
-    def restate(self, answered: Answered) -> pl.Series:
+    def restate(self, rows: pl.DataFrame, requests: Sequence[Request]) -> pl.Series:
         """Return each row's response, restated if it was given. No row depends on another."""
-        responses = answered.rows["response"]
-        if not (chosen := self._given_short_answers(answered)):
+        responses = rows["response"]
+        if not (chosen := self._given_short_answers(responses, requests)):
             return responses
-        model, some = self._model.capturing(_NO_SITES), answered.rows[chosen]
+        model, some = self._model.capturing(_NO_SITES), rows[chosen]
         own = model.run(some.with_columns(response=pl.lit(None, pl.String))).rows["response"]
         options = self._candidates(
             list(map(Wording, some["response"], some["question"])),
@@ -48,13 +49,12 @@ class Restater:
         )
         return responses.clone().scatter(chosen, _likeliest(model, some, options))
 
-    def _given_short_answers(self, answered: Answered) -> list[int]:
+    def _given_short_answers(self, responses: pl.Series, requests: Sequence[Request]) -> list[int]:
         """Return the rows with a short given response, and room in the context for another."""
         room = self._context_tokens - self._model.runner.engine.stop.max_new_tokens - _SPARE_TOKENS
-        pairs = zip(answered.requests, answered.rows["response"], strict=True)
         return [
             number
-            for number, (request, response) in enumerate(pairs)
+            for number, (request, response) in enumerate(zip(requests, responses, strict=True))
             if request.given_ids
             and len(response) <= _MAX_CHARACTERS
             and len(request.prompt_ids) + len(request.given_ids) <= room
