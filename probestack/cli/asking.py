@@ -57,7 +57,8 @@ def ask(
         data: A question file to take them from. A row that has a response is rated, not answered.
         limit: Use only this many rows of --data, from the start.
         out: A .csv, .json, .jsonl or .parquet file to save the answers to, beside the columns of
-            --data, instead of printing them. An existing file is replaced.
+            --data, instead of printing them. An existing file is replaced. An interrupted run
+            resumes.
         context: A text that the questions are about.
         response: An answer to the one question, to rate in place of the model's own.
         choices: The choices of a multiple-choice question, each in quotes and without its letter.
@@ -79,6 +80,7 @@ def ask(
         prompt_of,
     )
     from probestack.detector.inputs import rows_for
+    from probestack.detector.resuming import remove_kept_ratings
     from probestack.formats import as_json, as_table
     from probestack.store.outputs import save_result
 
@@ -96,9 +98,10 @@ def ask(
     )
     note(describe_detector(loaded))
     is_marked = finds_spans(loaded) and not (path or json)
+    written_as = path.suffix if path else ".json"
     if response is not None:
         rows = rows_for(prompt_of(loaded), questions, context, response, choices)
-        answers = ask_rows(loaded, rows, max_error, skip_early, int)
+        answers = ask_rows(loaded, rows, max_error, skip_early)
     elif data is None:
         answers = loaded.ask(
             questions, context, choices=choices, max_error=max_error, skip_early=skip_early
@@ -107,7 +110,8 @@ def ask(
         answers = ask_file(
             loaded,
             Source.parse({"path": data, **file_options}),
-            path.suffix if path else None if is_marked else ".json",
+            None if is_marked else written_as,
+            out=path,
             context=context,
             choices=choices,
             max_error=max_error,
@@ -115,6 +119,7 @@ def ask(
         )
     if path:
         save_result(answers, path)
+        remove_kept_ratings(path)
         note(f"Saved {len(answers):,} row{'s' * (len(answers) != 1)} to {out}.")
     elif is_marked:
         sys.stdout.write(_as_marked_answers(answers))

@@ -4,7 +4,9 @@ import json
 import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import partial
 from numbers import Number
+from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -17,8 +19,9 @@ from probestack.detector.inference import Detector, ask_rows, live_detector, pro
 from probestack.detector.inputs import ChoiceLists, as_rows, with_choices
 from probestack.detector.live import MODEL_LOCK, LiveDetector
 from probestack.detector.question_file import QuestionFile
+from probestack.detector.resuming import run_resumably
 from probestack.errors import ConfigError, DataError, listed
-from probestack.progress import note, progress_bar
+from probestack.progress import note
 from probestack.store.outputs import RESULT_WRITERS
 from probestack.store.recipe import PromptRecipe
 
@@ -36,6 +39,7 @@ def ask_file(
     source: Source,
     suffix: str | None,
     *,
+    out: Path | None,
     context: str | None,
     choices: ChoiceLists,
     max_error: float | None,
@@ -43,7 +47,8 @@ def ask_file(
 ) -> pl.DataFrame:
     """Return the file's columns and then those of `ask`, to be written in the suffix's format.
 
-    Without a suffix, return only the table of `ask`.
+    Without a suffix, return only the table of `ask`. With `out`, the file that they are for, the
+    ratings are kept beside it as they are made.
     `context` and `choices` serve every row of a file that has none of its own.
     """
     # Bad options are refused before the model is loaded to measure the rows.
@@ -54,8 +59,7 @@ def ask_file(
     rows = file.rows.with_row_index("place").filter(~pl.col("is_blank"))
     rows = _with_shared(rows, context, choices, prompt)
     rows = _without_overlong(rows, live_detector(detector))
-    with progress_bar("Asking", len(rows), "rows") as advance:
-        answers = ask_rows(detector, rows, max_error, skip_early, advance)
+    answers = ask_rows(detector, rows, max_error, skip_early, partial(run_resumably, out=out))
     if own is None:
         return answers
     answers = answers.drop("question", *([] if rows["response"].has_nulls() else ["response"]))

@@ -31,6 +31,9 @@ from probestack.models.source import ModelSource
 from probestack.store.files import files_at
 from probestack.store.recipe import PromptRecipe
 
+RunRows = Callable[[LiveDetector, pl.DataFrame], pl.DataFrame]
+"""A function that has a loaded detector answer and rate rows."""
+
 
 class Detector:
     """A model with a trained detection method. Calls from several threads take turns."""
@@ -161,10 +164,10 @@ class Detector:
         self,
         rows: pl.DataFrame,
         skip_early: bool = False,
-        on_rows_done: Callable[[int], object] = int,
+        run: RunRows = LiveDetector.run,
     ) -> pl.DataFrame:
         with MODEL_LOCK:
-            ratings = self._live[skip_early].run(rows, on_rows_done)
+            ratings = run(self._live[skip_early], rows)
             if ratings[UNFAMILIAR].count() and not self._has_warned:
                 self._has_warned = True
                 warnings.warn(
@@ -191,11 +194,11 @@ def ask_rows(
     rows: pl.DataFrame,
     max_error: float | None,
     skip_early: bool,
-    on_rows_done: Callable[[int], object],
+    run: RunRows = LiveDetector.run,
 ) -> pl.DataFrame:
     """Return the table of `ask` for rows that are already checked. Some may have a response."""
     limit = abstention_threshold(detector._saved, max_error, skip_early)
-    return with_abstentions(rows["question"], detector._run(rows, skip_early, on_rows_done), limit)
+    return with_abstentions(rows["question"], detector._run(rows, skip_early, run), limit)
 
 
 def live_detector(detector: Detector) -> LiveDetector:

@@ -8,7 +8,7 @@ import pytest
 
 from probestack import Detector
 from probestack.cli import main
-from probestack.detector.model import DetectorModel
+from probestack.detector.live import LiveDetector
 from tests.support.serving import user
 
 pytestmark = pytest.mark.filterwarnings("ignore::probestack.ProbestackWarning")
@@ -153,10 +153,71 @@ def test_a_row_that_is_too_long_keeps_its_place(ask, detector, capsys):
     ],
 )
 def test_mistakes_are_named_before_the_model_runs(ask, capsys, monkeypatch, rows, flags, words):
-    monkeypatch.delattr(DetectorModel, "run")
+    monkeypatch.delattr(LiveDetector, "answer")
     with pytest.raises(SystemExit, match="1"):
         ask("in.jsonl", rows, *flags)
     assert words in capsys.readouterr().err
+
+
+SEVEN = [{"question": f"Why {'so ' * n}?", "context": "So." * n or None} for n in range(7)]
+
+
+@pytest.fixture
+def rated_after_an_interruption(ask, tmp_path, monkeypatch):
+    """Interrupt a run after two parts of two rows. Return the questions that are rated later."""
+    rated, run_part = [], LiveDetector.run_part
+
+    def recording(live, rows, advance):
+        rated.extend(rows["question"])
+        return run_part(live, rows, advance)
+
+    def interrupted(*arguments):
+        if len(rated) == 4:
+            raise KeyboardInterrupt
+        return recording(*arguments)
+
+    monkeypatch.setattr(LiveDetector, "rows_at_once", 2)
+    monkeypatch.setattr(LiveDetector, "run_part", interrupted)
+    (tmp_path / "out.jsonl").write_text("earlier")
+    with pytest.raises(SystemExit, match="130"):
+        ask("in.jsonl", SEVEN, "--out", "out.jsonl")
+    assert (tmp_path / "out.jsonl").read_text() == "earlier"
+    monkeypatch.setattr(LiveDetector, "run_part", recording)
+    rated.clear()
+    return rated
+
+
+@pytest.mark.parametrize(
+    ("rows", "flags", "n_to_rate"),
+    [
+        (SEVEN, [], 3),
+        ([{**SEVEN[0], "context": "Edited."}, *SEVEN[1:]], [], 5),
+        (SEVEN, ["--skip-early"], 7),
+    ],
+)
+def test_an_interrupted_run_resumes_with_the_ratings_that_still_hold(
+    ask, detector, rated_after_an_interruption, tmp_path, rows, flags, n_to_rate
+):
+    ask("in.jsonl", rows, "--out", "out.jsonl", *flags)
+    assert len(rated_after_an_interruption) == n_to_rate
+    assert {path.name for path in tmp_path.iterdir()} == {"in.jsonl", "out.jsonl"}
+    found = pl.read_ndjson(tmp_path / "out.jsonl")
+    expected = detector.ask(found["question"], found["context"], skip_early=bool(flags))
+    assert found["response"].to_list() == expected["response"].to_list()
+    assert found["probability"].to_list() == close_to(expected["probability"])
+
+
+def test_damaged_ratings_are_made_again_and_other_files_stay(
+    ask, rated_after_an_interruption, tmp_path, capsys
+):
+    kept = tmp_path / "out.jsonl.unfinished"
+    damaged, _ = kept.iterdir()
+    damaged.write_bytes(damaged.read_bytes()[:-1])
+    (kept / "mine.txt").touch()
+    ask("in.jsonl", SEVEN, "--out", "out.jsonl")
+    assert len(rated_after_an_interruption) == 5
+    assert "is damaged" in capsys.readouterr().err
+    assert [path.name for path in kept.iterdir()] == ["mine.txt"]
 
 
 def test_python_takes_the_shapes_that_the_server_does(detector):
