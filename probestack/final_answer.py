@@ -53,12 +53,16 @@ _REPLY_END = re.compile(
     r"|\n(?:Q|Question|Problem) ?:"  # A base model goes on to ask itself the next question.
 )
 
+BOX_COMMAND = r"\\(?:boxed|fbox)"
+HASHES = r"(?<!\#)\#{4}(?!\#)"
+"""The patterns of the two marks of a worked solution's answer, as MATH and GSM8K write them."""
+
 _GAP = r"[ \t*_]{1,6}"
 _WHICH = rf"(?:(?:final|correct|right|best|short|most\ likely|most\ appropriate){_GAP}){{0,2}}"
 _IS = r"(?:is|was|(?:would|should|must|will)\ be)"
 _SUPPOSED = r"(?:if|whether|what|unless|hope|(?:may|might|could)\ (?:think|say|assume)(?:\ that)?)"
 _NAME = r"(?-i:[A-Z\d])"
-_BOX = r"\\(?:boxed|fbox)\ ?\{"
+_BOX = rf"{BOX_COMMAND}\ ?\{{"
 _NEXT_BOX = re.compile(rf"\}}[$\\() ]{{0,4}}(?:,|,?\ ?(?:and|or))[$\\() ]{{1,4}}{_BOX}")
 _MARK = re.compile(
     rf"""
@@ -69,7 +73,7 @@ _MARK = re.compile(
         (?:^[ \t*_#>-]{{0,9}}|(?<=[.!?,]\ )[*_]{{0,3}}){_WHICH}
         (?:answer|réponse|respuesta|antwort|ответ)[ *_]{{0,4}}(?::|$)
         |(?<![^\W_])final\ answer[ *_]{{0,4}}:|答案[是为為:：])
-    |(?P<hashes>(?<!\#)\#{{4}}(?!\#))
+    |(?P<hashes>{HASHES})
     |(?P<phrase>
         (?<![^\W_])(?:(?:the|my|our){_GAP}{_WHICH}|(?:final|correct)\ |^)answer
         (?:\ to(?:\ [^\s.]{{1,20}}){{1,12}}?|\ here|,\ then,)?{_GAP}{_IS}(?![^\W_])
@@ -95,19 +99,12 @@ _MARK = re.compile(
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
 # Most replies have no mark, and this shows that far sooner than the search for marks does.
-_CUES: tuple[str, ...] = (
-    "answer",
-    "box",
-    "####",
-    "option",
-    "choice",
-    "réponse",
-    "respuesta",
-    "antwort",
-    "ответ",
+_CUES = (
+    *("answer", "box", "####", "option", "choice", "go with"),
+    *("réponse", "respuesta", "antwort", "ответ", "答案"),
+    *("wait", "actually", "sorry", "h that", "ke that", "correct"),
+    *("thought", "i mean", "or rather", "was wrong", "no, ", "no it", "on reflection"),
 )
-_CUES += ("答案", "wait", "actually", "sorry", "h that", "ke that", "correct", "thought", "go with")
-_CUES += ("i mean", "or rather", "was wrong", "no, ", "no it", "on reflection")
 _AFTER_RETRACTION = re.compile(
     rf"[\s,.!:;…—–)*_-]*(?:(?:actually|sorry|i meant?|it's|it’s|it {_IS}),? )*", re.IGNORECASE
 )
@@ -197,9 +194,9 @@ def _answer_at(mark: re.Match[str], limit: int) -> tuple[int, int]:
     reply, start = mark.string, mark.end()
     match mark.lastgroup:
         case "box":
-            end = first_end = _closing_brace(reply, start, limit)
+            end = first_end = closing_brace(reply, start, limit)
             while another := _NEXT_BOX.match(reply, end, limit):  # Boxes in a row are one answer.
-                end = _closing_brace(reply, another.end(), limit)
+                end = closing_brace(reply, another.end(), limit)
             return (start, end) if end == first_end else (mark.start(), min(end + 1, limit))
         case "tag":
             closing = _TAG_END.search(reply, start, limit)
@@ -207,7 +204,8 @@ def _answer_at(mark: re.Match[str], limit: int) -> tuple[int, int]:
         case "hashes":
             line = reply[start:limit].partition("\n")[0]
             is_last = start + len(line) == len(reply) and not _HEADING.match(line.strip())
-            return start, start + len(line) * bool(is_last or _NUMBER.fullmatch(line.strip()))
+            is_answer = is_last or _NUMBER.fullmatch(line.strip())
+            return start, start + len(line) if is_answer else start
         case "label" | "phrase":
             return _announced(mark, limit)
         case "afterwards":
@@ -242,7 +240,7 @@ def _announced(mark: re.Match[str], limit: int) -> tuple[int, int]:
     return start, limit if (is_prefix and is_wordy) or runs_on else end
 
 
-def _closing_brace(text: str, start: int, limit: int) -> int:
+def closing_brace(text: str, start: int, limit: int) -> int:
     """Return the offset of the brace that closes the one before `start`, or else `start`."""
     depth = 1
     for brace in _BRACE.finditer(text, start, limit):

@@ -1,11 +1,16 @@
-"""Take the final answer out of a worked solution."""
+"""Take the final answer out of a worked solution in a question file.
+
+The answer goes into the row's id, so these rules are strict and may not change. Those of
+`final_answer`, which reads a model's replies, are lenient and may improve.
+"""
 
 import re
 
-_HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*([^\n]*)")
+from probestack.final_answer import BOX_COMMAND, HASHES, closing_brace
+
+_HASHES = re.compile(rf"{HASHES}[ \t]*([^\n]*)")
 _NUMBER = re.compile(r"-?\$?\d[\d,]*(?:\.\d+)?")
-_BOX = re.compile(r"\\(?:boxed|fbox)(?![A-Za-z])\s*")
-_BRACE_OR_ESCAPE = re.compile(r"\\.|[{}]", re.DOTALL)
+_BOX = re.compile(rf"{BOX_COMMAND}(?![A-Za-z])\s*")
 _BARE_ARGUMENT = re.compile(r"[^\s$]+")
 
 
@@ -33,9 +38,5 @@ def _last_boxed(text: str) -> str | None:
     if not text.startswith("{", box.end()):
         bare = _BARE_ARGUMENT.match(text, box.end())
         return bare[0].removesuffix(".") if bare else None
-    depth = 0
-    for token in _BRACE_OR_ESCAPE.finditer(text, box.end()):
-        depth += (token[0] == "{") - (token[0] == "}")
-        if not depth:
-            return text[box.end() + 1 : token.start()].strip() or None
-    return None
+    start = box.end() + 1
+    return text[start : closing_brace(text, start, len(text))].strip() or None
