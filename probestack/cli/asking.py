@@ -3,14 +3,13 @@
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
-from probestack.cli.flags import ReadFlags, Switch
+from probestack.cli.flags import LoadingConfig, LoadingFlags, ReadFlags, Switch
 from probestack.config.base import expand_home
 from probestack.config.data import ReadOptions, Source
-from probestack.config.extract import EngineName
 from probestack.errors import ConfigError
 from probestack.progress import note
 
@@ -32,11 +31,7 @@ def ask(
     max_error: float | None = None,
     json: Switch = False,
     skip_early: Switch = False,
-    model: str | None = None,
-    dtype: Literal["float32", "bfloat16", "float16"] | None = None,
-    engine: EngineName = "auto",
-    gpus: int = 1,
-    trust_remote_code: Switch = False,
+    loading: LoadingFlags = LoadingConfig(),
     reading: ReadFlags = ReadOptions(),
 ) -> None:
     """Answer questions, each with the probability that its answer is hallucinated.
@@ -65,11 +60,6 @@ def ask(
         max_error: Abstain so that at most this share of answers was wrong on validation rows.
         json: Print the answers as JSON.
         skip_early: Do not decode an answer that fused-early expects to be hallucinated.
-        model: The model's new path, if it is a folder that has moved.
-        dtype: The dtype that the model computes in. The default is that of the training store.
-        engine: The back end that runs the model. Auto uses packed if it matches stock here.
-        gpus: The number of GPUs to spread the model over, if it is too large for one.
-        trust_remote_code: Run the Python code that comes with the model. Read that code first.
     """
     from probestack.detector.file_answers import ask_file
     from probestack.detector.inference import (
@@ -88,14 +78,7 @@ def ask(
     file_options = {**reading.model_dump(), "limit": limit}
     _check_input(questions, data, response, file_options)
     path = out and _writable_path(out, data, json)
-    loaded = Detector.load(
-        detector,
-        model=model,
-        dtype=dtype,
-        engine=engine,
-        gpus=gpus,
-        trust_remote_code=trust_remote_code,
-    )
+    loaded = Detector.load(detector, **loading.model_dump())
     note(describe_detector(loaded))
     is_marked = finds_spans(loaded) and not (path or json)
     written_as = path.suffix if path else ".json"

@@ -13,7 +13,7 @@ def capture(
     store: str,
     /,
     *,
-    settings: Annotated[CaptureConfig, Parameter(name="*")] = CaptureConfig(),  # noqa: B008
+    settings: Annotated[CaptureConfig, Parameter(name="*")] = CaptureConfig(),
     dry_run: Switch = False,
     cluster: ClusterFlags = WorkerConfig(),
 ) -> None:

@@ -6,10 +6,17 @@ from typing import Annotated
 
 from cyclopts import Group, Parameter
 
+from probestack.config.base import Settings
 from probestack.config.cluster import ModelWorkerConfig, SchedulerConfig, WorkerConfig
 from probestack.config.data import ReadOptions
 from probestack.config.decoding import DECODERS, DecodingConfig
-from probestack.config.extract import ExtractConfig, GeneratorConfig, PromptAndCaptureConfig
+from probestack.config.extract import (
+    DtypeName,
+    EngineName,
+    ExtractConfig,
+    GeneratorConfig,
+    PromptAndCaptureConfig,
+)
 from probestack.config.labels import LabelConfig, UncertaintyConfig
 from probestack.config.serve import ServeConfig
 from probestack.config.train import TrainConfig
@@ -51,6 +58,24 @@ SchedulerFlags = Annotated[SchedulerConfig, _flattened(_WORKERS)]
 DecodingFlags = Annotated[DecodingConfig, _flattened(_DECODING)]
 RunName = Annotated[str | None, Parameter(name=["--name", "--run"])]
 Switch = Annotated[bool, Parameter(negative=())]
+
+
+class LoadingConfig(Settings):
+    """The options of `Detector.load`, for each command that runs a detector."""
+
+    model: str | None = None
+    """The model's new path, if it is a folder that has moved."""
+    dtype: DtypeName | None = None
+    """The dtype that the model computes in. The default is that of the training store."""
+    engine: EngineName = "auto"
+    """The back end that runs the model. Auto uses packed if it matches stock here."""
+    gpus: int = 1
+    """The number of GPUs to spread the model over, if it is too large for one."""
+    trust_remote_code: Switch = False
+    """Run the Python code that comes with the model. Read that code first."""
+
+
+LoadingFlags = Annotated[LoadingConfig, Parameter(name="*")]
 
 
 def with_negative_lists_joined(arguments: Sequence[str]) -> list[str]:

@@ -14,7 +14,7 @@ def copy(
     /,
     *,
     out: str,
-    settings: Annotated[CopyConfig, Parameter(name="*")] = CopyConfig(),  # noqa: B008
+    settings: Annotated[CopyConfig, Parameter(name="*")] = CopyConfig(),
 ) -> None:
     """Write some of a store's rows and sites as a whole store, with their labels and scores.
 

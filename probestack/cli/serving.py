@@ -3,10 +3,8 @@
 import gc
 from contextlib import suppress
 from multiprocessing.pool import ThreadPool
-from typing import Literal
 
-from probestack.cli.flags import ServeFlags, Switch
-from probestack.config.extract import EngineName
+from probestack.cli.flags import LoadingConfig, LoadingFlags, ServeFlags
 from probestack.config.serve import ServeConfig
 from probestack.errors import ConfigError
 from probestack.progress import note
@@ -16,11 +14,7 @@ def serve(
     detector: str,
     /,
     *,
-    model: str | None = None,
-    dtype: Literal["float32", "bfloat16", "float16"] | None = None,
-    engine: EngineName = "auto",
-    gpus: int = 1,
-    trust_remote_code: Switch = False,
+    loading: LoadingFlags = LoadingConfig(),
     settings: ServeFlags = ServeConfig(),
 ) -> None:
     """Serve a detector as an OpenAI-compatible API, whose answers come with their ratings.
@@ -33,11 +27,6 @@ def serve(
 
     Args:
         detector: The folder or s3:// URL that `export` wrote.
-        model: The model's new path, if it is a folder that has moved.
-        dtype: The dtype that the model computes in. The default is that of the training store.
-        engine: The back end that runs the model. Auto uses packed if it matches stock here.
-        gpus: The number of GPUs to spread the model over, if it is too large for one.
-        trust_remote_code: Run the Python code that comes with the model. Read that code first.
     """
     from probestack.serve.listening import http_server, listen, url_of, with_api_key
 
@@ -49,14 +38,7 @@ def serve(
         from probestack.detector.inference import Detector, describe_detector
         from probestack.serve.routes import build_api
 
-        loaded = Detector.load(
-            detector,
-            model=model,
-            dtype=dtype,
-            engine=engine,
-            gpus=gpus,
-            trust_remote_code=trust_remote_code,
-        )
+        loaded = Detector.load(detector, **loading.model_dump())
         note(describe_detector(loaded))
         # OpenMP keeps a pool for each thread that has computed. With two, it takes the cores to be
         # crowded and sleeps between operations. So the model is loaded on a thread that ends.

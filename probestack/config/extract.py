@@ -37,6 +37,7 @@ Position = Literal[
     "tokens",
     "contrast",
 ]
+DtypeName = Literal["float32", "bfloat16", "float16"]
 EngineName = Literal["auto", "packed", "stock"]
 TaskName = Literal[
     "short_answer",
@@ -119,7 +120,7 @@ class PromptAndCaptureConfig(Settings):
     """End an answer at any of these strings. The default is a new line, or a blank line for chain
     of thought and math, the user's next turn in a conversation, or none for chat and long_form."""
 
-    dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    dtype: DtypeName | None = None
     """Run the model in this dtype. The default is the fastest that the device supports natively."""
 
     engine: EngineName | None = None

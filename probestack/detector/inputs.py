@@ -1,14 +1,14 @@
 """Check what a detector is given: its options, and the texts that it makes rows of."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import polars as pl
 from pydantic import PositiveInt, StrictBool, field_validator
 
 from probestack.cluster.gpus import visible_gpus
 from probestack.config.base import Settings, briefly
-from probestack.config.extract import LONG_FORM, EngineName
+from probestack.config.extract import LONG_FORM, DtypeName, EngineName
 from probestack.data.cells import as_passage, tidied
 from probestack.data.choices import read_choices
 from probestack.data.conversations import is_conversation, parse_turns
@@ -31,7 +31,7 @@ ChoiceLists = Iterable[str] | Iterable[Iterable[str]] | None
 class LoadOptions(Settings):
     """The way that a detector runs its model. `Detector.load` describes the fields."""
 
-    dtype: Literal["float32", "bfloat16", "float16"] | None
+    dtype: DtypeName | None
     engine: EngineName
     gpus: PositiveInt
     trust_remote_code: StrictBool
