@@ -173,8 +173,7 @@ def brier(
     probabilities: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None
 ) -> np.ndarray:
     """Return the mean squared error of the probabilities."""
-    squares = (probabilities - labels) ** 2
-    return weighted_sum(squares, weights) / weighted_sum(np.ones(len(labels)), weights)
+    return weighted_mean((probabilities - labels) ** 2, weights)
 
 
 def calibration_bins(
@@ -243,3 +242,9 @@ def auroc_score_interval(areas: np.ndarray, n_positive: int, n_negative: int) ->
 def weighted_sum(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
     """Sum over the rows, which are the last axis."""
     return values.sum(-1) if weights is None else values.astype(np.float64) @ weights
+
+
+def weighted_mean(values: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
+    """Average over the rows, which are the last axis. No rows give NaN."""
+    with np.errstate(invalid="ignore"):
+        return weighted_sum(values, weights) / weighted_sum(np.ones(values.shape[-1]), weights)

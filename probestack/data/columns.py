@@ -29,7 +29,7 @@ def expected_header(options: ReadOptions) -> Header:
     text_column = named.get("question") or named.get("messages") or named.get("response") or ""
     return Header(
         needed=frozenset(keys.union(*text_names, ["questionstem"])),
-        usual=frozenset(name for group in other_names for name in group),
+        usual=names.flat(other_names),
         absent=bool(re.fullmatch(r"column_\d+", text_column)),
         pair=(
             names.flat(names.LABELLED_RESPONSES),

@@ -7,6 +7,7 @@ from probestack.data import names
 from probestack.data.cells import name_key, shown
 from probestack.data.long_form import SENTENCE_CHARACTERS
 from probestack.data.rows import INPUT_PREFIX
+from probestack.data.splits import n_seen_test_rows
 
 _PARAGRAPH_CHARACTERS = 300
 _SOURCES_A_REQUEST = 5
@@ -44,9 +45,8 @@ def source_texts(rows: pl.DataFrame) -> pl.Series:
 
 def source_notes(rows: pl.DataFrame) -> list[str]:
     """Say if the splits share sources, or if the sources are too few to fill them."""
-    in_test, notes = pl.col("split") == "test", []
-    seen = rows.filter(~in_test)["group"].implode()
-    if count := rows.filter(in_test & pl.col("group").is_in(seen)).height:
+    notes = []
+    if count := n_seen_test_rows(rows):
         notes.append(f"{count:,} of the test rows have a source that is in train or validation.")
     n_sources = rows["group"].n_unique()
     if n_sources < len(SPLITS) < len(rows) and rows["split"].n_unique() < len(SPLITS):

@@ -62,8 +62,7 @@ def flattened(table: InputTable, header: Header) -> InputTable:
 
 def with_outer_context(table: InputTable) -> InputTable:
     """Give every row the passage that stands beside the list of rows, unless it has its own."""
-    context_names = {name for group in names.RELEASE_1_NAMES["context"] for name in group}
-    context_names.update(*names.CONTEXTS)
+    context_names = names.flat([*names.RELEASE_1_NAMES["context"], *names.CONTEXTS])
     if not context_names.isdisjoint(map(name_key, table.columns)):
         return table
     outer = {

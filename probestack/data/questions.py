@@ -21,7 +21,7 @@ from probestack.data.long_rows import (
 from probestack.data.release_1 import rows_as_release_1
 from probestack.data.rows import INPUT_PREFIX, question_rows
 from probestack.data.sources import Part, open_source
-from probestack.data.splits import assign_splits, question_groups
+from probestack.data.splits import assign_splits, n_seen_test_rows, question_groups
 from probestack.errors import DataError
 from probestack.store.schema import SPANS
 
@@ -253,9 +253,6 @@ def _refuse_repeated_ids(ids: pl.Series) -> None:
 
 def _overlap_notes(rows: pl.DataFrame) -> list[str]:
     """Return a note if some test questions are also in the train or validation split."""
-    in_test = pl.col("split") == "test"
-    seen = rows.filter(~in_test)["group"].implode()
-    count = rows.filter(in_test & pl.col("group").is_in(seen)).height
-    if not count:
+    if not (count := n_seen_test_rows(rows)):
         return []
     return [f"{count:,} of the test questions are also in train or validation."]

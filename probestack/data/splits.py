@@ -41,6 +41,13 @@ def assign_splits(
     return splits
 
 
+def n_seen_test_rows(rows: pl.DataFrame) -> int:
+    """Count the test rows whose group is also in train or validation."""
+    in_test = pl.col("split") == "test"
+    seen = rows.filter(~in_test)["group"].implode()
+    return len(rows.filter(in_test & pl.col("group").is_in(seen)))
+
+
 def assign_folds(groups: pl.Series, n_folds: int, seed: int) -> np.ndarray:
     """Return each row's fold. Groups are assigned to the folds in turn, in a seeded order."""
     _, group_of_row = np.unique(groups.to_numpy(), return_inverse=True)

@@ -25,6 +25,7 @@ from probestack.detector.model import find_model
 from probestack.detector.unfamiliar import UNFAMILIAR, describe_unfamiliar
 from probestack.errors import ConfigError, ProbestackWarning
 from probestack.formats import probability_text
+from probestack.labels.registry import GIVEN
 from probestack.methods.detector_folder import SavedDetector
 from probestack.methods.spans.model import SpanRule
 from probestack.models.source import ModelSource
@@ -210,7 +211,7 @@ def live_detector(detector: Detector) -> LiveDetector:
 def describe_detector(detector: Detector) -> str:
     """Say which method and labels a detector's probabilities come from, and which it flags."""
     labels = detector._manifest.labels
-    origin = "that came with its data" if labels == "given" else f"that '{labels}' gave"
+    origin = "that came with its data" if labels == GIVEN else f"that '{labels}' gave"
     return (
         f"This detector learnt from the labels {origin}, by the method '{detector.method}'. It "
         f"flags an answer at a probability of {probability_text(detector.threshold)} or more, "

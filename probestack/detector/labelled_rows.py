@@ -13,13 +13,12 @@ from probestack.extract.choices import require_choices
 from probestack.extract.tasks import TASKS
 from probestack.labels.answers import apply_labeller, prepare_labeller
 from probestack.labels.base import AnswerLabeller, AnswerToLabel
-from probestack.labels.registry import LABELLERS
+from probestack.labels.registry import GIVEN, LABELLERS
 from probestack.methods.detector_folder import DetectorManifest
 from probestack.progress import note
 
 MIN_PER_CLASS = 5
 _MIN_ROWS = 30
-_GIVEN = "given"
 
 _HAS_REFERENCES = pl.col("references").list.len() > 0
 
@@ -58,19 +57,19 @@ class RowLabels:
     @classmethod
     def of(cls, rows: pl.DataFrame, data: DatasetConfig, manifest: DetectorManifest) -> "RowLabels":
         if not rows["hallucinated"].has_nulls():
-            if data.labeller not in (None, _GIVEN):
+            if data.labeller not in (None, GIVEN):
                 raise ConfigError(
                     "Every row comes with a verdict, so leave out --labeller, or ignore those "
                     "verdicts with --label-column ''."
                 )
-            return cls(_GIVEN, None)
+            return cls(GIVEN, None)
         name = data.labeller or _default_labeller(manifest)
         labeller = prepare_labeller(name, data)
         if not isinstance(labeller, AnswerLabeller):
             raise ConfigError(f"The labeller '{name}' needs a whole store; choose another.")
         labeller.check()
         note(f"The labeller '{name}' judges the answers that come without a verdict.")
-        return cls(f"{_GIVEN} and {name}" if rows["hallucinated"].count() else name, labeller)
+        return cls(f"{GIVEN} and {name}" if rows["hallucinated"].count() else name, labeller)
 
     def add_to(self, rows: pl.DataFrame) -> pl.DataFrame:
         """Judge the rows that have a response and no verdict."""

@@ -3,16 +3,15 @@
 import warnings
 from collections.abc import Mapping
 from functools import partial
-from pathlib import PurePosixPath
 from typing import Any
 
-import numpy as np
 import polars as pl
 
 from probestack.errors import ProbestackWarning
 from probestack.evaluate.measures import with_interval
+from probestack.evaluate.results import data_set_of, model_of
 from probestack.evaluate.table import CellFormat, ResultTable
-from probestack.metrics import weighted_sum
+from probestack.metrics import weighted_mean
 from probestack.store.labels import label_set_names
 from probestack.store.recipe import Recipe
 from probestack.store.snapshot import Snapshot
@@ -90,7 +89,7 @@ def _shared(store: Snapshot, base: Snapshot, labels: str) -> pl.DataFrame:
 def _compare(store: Snapshot, base: Snapshot, title: str, labels: str | None) -> dict[str, Any]:
     both = _shared(store, base, labels := labels or base.manifest.default_labels)
     change = (both["right"].cast(pl.Int8) - both["right_greedy"].cast(pl.Int8)).to_numpy()
-    gain = with_interval("gain", partial(_mean, change), both["group"].to_numpy())
+    gain = with_interval("gain", partial(weighted_mean, change), both["group"].to_numpy())
     return {
         "decoder": store.manifest.recipe.decoding.describe(),
         "against": title,
@@ -103,8 +102,8 @@ def _compare(store: Snapshot, base: Snapshot, title: str, labels: str | None) ->
         "broken": int((change < 0).sum()),
         "abstained": both["abstained"].sum(),
         "greedy_abstained": both["abstained_greedy"].sum(),
-        "model": store.manifest.recipe.model.name,
-        "data_set": PurePosixPath(store.files.location).name,
+        "model": model_of(store),
+        "data_set": data_set_of(store),
     }
 
 
@@ -136,7 +135,3 @@ def _outcomes(store: Snapshot, labels: str) -> pl.DataFrame:
         )
         .collect()
     )
-
-
-def _mean(values: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
-    return weighted_sum(values, weights) / weighted_sum(np.ones_like(values, float), weights)

@@ -55,9 +55,7 @@ def own_test_rows(
     snapshot: Snapshot, run: ProbeRun, values: InputValues, labels: str | None
 ) -> HeldOutRows:
     """Return the run's own test rows. Other `labels` change the verdicts but not the scores."""
-    if "test" not in run.all_rows["split"]:
-        reason = why_empty("test", run.all_rows, _stored_splits(snapshot), run.spec.settings)
-        raise DataError(f"The probe run '{run.name}' has 0 test rows: {reason}.")
+    require_test_rows(snapshot, run)
     all_rows = run.all_rows.with_columns(
         place=pl.when(pl.col("hallucinated").is_not_null()).then(pl.cum_count("hallucinated") - 1)
     )
@@ -72,8 +70,12 @@ def own_test_rows(
     return HeldOutRows(snapshot, labels or run.spec.labels, all_rows, rows, test_values)
 
 
-def _stored_splits(snapshot: Snapshot) -> pl.Series:
-    return snapshot.samples.select("split").collect().to_series()
+def require_test_rows(snapshot: Snapshot, run: ProbeRun, unit: str = "question") -> None:
+    """Refuse a run that has no test rows, and say why. `unit` is what its splits keep together."""
+    if "test" not in run.all_rows["split"]:
+        stored = snapshot.samples.select("split").collect().to_series()
+        reason = why_empty("test", run.all_rows, stored, run.spec.settings, unit)
+        raise DataError(f"The probe run '{run.name}' has 0 test rows: {reason}.")
 
 
 def _fully_scored(values: InputValues) -> dict[str, np.ndarray]:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
+from pathlib import PurePosixPath
 
 import polars as pl
 
@@ -27,7 +28,7 @@ class RunResults(ABC):
     ) -> None:
         self._snapshot, self._run, self._tested_on = snapshot, run, tested_on
         self.store = snapshot.files.location
-        self.model = snapshot.manifest.recipe.model.name
+        self.model = model_of(snapshot)
         self.tested_on = tested_on.files.location
         self.run = run.name
         self.labels = labels
@@ -76,6 +77,15 @@ def main_metric_of(results: RunResults) -> tuple[str, str]:
 def sources_of(results: RunResults) -> tuple[Snapshot, ProbeRun, Snapshot]:
     """Return an evaluation's store, its run, and the store that it was tested on."""
     return results._snapshot, results._run, results._tested_on
+
+
+def model_of(snapshot: Snapshot) -> str:
+    return snapshot.manifest.recipe.model.name
+
+
+def data_set_of(snapshot: Snapshot) -> str:
+    """Return the name of the store's folder, which an experiment names after its data set."""
+    return PurePosixPath(snapshot.files.location).name
 
 
 def describe_run(results: RunResults) -> str:

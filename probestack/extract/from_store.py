@@ -27,10 +27,9 @@ from probestack.extract.notes import INPUT_KEY, note_on_rows
 from probestack.extract.sizing import answer_tokens
 from probestack.extract.tasks import TASKS
 from probestack.extract.vocabulary import has_vocabulary, vocabulary_of
-from probestack.models.context_limit import require_fit
+from probestack.models.context_limit import require_fit, usable_context
 from probestack.models.prompts import PromptBuilder
 from probestack.models.source import ModelSource, load_tokenizer
-from probestack.sites import CONTRAST_PAIR
 from probestack.store.labels import label_set_names
 from probestack.store.manifest import Manifest
 from probestack.store.recipe import (
@@ -217,8 +216,7 @@ def _one_row_a_draw(rows: pl.DataFrame) -> pl.DataFrame:
 def _require_tokens_fit(
     draws: pl.DataFrame, prompts: PromptBuilder, recipe: Recipe, context_tokens: int
 ) -> None:
-    if CONTRAST_PAIR[0] in recipe.capture.positions:
-        context_tokens -= max(map(len, prompts.contrast_endings()))
+    context_tokens = usable_context(prompts, recipe, context_tokens)
     length = pl.col("prompt_ids").list.len() + _N_ANSWER_TOKENS
     if len(too_long := draws.filter(length > context_tokens)["id"].unique(maintain_order=True)):
         raise DataError(

@@ -18,7 +18,7 @@ from probestack.labels.label_sets import (
     require_long_form,
     store_verdicts,
 )
-from probestack.labels.registry import SPAN_LABELLER, scores_needed_by
+from probestack.labels.registry import GIVEN, SPAN_LABELLER, scores_needed_by
 from probestack.labels.versions import same_labeller
 from probestack.progress import note
 from probestack.store import schema
@@ -27,8 +27,6 @@ from probestack.store.labels import LabelSet, find_label_set, read_label_set
 from probestack.store.recipe import Recipe
 from probestack.store.snapshot import Snapshot
 
-GIVEN = "given"
-"""The name of the label set that holds the question file's own verdicts."""
 UNLABELLED_NOTE = (
     "The rows have no spans, verdicts or references, so the answers stay unlabelled; `probestack "
     f"label` can mark their spans with --labeller {SPAN_LABELLER}, or import them with --from."

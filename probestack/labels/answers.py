@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import tee
 
+from probestack.config.base import require_optional_texts
 from probestack.config.labels import LabelConfig
 from probestack.data.cells import plain, shown
 from probestack.errors import ConfigError, DataError, listed
@@ -71,17 +72,8 @@ def label_answers(
 
 def label_config(model: str | None, endpoint: str | None) -> LabelConfig:
     """Check the `model` and `endpoint` arguments of a public function, and make them settings."""
-    require_optional_text("model", model, "a model's hub id, folder or name")
-    require_optional_text("endpoint", endpoint, "a URL")
+    require_optional_texts(model=model, endpoint=endpoint)
     return LabelConfig.parse({"labeller_model": model, "labeller_endpoint": endpoint})
-
-
-def require_optional_text(argument: str, value: object, expected: str) -> None:
-    """Refuse an argument that is neither a string nor None."""
-    if value is not None and not isinstance(value, str):
-        raise ConfigError(
-            f"`{argument}` must be {expected}, as a string, but is of type {type(value).__name__}."
-        )
 
 
 def prepare_labeller(labeller: str | UserLabeller, config: LabelConfig | None = None) -> Labeller:

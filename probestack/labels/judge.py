@@ -100,11 +100,16 @@ def report_failures(raws: Iterable[str | None]) -> None:
 
 
 def _judge(ask: Complete, answers: Sequence[AnswerToLabel]) -> list[Verdict]:
-    """Ask about each distinct prompt once. An empty response is hallucinated without asking."""
+    """Judge the answers. An empty response is hallucinated without asking."""
     prompts = [prompt_for(answer) if answer.response.strip() else None for answer in answers]
-    distinct = list(dict.fromkeys(filter(None, prompts)))
-    replies = dict(zip(distinct, ask(distinct) if distinct else [], strict=True))
+    replies = ask_once_each(ask, prompts)
     return [read_reply(replies[prompt]) if prompt else Verdict(True) for prompt in prompts]
+
+
+def ask_once_each(ask: Complete, prompts: Iterable[str | None]) -> dict[str, str | Refusal | None]:
+    """Return the reply to each distinct prompt. None stands for an answer that needs none."""
+    distinct = list(dict.fromkeys(filter(None, prompts)))
+    return dict(zip(distinct, ask(distinct) if distinct else [], strict=True))
 
 
 def prompt_for(answer: AnswerToLabel) -> str:

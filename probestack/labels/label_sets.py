@@ -10,6 +10,7 @@ import polars as pl
 from probestack.cluster.factory import open_cluster
 from probestack.cluster.helper_runs import running_helper
 from probestack.cluster.workers import Cluster
+from probestack.config.base import require_optional_texts
 from probestack.config.cluster import IN_PROCESS, ClusterConfig
 from probestack.config.extract import LONG_FORM
 from probestack.config.labels import LabelConfig
@@ -22,7 +23,6 @@ from probestack.labels.answers import (
     is_judged_as_written,
     label_config,
     prepare_labeller,
-    require_optional_text,
 )
 from probestack.labels.base import (
     RULES_VERSION,
@@ -31,7 +31,7 @@ from probestack.labels.base import (
     StoreLabeller,
     Verdict,
 )
-from probestack.labels.registry import SPAN_LABELLER
+from probestack.labels.registry import GIVEN, SPAN_LABELLER
 from probestack.labels.versions import outlasts_its_rules, same_labeller, without_rules
 from probestack.progress import note, progress_bar
 from probestack.store import schema
@@ -46,7 +46,7 @@ from probestack.store.snapshot import Snapshot
 
 _ANSWERS_AT_ONCE = 64
 
-GIVEN_LABELLER = {"name": "given"}
+GIVEN_LABELLER = {"name": GIVEN}
 """What a set records as its labeller if its verdicts come from a file."""
 
 
@@ -76,7 +76,7 @@ def label_store(
     Returns:
         The label set's name.
     """
-    require_optional_text("name", name, "the label set's name")
+    require_optional_texts(name=name)
     config = label_config(model, endpoint)
     where = {"workers": workers, "scheduler": scheduler or (None if workers else IN_PROCESS)}
     cluster = open_cluster(ClusterConfig.parse(where, "label_store"))

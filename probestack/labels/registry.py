@@ -25,6 +25,8 @@ class LabellerEntry:
         return AnswerLabeller.of_function(function, config) if self.judge else function(config)
 
 
+GIVEN = "given"
+"""The name that stands for a labeller where the verdicts come from a file."""
 SPAN_LABELLER = "spans"
 """The judge that marks spans. Its set is the default of a store that has nothing else to go by."""
 

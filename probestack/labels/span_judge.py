@@ -16,7 +16,7 @@ from probestack.errors import ConfigError
 from probestack.final_answer import after_thinking
 from probestack.labels.base import AnswerLabeller, AnswerToLabel, Verdict
 from probestack.labels.endpoint import Endpoint
-from probestack.labels.judge import Complete, read_reply, report_failures
+from probestack.labels.judge import Complete, ask_once_each, read_reply, report_failures
 from probestack.labels.span_reports import quote_records, report_lost_quotes, span_verdict
 from probestack.progress import note
 from probestack.store.records import digest_of
@@ -78,13 +78,12 @@ def prompt_for(answer: AnswerToLabel) -> str:
 
 
 def _judge(ask: Complete, answers: Sequence[AnswerToLabel]) -> list[Verdict]:
-    """Ask about each distinct prompt once. An answer that says nothing gets no verdict."""
+    """Judge the answers. One that says nothing gets no verdict."""
     prompts = [
         prompt_for(answer) if (after_thinking(answer.response) or "").strip() else None
         for answer in answers
     ]
-    distinct = list(dict.fromkeys(filter(None, prompts)))
-    replies = dict(zip(distinct, ask(distinct) if distinct else [], strict=True))
+    replies = ask_once_each(ask, prompts)
     return [
         _verdict(answer.response, replies[prompt]) if prompt else Verdict(None)
         for answer, prompt in zip(answers, prompts, strict=True)

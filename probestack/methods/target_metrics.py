@@ -13,7 +13,7 @@ import numpy as np
 
 from probestack import metrics
 from probestack.config.train import TargetType
-from probestack.metrics import weighted_sum
+from probestack.metrics import weighted_mean, weighted_sum
 
 METRIC_TITLES: dict[TargetType, dict[str, str]] = {
     "binary": {"auroc": "AUROC", "accuracy": "accuracy", "macro_f1": "macro-F1"},
@@ -59,7 +59,7 @@ class ProbePredictions:
 def accuracy(
     predicted: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None
 ) -> np.ndarray:
-    return _mean(predicted == labels, weights)
+    return weighted_mean(predicted == labels, weights)
 
 
 def multiclass_macro_f1(
@@ -72,12 +72,12 @@ def multiclass_macro_f1(
         size = weighted_sum(is_predicted, weights) + weighted_sum(is_true, weights)
         total = total + 2 * weighted_sum(is_predicted & is_true, weights) / np.maximum(1, size)
         n_classes = n_classes + (size > 0)
-    return _ratio(total, np.broadcast_to(n_classes, _mean(predicted, weights).shape))
+    return _ratio(total, np.broadcast_to(n_classes, weighted_mean(predicted, weights).shape))
 
 
 def r2(predicted: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
     """Return the coefficient of determination. Labels that do not vary give NaN."""
-    return 1 - _ratio(_mean((predicted - labels) ** 2, weights), _variance(labels, weights))
+    return 1 - _ratio(weighted_mean((predicted - labels) ** 2, weights), _variance(labels, weights))
 
 
 def correlation(
@@ -85,7 +85,9 @@ def correlation(
 ) -> np.ndarray:
     """Return Pearson's correlation. A constant prediction gives 0, and constant labels NaN."""
     x, y = _shifted(predicted), _shifted(labels)
-    covariance = _mean(x * y, weights) - _mean(x, weights) * _mean(y, weights)
+    covariance = weighted_mean(x * y, weights) - weighted_mean(x, weights) * weighted_mean(
+        y, weights
+    )
     slope = np.nan_to_num(_ratio(covariance, np.sqrt(_variance(x, weights))))
     return _ratio(slope, np.sqrt(_variance(y, weights)))
 
@@ -97,14 +99,10 @@ def _shifted(values: np.ndarray) -> np.ndarray:
 
 def _variance(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
     values = _shifted(values)
-    mean_square = _mean(values**2, weights)
-    variance = mean_square - _mean(values, weights) ** 2
+    mean_square = weighted_mean(values**2, weights)
+    variance = mean_square - weighted_mean(values, weights) ** 2
     # A resample may draw only equal values, and then leaves just a rounding error.
     return np.where(variance > 1e-12 * mean_square, variance, 0)
-
-
-def _mean(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
-    return _ratio(weighted_sum(values, weights), weighted_sum(np.ones(values.shape[-1]), weights))
 
 
 def _ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:

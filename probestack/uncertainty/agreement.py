@@ -5,8 +5,6 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
-import numpy as np
-
 from probestack.labels.exact import normalise
 from probestack.labels.maths.expressions import (
     concluding_expression,
@@ -14,6 +12,7 @@ from probestack.labels.maths.expressions import (
     stated_expression,
 )
 from probestack.labels.yes_no import read_yes_or_no
+from probestack.methods.rules import sigmoid
 from probestack.models.pair_classifier import Pair
 from probestack.uncertainty.base import CONTRADICTION, ENTAILMENT, Question, Sample, ScoreContext
 
@@ -47,7 +46,7 @@ def selfcheck_nli(questions: Sequence[Question], context: ScoreContext) -> list[
         logits[:, CONTRADICTION] - logits[:, ENTAILMENT]
         for logits in context.score_pairs(list(map(_sentence_pairs, questions)))
     )
-    return [float(np.exp(-np.logaddexp(0, -margin)).mean()) for margin in margins]
+    return [float(sigmoid(margin).mean()) for margin in margins]
 
 
 def selfcheck_prompt(questions: Sequence[Question], context: ScoreContext) -> list[float]:

@@ -14,6 +14,7 @@ from probestack.cluster.workers import Cluster
 from probestack.config.labels import UncertaintyConfig
 from probestack.errors import ModelError
 from probestack.labels.judge import LocalJudge
+from probestack.methods.rules import sigmoid
 from probestack.models.helper import find_helper, helper_job
 from probestack.models.pair_classifier import Pair, PairClassifier
 from probestack.models.source import ModelSource
@@ -72,7 +73,7 @@ def _similarity(source: ModelSource) -> HelperModel:
 
 def _similarities(source: ModelSource, n_gpus: int) -> Predict:
     model = PairClassifier(source)
-    return lambda pairs: np.exp(-np.logaddexp(0, -model.logits(pairs)))
+    return lambda pairs: sigmoid(model.logits(pairs))
 
 
 def _judge(source: ModelSource) -> HelperModel:

@@ -75,7 +75,9 @@ def test_a_wrong_type_is_refused_by_its_argument(wrong_values, trained_store, ar
         calls.append(partial(label_answers, ["?"], ["x"], ["x"]))
     for value in wrong_values:
         for call in calls:
-            with pytest.raises(ConfigError, match=rf"^`{argument}` must be .{{,250}}\Z"):
+            with pytest.raises(
+                ConfigError, match=rf"^(Expected )?`{argument}` (must be|as) .{{,250}}\Z"
+            ):
                 call(**{"labeller": "match", argument: value})
 
 

@@ -11,8 +11,8 @@ from probestack.errors import DataError, ModelError
 from probestack.evaluate.evaluation import AnyEvaluation, Evaluation, run_under_test
 from probestack.evaluate.held_out import transfer_test_rows
 from probestack.evaluate.measures import compare_methods
-from probestack.evaluate.report.summary import data_set_of, decoder_of, model_of
-from probestack.evaluate.results import main_metric_of, sources_of
+from probestack.evaluate.report.summary import decoder_of
+from probestack.evaluate.results import data_set_of, main_metric_of, model_of, sources_of
 from probestack.evaluate.selection import main_method
 from probestack.evaluate.table import CellFormat, ResultTable
 from probestack.evaluate.tables import AUROC

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import polars as pl
 
 from probestack.evaluate.report.blocks import DataFile, ReportBlock
-from probestack.evaluate.report.summary import data_set_of, model_of
+from probestack.evaluate.results import data_set_of, model_of
 from probestack.evaluate.table import ResultTable
 from probestack.formats import as_csv
 from probestack.store.snapshot import Snapshot

@@ -109,9 +109,8 @@ class Report:
     def _table_files(self) -> Iterator[tuple[str, str]]:
         """Yield each file under its download's name, and under the numbered one of release 1."""
         numbered = {f"{n}-": section for n, section in enumerate(self.sections, 1)}
-        for prefix, section in (
-            ({"": self.comparison} if self.comparison else {}) | numbered
-        ).items():
+        lead = {"": self.comparison} if self.comparison else {}
+        for prefix, section in (lead | numbered).items():
             for block in section.blocks:
                 if isinstance(block, ResultTable | DataFile):
                     for download in section.origin.downloads(block):

@@ -12,7 +12,7 @@ from probestack import metrics
 from probestack.evaluate.evaluation import Evaluation, run_under_test
 from probestack.evaluate.measures import FEW_TEST_ROWS, class_sizes, with_interval
 from probestack.evaluate.report.blocks import Headline
-from probestack.evaluate.report.summary import data_set_of, model_of
+from probestack.evaluate.results import data_set_of, model_of
 from probestack.evaluate.selection import main_method
 from probestack.evaluate.table import CellFormat, ResultTable, bracketed
 from probestack.evaluate.targets.evaluation import TargetEvaluation, target_test

@@ -58,11 +58,11 @@ class Section:
             origin=Origin.of_store(title, snapshot, tested_on),
             parts=parts,
             details=[
-                _model_of(snapshot),
+                _describe_model(snapshot),
                 snapshot.manifest.recipe.prompt.describe(),
                 decoder_of(snapshot),
                 f"probe run '{evaluation.run}'",
-                *([] if tested_on is snapshot else [f"tested on {_model_of(tested_on)}"]),
+                *([] if tested_on is snapshot else [f"tested on {_describe_model(tested_on)}"]),
             ],
             verdict=[*evaluation.verdict, *_cautions(snapshot, run, tested_on)],
             headline=contender.headline,
@@ -150,7 +150,7 @@ def _probes(evaluation: AnyEvaluation, title: str = "Every probe, with its inter
     return DataFile("probes", title, rounded)
 
 
-def _model_of(snapshot: Snapshot) -> str:
+def _describe_model(snapshot: Snapshot) -> str:
     model = snapshot.manifest.recipe.model
     return f"{model.name} at {model.revision[:19]}, {model.dtype}"
 

@@ -13,8 +13,7 @@ from probestack.evaluate.measures import FEW_TEST_ROWS
 from probestack.evaluate.report.blocks import Chart
 from probestack.evaluate.report.charts import curves_chart
 from probestack.evaluate.report.ranking import Contender
-from probestack.evaluate.report.summary import data_set_of, model_of
-from probestack.evaluate.results import sources_of
+from probestack.evaluate.results import data_set_of, model_of, sources_of
 from probestack.evaluate.spans.comparison import DETECTOR, SpanComparison
 from probestack.evaluate.spans.evaluation import SpanEvaluation, span_comparison
 from probestack.evaluate.spans.figures import SPAN_F1, rival_column

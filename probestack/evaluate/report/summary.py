@@ -5,21 +5,12 @@ from pathlib import PurePosixPath
 
 from probestack.build import build_name
 from probestack.evaluate.evaluation import AnyEvaluation
-from probestack.evaluate.results import sources_of, tables_of
+from probestack.evaluate.results import data_set_of, model_of, sources_of, tables_of
 from probestack.evaluate.table import markdown_text
 from probestack.store.labels import label_set_names
 from probestack.store.records import digest_of
 from probestack.store.runs import all_runs
 from probestack.store.snapshot import Snapshot
-
-
-def model_of(snapshot: Snapshot) -> str:
-    return snapshot.manifest.recipe.model.name
-
-
-def data_set_of(snapshot: Snapshot) -> str:
-    """Return the name of the store's folder, which an experiment names after its data set."""
-    return PurePosixPath(snapshot.files.location).name
 
 
 def decoder_of(snapshot: Snapshot) -> str:

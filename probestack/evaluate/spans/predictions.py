@@ -3,6 +3,7 @@
 import polars as pl
 
 from probestack.errors import ConfigError, DataError, listed
+from probestack.evaluate.held_out import require_test_rows
 from probestack.evaluate.spans.baselines import WRITER
 from probestack.methods.spans.model import SpanModel
 from probestack.methods.spans.signals import by_shard
@@ -13,7 +14,6 @@ from probestack.store.runs import ProbeRun
 from probestack.store.snapshot import Snapshot
 from probestack.store.span_runs import span_predictions
 from probestack.store.sql import column_values, input_columns
-from probestack.train.rows import why_empty
 
 _TRUTH = *schema.ANSWER_KEY, "group", "split", "spans"
 _READ = "question", "context", "response", "token_ranges", "token_logprobs"
@@ -28,10 +28,7 @@ def own_predictions(
 
     Other `labels` change the test rows' true spans. `writer` is the column that names the writers.
     """
-    if "test" not in run.all_rows["split"]:
-        stored = snapshot.samples.select("split").collect().to_series()
-        reason = why_empty("test", run.all_rows, stored, run.spec.settings, "source")
-        raise DataError(f"The probe run '{run.name}' has 0 test rows: {reason}.")
+    require_test_rows(snapshot, run, "source")
     rows = span_predictions(run)
     if labels not in (None, run.spec.labels):
         others = span_labelled(snapshot, labels).select(*schema.ANSWER_KEY, other="spans").collect()

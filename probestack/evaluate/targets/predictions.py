@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from probestack.errors import DataError, ProbestackWarning
+from probestack.evaluate.held_out import require_test_rows
 from probestack.methods.features import probe_names, store_reader
 from probestack.methods.rules import sigmoid
 from probestack.methods.scoring import saved_probes
@@ -17,7 +18,6 @@ from probestack.store.labels import label_set_names
 from probestack.store.run_specs import Target
 from probestack.store.runs import ProbeRun
 from probestack.store.snapshot import Snapshot
-from probestack.train.rows import why_empty
 from probestack.train.targets import target_of_other_store
 
 
@@ -106,10 +106,7 @@ def _probes(run: ProbeRun) -> pl.DataFrame:
 
 def own_target_test(snapshot: Snapshot, run: ProbeRun, target: Target) -> TargetTest:
     """Return the run's own test rows, with its saved predictions."""
-    if "test" not in run.all_rows["split"]:
-        stored = snapshot.samples.select("split").collect().to_series()
-        reason = why_empty("test", run.all_rows, stored, run.spec.settings)
-        raise DataError(f"The probe run '{run.name}' has 0 test rows: {reason}.")
+    require_test_rows(snapshot, run)
     saved, places = run.predictions(), run.places_in("test")
     scores, ranking = (
         np.stack([row.to_numpy()[places] for row in saved[name]])
