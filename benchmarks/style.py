@@ -20,7 +20,7 @@ from sklearn.metrics import roc_auc_score
 
 import probestack
 from probestack.detector.export import export_detector
-from probestack.extract.tasks import typical_reference
+from probestack.extract.few_shot import typical_reference
 from probestack.store.reader import snapshot_of
 
 Figures = Iterator[tuple[str, float]]

@@ -21,9 +21,9 @@ from probestack.extract.components import (
     missing_context_notes,
     usual_capture,
 )
+from probestack.extract.drift import INPUT_KEY, note_on_rows
 from probestack.extract.inputs import ExtractionInput, InputRows, RowSurvey
 from probestack.extract.known_answers import AnswerSource, KnownAnswer, cached_prompts
-from probestack.extract.notes import INPUT_KEY, note_on_rows
 from probestack.extract.sizing import answer_tokens
 from probestack.extract.tasks import TASKS
 from probestack.extract.vocabulary import has_vocabulary, vocabulary_of

@@ -15,6 +15,7 @@ from probestack.errors import DataError
 from probestack.extract.choices import require_choices
 from probestack.extract.components import component_notes, missing_context_notes
 from probestack.extract.decoder_probes import DecoderProbes, load_decoder_probes
+from probestack.extract.drift import with_digests
 from probestack.extract.known_answers import AnswerSource, cached_prompts
 from probestack.extract.labelling import UNLABELLED_NOTE, extraction_label_sets, preset_label_notes
 from probestack.extract.notes import (
@@ -22,7 +23,6 @@ from probestack.extract.notes import (
     hidden_choice_notes,
     leading_space_notes,
     system_notes,
-    with_digests,
 )
 from probestack.extract.recipe import resolve_recipe
 from probestack.extract.server_answers import ServerAnswers, declared_end_ids

@@ -8,7 +8,7 @@ from probestack.config.extract import LONG_FORM
 from probestack.config.labels import LabelConfig
 from probestack.data.hub import preset_labeller
 from probestack.errors import ConfigError
-from probestack.extract.notes import INPUT_KEY
+from probestack.extract.drift import INPUT_KEY
 from probestack.extract.tasks import TASKS
 from probestack.labels.answers import prepare_labeller
 from probestack.labels.base import AnswerLabeller

@@ -10,15 +10,11 @@ import polars as pl
 from probestack.config.experiment import StoreConfig
 from probestack.config.extract import ModelConfig
 from probestack.errors import DataError, listed
+from probestack.extract.drift import INPUT_KEY, drift_notes, edited_column_notes
 from probestack.extract.engine_needs import require_suitable_engine
 from probestack.extract.from_store import StoreInput
 from probestack.extract.inputs import ExtractionInput, QuestionInput, RowSurvey
 from probestack.extract.known_answers import AnswerSource, cached_prompts
-from probestack.extract.notes import (
-    INPUT_KEY,
-    drift_notes,
-    edited_column_notes,
-)
 from probestack.extract.recipe import native_dtype_here
 from probestack.extract.sizing import Sizing, estimate_sizes
 from probestack.extract.vocabulary import vocabulary_of

@@ -10,7 +10,8 @@ from probestack.config.experiment import StoreConfig
 from probestack.config.extract import LONG_FORM, ExtractConfig
 from probestack.errors import ConfigError
 from probestack.extract.components import choose_capture, usual_capture
-from probestack.extract.tasks import TASKS, PromptDefaults, first_examples
+from probestack.extract.few_shot import first_examples
+from probestack.extract.tasks import TASKS, PromptDefaults
 from probestack.extract.thinking import choose_thinking, require_reply_after_budget
 from probestack.labels.registry import SPAN_LABELLER
 from probestack.models.source import ModelSource

@@ -6,7 +6,8 @@ from transformers import AutoTokenizer
 
 from probestack import open_store
 from probestack.errors import ConfigError, DataError
-from probestack.extract.tasks import TASKS, typical_reference
+from probestack.extract.few_shot import typical_reference
+from probestack.extract.tasks import TASKS
 from probestack.labels.answers import label_answers
 from probestack.models.prompts import PromptBuilder
 from probestack.store.recipe import PromptRecipe
