@@ -240,17 +240,17 @@ class DecodingConfig(_DecoderFlags):
         """
         name, given = self.decoder_name, self._given_settings()
         fields = DECODERS[name].model_fields
-        for key in sorted(given.keys() - fields.keys()):
+        if key := min(given.keys() - fields.keys(), default=None):
             owners = listed(_declared(key))
             raise ConfigError(f"The decoder '{name}' takes no '{key}'; that is for {owners}.")
-        for key in (key for key in fields if fields[key].is_required() and key not in given):
+        if missing := [key for key in fields if fields[key].is_required() and key not in given]:
             raise ConfigError(
-                f"The decoder '{name}' needs '{key}'; `extract --help` says what it is."
+                f"The decoder '{name}' needs '{missing[0]}'; `extract --help` says what it is."
             )
         settings = DECODERS[name].parse(given, f"The decoder '{name}'")
-        if isinstance(settings, SamplingSettings) and not settings.samples:
-            for key in sorted(given.keys() & SamplingSettings.model_fields.keys()):
-                raise ConfigError(f"'{key}' is for sampled answers; give 'samples' too.")
+        for_samples = given.keys() & SamplingSettings.model_fields.keys()
+        if for_samples and isinstance(settings, SamplingSettings) and not settings.samples:
+            raise ConfigError(f"'{min(for_samples)}' is for sampled answers; give 'samples' too.")
         return settings
 
     def _given_settings(self) -> dict[str, Any]:

@@ -126,11 +126,11 @@ def right_positions(
     table: InputTable,
     path: ColumnPath,
     rows: Sequence[tuple[Choices | None, Key]],
-    forms: Sequence[str] = (),
+    forms: Sequence[str],
 ) -> tuple[list[RightChoices], str]:
     """Return each row's right positions, and a description of the one form that fits all rows.
 
-    `forms` limits the forms that are tried.
+    `forms` are those to try. If it is empty, all are tried.
     """
     tried = {name: _FORMS[name] for name in forms or _FORMS}
     readings = {name: form.read(rows) for name, form in tried.items()}

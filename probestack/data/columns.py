@@ -46,7 +46,7 @@ def text_header(options: ReadOptions) -> Header:
 
 
 def choose_columns(
-    table: InputTable, options: ReadOptions, *, as_release_1: bool, long_form: bool = False
+    table: InputTable, options: ReadOptions, *, as_release_1: bool, long_form: bool
 ) -> tuple[Roles, bool]:
     """Assign a column to each role that the table has, refusing any ambiguous guess.
 

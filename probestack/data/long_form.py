@@ -82,8 +82,8 @@ def guess_long_form(guesser: Guesser, *, is_asked_for: bool) -> bool:
     trial = replace(guesser, roles=dict(guesser.roles))
     roles = trial.roles
     guess_messages(trial)
-    if trial.is_open("spans") and _may_have_responses(trial):
-        roles.update({"spans": path} if (path := find_spans_column(trial)) else {})
+    if trial.is_open("spans") and _may_have_responses(trial) and (path := find_spans_column(trial)):
+        roles["spans"] = path
     has_verdicts = "spans" in roles or bool(trial.options.label_means)
     if not (is_asked_for or "spans" in roles or _has_long_answers(trial, has_verdicts)):
         return False

@@ -90,7 +90,7 @@ class SpanColumn:
         remarks = []
         if unsaid := [row for row in blank if verdicts[row] is None]:
             are_clean = _has_no_sign_for_clean(cells, markings)
-            clean += unsaid * are_clean
+            clean += unsaid if are_clean else []
             reading = "count as clean, since no row has []" if are_clean else "stay unlabelled"
             remarks.append(
                 f"{len(unsaid):,} with nothing in '{name}' {reading} ({table.places(unsaid)}); "

@@ -84,16 +84,11 @@ class _Recording:
         return EarlyMethod(self.method, self.early).capture if self.early else self.method.capture
 
     def rate(self, answered: Answered, model: DetectorModel) -> pl.DataFrame:
-        ratings, captured = (
-            self.method.rate(answered, model),
-            (answered.activations, answered.layers),
-        )
-        return ratings.with_columns(
-            early_logit=self.early.rule.logits(self.early.values(*captured))
-            if self.early
-            else None,
-            states=pl.Series(self.site.captured(*captured)) if self.site else None,
-        )
+        ratings = self.method.rate(answered, model)
+        captured = answered.activations, answered.layers
+        logits = self.early.rule.logits(self.early.values(*captured)) if self.early else None
+        states = pl.Series(self.site.captured(*captured)) if self.site else None
+        return ratings.with_columns(early_logit=logits, states=states)
 
 
 def _record(

@@ -63,10 +63,9 @@ def _context_reasons(manifest: DetectorManifest, rows: pl.DataFrame) -> list[lis
         needed, unseen = in_examples or "context" in placeholders(template), False
     else:
         needed, unseen = share >= _MOSTLY_CONTEXTS, share < _HARDLY_ANY_CONTEXTS
-    return [
-        ["unexpected context"] * unseen if has_context else [_MISSING_CONTEXT] * needed
-        for has_context in _have_contexts(rows)
-    ]
+    if_present = ["unexpected context"] if unseen else []
+    if_absent = [_MISSING_CONTEXT] if needed else []
+    return [list(if_present if present else if_absent) for present in _have_contexts(rows)]
 
 
 def _are_distant(profile: RowProfile, answered: Answered, skipped: np.ndarray) -> np.ndarray:

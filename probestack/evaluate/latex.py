@@ -50,7 +50,7 @@ _Item = TypeVar("_Item")
 
 
 def latex_table(
-    caption: str, header: Sequence[str], rows: Sequence[Sequence[str]], note: str = ""
+    caption: str, header: Sequence[str], rows: Sequence[Sequence[str]], note: str
 ) -> str:
     """Return one `table`, or several under one number if a page cannot hold it."""
     columns = [_wrapped(title, [row[n] for row in rows]) for n, title in enumerate(header)]

@@ -121,7 +121,8 @@ class StoreInput(ExtractionInput):
         label_sets = tuple(sorted(names, key=lambda name: name != default))
         rows = _rows_with_draws(origin, wanted[: data.limit])
         notes = self._reading_notes(recipe)
-        return InputRows(rows, all_ids, label_sets, (*label_sets, default)[0], (*notes,))
+        default = label_sets[0] if label_sets else default
+        return InputRows(rows, all_ids, label_sets, default, tuple(notes))
 
     def _reading_notes(self, recipe: Recipe) -> list[str]:
         origin = self._origin

@@ -129,7 +129,7 @@ class QuestionInput(ExtractionInput):
         if rows.is_empty():
             raise DataError("Every row serves as an example in the prompt; lower --shots.")
         rows = by_source(rows) if questions.long_form else rows
-        default_labels = (*label_sets, SPAN_LABELLER)[0]
+        default_labels = label_sets[0] if label_sets else SPAN_LABELLER
         notes = *questions.notes, *preset_label_notes(self._config.data, default_labels)
         notes += () if label_sets else (UNLABELLED_NOTE,)
         return InputRows(rows, questions.rows["id"], label_sets, default_labels, notes)

@@ -36,7 +36,7 @@ def resolve_recipe(
     task: str,
     stored: Recipe | None,
     default_dtype: Callable[[], str],
-    probes_digest: str | None = None,
+    probes_digest: str | None,
 ) -> Recipe:
     """Return the recipe that the settings ask for, with every default filled in.
 
@@ -147,7 +147,9 @@ def _prompt_style(
     if chat and conversation is None:
         subject = f"task '{task}'" if info.has_chat_template else f"model {source.name}"
         raise ConfigError(f"The {subject} has no chat template; leave 'chat' unset.")
-    return (False, TASKS[task].base) if chat is False or not conversation else (True, conversation)
+    if chat is False or conversation is None:
+        return False, TASKS[task].base
+    return True, conversation
 
 
 def _examples(task: str, shots: int, rows: pl.DataFrame) -> tuple[Example, ...]:

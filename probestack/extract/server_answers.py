@@ -141,10 +141,8 @@ class _Session:
         self, send: SendRequest, request: Request, row_id: str, start: list[int]
     ) -> tuple[Answer, bool]:
         """Have an answer's start continued, and again if a stop string may have cut it short."""
-        prompt, settings = (
-            self._as_sent([*request.prompt_ids, *start]),
-            self._settings(request.seed),
-        )
+        prompt = self._as_sent([*request.prompt_ids, *start])
+        settings = self._settings(request.seed)
         settings = replace(settings, max_tokens=max(1, settings.max_tokens - len(start)))
         for stop in settings.stop, ():
             body = self.dialect.request(prompt, replace(settings, stop=stop))

@@ -16,7 +16,7 @@ def answers_from_columns(
     questions: Iterable[object],
     responses: Iterable[object],
     references: Iterable[object],
-    choices: Iterable[object] | None = None,
+    choices: Iterable[object] | None,
 ) -> list[AnswerToLabel]:
     """Check the columns that a caller passes, and combine them row by row."""
     columns = (

@@ -145,7 +145,7 @@ def _label_each_answer(
         "response",
         "references",
         pl.selectors.by_name("choices", require_all=False),
-        *[_sources(snapshot)] * labeller.marks_spans,
+        *([_sources(snapshot)] if labeller.marks_spans else []),
         cut_off=pl.col("finish_reason").replace_strict(
             {"length": True, "eos": False}, default=None, return_dtype=pl.Boolean
         ),

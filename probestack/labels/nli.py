@@ -20,7 +20,7 @@ _ENTAILED_ABOVE = 0.5
 
 def prepare(config: LabelConfig) -> AnswerLabeller:
     if config.labeller_endpoint:
-        raise ConfigError("The nli labeller runs its own model; only judge takes an endpoint.")
+        raise ConfigError("The nli labeller runs its own model; judge and spans take an endpoint.")
     source = find_helper(config.labeller_model or DEFAULT_MODEL)
     model = PairClassifier(source)
     check = partial(model.require_nli, "entailment")

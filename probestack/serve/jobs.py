@@ -27,7 +27,7 @@ class AnswerJob:
     row: pl.DataFrame
     request: Request
     stop: StopCriteria
-    report: Callable[[str | Rated | ApiError], object] = id
+    report: Callable[[str | Rated | ApiError], object] = lambda outcome: None
     """A callback for the outcome. If the job streams, it first gets the text as it grows."""
     streams: bool = False
     cancelled: bool = False

@@ -58,6 +58,8 @@ def chosen_scores(config: UncertaintyConfig) -> list[str]:
             if not kind.model_setting or getattr(config, kind.model_setting)
         ]
     asked = {name.lower() for name in config.scores}
-    for name in sorted(asked - {"all", *map(str.lower, SCORES)}):
-        raise ConfigError(f"There is no score '{name}'; choose all, or from {listed(SCORES)}.")
+    if unknown := asked - {"all", *map(str.lower, SCORES)}:
+        raise ConfigError(
+            f"There is no score '{min(unknown)}'; choose all, or from {listed(SCORES)}."
+        )
     return [name for name in SCORES if asked & {"all", name.lower()}]

@@ -136,7 +136,7 @@ def test_a_judge_sees_neither_thinking_nor_abstentions(server):
     [
         ("judge", {}, "needs --labeller-model"),
         ("judge", {"model": "m", "endpoint": "localhost"}, "must be a URL"),
-        ("nli", {"endpoint": "http://localhost"}, "only judge takes an endpoint"),
+        ("nli", {"endpoint": "http://localhost"}, "judge and spans take an endpoint"),
         ("match", {"model": "m"}, "Only the labellers nli, judge and spans"),
     ],
 )

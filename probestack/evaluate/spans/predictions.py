@@ -39,7 +39,7 @@ def own_predictions(
 
 
 def transfer_predictions(
-    snapshot: Snapshot, run: ProbeRun, other: Snapshot, labels: str, writer: str | None = None
+    snapshot: Snapshot, run: ProbeRun, other: Snapshot, labels: str, writer: str | None
 ) -> pl.DataFrame:
     """Like `own_predictions`, with another store's test answers to sources that the run lacks."""
     learnt, location = run.all_rows.filter(pl.col("split") != "test"), other.files.location

@@ -145,7 +145,8 @@ def _find_quantity(response: Response, part: Sequence[Word]) -> list[int]:
         else:
             is_same = is_alike or same_number(number, said)
             is_same = is_same and not _replaces_unit(response, index, part)
-        found += [index] * is_same
+        if is_same:
+            found.append(index)
     return found
 
 

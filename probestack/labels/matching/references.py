@@ -71,8 +71,9 @@ def _without_article(response: Response, words: Sequence[Word]) -> Iterator[Sequ
     if article.key in FOREIGN_ARTICLES and (is_set_apart or not response.is_asked_in_english):
         yield words[1:]
     # "A stone" and "a bar" may be things, and not amounts.
-    if counts_one(words) and not response.numbers:
-        yield from [words[1:]] * any(word.text == noun.text for word in response.words)
+    is_said = any(word.text == noun.text for word in response.words)
+    if is_said and counts_one(words) and not response.numbers:
+        yield words[1:]
 
 
 def _alternatives(words: Sequence[Word]) -> Iterator[Sequence[Word]]:
