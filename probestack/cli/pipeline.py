@@ -59,8 +59,8 @@ def run(
     Example:
 
     ```sh
-    probestack run examples/demo.toml --dry-run
-    probestack run examples/demo.toml --out runs/demo
+    probestack run experiment.toml --dry-run
+    probestack run experiment.toml --out runs/study
     ```
 
     Args:
@@ -97,7 +97,7 @@ def deploy(
     Example:
 
     ```sh
-    probestack deploy examples/demo.toml --cron "0 3 * * *"
+    probestack deploy experiment.toml --cron "0 3 * * *"
     ```
 
     Args:

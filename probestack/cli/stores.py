@@ -35,7 +35,7 @@ def questions(
     Example:
 
     ```sh
-    probestack questions examples/demo-questions.jsonl --limit 5
+    probestack questions questions.csv --limit 5
     ```
 
     Args:
