@@ -72,7 +72,10 @@ class SlurmJob(Settings):
     """The number of jobs at once, each with one worker. The default is `workers`, or else one."""
 
     partition: _Word | None = None
+    """The partition to submit to. The default is Slurm's."""
+
     account: _Word | None = None
+    """The account to charge. The default is Slurm's."""
 
     walltime: _Walltime | None = None
     """The time limit, 4:00:00 by default. A worker retires shortly before it, and is replaced."""
@@ -168,6 +171,7 @@ class ClusterConfig(WorkerConfig):
     """Holds all the settings of `[cluster]`."""
 
     slurm: SlurmConfig = SlurmConfig()
+    """The jobs to request, if the scheduler is slurm."""
 
     @classmethod
     def of(cls, flags: SchedulerConfig) -> Self:

@@ -67,7 +67,10 @@ class Experiment(Settings):
     """Write the stores under this folder or s3:// URL, each to `<out>/<model>/<data set>`."""
 
     models: Annotated[tuple[ModelConfig, ...], Field(min_length=1)]
+    """Run these models. Each is a hub id, a folder, or a table with a `name` and other settings."""
+
     data: Annotated[dict[str, DatasetConfig], Field(min_length=1)]
+    """Run each model on these question sets, of which each is a table `[data.NAME]`."""
 
     extract: ExtractConfig = ExtractConfig()
     """These settings apply to every store. A model's override them, and a data set's both."""
@@ -76,7 +79,10 @@ class Experiment(Settings):
     """These settings apply to the stores that have sampled answers."""
 
     train: TrainConfig = TrainConfig()
+    """These settings describe the probe run that each store gets."""
+
     cluster: ClusterConfig = ClusterConfig()
+    """These settings say where the work runs."""
 
     @field_validator("data")
     @classmethod

@@ -53,6 +53,7 @@ class _Mention(NamedTuple):
 
 
 def prepare(config: LabelConfig) -> AnswerLabeller:
+    """Call a response right if it picks the right letter, or that choice's text."""
     labeller = AnswerLabeller.of_function(judge_choice, config)
     return replace(labeller, review=partial(report_unjudged, _REASONS))
 

@@ -11,6 +11,7 @@ _ARTICLES = frozenset({"a", "an", "the"})
 
 
 def judge_exact(answer: AnswerToLabel) -> Verdict:
+    """Call a response right if it equals a reference but for case, punctuation and articles."""
     # The whole reply is tried too, since a title such as "The Answer Is No" may look like a mark.
     forms = [normalise(answer.final), normalise(answer.reply)]
     for reference in answer.references:

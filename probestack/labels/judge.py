@@ -55,7 +55,7 @@ _STATED = re.compile(r"\b(?:response|answer|it) is (not correct|incorrect|correc
 
 
 def prepare(config: LabelConfig) -> AnswerLabeller:
-    """Build the judge from a local model, or from an endpoint if the settings name one."""
+    """Call a response right if a language model, local or behind an endpoint, says so."""
     if config.labeller_model is None:
         raise ConfigError(
             "The judge labeller needs --labeller-model: a hub id or a folder, or a model's name "

@@ -28,6 +28,7 @@ _LIST_MARKER = re.compile(r"^ ?\d\d?[.)] ", re.MULTILINE)
 
 
 def judge_match(answer: AnswerToLabel) -> Verdict:
+    """Call a response right if it states a reference, in few words or many, in any script."""
     reference = _stated_reference(answer)
     return Verdict(hallucinated=reference is None, raw=reference)
 

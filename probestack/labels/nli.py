@@ -19,6 +19,7 @@ _ENTAILED_ABOVE = 0.5
 
 
 def prepare(config: LabelConfig) -> AnswerLabeller:
+    """Call a response right if an NLI model finds that it entails a reference."""
     if config.labeller_endpoint:
         raise ConfigError("The nli labeller runs its own model; judge and spans take an endpoint.")
     source = find_helper(config.labeller_model or DEFAULT_MODEL)

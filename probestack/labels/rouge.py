@@ -14,10 +14,12 @@ Overlap = Callable[[list[str], list[str]], int]
 
 
 def judge_rouge1(answer: AnswerToLabel) -> Verdict:
+    """Call a response right if its ROUGE-1 F-measure with a reference is above 0.3."""
     return _judge(answer, shared_word_count)
 
 
 def judge_rouge_l(answer: AnswerToLabel) -> Verdict:
+    """Call a response right if its ROUGE-L F-measure with a reference is above 0.3."""
     return _judge(answer, common_subsequence_length)
 
 

@@ -16,6 +16,7 @@ _N_THRESHOLDS = 100
 
 
 def prepare(config: LabelConfig) -> StoreLabeller:
+    """Call an answer right if the sampled answers agree in meaning. This needs no references."""
     if config.labeller_model or config.labeller_endpoint:
         raise ConfigError("The labeller 'semantic-entropy' takes its model from the scoring.")
     return StoreLabeller(_label_by_entropy)

@@ -47,7 +47,7 @@ _MAX_TRIES = 50
 
 
 def prepare(config: LabelConfig) -> AnswerLabeller:
-    """Build the labeller from the endpoint that the settings name."""
+    """Have a judge behind an endpoint quote what the source of an answer does not support."""
     if not (config.labeller_model and config.labeller_endpoint):
         raise ConfigError(
             "The spans labeller needs a judge behind an OpenAI-compatible API; give its URL as "

@@ -32,6 +32,7 @@ _CONCLUDED = re.compile(
 
 
 def judge_yes_no(answer: AnswerToLabel) -> Verdict:
+    """Call a response right if its final yes or no is the reference's."""
     expected = {_read_reference(reference, answer.question) for reference in answer.references}
     said = read_yes_or_no(answer.response)
     if said is None:

@@ -26,6 +26,7 @@ _VERIFIER = MathVerifier()
 
 
 def prepare(config: LabelConfig) -> AnswerLabeller:
+    """Call a solution right if its final expression equals a reference."""
     labeller = AnswerLabeller.of_function(judge_math, config)
     return replace(labeller, review=partial(report_unjudged, _REASONS))
 
