@@ -1,4 +1,4 @@
-"""Check every causal model type of transformers, and write the table in docs/models.md.
+"""Check every causal model type of transformers, and write docs/reference/model-types.md.
 
     PYTHONPATH=. python benchmarks/models.py
 
@@ -19,7 +19,7 @@ from probestack.engine.choice import CANDIDATES
 from tests.support.shrink import CAUSAL_TYPES
 from tests.support.survey import COMPONENTS, Outcome, survey
 
-PAGE = Path(__file__).parents[1] / "docs" / "models.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/model-types.md"
 MARKER = "<!-- What follows is written by benchmarks/models.py. -->\n"
 
 

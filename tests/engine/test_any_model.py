@@ -30,7 +30,7 @@ KINDS = {
 def test_stored_values_equal_a_plain_pass_and_the_docs_say_so(model_type, tmp_path):
     outcome = survey(model_type, tmp_path)
     assert (outcome.engine, tuple(outcome.components.values())) == KINDS[model_type]
-    table = (Path(__file__).parents[2] / "docs" / "models.md").read_text().splitlines()
+    table = (Path(__file__).parents[2] / "docs/reference/model-types.md").read_text().splitlines()
     (row,) = (line for line in table if line.startswith("| ") and f"`{model_type}`" in line)
     assert row.startswith(f"| {outcome.engine} |")
 

@@ -53,7 +53,7 @@ def test_the_docs_table_is_what_a_dry_run_calculates(name, trained_store):
     for n_rows in 10_000, 1_000_000:
         n_shards = ceil(n_rows / sizing.shard_rows)
         cells += [size_text(n_rows * sizing.row_bytes), f"{n_shards * files:,}"]
-    page = (Path(__file__).parents[2] / "docs/cluster.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/experiments.md").read_text()
     assert f"| {' | '.join(map(str, cells))} |" in page
 
 

@@ -205,5 +205,5 @@ def test_a_store_keeps_the_commits_of_a_hub_adapter_and_its_base(
 
 
 def test_the_docs_name_every_allowed_type():
-    page = (Path(__file__).parents[2] / "docs/checkpoints.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/models.md").read_text()
     assert [kind for kind in ADAPTER_TYPES if f"`{kind}`" not in page] == []

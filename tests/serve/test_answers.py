@@ -195,7 +195,8 @@ def test_a_request_that_cannot_join_the_batch_leaves_the_server_working(served, 
 
 
 def test_the_manuals_requests_work(served, capsys):
-    page = (ROOT / "docs/serving.md").read_text().replace(":8000", f":{served.port}")
+    pages = ((ROOT / "docs" / name).read_text() for name in ("tutorial.md", "serving.md"))
+    page = "".join(pages).replace(":8000", f":{served.port}")
     program, command = (code for skip, _, code in BLOCK.findall(page) if "needs that" in skip)
     exec(program, {})
     assert "'probability'" in capsys.readouterr().out
