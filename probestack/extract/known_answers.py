@@ -10,7 +10,7 @@ import polars as pl
 
 from probestack.engine.requests import Request
 from probestack.models.prompts import PromptBuilder
-from probestack.models.source import ModelSource, load_tokenizer
+from probestack.models.source import ModelSource, shared_tokenizer
 from probestack.store.recipe import PromptRecipe, Recipe
 
 _loading = Lock()
@@ -74,4 +74,4 @@ def forget_prompts() -> None:
 
 @lru_cache(maxsize=1)
 def _load_prompts(model: ModelSource, recipe: PromptRecipe) -> PromptBuilder:
-    return PromptBuilder(recipe, load_tokenizer(model))
+    return PromptBuilder(recipe, shared_tokenizer(model))

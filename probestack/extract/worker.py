@@ -21,7 +21,7 @@ from probestack.extract.known_answers import (
 )
 from probestack.models.detokenizer import Detokenizer
 from probestack.models.prompts import PromptBuilder
-from probestack.models.source import ModelSource, load_tokenizer
+from probestack.models.source import ModelSource, shared_tokenizer
 from probestack.models.token_ranges import token_ranges_column
 from probestack.sites import Activations
 from probestack.store import schema
@@ -120,7 +120,7 @@ def runner_for(job: ExtractionJob) -> "ModelRunner":
     )
     if (key := (recipe, job.batch_size, job.engine)) not in runners:
         runners.clear()
-        prompts = PromptBuilder(recipe.prompt, load_tokenizer(job.source))
+        prompts = PromptBuilder(recipe.prompt, shared_tokenizer(job.source))
         runners[key] = ModelRunner.of(
             model,
             prompts,

@@ -1,6 +1,6 @@
 """Learn a model's sizes and components without loading its weights."""
 
-from probestack.models.source import ModelSource, empty_model, load_tokenizer
+from probestack.models.source import ModelSource, empty_model, shared_tokenizer
 from probestack.models.thinking import always_thinks, thinking_switch
 from probestack.store.recipe import ModelInfo
 
@@ -9,7 +9,7 @@ def read_model_info(source: ModelSource) -> ModelInfo:
     """Describe a model from its configuration. Refuse a model that cannot be captured."""
     from probestack.models.architectures import Architecture
 
-    model, tokenizer = empty_model(source), load_tokenizer(source)
+    model, tokenizer = empty_model(source), shared_tokenizer(source)
     architecture = Architecture.of(model)
     by_layer = {
         name: tuple(part.shape if part else None for part in layers)

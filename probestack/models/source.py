@@ -1,6 +1,7 @@
 """Find a model, pin its revision, and load its tokenizer and its configuration."""
 
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -271,6 +272,15 @@ def load_tokenizer(source: ModelSource) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ModelError(f"The model {source.path} has no tokenizer; save one beside its weights.")
     return tokenizer
+
+
+def shared_tokenizer(source: ModelSource) -> Any:
+    """Return the tokenizer, loading it once for planning and extracting. Nobody may change it."""
+    # A cache would keep the caller's model in memory.
+    return source.loaded.tokenizer if source.loaded else _last_tokenizer(source)
+
+
+_last_tokenizer = lru_cache(maxsize=1)(load_tokenizer)
 
 
 def empty_model(source: ModelSource) -> Any:
