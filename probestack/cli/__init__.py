@@ -27,6 +27,7 @@ from probestack.cli import (
 )
 from probestack.cli.flags import with_negative_lists_joined
 from probestack.cli.streams import guarded_streams
+from probestack.cluster.process import as_command
 from probestack.config.base import explain, shortened
 from probestack.errors import ProbestackError, ProbestackWarning, UnfinishedError
 
@@ -90,7 +91,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """
     # Otherwise the garbage collector spends a second at exit on Prefect's and torch's objects.
     atexit.register(gc.freeze)
-    with guarded_streams() as stdout:
+    with as_command(), guarded_streams() as stdout:
         _run(arguments)
         stdout.flush()
         # A reader such as `head` closes the pipe when it has enough, which is not a failure.

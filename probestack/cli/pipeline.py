@@ -74,7 +74,7 @@ def run(
     """
     config = _read(experiment, out, scheduler, workers)
     config = config.with_extraction(engine=engine, trust_remote_code=trust_remote_code)
-    from probestack.flows.experiment import run_experiment
+    from probestack.flows.run import run_experiment
 
     for evaluation in run_experiment(config, dry_run=dry_run):
         print(f"\n{evaluation}")

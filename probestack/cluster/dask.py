@@ -21,6 +21,7 @@ from probestack.cluster.checks import (
     check_workers,
     hash_files,
 )
+from probestack.cluster.process import limit_spinning
 from probestack.cluster.resources import (
     ALL_CORES,
     WORKER_THREADS,
@@ -28,10 +29,11 @@ from probestack.cluster.resources import (
     available_memory,
 )
 from probestack.cluster.slurm import SlurmJobs, job_memory, slurm_jobs
+from probestack.cluster.template import forking_workers
 from probestack.cluster.worker_state import compute, import_without_gc, release
 from probestack.cluster.workers import Cluster, Result, SharedFile, Task, Workers
 from probestack.config.base import expand_home
-from probestack.config.cluster import LOCAL, SLURM, ClusterConfig
+from probestack.config.cluster import LOCAL, SLURM, ClusterConfig, Stage
 from probestack.errors import ClusterError, first_line
 from probestack.progress import note
 
@@ -104,6 +106,7 @@ class DaskWorkers(Workers):
 
 def _run_on_worker(pickled_task: bytes, build: str, file_hashes: FileHashes, topic: str) -> bytes:
     check_this_worker(build, file_hashes)
+    limit_spinning()
     task: Task[Any] = pickle.loads(pickled_task)
     if task.slow_import:
         # This is a separate call, because libraries keep alive the frames that imported them.
@@ -122,20 +125,31 @@ class DaskCluster(Cluster):
     def __init__(self, config: ClusterConfig) -> None:
         super().__init__(config)
         self._stack = ExitStack()
+        self._template: ExitStack | None = None
+        """Keeps the process that local workers are forked from, which outlives any set of them."""
         self._client: Client | None = None
         self._jobs: SlurmJobs | None = None
         self._spec: Any = None
         """What the running workers were started for: an address, environments, or a job's size."""
 
     def close(self) -> None:
+        with self._template or nullcontext():
+            self._template = None
+            self._close_workers()
+
+    def _close_workers(self) -> None:
         self._client = self._jobs = None
         self._stack.close()
 
-    def start_early(self, request: ResourceRequest, module: str) -> None:
-        """Start local workers only. A user's are already up, and Slurm's would hold idle nodes."""
+    def prepare(self) -> None:
+        """Prepare local workers only. A user's are up, and Slurm's would hold idle nodes."""
         if self.config.scheduler in (None, LOCAL):
-            with self.workers(request) as workers:
-                workers.client.run(import_without_gc, module, on_error="ignore")
+            self._start_template("extract")
+
+    def _start_template(self, stage: Stage) -> None:
+        if self._template is None:
+            self._template = ExitStack()
+            self._template.enter_context(forking_workers(stage))
 
     def end_extraction(self) -> None:
         """End any Slurm jobs, or else have the workers free the model's memory."""
@@ -172,6 +186,7 @@ class DaskCluster(Cluster):
             return self._start_jobs(request)
         spec = local.worker_environments(config, request, gpus.visible_gpus(), self._initial_memory)
         if not (client := self._reuse_client(spec)):
+            self._start_template(request.stage)
             client = self._connect(self._stack.enter_context(local.local_cluster(spec)))
         return client, len(spec)
 
@@ -192,7 +207,7 @@ class DaskCluster(Cluster):
     def _reuse_client(self, spec: object) -> Client | None:
         """Return the client if its workers were started for `spec`, and otherwise close them."""
         if not (self._client and _is_connected(self._client) and spec == self._spec):
-            self.close()
+            self._close_workers()
             self._spec = spec
         return self._client
 

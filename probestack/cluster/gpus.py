@@ -10,6 +10,11 @@ _GPU_DEVICES = "/dev/nvidiactl", "/dev/kfd", "/dev/dxg"
 _CUDA, _HIP = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 
 
+def may_have_gpus() -> bool:
+    """Return whether this machine has a GPU's driver, without importing torch."""
+    return any(map(os.path.exists, _GPU_DEVICES))
+
+
 def visible_gpus() -> list[str]:
     """Return the name by which a worker can select each GPU that this process may use.
 
@@ -17,7 +22,7 @@ def visible_gpus() -> list[str]:
     those by HIP_VISIBLE_DEVICES or, if that is unset, by CUDA_VISIBLE_DEVICES. Workers inherit the
     first variable, so its entries are not the names that they need.
     """
-    if not any(map(os.path.exists, _GPU_DEVICES)):
+    if not may_have_gpus():
         return []  # This saves the seconds that importing torch takes.
     import torch
 

@@ -12,6 +12,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from probestack.errors import is_bug
+from probestack.imports import frozen_imports
 
 T = TypeVar("T")
 
@@ -41,14 +42,10 @@ def release() -> None:
 
 
 def import_without_gc(module: str) -> None:
-    """Import a module with the garbage collector off, which would slow torch's import by half."""
+    """Import a module without the garbage collector, which would slow torch's import by half."""
     if module not in sys.modules:
-        gc.disable()
-        try:
+        with frozen_imports():
             import_module(module)
-            gc.freeze()
-        finally:
-            gc.enable()
 
 
 def compute(work: Callable[..., T], *arguments: Any) -> T:

@@ -88,9 +88,8 @@ class Cluster(ABC):
     ) -> AbstractContextManager[Workers]:
         """Provide workers that can read the shared files, waiting until at least one is ready."""
 
-    @abstractmethod
-    def start_early(self, request: ResourceRequest, module: str) -> None:
-        """Start workers and have them import a module, where that saves time later."""
+    def prepare(self) -> None:  # noqa: B027
+        """Begin in the background whatever makes workers start sooner, if they are sure to."""
 
     @abstractmethod
     def end_extraction(self) -> None:
@@ -135,15 +134,12 @@ class InProcessCluster(Cluster):
             gpus.gpu_sets(gpus.visible_gpus(), self.config.gpus_per_worker)
         # A second shard keeps the engine's batch full. Whoever asks for this process by name may
         # be debugging, and gets one task at a time on their own thread.
-        overlaps = request.stage == "extract" and self.config.scheduler is None
+        overlaps = request.stage == "extract" and request.n_tasks > 1 and not self.config.scheduler
         workers = InProcessWorkers(capacity=WORKER_THREADS if overlaps else 1)
         try:
             yield workers
         finally:
             workers.stop()
-
-    def start_early(self, request: ResourceRequest, module: str) -> None:
-        """Do nothing, since this process is already running."""
 
     def end_extraction(self) -> None:
         release()

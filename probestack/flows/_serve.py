@@ -5,7 +5,6 @@ is killed outright.
 """
 
 import asyncio
-import gc
 import os
 import shutil
 import socket
@@ -19,20 +18,22 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
+from probestack.imports import freeze_imports
+
 
 def serve(descriptor: int) -> None:
     cached = user_cache_path("probestack").absolute() / f"prefect-{version('prefect')}.db"
     home = tempfile.mkdtemp(prefix="probestack-")
     threading.Thread(target=_end_with_stdin, args=[home], daemon=True).start()
     _isolate(home)
-    # Starting up makes millions of long-lived objects, and the collector takes seconds over them.
-    gc.set_threshold(200_000)
+    freeze_imports()
     import uvicorn
     from prefect.server.api.server import create_app
 
     _create_database(Path(home, "prefect.db"), cached)
-    config = uvicorn.Config(create_app(ephemeral=True, final=True), log_level="error")
-    uvicorn.Server(config).run([socket.socket(fileno=descriptor)])
+    # The background services work for schedules, automations and the UI, none of which is here.
+    app = create_app(ephemeral=True, webserver_only=True, final=True)
+    uvicorn.Server(uvicorn.Config(app, log_level="error")).run([socket.socket(fileno=descriptor)])
 
 
 def _isolate(home: str) -> None:

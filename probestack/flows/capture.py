@@ -1,11 +1,10 @@
-"""Add sites to a store as a Prefect flow, by replaying the tokens of each shard."""
+"""Add sites to a store, by replaying the tokens of each shard."""
 
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from probestack.cluster.factory import open_cluster
-from probestack.cluster.resources import ResourceRequest
 from probestack.cluster.workers import Cluster
 from probestack.config.capture import CaptureConfig
 from probestack.config.cluster import ClusterConfig
@@ -22,9 +21,8 @@ from probestack.extract.capture_plan import (
 )
 from probestack.extract.replay import ReplayTask
 from probestack.extract.worker import ExtractionJob
-from probestack.flows.server import prefect_server
 from probestack.flows.shards import ShardWork, run_shards
-from probestack.flows.tasks import run_flow
+from probestack.flows.tasks import prefect_if_watched, run_flow
 from probestack.progress import note, size_text
 from probestack.store.captures import Sites, StoredCapture, capture_folders
 from probestack.store.catalogue import describe_sites, united
@@ -68,8 +66,7 @@ def run_capture(
         for sentence in filled.catalogue.unfinished:
             note(sentence)
 
-    with prefect_server(), open_cluster(workers) as cluster:
-        _start_workers(snapshot, captures, job, cluster)
+    with prefect_if_watched(), open_cluster(workers) as cluster:
         run_flow("probestack-capture", store, body)
 
 
@@ -103,16 +100,6 @@ def _require_disk(snapshot: Snapshot, needed: int) -> None:
             f"The added sites need about {size_text(needed)} of disk, and only {size_text(free)} "
             f"is free at {snapshot.files.location}; free some, or capture fewer sites."
         )
-
-
-def _start_workers(
-    snapshot: Snapshot, captures: Sequence[StoredCapture], job: ExtractionJob, cluster: Cluster
-) -> None:
-    """Start the workers now, so that they import torch while a private Prefect server starts."""
-    first = captures[0]
-    sizing = replay_sizes(snapshot, first.spec, job.batch_size)
-    request = ResourceRequest("extract", len(first.missing), sizing.worker_bytes)
-    cluster.start_early(request, ReplayTask.slow_import)
 
 
 def fill_captures(

@@ -1,16 +1,12 @@
 """Run a whole experiment: for each model and data set, extract, label, train and evaluate."""
 
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from os import PathLike, fspath
-from typing import Any
 
-from probestack.cluster.factory import open_cluster
 from probestack.cluster.worker_state import clear_locals
 from probestack.cluster.workers import Cluster
-from probestack.config.base import expand_home
 from probestack.config.experiment import Experiment
 from probestack.config.labels import UncertaintyConfig
 from probestack.errors import (
@@ -24,10 +20,9 @@ from probestack.errors import (
 from probestack.evaluate.evaluation import AnyEvaluation, evaluate_probes
 from probestack.evaluate.report.summary import source_digest, summary
 from probestack.extract.plan import ExtractionPlan
-from probestack.flows.extraction import extract, plan_stores, start_workers
+from probestack.flows.extraction import extract, plan_stores
 from probestack.flows.labelling import label, labelling_stage, scoring_for
 from probestack.flows.preview import check_before_extraction, preview
-from probestack.flows.server import prefect_server
 from probestack.flows.tasks import as_task, run_flow
 from probestack.progress import note
 from probestack.store.files import Files, files_at
@@ -44,47 +39,18 @@ _HEAD_BYTES = 1024
 _REPORT_END = b"</html>"
 
 
-def run_experiment(
-    config: str | PathLike[str] | Mapping[str, Any] | Experiment, *, dry_run: bool = False
-) -> list[AnyEvaluation]:
-    """Run an experiment as a Prefect flow. Whatever is already in its stores is not redone.
-
-    A store that fails does not stop the others. The error comes at the end, after their report.
-
-    Args:
-        config: An experiment file, or a dictionary with the same keys.
-        dry_run: Only print what the run would do and take.
-
-    Returns:
-        One evaluation for each model and data set that has training rows; none after a dry run.
-    """
-    experiment = _as_experiment(config)
-    if dry_run:
-        plan_experiment(experiment, print)
-        return []
+def run_as_flow(experiment: Experiment, cluster: Cluster) -> list[AnyEvaluation]:
+    """Plan an experiment, and run it on the server of the enclosing `prefect_server`."""
+    # Any earlier, this would compete for the cores with the start of a private server.
+    cluster.prepare()
+    plans = plan_experiment(experiment, note)
+    check_before_extraction(plans)
 
     def body() -> list[AnyEvaluation]:
         with heartbeat([plan.files for plan in plans]):
             return run_plans(experiment, plans, cluster)
 
-    with prefect_server(), open_cluster(experiment.cluster) as cluster:
-        plans = plan_experiment(experiment, note)
-        check_before_extraction(plans)
-        start_workers(plans, cluster)
-        return run_flow(FLOW_NAME, experiment.out, body)
-
-
-def _as_experiment(config: str | PathLike[str] | Mapping[str, Any] | Experiment) -> Experiment:
-    if isinstance(config, Experiment):
-        return config
-    if isinstance(config, Mapping):
-        return Experiment.parse(config, where="The experiment")
-    if isinstance(config, str | PathLike) and isinstance(fspath(config), str):
-        return Experiment.read(expand_home(config))
-    raise ConfigError(
-        "`config` must be the path of an experiment file, or a dictionary with the same keys, "
-        f"not {type(config).__name__}."
-    )
+    return run_flow(FLOW_NAME, experiment.out, body)
 
 
 def plan_experiment(experiment: Experiment, show: Callable[[str], None]) -> list[ExtractionPlan]:

@@ -21,13 +21,11 @@ from probestack.extract.worker import ShardTask
 from probestack.flows.capture import fill_captures
 from probestack.flows.labelling import label, labelling_stage
 from probestack.flows.preview import check_before_extraction, preview
-from probestack.flows.server import prefect_server
 from probestack.flows.shards import ShardWork, run_shards
-from probestack.flows.tasks import run_flow
+from probestack.flows.tasks import prefect_if_watched, run_flow
 from probestack.progress import note
 from probestack.store.commits import remove_losing_attempts
 from probestack.store.heartbeat import heartbeat
-from probestack.store.plans import even_shards
 from probestack.store.shards import Shard, read_commits
 from probestack.store.snapshot import Snapshot
 
@@ -35,15 +33,14 @@ from probestack.store.snapshot import Snapshot
 def run_extraction(
     store: StoreConfig, config: ClusterConfig, dry_run: bool = False
 ) -> ExtractionPlan:
-    """Extract and label one store, as a flow, and return what was planned."""
+    """Extract and label one store, and return what was planned."""
     if dry_run:
         preview(plans := plan_stores([store], config), show=print)
         return plans[0]
-    with prefect_server(), open_cluster(config) as cluster:
+    with prefect_if_watched(), open_cluster(config) as cluster:
         (plan,) = plan_stores([store], config)
         preview([plan], show=note)
         check_before_extraction([plan])
-        start_workers([plan], cluster)
         run_flow("probestack-extract", store.out, partial(extract_and_label, plan, cluster))
     return plan
 
@@ -80,15 +77,6 @@ def plan_stores(stores: Sequence[StoreConfig], config: ClusterConfig) -> list[Ex
             return workers.run(_NativeDtypeTask())
 
     return [with_added_sites(plan_extraction(store, default_dtype)) for store in stores]
-
-
-def start_workers(plans: Sequence[ExtractionPlan], cluster: Cluster) -> None:
-    """Start the workers now, so that they import torch while a private Prefect server starts."""
-    if plan := next((plan for plan in plans if plan.n_missing), None):
-        n_shards = len(even_shards(plan.n_missing, plan.sizing.shard_rows))
-        cluster.start_early(
-            ResourceRequest("extract", n_shards, plan.sizing.worker_bytes), ShardTask.slow_import
-        )
 
 
 def extract(plan: ExtractionPlan, cluster: Cluster) -> Snapshot:

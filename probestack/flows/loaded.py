@@ -1,7 +1,7 @@
 """Extract one store with a model that the caller has loaded, on the caller's own thread.
 
-Workers could not reach that model, and a Prefect server would take longer to start than a few
-questions take to answer.
+Workers could not reach that model, and Prefect would take longer to start than a few questions take
+to answer.
 """
 
 from dataclasses import replace

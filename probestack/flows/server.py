@@ -4,10 +4,12 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial, partialmethod
+from pathlib import Path
+from tomllib import loads
 from typing import TYPE_CHECKING, TypeVar
 from unittest.mock import patch
 
@@ -23,6 +25,7 @@ _Section = TypeVar("_Section", bound=BaseModel)
 
 _STARTUP_SECONDS = 180
 _QUIET = {"DO_NOT_TRACK": "1", "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL"}
+_SETTINGS_FILES = "prefect.toml", "~/.prefect/profiles.toml"
 _CLIENT_SECTIONS = "api", "client", "cloud", "flows", "results", "tasks"
 """The sections of Prefect's settings that say how to reach a server, or name things on one."""
 
@@ -50,16 +53,50 @@ def user_settings() -> "PrefectSettings":
     return get_settings_context().settings
 
 
+def has_own_server() -> bool:
+    """Return whether the user's settings name a Prefect server."""
+    if not _may_have_settings():
+        return False
+    with _quietly():
+        return bool(user_settings().api.url)
+
+
+def _may_have_settings() -> bool:
+    """Look wherever Prefect does. Asking Prefect itself takes a second, for its import."""
+    variables = {name.upper() for name in os.environ} - _QUIET.keys()
+    return (
+        "prefect" in sys.modules
+        or any(name.startswith("PREFECT_") for name in variables)
+        or any(os.path.lexists(os.path.expanduser(name)) for name in _SETTINGS_FILES)  # noqa: PTH111
+        or _mentions_prefect(Path(".env"), str)
+        or _mentions_prefect(Path("pyproject.toml"), lambda text: [*loads(text).get("tool", ())])
+    )
+
+
+def _mentions_prefect(path: Path, part_of: Callable[[str], object]) -> bool:
+    """Search a part of a file that other tools use too. If that fails, Prefect must judge it."""
+    try:
+        return path.is_file() and "prefect" in str(part_of(path.read_text())).lower()
+    except (OSError, ValueError, TypeError):
+        return True
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    with ExitStack() as stack:
+        for name in quiet_prefect():
+            stack.callback(os.environ.pop, name, None)
+        yield
+
+
 @contextmanager
 def prefect_server() -> Iterator[None]:
     """Start a private server, unless the user's settings name a server.
 
     This yields at once, so that planning can go on while the server starts.
     """
-    with ExitStack() as stack:
-        for name in quiet_prefect():
-            stack.callback(os.environ.pop, name, None)
-        if not user_settings().api.url:
+    with _quietly(), ExitStack() as stack:
+        if not has_own_server():
             url = stack.enter_context(_private_server())
             stack.enter_context(_private_settings(url))
             stack.enter_context(_without_proxies())

@@ -5,14 +5,15 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 from uuid import UUID
 
 from probestack.cluster.workers import Workers
 from probestack.errors import describe, is_transient
-from probestack.flows.server import require_server
+from probestack.flows.server import has_own_server, prefect_server, require_server
 from probestack.progress import NOTES, note
 
 T = TypeVar("T")
@@ -20,12 +21,17 @@ T = TypeVar("T")
 _FIRST_DELAY_SECONDS = 2
 _MAX_DELAY_SECONDS = 120
 _POLL_SECONDS = 3
+_STOP_POLL_SECONDS = 0.1
 
 _uses_prefect = ContextVar("uses_prefect", default=True)
 
 
 def run_flow(name: str, run_name: str, body: Callable[[], T]) -> T:
-    """Run `body` as a flow, on the server of the enclosing `prefect_server`."""
+    """Run `body` as a flow on the enclosing `prefect_server`, or plainly `without_prefect`."""
+    # Polars' handler restarts interrupted system calls, which would delay Ctrl-C by a whole shard.
+    signal.siginterrupt(signal.SIGINT, True)
+    if not _uses_prefect.get():
+        return body()
     from prefect import flow, get_client
     from prefect.states import Cancelled
 
@@ -35,8 +41,6 @@ def run_flow(name: str, run_name: str, body: Callable[[], T]) -> T:
         with logging_notes(), _watching_for_cancellation(cancelled.append):
             return body()
 
-    # Polars' handler restarts interrupted system calls, which would delay Ctrl-C by a whole shard.
-    signal.siginterrupt(signal.SIGINT, True)
     require_server()
     try:
         # The tasks retry what is transient, so the user's default for flows would only repeat bugs.
@@ -56,6 +60,11 @@ def without_prefect() -> Iterator[None]:
         yield
     finally:
         _uses_prefect.reset(token)
+
+
+def prefect_if_watched() -> AbstractContextManager[None]:
+    """Report to the user's own server. Without one nobody could see a record, so none is kept."""
+    return prefect_server() if has_own_server() else without_prefect()
 
 
 def as_task(
@@ -89,7 +98,7 @@ def as_task(
             except Exception:
                 if not should_retry():
                     raise
-            time.sleep(delays[len(errors) - 1])
+            _sleep(delays[len(errors) - 1], is_stopped)
 
     if not _uses_prefect.get():
         return run_until_done
@@ -107,10 +116,19 @@ def as_task(
     )(run)
 
 
+def _sleep(seconds: float, is_stopped: Callable[[], bool]) -> None:
+    """Sleep, but not past a stop. Ctrl-C interrupts only the main thread."""
+    until = time.monotonic() + seconds
+    while time.monotonic() < until:
+        if is_stopped():
+            raise CancelledError
+        time.sleep(_STOP_POLL_SECONDS)
+
+
 def run_tasks(
     tasks: Iterable[Any], workers: Workers
 ) -> Generator[tuple[int, Exception | None], None, None]:
-    """Run Prefect tasks that wait for the workers, and yield each one's index and any error.
+    """Run tasks that wait for the workers, and yield each one's index and any error.
 
     Tasks that must take turns run on the calling thread, where Ctrl-C interrupts them at once.
     Closing the generator early cancels the tasks that are not done.
@@ -118,17 +136,18 @@ def run_tasks(
     if workers.capacity == 1:
         yield from enumerate(map(_error_of, tasks))
         return
-    from prefect.futures import as_completed
-    from prefect.task_runners import ThreadPoolTaskRunner
-
-    with ThreadPoolTaskRunner[Any](max_workers=workers.capacity) as runner:
-        try:
-            indices: dict[Any, int] = {runner.submit(task, {}): n for n, task in enumerate(tasks)}
-            for future in as_completed(list(indices)):
-                yield indices[future], _error_of(future.result)
-        finally:
-            # The runner waits for its tasks, and those may still be waiting for the workers.
-            workers.stop()
+    threads = ThreadPoolExecutor(workers.capacity)
+    try:
+        # The context tells Prefect which flow run a task belongs to.
+        futures = [threads.submit(copy_context().run, _error_of, task) for task in tasks]
+        indices = {future: index for index, future in enumerate(futures)}
+        for future in as_completed(futures):
+            yield indices[future], future.result()
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+        # The tasks that have begun may still be waiting for the workers.
+        workers.stop()
+        threads.shutdown()
 
 
 def _error_of(call: Callable[[], object]) -> Exception | None:

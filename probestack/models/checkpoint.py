@@ -17,6 +17,7 @@ from transformers.modeling_utils import load_state_dict
 from transformers.utils import logging
 
 from probestack.errors import ModelError, first_line, listed
+from probestack.imports import stop_freezing_imports
 
 _OTHER_MODALITIES = (
     r"(vision|visual|image|audio|speech)(_(tower|model|encoder))?|embed_(vision|audio)"
@@ -44,6 +45,7 @@ def load_checkpoint(
     auto_class: Any, folder: str | Path, own_code: bool = False, **options: Any
 ) -> PreTrainedModel:
     """Load a folder with one of transformers' auto classes, ready for inference."""
+    stop_freezing_imports()
     # Every worker would draw a bar of its own over the run's.
     had_progress_bars = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*every generated answer so far"
 
 @pytest.fixture
 def model(tiny_model, monkeypatch):
-    monkeypatch.setattr("probestack.flows.extraction.prefect_server", None)
+    monkeypatch.setattr("probestack.flows.tasks.prefect_server", None)
     return AutoModelForCausalLM.from_pretrained(tiny_model)
 
 

@@ -143,3 +143,25 @@ def test_the_users_own_server_is_used_with_their_key(prefect_url):
     with temporary_settings({"api.key": "mine"}), prefect_server():
         assert get_current_settings().api.url == prefect_url
         assert get_client()._client.headers["Authorization"] == "Bearer mine"
+
+
+@pytest.mark.parametrize(
+    ("path", "text"),
+    [
+        ("prefect.toml", 'api.url = "{}"'),
+        ("pyproject.toml", '[tool.prefect]\napi.url = "{}"'),
+        (".env", "prefect_api_url={}"),
+        (".prefect/profiles.toml", 'active = "mine"\n[profiles.mine]\nPREFECT_API_URL = "{}"'),
+        ("pyproject.toml", '[project]\ndependencies = ["prefect"]'),
+    ],
+)
+def test_prefect_is_imported_only_where_its_settings_may_name_a_server(tmp_path, path, text):
+    (tmp_path / path).parent.mkdir(exist_ok=True)
+    (tmp_path / path).write_text(text.format("http://127.0.0.1:1/api"))
+    script = (
+        "import sys; from probestack.flows.server import has_own_server;"
+        "print(has_own_server(), 'prefect' in sys.modules)"
+    )
+    environment = {"HOME": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
+    found = subprocess.check_output([sys.executable, "-c", script], env=environment, cwd=tmp_path)
+    assert found.decode().split() == [str("{}" in text)] * 2
