@@ -1,24 +1,36 @@
-"""Measure the speed-up from a second worker, the cost of orchestration, and the driver's memory.
+"""Measure what workers gain, and what starting them and Prefect costs.
 
     python benchmarks/cluster.py workers QUESTIONS
     python benchmarks/cluster.py orchestration QUESTIONS
+    python benchmarks/cluster.py one-row QUESTIONS --against CHECKOUT [CHECKOUT ...]
+    python benchmarks/cluster.py sharing QUESTIONS
     python benchmarks/cluster.py memory QUESTIONS
 
 Each part imports what it needs, so that the plain side pays for neither Prefect nor Dask.
 """
 
 import argparse
+import atexit
+import gc
 import json
 import os
+import resource
 import subprocess
 import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from statistics import median
+from tempfile import TemporaryDirectory, mkdtemp
 from unittest.mock import patch
 
 from measuring import seconds_of, usage_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
+CHECKOUT = Path(__file__).resolve().parents[1]
+REPEATS = 3
 
 
 def experiment_file(folder: Path, questions: Path, n_rows: int, workers: int | None = None) -> Path:
@@ -46,7 +58,8 @@ def compare_workers(folder: Path, questions: Path, n_rows: int) -> None:
     from probestack.cluster.factory import open_cluster
     from probestack.cluster.resources import ResourceRequest
     from probestack.config.experiment import Experiment
-    from probestack.flows.extraction import extract, label, plan_stores
+    from probestack.flows.extraction import extract, plan_stores
+    from probestack.flows.labelling import label
     from probestack.flows.server import prefect_server
     from probestack.flows.tasks import run_flow
     from probestack.train.sweep import train_run
@@ -96,28 +109,88 @@ def run_plainly(path: Path) -> None:
     Path(experiment.out, "report.html").write_text(Report.of([evaluation]).html())
 
 
-def start(*arguments: object) -> subprocess.Popen[bytes]:
-    from probestack.cluster.resources import MALLOC_SETTINGS
+def timed(*arguments: object, checkout: Path = CHECKOUT) -> tuple[float, float]:
+    """Run Python on a checkout, and return the seconds on the clock and those of all its CPUs."""
 
-    environment = os.environ | (MALLOC_SETTINGS if arguments[0] == __file__ else {})
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.Popen(
-        command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    )
+    def cpu_seconds() -> float:
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
-
-def finish(process: subprocess.Popen[bytes]) -> None:
-    if process.wait():
-        sys.exit(f"Failed: {process.args}")
+    command, cpu_before = [sys.executable, *map(str, arguments)], cpu_seconds()
+    environment = os.environ | {"PYTHONPATH": str(checkout)}
+    started = time.perf_counter()
+    result = subprocess.run(command, cwd=checkout, env=environment, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(f"Failed: {command}\n{result.stderr}")
+    return time.perf_counter() - started, cpu_seconds() - cpu_before
 
 
 def compare_orchestration(folder: Path, questions: Path, n_rows: int) -> None:
     """Time whole processes, with all cores in one worker. The run starts its own Prefect server."""
-    for rows in 100, n_rows:
+    # This fills the caches of the engine's check and of the server's database, for both sides.
+    timed("-m", "probestack", "run", experiment_file(folder, questions, 60, 1))
+    for rows in sorted({100, n_rows}):
         plain, ours = (experiment_file(folder, questions, rows, workers) for workers in (None, 1))
-        without = seconds_of(lambda path=plain: finish(start(__file__, "plainly", path)))
-        within = seconds_of(lambda path=ours: finish(start("-m", "probestack", "run", path)))
+        without, _ = timed(Path(__file__).resolve(), "plainly", plain)
+        within, _ = timed("-m", "probestack", "run", ours)
         print(f"{rows:,} rows: {without:.1f} s plainly, and {within - without:.1f} s more as a run")
+
+
+def compare_one_row(folder: Path, questions: Path, n_rows: int, others: list[Path]) -> None:
+    """Time `extract` on one core, taking turns with other checkouts. A first turn fills caches."""
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    command = "-m", "probestack", "extract", "--model", MODEL, "--data", questions
+    times = {checkout: [] for checkout in (CHECKOUT, *others)}
+    for turn in range(1 + REPEATS):
+        for index, checkout in enumerate(times):
+            flags = "--limit", n_rows, "--out", folder / f"{turn}-{index}"
+            times[checkout].append(timed(*command, *flags, checkout=checkout))
+    ours = median(seconds for seconds, _ in times[CHECKOUT][1:])
+    for checkout, (_, *turns) in times.items():
+        seconds, cpu_seconds = map(median, zip(*turns, strict=True))
+        ratio = f"{seconds / ours:.2f}x this checkout's time"
+        print(f"{checkout}: {seconds:.1f} s ({cpu_seconds:.1f} s of CPU), {ratio}")
+
+
+def compare_sharing(folder: Path, questions: Path, n_rows: int) -> None:
+    """Time a worker with two threads on two cores, alone and beside one or two busy processes."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    for name, settings in ("Ours", {}), ("OpenMP's default", {"GOMP_SPINCOUNT": "300000"}):
+        with patch.dict(os.environ, settings), ExitStack() as stack:
+            extract = warm_extraction(folder / name, questions, n_rows, stack)
+            alone = median(seconds_of(extract) for _ in range(2 * REPEATS + 1))
+            print(f"{name}: {alone:.2f} s alone", end="", flush=True)
+            for n_rivals in 1, 2:
+                rival = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+                stack.callback(stack.enter_context(rival).kill)
+                shared = median(seconds_of(extract) for _ in range(1 if settings else REPEATS))
+                print(f", {shared / alone:.1f}x beside {n_rivals} busy", end="", flush=True)
+            print()
+
+
+def warm_extraction(
+    folder: Path, questions: Path, n_rows: int, stack: ExitStack
+) -> Callable[[], None]:
+    """Start a worker, and return a function that has it extract the rows to a new store."""
+    from dataclasses import replace
+
+    from probestack.cluster.factory import open_cluster
+    from probestack.cluster.resources import ResourceRequest
+    from probestack.config.experiment import Experiment
+    from probestack.extract.plan import plan_extraction
+    from probestack.extract.worker import ShardTask
+
+    folder.mkdir()
+    experiment = Experiment.read(experiment_file(folder, questions, n_rows, 1))
+    plan = plan_extraction(*experiment.stores())
+    cluster = stack.enter_context(open_cluster(experiment.cluster))
+    workers = stack.enter_context(cluster.workers(ResourceRequest("extract", 1, 1)))
+    shard, job = plan.claim()[0], replace(plan.job, source=plan.source.fetched())
+
+    def extract() -> None:
+        workers.run(ShardTask(replace(job, location=mkdtemp(dir=folder)), shard))
+
+    extract()
+    return extract
 
 
 def compare_memory(folder: Path, questions: Path, n_rows: int) -> None:
@@ -132,6 +205,8 @@ def compare_memory(folder: Path, questions: Path, n_rows: int) -> None:
 PARTS = {
     "workers": (compare_workers, 1024),
     "orchestration": (compare_orchestration, 1024),
+    "one-row": (compare_one_row, 1),
+    "sharing": (compare_sharing, 16),
     "memory": (compare_memory, 6400),
 }
 
@@ -141,11 +216,19 @@ def main() -> None:
     parser.add_argument("part", choices=[*PARTS, "plainly"])
     parser.add_argument("questions", type=Path)
     parser.add_argument("--rows", type=int)
+    parser.add_argument("--against", type=Path, nargs="+", default=[], help="other checkouts")
     given = parser.parse_args()
     if given.part == "plainly":
-        run_plainly(given.questions)
+        from probestack.cluster.process import as_command
+
+        # The plain side has every saving of a command's that is not about orchestration.
+        atexit.register(gc.freeze)
+        with as_command():
+            run_plainly(given.questions)
         return
     compare, n_rows = PARTS[given.part]
+    if given.part == "one-row":
+        compare = partial(compare, others=[path.resolve() for path in given.against])
     with TemporaryDirectory() as folder:
         compare(Path(folder), given.questions.absolute(), given.rows or n_rows)
 
