@@ -6,8 +6,10 @@ to the next pool when it outgrows its own, so one long row never widens the slot
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from math import prod
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +19,11 @@ _SHORTEST_POOL = 64
 _FEWEST_SLOT_TOKENS = 1024
 """A pool has room for at least this many tokens, so that a small one is not resized often."""
 
+_RESERVE_FACTOR, _MAX_RESERVED_BYTES = 16, 2**31
+"""On a CPU, memory costs nothing until it is touched, so a pool reserves room to grow in place."""
+
+_CACHE_LINE = 64
+
 
 class Place(NamedTuple):
     """The place of one row's keys and values."""
@@ -24,6 +31,14 @@ class Place(NamedTuple):
     pool: int
     """The number of tokens that each slot of its pool holds."""
     slot: int
+
+
+class _Move(NamedTuple):
+    """A row that goes from one slot to another."""
+
+    source: int
+    target: int
+    n_tokens: int
 
 
 def pool_for(n_tokens: int) -> int:
@@ -48,6 +63,8 @@ class PooledCache:
         }
         self._pools: dict[int, list[Tensor]] = {}
         """For each pool and group of layers, (layer, slot, kv_head, token, feature)."""
+        self._reserved: dict[int, list[Tensor]] = {}
+        """The tensors whose first slots the pools are."""
         self.places: list[Place] = []
         """Where each row of the batch is. Rows that continue from one row share its place."""
 
@@ -67,25 +84,29 @@ class PooledCache:
         for target in targets:
             counts[target.pool] += 1
         moves = defaultdict(list)
-        for source, target in zip(self.places, targets, strict=True):
+        for source, target, n_tokens in zip(self.places, targets, running, strict=True):
             if source != target:
-                moves[source.pool, target.pool].append((source.slot, target.slot))
+                moves[source.pool, target.pool].append(_Move(source.slot, target.slot, n_tokens))
         # Every moving row is read before any slot is overwritten or freed.
-        moving = {pools: self._take(*pools, slots) for pools, slots in moves.items()}
+        moving = {pools: self._take(pools[0], rows) for pools, rows in moves.items()}
         for pool in map(pool_for, new):
             targets.append(Place(pool, counts[pool]))
             counts[pool] += 1
         for pool in sorted(self._pools.keys() | counts.keys()):
             self._resize(pool, counts[pool])
         for (source_pool, pool), rows in moving.items():
-            slots = [target for _, target in moves[source_pool, pool]]
+            slots = torch.tensor([move.target for move in moves[source_pool, pool]])
             for tensor, taken in zip(self._pools[pool], rows, strict=True):
-                tensor[:, slots, :, : taken.shape[3]] = taken
+                tensor[:, :, :, : taken.shape[3]].index_copy_(1, slots.to(tensor.device), taken)
         self.places = targets
 
-    def _take(self, pool: int, target_pool: int, slots: list[tuple[int, int]]) -> list[Tensor]:
-        sources = [source for source, _ in slots]
-        return [tensor[:, sources, :, :target_pool] for tensor in self._pools[pool]]
+    def _take(self, pool: int, moves: Sequence[_Move]) -> list[Tensor]:
+        """Copy out the slots of moving rows, as far as the longest of them is filled."""
+        n_tokens = max(move.n_tokens for move in moves)
+        return [
+            torch.stack([tensor[:, move.source, :, :n_tokens] for move in moves], 1)
+            for tensor in self._pools[pool]
+        ]
 
     def _resize(self, pool: int, n_rows: int) -> None:
         """Make room for the rows with some to spare, and give back what is mostly unused."""
@@ -94,19 +115,29 @@ class PooledCache:
         fewest = max(1, _FEWEST_SLOT_TOKENS // pool)
         if not n_rows:
             self._pools.pop(pool, None)
+            self._reserved.pop(pool, None)
         elif n_rows > n_slots or n_slots > 4 * max(n_rows, fewest):
-            n_slots = max(fewest, n_rows + n_rows // 2)
-            self._pools[pool] = [_zeros(layers, n_slots, pool) for layers in self._groups]
-            for resized, tensor in zip(self._pools[pool], old or (), strict=False):
-                n_kept = min(n_rows, tensor.shape[1])
-                resized[:, :n_kept] = tensor[:, :n_kept]
+            wanted = max(fewest, n_rows + n_rows // 2)
+            if not old or not n_slots < wanted <= min(t.shape[1] for t in self._reserved[pool]):
+                self._reserved[pool] = [_zeros(layers, wanted, pool) for layers in self._groups]
+                n_kept = min(n_rows, n_slots)
+                for reserved, tensor in zip(self._reserved[pool], old or (), strict=False):
+                    reserved[:, :n_kept] = tensor[:, :n_kept]
+            self._pools[pool] = [reserved[:, :wanted] for reserved in self._reserved[pool]]
 
 
 def _zeros(layers: Sequence[AttentionLayer], n_slots: int, n_tokens: int) -> Tensor:
-    """Allocate a pool. A NaN in unused memory would survive being weighted by zero."""
+    """Allocate at least so many slots. A NaN in unused memory would survive a weight of zero."""
     first = layers[0]
-    shape = len(layers), n_slots, first.n_kv_heads, n_tokens, first.width
-    return torch.zeros(shape, dtype=first.dtype, device=first.device)
+    slot = first.n_kv_heads, n_tokens, first.width
+    if first.device.type != "cpu":
+        return torch.zeros(len(layers), n_slots, *slot, dtype=first.dtype, device=first.device)
+    slot_bytes = len(layers) * prod(slot) * first.dtype.itemsize
+    n_slots = max(n_slots, min(_RESERVE_FACTOR * n_slots, _MAX_RESERVED_BYTES // slot_bytes))
+    # Unlike torch, numpy leaves it to the operating system to clear each page at its first use.
+    memory = torch.from_numpy(np.zeros(n_slots * slot_bytes + _CACHE_LINE, np.uint8))
+    aligned = memory[-memory.data_ptr() % _CACHE_LINE :][: n_slots * slot_bytes]
+    return aligned.view(first.dtype).view(len(layers), n_slots, *slot)
 
 
 def _compacted(sources: Sequence[Place], pools: Sequence[int]) -> list[Place]:
