@@ -19,6 +19,7 @@ from probestack.engine.backends.inspection import UnsupportedError
 from probestack.engine.backends.packed import PackedBackend
 from probestack.engine.backends.stock import StockBackend
 from probestack.engine.check import TrialError, check_backend
+from probestack.engine.kernels.library import has_kernels_for
 from probestack.errors import ModelError
 from probestack.models.architectures import Architecture
 from probestack.models.configuration import read_json
@@ -118,6 +119,6 @@ def _identity(model: PreTrainedModel) -> str:
         (model.config.to_diff_dict(), model.config._attn_implementation, model, model.dtype),
         [weight.flatten()[:2].tolist() for weight in weights],
         [(name, name.startswith("cuda") and torch.cuda.get_device_name(name)) for name in devices],
-        torch.backends.cpu.get_cpu_capability(),
+        (torch.backends.cpu.get_cpu_capability(), has_kernels_for(model.device, model.dtype)),
     ]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]

@@ -1,4 +1,4 @@
-"""Attend to a part of the keys, in a form that lets the results of several parts be merged."""
+"""Attend a block of queries at a time, with the compiled kernel or with torch's operations."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-MASKED = -1e30
-"""The bias of a hidden key. It is finite, so a part that hides all gets no weight, and not NaN."""
+from probestack.engine.backends.layout import QueryBlock
+from probestack.engine.kernels.library import call_kernel, has_kernels_for
+
+_NO_WINDOW = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,71 @@ class Attended(NamedTuple):
         share = torch.sigmoid(other.logsumexp - self.logsumexp)[..., None]
         output = self.output.float().lerp(other.output.float(), share)
         return Attended(output, self.logsumexp.logaddexp(other.logsumexp))
+
+
+class BlockAttention:
+    """One layer's attention in one pass, which is filled in a block of queries at a time."""
+
+    def __init__(
+        self, queries: Tensor, value_size: int, window: int | None, options: ScoreOptions
+    ) -> None:
+        """`queries` is contiguous, as (token, head, feature)."""
+        self._queries, self._window, self._options = queries, window, options
+        self.output = queries.new_empty(*queries.shape[:2], value_size, dtype=torch.float32)
+        self.logsumexp = self.output.new_empty(queries.shape[:2])
+
+    def add(self, block: QueryBlock, cached: Tensor) -> None:
+        """Attend to a block's keys. A token's own row must be added before the prefix.
+
+        `cached` holds keys and values side by side, as (row, kv_head, key, feature). If the block
+        has the indices of its keys, `cached` has one row, which they all pick from.
+        """
+        if self._options.softcap is None and has_kernels_for(cached.device, cached.dtype):
+            self._add_with_kernel(block, cached)
+        else:
+            self._add_with_torch(block, cached)
+
+    def _add_with_torch(self, block: QueryBlock, cached: Tensor) -> None:
+        tokens = block.queries
+        if block.keys is not None:
+            cached = _picked(cached[0].transpose(0, 1), block.keys).transpose(1, 2)
+        queries, bias = _picked(self._queries, tokens), block.bias(self._window)
+        part = attend(queries, cached[: len(tokens), :, : block.n_keys], bias, self._options)
+        if block.attends_to_prefix:
+            own = Attended(_picked(self.output, tokens), _picked(self.logsumexp, tokens))
+            part = own.merged(part)
+        self.output[tokens], self.logsumexp[tokens] = part.output.float(), part.logsumexp
+
+    def _add_with_kernel(self, block: QueryBlock, cached: Tensor) -> None:
+        call_kernel(
+            "attend",
+            cached.dtype,
+            queries=self._queries,
+            cached=cached,
+            tokens=block.queries,
+            offsets=block.offsets,
+            keys=block.keys,
+            output=self.output,
+            logsumexp=self.logsumexp,
+            n_rows=block.queries.shape[0],
+            n_queries=block.queries.shape[1],
+            n_keys=block.n_keys,
+            n_heads=self._queries.shape[1],
+            n_kv_heads=cached.shape[1],
+            key_size=self._queries.shape[2],
+            value_size=self.output.shape[2],
+            row_stride=cached.stride(0) if block.keys is None else 0,
+            head_stride=cached.stride(1),
+            key_stride=cached.stride(2),
+            window=self._window or _NO_WINDOW,
+            merges=block.attends_to_prefix,
+            scale=float(self._options.scale),
+        )
+
+
+def _picked(states: Tensor, indices: Tensor) -> Tensor:
+    """Return `states[indices]`, which on a CPU is slower than this."""
+    return states.index_select(0, indices.flatten()).unflatten(0, indices.shape)
 
 
 def attend(queries: Tensor, cached: Tensor, bias: Tensor | None, options: ScoreOptions) -> Attended:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from probestack.engine.backends.context import NO_ATTENTION
+from probestack.engine.backends.packing import rectangle
 from probestack.engine.requests import Budget
 from probestack.engine.rows import Prefix, Row, Transcript
 from probestack.errors import ModelError
@@ -146,11 +147,3 @@ class Backend(ABC):
     @abstractmethod
     def n_to_read(self, waiting: Iterable[Transcript], budget: Budget) -> int:
         """Say how many waiting transcripts go into the next pass. That is at least one."""
-
-
-def rectangle(rows: Prompts) -> np.ndarray:
-    """Stack lists of unequal length. A short one repeats its last number."""
-    stacked = np.empty((len(rows), max(map(len, rows), default=0)), dtype=np.int64)
-    for target, row in zip(stacked, rows, strict=True):
-        target[: len(row)], target[len(row) :] = row, row[-1]
-    return stacked

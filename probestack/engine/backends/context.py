@@ -6,7 +6,8 @@ from math import log
 import torch
 from torch import Tensor
 
-from probestack.engine.backends.attention import MASKED, ScoreOptions, attention_scores
+from probestack.engine.backends.attention import ScoreOptions, attention_scores
+from probestack.engine.backends.layout import MASKED
 
 _SMALLEST_WEIGHT = 1e-6
 NO_ATTENTION = log(_SMALLEST_WEIGHT)

@@ -8,13 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from probestack.engine.backends.attention import MASKED
-from probestack.engine.backends.base import rectangle
 from probestack.engine.backends.cache import Place
-from probestack.engine.backends.packing import Packed
+from probestack.engine.backends.packing import Packed, rectangle
+
+MASKED = -1e30
+"""The bias of a hidden key. It is finite, so a part that hides all gets no weight, and not NaN."""
 
 QUERY_BLOCK = 256
 """The most queries of one row that are scored at once, which bounds a long prompt's memory."""
+
+_PREFIX_QUERIES = 512
+"""The most queries that are scored against the prefix at once."""
 
 _SHORT_BLOCK = 64
 """Up to this length, padding a block costs less than scoring two blocks would."""
@@ -34,10 +38,15 @@ class QueryBlock:
     offsets: Tensor
     """Each query's position among the keys, as (row, query)."""
     n_keys: int
+    keys: Tensor | None = None
+    """The keys' indices into the packed sequence, as (row, key), unless they are in a cache."""
+    attends_to_prefix: bool = False
     _biases: dict[int | None, Tensor] = field(default_factory=dict)
 
-    def bias(self, window: int | None) -> Tensor:
+    def bias(self, window: int | None) -> Tensor | None:
         """Return what hides later keys, and those outside the window, as (row, 1, query, key)."""
+        if self.attends_to_prefix and window is None:
+            return None
         if (bias := self._biases.get(window)) is None:
             keys = torch.arange(self.n_keys, device=self.offsets.device)
             distance = self.offsets[:, None, :, None] - keys
@@ -60,30 +69,38 @@ class CacheWrite:
 class Layout:
     """The indices of one packed pass, on one device."""
 
-    def __init__(self, packed: Packed, places: Sequence[Place], device: torch.device) -> None:
+    def __init__(
+        self, packed: Packed, places: Sequence[Place], n_prefix: int, device: torch.device
+    ) -> None:
         """`places` has every row's place in the cache, or is empty if nothing is to be cached."""
-        self._device, self._offsets = device, np.array(packed.offsets)
+        self._device, self._offsets, self._n_prefix = device, np.array(packed.offsets), n_prefix
         self.writes = dict(self._writes(packed, places))
         running, new = dict(_running_rows(places[: packed.n_running])), list(_new_rows(packed))
         self.cached_blocks = {pool: self._block(queries) for pool, queries in running.items()}
         """For each pool, the running rows in the order of their slots."""
-        self.new_blocks = [(self._block(queries), self._tensor(keys)) for queries, keys in new]
-        """The new rows, each block with the indices of its keys in the pass, as (row, key)."""
-        blocks = [*running.values(), *(each for each, _ in new)]
-        padded = np.concatenate([np.empty(0, np.int64), *blocks], axis=None)
-        tokens, first_places = np.unique(padded, return_index=True)
-        self.tokens = self._tensor(tokens)
-        """The packed tokens that are queries of some block. Usually all of them are."""
-        self.unpadding = self._tensor(first_places)
-        """For each of those tokens, its first index among the queries of all the blocks."""
-        self.offsets = self._tensor(self._offsets)
+        self.new_blocks = [self._block(queries, keys) for queries, keys in new]
+        """The new rows, whose keys are in the pass."""
+        blocks = [*running.values(), *(queries for queries, _ in new)]
+        tokens = np.unique(np.concatenate([np.empty(0, np.int64), *blocks], axis=None))
+        starts = range(0, len(tokens) if n_prefix else 0, _PREFIX_QUERIES)
+        self.prefix_blocks = [self.prefix_block(tokens[n : n + _PREFIX_QUERIES]) for n in starts]
+        """All the queries of those blocks again, for the keys of the prefix."""
+        self.positions = self._tensor(self._offsets + n_prefix)
+
+    def prefix_block(self, tokens: np.ndarray) -> QueryBlock:
+        """Return the block, of one row, in which these tokens attend to the prefix."""
+        queries, offsets = tokens[None], self._offsets[tokens[None]] + self._n_prefix
+        return QueryBlock(
+            self._tensor(queries), self._tensor(offsets), self._n_prefix, attends_to_prefix=True
+        )
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self._device)
 
-    def _block(self, queries: np.ndarray) -> QueryBlock:
+    def _block(self, queries: np.ndarray, keys: np.ndarray | None = None) -> QueryBlock:
         offsets = self._offsets[queries]
-        return QueryBlock(self._tensor(queries), self._tensor(offsets), int(offsets.max()) + 1)
+        n_keys, indices = int(offsets.max()) + 1, None if keys is None else self._tensor(keys)
+        return QueryBlock(self._tensor(queries), self._tensor(offsets), n_keys, indices)
 
     def _writes(self, packed: Packed, places: Sequence[Place]) -> Iterator[tuple[int, CacheWrite]]:
         rows = [*([token] for token in range(packed.n_running)), *packed.indices]

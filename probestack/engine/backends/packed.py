@@ -5,27 +5,22 @@ queries, keys and values to `PackedStep.attend`, which keeps the rows apart. A q
 copy of the prefix that all rows share and to its own row, and the two results are merged.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
-from probestack.engine.backends.attention import (
-    MASKED,
-    Attended,
-    ScoreOptions,
-    attend,
-    attention_scores,
-)
+from probestack.engine.backends.attention import BlockAttention, ScoreOptions, attention_scores
 from probestack.engine.backends.base import Backend, Prompts, RowCache, Step
 from probestack.engine.backends.cache import PooledCache, pool_for
 from probestack.engine.backends.context import attend_with_weights
 from probestack.engine.backends.inspection import AttentionLayer, inspect_attention
-from probestack.engine.backends.layout import Layout, QueryBlock
+from probestack.engine.backends.layout import MASKED, Layout
 from probestack.engine.backends.packing import Packed, n_shared, pack
 from probestack.engine.requests import Budget
 from probestack.engine.rows import Prefix, Row, Transcript
@@ -38,9 +33,6 @@ _SHARED_TOKEN_WEIGHT = 1 / 8
 
 _SOURCE_TOKENS = 128
 """Rows that share this many tokens are answers to one source, however long they are."""
-
-_PREFIX_QUERIES = 512
-"""The most queries that are scored against the prefix at once."""
 
 _running_step: ContextVar["PackedStep"] = ContextVar("running_step")
 
@@ -147,11 +139,11 @@ class PackedStep(Step):
             packed, places = self._packed, self._pools.places if self._pools else []
             if self._measures_context:
                 packed = replace(packed, indices=[list(each[:-1]) for each in self.prompt_tokens])
-            self._layouts[device] = Layout(packed, places, device)
+            self._layouts[device] = Layout(packed, places, len(self._prefix.ids), device)
         return self._layouts[device]
 
     def run(self, model: PreTrainedModel) -> Any:
-        positions = self._layout_on(self.ids.device).offsets[None] + len(self._prefix.ids)
+        positions = self._layout_on(self.ids.device).positions[None]
         token = _running_step.set(self)
         try:
             with attention_named(_NAME, self._backend.configs):
@@ -173,12 +165,10 @@ class PackedStep(Step):
         """
         layer, layout = self._backend.layers[module], self._layout_on(queries.device)
         self._remember(layer, layout, cached)
+        output = self._attend_in_blocks(layer, layout, queries, cached, options, sinks)
         if not self._measures_context:
-            return self._attend_in_blocks(layer, layout, queries, cached, options, sinks)
-        output = cached.new_empty(*queries.shape[:2], cached.shape[2] - queries.shape[2])
-        if len(layout.tokens):
-            of_prompts = self._attend_in_blocks(layer, layout, queries, cached, options, sinks)
-            output[layout.tokens] = of_prompts.to(output)
+            return output
+        output = output.to(cached.dtype)
         features = []
         for indices, transcript in zip(self._packed.indices, self._transcripts, strict=True):
             # A row's scored tokens are its own, so they stand side by side.
@@ -207,19 +197,14 @@ class PackedStep(Step):
         options: ScoreOptions,
         sinks: Tensor | None,
     ) -> Tensor:
-        """Return the attention of the layout's tokens."""
-        parts = [
-            attend(queries[block.queries], keys, block.bias(layer.window), options)
-            for block, keys in self._blocks(layer, layout, cached)
-        ]
-        attended = Attended(
-            *(
-                torch.cat([part.flatten(0, 1) for part in padded]).index_select(0, layout.unpadding)
-                for padded in zip(*parts, strict=True)
-            )
-        )
-        if self._prefix.ids:
-            attended = attended.merged(self._attend_to_prefix(layer, layout, queries, options))
+        """Return the float32 attention of the layout's tokens. That of any others is undefined."""
+        attended = BlockAttention(queries, layer.width - queries.shape[2], layer.window, options)
+        for pool, block in layout.cached_blocks.items():
+            attended.add(block, self._pool(pool, layer))
+        for block in layout.new_blocks:
+            attended.add(block, cached.transpose(0, 1)[None])
+        for block in layout.prefix_blocks:
+            attended.add(block, self._prefix.cache[layer.number])
         if self.keeps_weights and layer.number == len(self._backend.layers) - 1:
             self.weights = self._attention_weights(layer, layout, queries, options)
         if sinks is None:
@@ -237,37 +222,6 @@ class PackedStep(Step):
         assert self._pools
         return self._pools.of_layer(pool, layer)
 
-    def _blocks(
-        self, layer: AttentionLayer, layout: Layout, cached: Tensor
-    ) -> Iterator[tuple[QueryBlock, Tensor]]:
-        """Yield each block of queries with its keys and values."""
-        for pool, block in layout.cached_blocks.items():
-            yield block, self._pool(pool, layer)[: len(block.queries), :, : block.n_keys]
-        for block, keys in layout.new_blocks:
-            yield block, cached[keys].transpose(1, 2)
-
-    def _attend_to_prefix(
-        self, layer: AttentionLayer, layout: Layout, queries: Tensor, options: ScoreOptions
-    ) -> Attended:
-        prefix, offsets = self._prefix.cache[layer.number], layout.offsets
-        if len(layout.tokens) < len(queries):
-            queries, offsets = queries[layout.tokens], offsets[layout.tokens]
-        parts = [
-            attend(some[None], prefix, self._prefix_bias(layer, places), options)
-            for some, places in zip(
-                queries.split(_PREFIX_QUERIES), offsets.split(_PREFIX_QUERIES), strict=True
-            )
-        ]
-        return Attended(*(torch.cat(each, 1)[0] for each in zip(*parts, strict=True)))
-
-    def _prefix_bias(self, layer: AttentionLayer, offsets: Tensor) -> Tensor | None:
-        if layer.window is None:
-            return None
-        distance = offsets[:, None] + torch.arange(
-            len(self._prefix.ids), 0, -1, device=layer.device
-        )
-        return (distance >= layer.window).float().mul_(MASKED)[None, None]
-
     def _attention_weights(
         self, layer: AttentionLayer, layout: Layout, queries: Tensor, options: ScoreOptions
     ) -> Tensor | None:
@@ -283,7 +237,7 @@ class PackedStep(Step):
             scores[block.queries[:, 0], :, n_prefix : n_prefix + block.n_keys] = own[:, :, 0]
         if n_prefix:
             keys = self._prefix.cache[layer.number][..., :size]
-            bias = self._prefix_bias(layer, layout.offsets[:n_rows])
+            bias = layout.prefix_block(np.arange(n_rows)).bias(layer.window)
             shared = attention_scores(queries[None, :n_rows], keys, bias, options)
             scores[..., :n_prefix] = shared[0].transpose(0, 1)
         return scores.softmax(-1)

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
+import numpy as np
+
 from probestack.engine.rows import Row, Transcript
 
 
@@ -51,3 +53,11 @@ def pack(running: Sequence[Row], new: Iterable[Transcript]) -> Packed:
         offsets += range(n, transcript.n_tokens)
         previous = transcript.own_prompt
     return Packed(ids, offsets, len(running), indices, n_borrowed)
+
+
+def rectangle(rows: Sequence[Sequence[int]]) -> np.ndarray:
+    """Stack lists of unequal length. A short one repeats its last number."""
+    stacked = np.empty((len(rows), max(map(len, rows), default=0)), dtype=np.int64)
+    for target, row in zip(stacked, rows, strict=True):
+        target[: len(row)], target[len(row) :] = row, row[-1]
+    return stacked

@@ -18,8 +18,9 @@ from transformers import PreTrainedModel
 from transformers.generation.utils import ALL_CACHE_NAMES
 
 from probestack.engine.backends.attention import ScoreOptions
-from probestack.engine.backends.base import Backend, Prompts, RowCache, Step, rectangle
+from probestack.engine.backends.base import Backend, Prompts, RowCache, Step
 from probestack.engine.backends.context import context_features, weight_blocks
+from probestack.engine.backends.packing import rectangle
 from probestack.engine.requests import Budget
 from probestack.engine.rows import Prefix, Row, Transcript
 from probestack.models.attention_calls import AttentionCall, watching_attention
