@@ -5,20 +5,32 @@
 No side is timed loading the model. probestack is timed writing its store; the peers keep their
 arrays in memory. `hooks` is timed at each batch size, and the other batched peers at its best. A
 peer's rate does not grow with more batches, so `--every` may give it only some of the prompts. The
-one that takes a prompt at a time is given an eighth of those.
+one that takes a prompt at a time is given an eighth of those. llama.cpp is timed with each
+number of slots, after every slot has cached the shared prefix.
+
+With `--prompt-tokens`, QUESTIONS is a file of RAGTruth, whose prompts of about that length get
+answers of up to 128 tokens.
 """
 
-import argparse
+import shlex
 import time
 import warnings
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import llama_cpp
 import peers
 import torch
 from like_a_worker import restart_like_a_worker
+from long_text import rows_near
 from measuring import median_seconds
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 import probestack
 from probestack.cluster.factory import open_cluster
@@ -27,10 +39,11 @@ from probestack.cluster.worker_state import compute
 from probestack.config.cluster import ClusterConfig
 from probestack.config.experiment import DatasetConfig, StoreConfig
 from probestack.config.extract import ExtractConfig, ModelConfig
-from probestack.engine.backends.packing import pack
+from probestack.engine.backends.packing import n_shared, pack
 from probestack.engine.rows import Transcript
 from probestack.extract import worker
 from probestack.extract.plan import ExtractionPlan, plan_extraction
+from probestack.models import onednn
 from probestack.models.loading import best_device
 from probestack.store.recipe import Recipe
 
@@ -40,6 +53,10 @@ PEERS = {
     "bare": peers.bare_generate,
     "two-passes": peers.two_passes,
 }
+LLAMA_CPP = "llama.cpp"
+LONG_ANSWER_TOKENS = 128
+
+Answerer = Callable[[peers.Prompts], list[peers.Result]]
 
 
 def time_probestack(plan: ExtractionPlan) -> tuple[float, int]:
@@ -64,79 +81,135 @@ def load_model(job: worker.ExtractionJob) -> None:
 def job_like(recipe: Recipe) -> peers.Job:
     tokenizer = AutoTokenizer.from_pretrained(recipe.model.name)
     texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
-    ends = [tokenizer.eos_token_id, *(n for n, text in enumerate(texts) if "\n" in text)]
+    stop = recipe.decoding.stop
+    stopping = [n for n, text in enumerate(texts) if any(each in text for each in stop)]
+    ends = [tokenizer.eos_token_id, *stopping]
     model = AutoModelForCausalLM.from_pretrained(recipe.model.name, dtype=recipe.model.dtype)
-    return peers.Job(model.to(best_device()), ends, recipe.decoding.max_new_tokens)
+    return peers.Job(model.to(best_device()), ends, recipe.decoding.max_new_tokens, stop)
 
 
-def matmul_seconds(job: peers.Job, store: probestack.Store) -> float:
-    """Return the least time that the linear layers could take, at one large product's speed.
+@torch.inference_mode()
+def matmul_ceilings(model: PreTrainedModel) -> dict[str, float]:
+    """Return the operations a second of one large product, in each way that torch offers."""
+    size, placement = 2048, {"dtype": model.dtype, "device": model.device}
+    layers = {"torch's default": nn.Sequential(nn.Linear(size, size, bias=False, **placement))}
+    if onednn.can_prepack(model):
+        layers["oneDNN, prepacked"] = deepcopy(layers["torch's default"])
+        onednn.prepack_linear_layers(layers["oneDNN, prepacked"])
+    states = torch.randn(size, size, **placement)
+    return {
+        name: 2 * size**3 / median_seconds(lambda layer=layer: layer(states)[0, 0].item())
+        for name, layer in layers.items()
+    }
+
+
+def matmul_operations(job: peers.Job, store: probestack.Store) -> int:
+    """Count the fewest operations that the linear layers could take.
 
     A shared prefix is read once, and logits are made only for the answer and its end.
     """
-    square = torch.randn(2048, 2048, dtype=job.model.dtype, device=job.model.device)
-    weights_a_second = 2048**3 / median_seconds(lambda: (square @ square)[0, 0].item())
     prompts, answers = (store.samples()[name].to_list() for name in ("prompt_ids", "response_ids"))
     n_answered = sum(map(len, answers))
     n_read = len(pack([], map(Transcript, sorted(prompts))).ids) + n_answered
     in_blocks = sum(w.numel() for w in job.model.model.layers.parameters() if w.ndim == 2)
     in_head = job.model.lm_head.weight.numel()
-    return (n_read * in_blocks + (n_answered + len(answers)) * in_head) / weights_a_second
+    return 2 * (n_read * in_blocks + (n_answered + len(answers)) * in_head)
 
 
 def time_peer(
-    name: str, batch_size: int, every: int, job: peers.Job, store: probestack.Store
-) -> tuple[float, str]:
-    """Return a peer's rows a second, and how well its results agree with the store."""
-    some = slice(None, None, 8 * every if batch_size == 1 else every)
-    prompts, answers = (store.samples()[c][some].to_list() for c in ("prompt_ids", "response_ids"))
+    title: str, answer: Answerer, every: int, store: probestack.Store, our_rate: float
+) -> float:
+    """Print and return a peer's rows a second, with how well its results agree with the store."""
+    prompts, answers = (
+        store.samples()[c][::every].to_list() for c in ("prompt_ids", "response_ids")
+    )
     started = time.perf_counter()
-    results = peers.in_batches(PEERS[name], job, prompts, batch_size)
+    results = answer(prompts)
     rate = len(prompts) / (time.perf_counter() - started)
-    return rate, peers.agreement(answers, lambda *site: store.activations(*site)[some], results)
-
-
-def compare(plan: ExtractionPlan, names: list[str], batch_sizes: list[int], every: int) -> None:
-    (seconds, n_workers), recipe = time_probestack(plan), plan.manifest.recipe
-    store, job = probestack.open_store(plan.config.out), job_like(recipe)
-    lengths = store.sql("select avg(len(prompt_ids)), avg(len(response_ids)) from samples").row(0)
-    ours = len(plan.rows) / seconds
+    agreement = peers.agreement(answers, lambda *site: store.activations(*site)[::every], results)
     print(
-        f"{recipe.model.name}, {recipe.model.dtype}, {torch.get_num_threads()} threads, "
-        f"{len(plan.rows)} rows, {lengths[0]:.0f} + {lengths[1]:.0f} tokens a row\n"
-        f"  probestack, those threads in {n_workers} workers: {ours:.2f} rows/s, "
-        f"{matmul_seconds(job, store) / seconds:.0%} of the matmul ceiling",
+        f"  {title}: {rate:.2f} rows/s; probestack is {our_rate / rate:.2f}x; {agreement}",
         flush=True,
     )
-    for name in sorted(names, key=list(PEERS).index):
+    return rate
+
+
+def time_torch_peers(
+    job: peers.Job, store: probestack.Store, our_rate: float, given: Namespace
+) -> None:
+    batch_sizes = given.batch_sizes
+    for name in (name for name in PEERS if name in given.peers):
         rates = {}
         for size in [1] if name == "two-passes" else batch_sizes:
-            rates[size], agreement = time_peer(name, size, every, job, store)
-            figures = f"{rates[size]:.2f} rows/s; probestack is {ours / rates[size]:.1f}x"
-            print(f"  {name}, batch {size}: {figures}; {agreement}", flush=True)
+            answer = partial(peers.in_batches, PEERS[name], job, batch_size=size)
+            every = 8 * given.every if size == 1 else given.every
+            rates[size] = time_peer(f"{name}, batch {size}", answer, every, store, our_rate)
         if name == "hooks":
             batch_sizes = [max(rates, key=rates.__getitem__)]
 
 
+def time_llama_cpp(
+    job: peers.Job, store: probestack.Store, our_rate: float, given: Namespace
+) -> None:
+    prompts = store.samples()["prompt_ids"].to_list()
+    n_tokens = max(map(len, prompts)) + job.max_new_tokens + 1
+    for n_slots, options in product(given.slots, given.llama_options):
+        with llama_cpp.serving(job, n_slots, n_tokens, shlex.split(options)) as server:
+            server.cache_in_every_slot(prompts[0][: n_shared(*prompts)])
+            title = f"{LLAMA_CPP}, {n_slots} slots {options}".strip()
+            time_peer(title, server.answer_all, given.every, store, our_rate)
+
+
+def compare(plan: ExtractionPlan, given: Namespace) -> None:
+    (seconds, n_workers), recipe = time_probestack(plan), plan.manifest.recipe
+    store, job = probestack.open_store(plan.config.out), job_like(recipe)
+    lengths = store.sql("select avg(len(prompt_ids)), avg(len(response_ids)) from samples").row(0)
+    our_rate, achieved = len(plan.rows) / seconds, matmul_operations(job, store) / seconds
+    print(
+        f"{recipe.model.name}, {recipe.model.dtype}, {torch.get_num_threads()} threads, "
+        f"{len(plan.rows)} rows, {lengths[0]:.0f} + {lengths[1]:.0f} tokens a row\n"
+        f"  probestack, those threads in {n_workers} workers: {our_rate:.2f} rows/s"
+    )
+    for name, ceiling in matmul_ceilings(job.model).items():
+        print(f"    {achieved / ceiling:.0%} of {ceiling / 1e9:.0f} GFLOP/s ({name})", flush=True)
+    time_torch_peers(job, store, our_rate, given)
+    if LLAMA_CPP in given.peers:
+        time_llama_cpp(job, store, our_rate, given)
+
+
+def job_of(given: Namespace, folder: Path) -> tuple[DatasetConfig, ExtractConfig]:
+    """Return the questions and the settings. Long prompts are written to a file in the folder."""
+    common = {"dtype": given.dtype, "engine": given.engine}
+    if not given.prompt_tokens:
+        data = DatasetConfig(path=given.questions, limit=given.rows)
+        return data, ExtractConfig(shots=given.shots, stop=("\n",), **common)
+    prompts = rows_near(given.questions, given.model, given.prompt_tokens)["prompt"]
+    questions = prompts.unique(maintain_order=True).head(given.rows).to_frame("question")
+    questions.write_ndjson(path := folder / "prompts.jsonl")
+    bare = {"task": "short_answer", "shots": 0, "instruction": "", "template": "{question}"}
+    settings = ExtractConfig(stop=(), max_new_tokens=LONG_ANSWER_TOKENS, **bare, **common)
+    return DatasetConfig(path=path), settings
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = ArgumentParser(description=__doc__)
     parser.add_argument("questions", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--rows", type=int, default=512)
     parser.add_argument("--shots", type=int)
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--prompt-tokens", type=int)
+    parser.add_argument("--peers", nargs="*", choices=[*PEERS, LLAMA_CPP], default=["hooks"])
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[16, 32, 64, 128])
+    parser.add_argument("--slots", type=int, nargs="+", default=[16, 64])
+    parser.add_argument("--llama-options", nargs="+", default=[""])
     parser.add_argument("--every", type=int, default=1)
     parser.add_argument("--dtype")
     parser.add_argument("--engine", default="auto")
     given = parser.parse_args()
-    data = DatasetConfig(path=given.questions, limit=given.rows)
-    settings = ExtractConfig(
-        shots=given.shots, dtype=given.dtype, stop=("\n",), engine=given.engine
-    )
-    with TemporaryDirectory() as out, warnings.catch_warnings(action="ignore"):
-        plan = plan_extraction(StoreConfig(ModelConfig(name=given.model), data, settings, out))
-        compare(plan, given.peers, given.batch_sizes, given.every)
+    with TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        data, settings = job_of(given, Path(folder))
+        config = StoreConfig(ModelConfig(name=given.model), data, settings, f"{folder}/store")
+        compare(plan_extraction(config), given)
 
 
 if __name__ == "__main__":

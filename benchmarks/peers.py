@@ -27,6 +27,8 @@ class Job:
     ends: list[int]
     """End tokens, which cost `generate` less than stop strings do."""
     max_new_tokens: int
+    stop_strings: Sequence[str] = ()
+    """The strings that the end tokens stand for."""
 
     def arguments(self, prompts: Prompts, capturing: bool = False) -> dict[str, Any]:
         """Make arguments for `generate`, with a spare token since it never reads its last."""
@@ -44,11 +46,12 @@ class Job:
         }
 
     def answers(self, output: Any, arguments: dict[str, Any]) -> list[list[int]]:
+        generated = output.sequences[:, arguments["input_ids"].shape[1] :]
+        return list(map(self.up_to_end, generated.tolist()))
+
+    def up_to_end(self, ids: list[int]) -> list[int]:
         ends = set(self.ends)
-        return [
-            ids[: next((n for n, token in enumerate(ids) if token in ends), self.max_new_tokens)]
-            for ids in output.sequences[:, arguments["input_ids"].shape[1] :].tolist()
-        ]
+        return ids[: next((n for n, token in enumerate(ids) if token in ends), self.max_new_tokens)]
 
 
 Peer = Callable[[Job, Prompts], list[Result]]

@@ -12,9 +12,9 @@ from functools import partial
 from pathlib import Path
 
 import peers
-import polars as pl
 import torch
 from like_a_worker import restart_like_a_worker
+from long_text import rows_near
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from probestack.engine.capture import CaptureSpec
@@ -61,10 +61,11 @@ def main() -> None:
     parser.add_argument("answers", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--rows", type=int, default=12)
+    parser.add_argument("--prompt-tokens", type=int, default=600)
     parser.add_argument("--dtype", default="float32")
     given = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(given.model)
-    rows = pl.read_ndjson(given.answers).select(prompt="input", answer="output")
+    rows = rows_near(given.answers, given.model, given.prompt_tokens)
     model = AutoModelForCausalLM.from_pretrained(given.model, dtype=given.dtype)
     job = peers.Job(model.to(best_device()), [], 0)
     engines = {name: make_engine(given.model, given.dtype, name) for name in ("packed", "stock")}
