@@ -2,6 +2,7 @@
 
     python benchmarks/scale.py wide FOLDER      21 GB of disk
     python benchmarks/scale.py long FOLDER
+    python benchmarks/scale.py counts FOLDER    only `info` and `query` on the store of `long`
     python benchmarks/scale.py growth FOLDER
     python benchmarks/scale.py spans FOLDER     27 GB of disk
 
@@ -9,17 +10,24 @@ A synthetic store that FOLDER already has is used again. Commands are timed with
 """
 
 import argparse
+import json
+import statistics
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from uuid import uuid4
 
+import polars as pl
 import synthetic
-from measuring import Usage, median_seconds, usage_of
+from measuring import Usage, median_seconds, run_probestack, seconds_of, usage_of
 
 import probestack
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 MILLION = 1_000_000
+NARROW = 2, 2, 8
+"""The layers, heads and head size of the model whose store has a million rows."""
+FILTERED_COUNT = "select count(*) from samples where split = 'test' and hallucinated"
 
 
 def show(what: str, usage: Usage) -> None:
@@ -45,16 +53,46 @@ def wide(folder: Path) -> None:
 
 
 def long(folder: Path) -> None:
-    store = store_of(folder, MILLION, 2, 2, 8)
+    store = store_of(folder, MILLION, *NARROW)
     synthetic.questions(MILLION).write_csv(questions := folder / "questions.csv")
     inputs = "--model", MODEL, "--data", questions, "--out", folder / "planned"
     narrow = "--components", "residual", "--positions", "last", "--layers", 15
     show("extract --dry-run", usage_of("extract", *inputs, *narrow, "--dry-run"))
     show("info", usage_of("info", store))
-    query = "select split, avg(hallucinated::int) from samples group by split"
-    show("query", usage_of("query", store, query))
+    show("query", usage_of("query", store, FILTERED_COUNT))
     layer = median_seconds(lambda: probestack.open_store(store).activations("mlp", "last", 1), 3)
     print(f"one layer of all rows, opening the store included: {layer:.1f} s")
+    counts(folder)
+
+
+def counts(folder: Path) -> None:
+    """Time `info` and a filtered count on a million rows, beyond their time on 256 rows."""
+    small, large = (store_of(folder, n_rows, *NARROW) for n_rows in (256, MILLION))
+    with TemporaryDirectory() as scratch:
+        run_probestack("query", large, FILTERED_COUNT, "--out", saved := Path(scratch, "count.csv"))
+        found, expected = pl.read_csv(saved).item(), plain_count(large)
+    if found != expected:
+        raise SystemExit(f"The query counts {found:,} rows, and polars alone {expected:,}.")
+    print(f"the query and polars alone both count {found:,} rows")
+    for command, *rest in ["info"], ["query", FILTERED_COUNT]:
+        calls = [partial(run_probestack, command, store, *rest) for store in (small, large)]
+        # The two take turns, so that a busy spell of the machine slows both.
+        turns = [[seconds_of(call) for call in calls] for _ in range(5)]
+        start_up, whole = map(statistics.median, zip(*turns, strict=True))
+        print(f"{command}: start-up {start_up:.2f} s, and {whole - start_up:.2f} s beyond it")
+
+
+def plain_count(store: Path) -> int:
+    """Answer `FILTERED_COUNT` with polars alone."""
+
+    def scan(records: list[Path], name: str) -> pl.LazyFrame:
+        folders = (json.loads(record.read_text())["folder"] for record in records)
+        return pl.scan_parquet([store / folder / name for folder in folders])
+
+    samples = scan(sorted(store.glob("commits/*.json")), "samples.parquet")
+    labels = scan([max(store.glob("labels/match/*.json"))], "labels.parquet")
+    rows = samples.join(labels, ["id", "draw", "answer_digest"])
+    return rows.filter(split="test", hallucinated=True).select(pl.len()).collect().item()
 
 
 def growth(folder: Path) -> None:
@@ -82,7 +120,7 @@ def spans(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (wide, long, growth, spans)}
+    parts = {part.__name__: part for part in (wide, long, counts, growth, spans)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("folder", type=Path)

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import google_crc32c
 import numpy as np
+from typing_extensions import TypedDict
 
 from probestack.sites import TOKENS, WITH_HEADS, ArrayName
 from probestack.store.commits import Attempt
 from probestack.store.files import Files
-from probestack.store.records import StoredFields, damaged, read_committed
+from probestack.store.records import damaged, read_committed
 
 STORED_BYTES = 2
 """The usual size of one value on disk, for estimates."""
@@ -24,7 +25,7 @@ _READING_THREADS = 8
 _EVERY_FLOAT16 = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
-class ArrayEntry(StoredFields):
+class ArrayEntry(TypedDict):
     """The offsets and checksums of an array's chunks, so that one read fetches and checks each."""
 
     dtype: str
@@ -139,19 +140,19 @@ class Chunk(NamedTuple):
 
     @property
     def n_rows(self) -> int:
-        return self.entry.shape[0]
+        return self.entry["shape"][0]
 
     def read(self, files: Files) -> np.ndarray:
         """Read the values, with shape (row, *features), in their stored dtype."""
         entry = self.entry
-        path = f"{self.folder}/{GROUP}/{_file_of(str(self.array), len(entry.shape))}"
-        dtype = np.dtype(entry.dtype).newbyteorder("<")
-        shape = (self.n_rows, *entry.shape[2:])
+        path = f"{self.folder}/{GROUP}/{_file_of(str(self.array), len(entry['shape']))}"
+        dtype = np.dtype(entry["dtype"]).newbyteorder("<")
+        shape = (self.n_rows, *entry["shape"][2:])
         length = prod(shape) * dtype.itemsize
-        data = read_committed(files, path, entry.offsets[self.place], length)
+        data = read_committed(files, path, entry["offsets"][self.place], length)
         if len(data) != length:
             raise damaged(files, path, "is cut short")
-        if google_crc32c.value(data) != entry.crc32c[self.place]:
+        if google_crc32c.value(data) != entry["crc32c"][self.place]:
             raise damaged(files, path, "does not match its checksum")
         return np.frombuffer(data, dtype).reshape(shape)
 

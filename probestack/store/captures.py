@@ -6,10 +6,9 @@ and a reader passes over the kinds that it does not know.
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from probestack.errors import DamagedStoreError
@@ -125,8 +124,7 @@ def read_captures(
             continue
         spec = AddedCapture.read(files, spec_path(folder))
         paths = [record_path(f"{folder}/{number:05d}") for number in numbers]
-        with ThreadPoolExecutor() as pool:
-            parts = dict(zip(paths, pool.map(partial(PartCommit.read, files), paths), strict=True))
+        parts = dict(zip(paths, PartCommit.read_all(files, paths), strict=True))
         for error in (
             *foreign_specs(files, manifest, [spec]),
             *foreign_parts(files, parts, shards),

@@ -15,12 +15,12 @@ from datetime import UTC, datetime
 
 import polars as pl
 from pydantic import Field
+from typing_extensions import TypedDict
 
 from probestack.errors import StoreError, TransientError
 from probestack.store.files import TEMPORARY_SUFFIX, Files
 from probestack.store.records import (
     Record,
-    StoredFields,
     damaged,
     numbered_records,
     read_committed,
@@ -47,7 +47,9 @@ _PERMANENT_ERRORS = (
 )
 
 
-class FileEntry(StoredFields):
+class FileEntry(TypedDict):
+    """A committed file. It is a plain dictionary, since a large store has a hundred thousand."""
+
     size: int
     sha256: str
 
@@ -59,13 +61,18 @@ class Commit(Record):
     """The folder of the winning attempt."""
     files: dict[str, FileEntry] = Field(default_factory=dict)
 
+    @property
+    def size(self) -> int:
+        """The number of bytes in the committed files."""
+        return sum(entry["size"] for entry in self.files.values())
+
     def read_file(self, files: Files, name: str) -> bytes:
         """Read one of the committed files, and check its size and checksum."""
         path, entry = f"{self.folder}/{name}", self.files[name]
         data = read_committed(files, path)
-        if len(data) != entry.size:
-            raise damaged(files, path, f"has {len(data):,} bytes, not {entry.size:,}")
-        if sha256(data) != entry.sha256:
+        if len(data) != entry["size"]:
+            raise damaged(files, path, f"has {len(data):,} bytes, not {entry['size']:,}")
+        if sha256(data) != entry["sha256"]:
             raise damaged(files, path, "does not match its checksum")
         return data
 

@@ -71,15 +71,10 @@ def _shard_problem(
     return "belongs to another store's plan" if is_foreign else None
 
 
-def repeating_shards(
-    files: Files, samples: Mapping[int, pl.LazyFrame]
-) -> Iterator[DamagedStoreError]:
-    """Yield an error for each shard that repeats a row of an earlier one, given their samples."""
-    if len(samples) < 2:
-        return
-    keys = pl.concat(part.select(*schema.KEY, shard=number) for number, part in samples.items())
+def repeating_shards(files: Files, keys: pl.DataFrame) -> Iterator[DamagedStoreError]:
+    """Yield an error for each shard that repeats an earlier row. `keys` has each row's `shard`."""
     repeats = keys.filter(~pl.struct(schema.KEY).is_first_distinct())
-    found = repeats.group_by("shard").agg(pl.len(), pl.first("id")).sort("shard").collect()
+    found = repeats.group_by("shard").agg(pl.len(), pl.first("id")).sort("shard")
     for number, n_rows, example in found.iter_rows():
         problem = f"repeats {n_rows:,} of the rows of earlier shards, such as {example!r:.60}"
         yield damaged(files, record_path(shard_stem(number)), problem)

@@ -43,7 +43,14 @@ from probestack.store.outputs import require_outside_stores
 from probestack.store.plans import Plan, PlannedShard, plan_path, read_plans
 from probestack.store.recipe import CaptureRecipe
 from probestack.store.run_choice import main_runs
-from probestack.store.shards import SAMPLES_FILE, ShardCommit, rows_digest, shard_stem, versions_of
+from probestack.store.shards import (
+    SAMPLES_FILE,
+    ShardCommit,
+    count_values,
+    rows_digest,
+    shard_stem,
+    versions_of,
+)
 from probestack.store.snapshot import Snapshot
 from probestack.store.subsets import LazyArrays, SubsetReader, chosen_questions, chosen_sites
 
@@ -146,10 +153,12 @@ class _Copy:
 
     def _shard(self, questions: np.ndarray, attempt: Attempt) -> ShardCommit:
         attempt.write_table(SAMPLES_FILE, samples := self.reader.samples(questions))
+        main_answers = samples.filter(draw=0)
         return ShardCommit(
             rows=len(questions),
-            digest=rows_digest(samples.filter(draw=0)),
+            digest=rows_digest(main_answers),
             fingerprint=self.manifest.fingerprint,
+            counts=count_values(main_answers),
             arrays=self._arrays(attempt, self.manifest.arrays, questions),
             versions=self._versions,
         )

@@ -5,9 +5,12 @@ import os
 import secrets
 import shutil
 import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from probestack.config.base import expand_home, without_credentials
 from probestack.errors import StoreError
@@ -15,6 +18,9 @@ from probestack.errors import StoreError
 TEMPORARY_SUFFIX = ".tmp"
 
 _UNSUPPORTED = errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS
+_N_BATCHES = 128
+
+_Item = TypeVar("_Item")
 
 
 class Files(Protocol):
@@ -81,6 +87,17 @@ def files_at(location: str | os.PathLike[str]) -> Files:
     raise StoreError(f"A store lives in a folder or at an s3:// URL, not at '{location}'.")
 
 
+def read_each(read: Callable[[_Item], bytes], items: Sequence[_Item]) -> list[bytes]:
+    """Read a file for each item, in threads, and return their contents in order.
+
+    Thousands of files go in batches, since a task for each would cost more than reading it.
+    """
+    size = max(1, len(items) // _N_BATCHES)
+    batches = (items[start : start + size] for start in range(0, len(items), size))
+    with ThreadPoolExecutor() as pool:
+        return list(chain.from_iterable(pool.map(lambda batch: [*map(read, batch)], batches)))
+
+
 def replace_file(path: Path, data: bytes | memoryview) -> None:
     """Write an output file, such as a report, so that an interruption never leaves a part of it."""
     target = expand_home(path).resolve()
@@ -108,7 +125,8 @@ class LocalFiles:
         self.location = str(self._root)
 
     def read(self, path: str, start: int = 0, length: int | None = None) -> bytes:
-        with (self._root / path).open("rb") as file:
+        # Joining a `Path` would take as long as reading a small file.
+        with open(f"{self.location}/{path}", "rb") as file:  # noqa: PTH123
             file.seek(start)
             return file.read(length)
 

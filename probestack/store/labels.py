@@ -8,6 +8,7 @@ from probestack.errors import StoreError, listed
 from probestack.store import schema
 from probestack.store.commits import Commit, check_name, commit_version, newest_record
 from probestack.store.files import Files
+from probestack.store.shards import table_digest
 from probestack.store.strays import own_names, require_own
 
 LABELS_FILE = "labels.parquet"
@@ -16,6 +17,13 @@ LABELS_FILE = "labels.parquet"
 class LabelsCommit(Commit):
     labeller: dict[str, str]
     """The labeller's `name`, and anything else that determines its verdicts, such as a model."""
+    shards_digest: str = ""
+    """The digest of the shards whose answers are the table's first rows, one for one, if any are.
+
+    While a store has just those shards, its readers need no join, and so none of the keys.
+    """
+    source_digest: str = ""
+    """The `verdicts_digest` of those first rows."""
 
 
 @dataclass(frozen=True)
@@ -36,48 +44,83 @@ def label_set_names(files: Files) -> list[str]:
     return [name for name in own_names(files, "labels") if newest_record(files, f"labels/{name}")]
 
 
-def find_label_set(files: Files, name: str) -> LabelSet | None:
-    """Read the newest version of a label set, or return None if the store has none."""
+def find_labels_commit(files: Files, name: str) -> LabelsCommit | None:
+    """Read the record of a label set's newest version, or return None if the store has none."""
     if not (path := newest_record(files, f"labels/{check_name(name, 'label set')}")):
         return None
     require_own(files, "labels", name)
-    record = LabelsCommit.read(files, path)
-    return LabelSet(name, record.labeller, record.scan_table(files, LABELS_FILE).collect())
+    return LabelsCommit.read(files, path)
 
 
-def read_label_set(files: Files, name: str) -> LabelSet:
-    """Read the newest version of a label set that must exist."""
-    if (labels := find_label_set(files, name)) is None:
+def read_labels_commit(files: Files, name: str) -> LabelsCommit:
+    """Read the record of the newest version of a label set that must exist."""
+    if (record := find_labels_commit(files, name)) is None:
         raise StoreError(
             f"The store {files.location} has no label set '{name}' (it has: "
             f"{listed(label_set_names(files))}); `probestack label` makes one."
         )
-    return labels
+    return record
 
 
-def write_label_set(files: Files, labels: LabelSet, answers: pl.DataFrame) -> None:
+def find_label_set(files: Files, name: str) -> LabelSet | None:
+    """Read the newest version of a label set, or return None if the store has none."""
+    record = find_labels_commit(files, name)
+    return _label_set(files, name, record) if record else None
+
+
+def read_label_set(files: Files, name: str) -> LabelSet:
+    """Read the newest version of a label set that must exist."""
+    return _label_set(files, name, read_labels_commit(files, name))
+
+
+def _label_set(files: Files, name: str, record: LabelsCommit) -> LabelSet:
+    return LabelSet(name, record.labeller, record.scan_table(files, LABELS_FILE).collect())
+
+
+def verdicts_digest(labelled: pl.LazyFrame) -> str:
+    """Return a hash that changes whenever one of these answers or its label does."""
+    used = labelled.select(*schema.ANSWER_KEY, "hallucinated", "^spans$")
+    return table_digest(used.sort(schema.KEY).collect())
+
+
+def write_label_set(
+    files: Files, labels: LabelSet, answers: pl.DataFrame, shards_digest: str = ""
+) -> None:
     """Commit a new version of a label set, unless the newest one is the same.
 
-    `answers` holds the keys of all the answers that the labeller was given.
+    `answers` holds the keys of all the answers that the labeller was given. If they are all those
+    of a snapshot, in its order, `shards_digest` is that snapshot's.
     """
+    table = schema.conform_labels(labels.table)
 
     def revise() -> pl.DataFrame | None:
-        table, newest = schema.conform_labels(labels.table), find_label_set(files, labels.name)
+        newest = find_label_set(files, labels.name)
         if not newest or newest.labeller != labels.labeller:
             return table
         # Another process may have labelled rows that were added after this one began.
         later = newest.table.join(answers, schema.KEY, "anti", maintain_order="left")
-        table = pl.concat([table, later], how="diagonal").select(table.columns)
-        return None if newest.table.equals(table) else table
+        whole = pl.concat([table, later], how="diagonal").select(table.columns)
+        return None if newest.table.equals(whole) else whole
 
-    record = LabelsCommit(labeller=labels.labeller)
+    lines_up = shards_digest and table.select(schema.ANSWER_KEY).equals(answers)
+    record = LabelsCommit(
+        labeller=labels.labeller,
+        shards_digest=shards_digest if lines_up else "",
+        source_digest=verdicts_digest(table.lazy()) if lines_up else "",
+    )
     commit_version(files, f"labels/{labels.name}", LABELS_FILE, record, revise)
 
 
 def describe_labels(labels: LabelSet, samples: pl.LazyFrame) -> str:
     """Count the verdicts on the main answers, in one line of text."""
     table = samples.filter(draw=0).join(labels.table.lazy(), schema.ANSWER_KEY, "left")
-    verdicts, abstained = table.select("hallucinated", "abstained").collect()
+    return describe_verdicts(labels.name, table)
+
+
+def describe_verdicts(name: str, rows: pl.LazyFrame) -> str:
+    """Count the verdicts of some rows of the label set `name`, in one line of text."""
+    table = rows.select(schema.VERDICT_COLUMNS).collect()
+    verdicts, abstained = table["hallucinated"], table["abstained"]
     n_rows, n_abstained = len(verdicts), int(abstained.sum())
     n_wrong, n_right = int(verdicts.sum()), int((~verdicts).sum())
     counts = {
@@ -87,7 +130,7 @@ def describe_labels(labels: LabelSet, samples: pl.LazyFrame) -> str:
         "without a verdict": n_rows - n_right - n_wrong - n_abstained,
     }
     listing = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
-    if labels.has_spans:
-        n_spans = table.select(pl.col("spans").list.len().sum()).collect().item()
+    if "spans" in table.columns:
+        n_spans = table["spans"].list.len().sum()
         listing += f"; {n_spans:,} span{'s' * (n_spans != 1)}" * bool(listing)
-    return f"Labels '{labels.name}': {listing or 'no rows'}"
+    return f"Labels '{name}': {listing or 'no rows'}"

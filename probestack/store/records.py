@@ -1,14 +1,18 @@
 """Read and write records: JSON files that name their own path and end in their own checksum."""
 
 import errno
+import gc
 import hashlib
 import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
 from probestack.errors import DamagedStoreError
-from probestack.store.files import Files
+from probestack.store.files import Files, read_each
 
 _TRAILER_LENGTH = len(b',\n"checksum": ""\n}\n') + 64
 
@@ -65,13 +69,41 @@ class Record(StoredFields):
             raise damaged(files, path, f"holds the record of {fields['path']}")
         return cls.model_validate(fields)
 
+    @classmethod
+    def read_all(cls, files: Files, paths: Sequence[str]) -> list[Self]:
+        """Read and check thousands of records, several times as fast as one by one."""
+
+        def parse(path: str, data: bytes) -> Self:
+            names_its_path = f'\n"path": {json.dumps(path)},\n'.encode() in data
+            return cls.model_validate_json(data) if names_its_path else cls.read(files, path)
+
+        texts = read_each(partial(_read_checked, files), paths)
+        with _no_garbage_collection():
+            return list(map(parse, paths, texts))
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Pause the collector, which would go through all objects many times while a list grows."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
 
 def read_fields(files: Files, path: str) -> dict[str, Any]:
     """Read a record's fields and check its checksum, but not its path."""
+    return json.loads(_read_checked(files, path))
+
+
+def _read_checked(files: Files, path: str) -> bytes:
     data = read_committed(files, path)
     if data[-_TRAILER_LENGTH:] != _checksum_trailer(data[:-_TRAILER_LENGTH]):
         raise damaged(files, path, "does not match its checksum" if data else "is empty")
-    return json.loads(data)
+    return data
 
 
 def _checksum_trailer(body: bytes) -> bytes:

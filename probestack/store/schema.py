@@ -64,6 +64,7 @@ SPAN_LABELS = pl.Schema({**LABELS, "spans": SPANS})
 """The columns of a label set that marks spans. An answer with a span is `hallucinated`."""
 JOINED_VERDICT = "hallucinated", "abstained", "spans"
 """The columns that a label set adds to the samples, as far as it has them."""
+VERDICT_COLUMNS = pl.selectors.by_name(JOINED_VERDICT, require_all=False)
 
 SCORES = pl.Schema(
     {

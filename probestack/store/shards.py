@@ -1,8 +1,8 @@
 """Write and read shards, which hold a store's samples and activations."""
 
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from importlib.metadata import version
 
 import polars as pl
@@ -17,6 +17,8 @@ from probestack.store.manifest import MANIFEST, Manifest
 from probestack.store.records import digest_of, numbered_records, sha256
 
 SAMPLES_FILE = "samples.parquet"
+COUNTED = "split", "finish_reason"
+"""The columns whose values a shard's commit counts."""
 
 
 class ShardCommit(Commit):
@@ -25,6 +27,8 @@ class ShardCommit(Commit):
     digest: str = ""
     fingerprint: str = ""
     """The fingerprint of the store that the shard was written to. Release 1 did not record it."""
+    counts: dict[str, dict[str, int]] = Field(default_factory=dict)
+    """The result of `count_values`, which release 1 did not record."""
     arrays: dict[str, ArrayEntry] = Field(default_factory=dict)
     versions: dict[str, str] = Field(default_factory=dict)
 
@@ -53,6 +57,11 @@ def shard_stem(number: int) -> str:
 def rows_digest(rows: pl.DataFrame) -> str:
     """Return a hash that identifies a shard's input rows and their order."""
     return table_digest(rows.select("id", "input_digest"))
+
+
+def count_values(main_answers: pl.DataFrame) -> dict[str, dict[str, int]]:
+    """Count the answers that have each value, for each of the `COUNTED` columns."""
+    return {column: Counter(main_answers[column].drop_nulls()) for column in COUNTED}
 
 
 def table_digest(table: pl.DataFrame) -> str:
@@ -90,6 +99,7 @@ def write_shard(
             rows=len(main_answers),
             digest=rows_digest(main_answers),
             fingerprint=Manifest.read(files, MANIFEST).fingerprint,
+            counts=count_values(main_answers),
             arrays=arrays,
             versions=versions,
         )
@@ -123,5 +133,4 @@ def read_commits(files: Files) -> dict[int, ShardCommit]:
     """Read the commit record of every shard, by number."""
     numbers = numbered_records(files, "commits")
     paths = [record_path(shard_stem(number)) for number in numbers]
-    with ThreadPoolExecutor() as pool:
-        return dict(zip(numbers, pool.map(partial(ShardCommit.read, files), paths), strict=True))
+    return dict(zip(numbers, ShardCommit.read_all(files, paths), strict=True))

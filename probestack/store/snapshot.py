@@ -1,7 +1,7 @@
 """Read a store as it was at one moment. The stages and the public reader all work from this."""
 
 import warnings
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 from os import PathLike
@@ -16,11 +16,20 @@ from probestack.store.arrays import read_slice
 from probestack.store.catalogue import Catalogue
 from probestack.store.consistency import foreign_records, has_replaced_commits, repeating_shards
 from probestack.store.files import Files, files_at
-from probestack.store.labels import LabelSet, find_label_set, label_set_names, read_label_set
+from probestack.store.labels import (
+    LABELS_FILE,
+    LabelsCommit,
+    find_labels_commit,
+    label_set_names,
+    read_labels_commit,
+    verdicts_digest,
+)
 from probestack.store.manifest import MANIFEST, Manifest, find_manifest
 from probestack.store.plans import PlannedShard, read_plans, shards_of
+from probestack.store.records import digest_of
 from probestack.store.runs import ProbeRun
-from probestack.store.shards import SAMPLES_FILE, ShardCommit, read_commits, table_digest
+from probestack.store.samples import scan_samples
+from probestack.store.shards import SAMPLES_FILE, ShardCommit, read_commits
 
 
 @dataclass(frozen=True)
@@ -56,13 +65,21 @@ class Snapshot:
     @cached_property
     def shards(self) -> list[ShardCommit]:
         """The committed shards that hold rows, in order."""
-        return [shard for shard in self.commits.values() if not shard.is_withdrawal]
+        return list(self._numbered_shards.values())
+
+    @cached_property
+    def _numbered_shards(self) -> dict[int, ShardCommit]:
+        return {n: shard for n, shard in self.commits.items() if not shard.is_withdrawal}
+
+    @cached_property
+    def shards_digest(self) -> str:
+        """A hash that changes whenever the samples do, or their order."""
+        return digest_of([shard.files[SAMPLES_FILE]["sha256"] for shard in self.shards])
 
     @cached_property
     def catalogue(self) -> Catalogue:
         """The sites that the shards hold, and where each one is."""
-        shards = {n: shard for n, shard in self.commits.items() if not shard.is_withdrawal}
-        return Catalogue(self.files, self.manifest, shards)
+        return Catalogue(self.files, self.manifest, self._numbered_shards)
 
     @property
     def arrays(self) -> dict[ArrayName, tuple[int, ...]]:
@@ -96,49 +113,80 @@ class Snapshot:
         )
 
     @cached_property
+    def _scan(self) -> pl.LazyFrame:
+        """The rows of every shard, of which some may be repeats."""
+        return scan_samples(self.files, self.shards)
+
+    @cached_property
+    def _answers(self) -> pl.DataFrame:
+        """The keys of all answers. Reading them refuses a store in which a row is repeated."""
+        keys = self._scan.select(schema.ANSWER_KEY).collect()
+        lengths = [self.n_draws * shard.rows for shard in self.shards]
+        numbers = np.array(list(self._numbered_shards), np.int64).repeat(lengths)
+        for error in repeating_shards(self.files, keys.with_columns(shard=numbers)):
+            raise error
+        return keys
+
+    @property
     def samples(self) -> pl.LazyFrame:
         """The rows of every shard. Reading them refuses a store in which a row is repeated."""
-        with ThreadPoolExecutor() as pool:
-            parts = list(pool.map(lambda s: s.scan_table(self.files, SAMPLES_FILE), self.shards))
-        numbers = [number for number, shard in self.commits.items() if not shard.is_withdrawal]
-        for error in repeating_shards(self.files, dict(zip(numbers, parts, strict=True))):
-            raise error
-        empty = pl.LazyFrame(schema={**schema.SAMPLES, "input": pl.Null})
-        # The schemas may differ, because a growing question file may gain columns under `input`.
-        return pl.concat([empty, *parts], how="diagonal_relaxed")
+        _ = self._answers
+        return self._scan
 
     @property
     def main_samples(self) -> pl.LazyFrame:
         return self.samples.filter(draw=0)
 
+    def counts(self, column: str) -> Counter[str]:
+        """Count the main answers that have each value of one of the `COUNTED` columns."""
+        if not all(column in shard.counts for shard in self.shards):
+            found = self.main_samples.drop_nulls(column).group_by(column).len().collect()
+            return Counter(dict(found.rows()))
+        self._refuse_mixture()
+        total = Counter[str]()
+        for shard in self.shards:
+            total.update(shard.counts[column])
+        return total
+
     def labelled(self, labels: str | None) -> pl.LazyFrame:
         """Return the samples with a label set's verdicts. The default set need not exist yet."""
-        if labels is None:
-            found = find_label_set(self.files, self.manifest.default_labels)
-            if found is None and self.shards:
-                warnings.warn(
-                    f"The store's default labels, '{self.manifest.default_labels}', are not there, "
-                    "so no row has a verdict; run `probestack label`, or finish the extraction.",
-                    ProbestackWarning,
-                    stacklevel=3,
-                )
-        else:
-            found = read_label_set(self.files, labels)
+        if labels is not None:
+            return self._with_verdicts(read_labels_commit(self.files, labels))
+        found = find_labels_commit(self.files, self.manifest.default_labels)
+        if found is None and self.shards:
+            warnings.warn(
+                f"The store's default labels, '{self.manifest.default_labels}', are not there, "
+                "so no row has a verdict; run `probestack label`, or finish the extraction.",
+                ProbestackWarning,
+                stacklevel=3,
+            )
         return self._with_verdicts(found)
 
     def labelled_for_run(self, labels: str) -> pl.LazyFrame:
         """Return the samples with the verdicts that a run reads. An empty name gives none."""
         return self.labelled(labels) if labels else self._with_verdicts(None)
 
-    def _with_verdicts(self, labels: LabelSet | None) -> pl.LazyFrame:
-        verdicts = labels.table if labels else pl.DataFrame(schema=schema.LABELS)
-        joined = (name for name in schema.JOINED_VERDICT if name in verdicts.columns)
-        return self.samples.join(
-            verdicts.lazy().select(*schema.ANSWER_KEY, *joined),
-            on=schema.ANSWER_KEY,
-            how="left",
-            maintain_order="left",
-        )
+    def main_verdicts(self, labels: str) -> pl.LazyFrame:
+        """Return the columns that a label set adds to the main answers."""
+        return self._verdicts(read_labels_commit(self.files, labels)).gather_every(self.n_draws)
+
+    def _with_verdicts(self, labels: LabelsCommit | None) -> pl.LazyFrame:
+        return pl.concat([self._scan, self._verdicts(labels)], how="horizontal")
+
+    def _verdicts(self, labels: LabelsCommit | None) -> pl.LazyFrame:
+        """Return the columns that a version of a label set adds to the samples, row for row."""
+        if labels is None:
+            table = pl.LazyFrame(schema=schema.LABELS)
+        else:
+            table = labels.scan_table(self.files, LABELS_FILE)
+        if labels and labels.shards_digest == self.shards_digest:
+            # The labeller read these very shards, and so no row of them is repeated either.
+            table = table.head(self.n_rows)
+        else:
+            table = self._answers.lazy().join(
+                table, schema.ANSWER_KEY, "left", maintain_order="left"
+            )
+        return table.select(schema.VERDICT_COLUMNS)
 
     def labels_like(self, name: str) -> str:
         """Return `name` if the store has that label set, and otherwise the name of its default."""
@@ -153,18 +201,19 @@ class Snapshot:
 
     def source_digest(self, labels: str) -> str:
         """Return a hash that changes whenever an answer or its label does."""
-        rows = self.labelled_for_run(labels)
-        used = rows.select(*schema.ANSWER_KEY, "hallucinated", "^spans$")
-        return table_digest(used.sort(schema.KEY).collect())
+        found = find_labels_commit(self.files, labels) if labels else None
+        if found and found.shards_digest == self.shards_digest:
+            return found.source_digest
+        return verdicts_digest(self.labelled_for_run(labels))
 
     def is_stale(self, run: ProbeRun) -> bool:
         """Return whether the answers or labels have changed since a run was trained."""
-        gone = bool(run.spec.labels) and find_label_set(self.files, run.spec.labels) is None
+        gone = bool(run.spec.labels) and find_labels_commit(self.files, run.spec.labels) is None
         return gone or self.source_digest(run.spec.labels) != run.spec.source_digest
 
     def places_of(self, rows: pl.DataFrame) -> np.ndarray:
         """Return the indices of these rows in the store, matched by key and never by order."""
-        index = self.samples.select(schema.ANSWER_KEY).with_row_index("place").collect()
+        index = self._answers.with_row_index("place")
         places = rows.join(index, on=schema.ANSWER_KEY, how="left", maintain_order="left")["place"]
         if places.has_nulls():
             raise StoreError(
@@ -230,6 +279,11 @@ class Snapshot:
         """Whether a commit was overwritten, which copying one store over another always does."""
         return has_replaced_commits(self.files, self.commits)
 
+    def _refuse_mixture(self) -> None:
+        if self._may_be_mixed:
+            # Repeated rows show only in the samples, and reading those checks for them.
+            _ = self.samples
+
     def _read(
         self,
         component: str,
@@ -238,9 +292,7 @@ class Snapshot:
         heads: list[int] | None,
         rows: np.ndarray | None,
     ) -> np.ndarray:
-        if self._may_be_mixed:
-            # Repeated rows show only in the samples, and reading those checks for them.
-            _ = self.samples
+        self._refuse_mixture()
         array = ArrayName(component, position)
         if rows is None:
             rows = np.arange(self.array_lengths(position).sum())

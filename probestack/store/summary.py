@@ -11,7 +11,7 @@ from probestack.store.catalogue import (
     without,
 )
 from probestack.store.derived import describe_score, read_scores
-from probestack.store.labels import describe_labels, label_set_names, read_label_set
+from probestack.store.labels import describe_verdicts, label_set_names
 from probestack.store.runs import ProbeRun, all_runs
 from probestack.store.snapshot import Snapshot
 from probestack.store.span_runs import is_span_run
@@ -21,7 +21,7 @@ from probestack.store.strays import find_strays
 def summarise(snapshot: Snapshot) -> str:
     manifest, files = snapshot.manifest, snapshot.files
     recipe = manifest.recipe
-    size = sum(entry.size for shard in snapshot.shards for entry in shard.files.values())
+    size = sum(shard.size for shard in snapshot.shards)
     fields = {
         "state": snapshot.unfinished.removeprefix(f"The store {files.location} is ")
         if snapshot.unfinished
@@ -42,7 +42,7 @@ def summarise(snapshot: Snapshot) -> str:
     lines += map(_describe_capture, snapshot.catalogue.captures)
     for name in label_set_names(files):
         default = " (the default)" * (name == manifest.default_labels)
-        lines.append(describe_labels(read_label_set(files, name), snapshot.samples) + default)
+        lines.append(describe_verdicts(name, snapshot.main_verdicts(name)) + default)
     lines += map(describe_score, read_scores(files))
     lines += (_describe_run(snapshot, run) for run in all_runs(files))
     lines += (f"Ignored: {path} {problem}" for path, problem in find_strays(files).items())
@@ -50,10 +50,8 @@ def summarise(snapshot: Snapshot) -> str:
 
 
 def _counts(snapshot: Snapshot, column: str) -> str:
-    counts = (
-        snapshot.main_samples.group_by(column).len().sort("len", column, descending=True).collect()
-    )
-    return listed(f"{count:,} {value}" for value, count in counts.iter_rows())
+    counts = sorted(((n, value) for value, n in snapshot.counts(column).items()), reverse=True)
+    return listed(f"{n:,} {value}" for n, value in counts)
 
 
 def _sites(snapshot: Snapshot) -> dict[str, str]:
@@ -78,7 +76,7 @@ def _sites(snapshot: Snapshot) -> dict[str, str]:
 
 def _describe_capture(capture: StoredCapture) -> str:
     spec, n_missing = capture.spec, len(capture.missing)
-    size = sum(entry.size for part in capture.parts.values() for entry in part.files.values())
+    size = sum(part.size for part in capture.parts.values())
     details = [
         describe_sites(spec.sites) or "of a kind that this probestack does not read",
         size_text(size),

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
+import polars as pl
+
 from probestack.errors import DamagedStoreError
 from probestack.progress import progress_bar
 from probestack.store.captures import (
@@ -162,12 +164,12 @@ def _check_shards(files: Files, manifest: Manifest | None, faulty: set[str | Non
     numbered = {paths[path]: commit for path, commit in commits.items()}
     faults = [*map(_fault, foreign_records(files, manifest, plans, numbered) if manifest else ())]
     foreign = {fault.record for fault in faults}
-    keys = {
-        paths[path]: commit.scan_table(files, SAMPLES_FILE).select(KEY).collect().lazy()
+    keys = [
+        commit.scan_table(files, SAMPLES_FILE).select(*KEY, shard=paths[path]).collect()
         for path, commit in commits.items()
         if not (commit.is_withdrawal or path in faulty or path in foreign)
-    }
-    faults += map(_fault, repeating_shards(files, keys))
+    ]
+    faults += map(_fault, repeating_shards(files, pl.concat(keys)) if keys else ())
     unplanned = {n for path, n in paths.items() if path not in foreign} - shards_of(plans).keys()
     if unplanned and not unreadable:
         faults.append(Fault(plan_path(min(unplanned)), "is missing", plan_path(min(unplanned))))
