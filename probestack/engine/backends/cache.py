@@ -4,12 +4,12 @@ Rows of similar length share a pool, which is a rectangle that attention reads i
 to the next pool when it outgrows its own, so one long row never widens the slots of short ones.
 """
 
+import mmap
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from math import prod
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,8 +21,6 @@ _FEWEST_SLOT_TOKENS = 1024
 
 _RESERVE_FACTOR, _MAX_RESERVED_BYTES = 16, 2**31
 """On a CPU, memory costs nothing until it is touched, so a pool reserves room to grow in place."""
-
-_CACHE_LINE = 64
 
 
 class Place(NamedTuple):
@@ -93,7 +91,7 @@ class PooledCache:
             targets.append(Place(pool, counts[pool]))
             counts[pool] += 1
         for pool in sorted(self._pools.keys() | counts.keys()):
-            self._resize(pool, counts[pool])
+            self._resize(pool, counts[pool], max(running, default=0))
         for (source_pool, pool), rows in moving.items():
             slots = torch.tensor([move.target for move in moves[source_pool, pool]])
             for tensor, taken in zip(self._pools[pool], rows, strict=True):
@@ -108,8 +106,11 @@ class PooledCache:
             for tensor in self._pools[pool]
         ]
 
-    def _resize(self, pool: int, n_rows: int) -> None:
-        """Make room for the rows with some to spare, and give back what is mostly unused."""
+    def _resize(self, pool: int, n_rows: int, n_tokens: int) -> None:
+        """Make room for the rows with some to spare, and give back what is mostly unused.
+
+        No row has more than `n_tokens` tokens to keep.
+        """
         old = self._pools.get(pool)
         n_slots = old[0].shape[1] if old else 0
         fewest = max(1, _FEWEST_SLOT_TOKENS // pool)
@@ -122,7 +123,7 @@ class PooledCache:
                 self._reserved[pool] = [_zeros(layers, wanted, pool) for layers in self._groups]
                 n_kept = min(n_rows, n_slots)
                 for reserved, tensor in zip(self._reserved[pool], old or (), strict=False):
-                    reserved[:, :n_kept] = tensor[:, :n_kept]
+                    reserved[:, :n_kept, :, :n_tokens] = tensor[:, :n_kept, :, :n_tokens]
             self._pools[pool] = [reserved[:, :wanted] for reserved in self._reserved[pool]]
 
 
@@ -134,10 +135,16 @@ def _zeros(layers: Sequence[AttentionLayer], n_slots: int, n_tokens: int) -> Ten
         return torch.zeros(len(layers), n_slots, *slot, dtype=first.dtype, device=first.device)
     slot_bytes = len(layers) * prod(slot) * first.dtype.itemsize
     n_slots = max(n_slots, min(_RESERVE_FACTOR * n_slots, _MAX_RESERVED_BYTES // slot_bytes))
-    # Unlike torch, numpy leaves it to the operating system to clear each page at its first use.
-    memory = torch.from_numpy(np.zeros(n_slots * slot_bytes + _CACHE_LINE, np.uint8))
-    aligned = memory[-memory.data_ptr() % _CACHE_LINE :][: n_slots * slot_bytes]
-    return aligned.view(first.dtype).view(len(layers), n_slots, *slot)
+    memory = torch.frombuffer(_untouched_zeros(n_slots * slot_bytes), dtype=first.dtype)
+    return memory.view(len(layers), n_slots, *slot)
+
+
+def _untouched_zeros(n_bytes: int) -> mmap.mmap:
+    """Map memory whose pages the operating system clears one by one, at their first use."""
+    try:
+        return mmap.mmap(-1, n_bytes, mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(error) from None
 
 
 def _compacted(sources: Sequence[Place], pools: Sequence[int]) -> list[Place]:

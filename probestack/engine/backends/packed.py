@@ -216,7 +216,8 @@ class PackedStep(Step):
         if self.prefix_cache is not None:
             self.prefix_cache[layer.number] = cached.transpose(0, 1)[None].contiguous()
         for pool, write in layout.writes.items():
-            self._pool(pool, layer)[write.slots, :, write.offsets] = cached[write.tokens]
+            entries = cached.index_select(0, write.tokens)
+            self._pool(pool, layer)[write.slots, :, write.offsets] = entries
 
     def _pool(self, pool: int, layer: AttentionLayer) -> Tensor:
         assert self._pools
