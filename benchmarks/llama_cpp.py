@@ -1,6 +1,6 @@
 """Answer prompts with llama.cpp's server: unquantised, batched, and capturing nothing.
 
-It needs `llama-server` on the PATH, and the package `gguf` to write the model's file.
+It needs `llama-server`, and the package `gguf` to write the model's file.
 """
 
 import json
@@ -54,16 +54,19 @@ class Server:
 
 
 @contextmanager
-def serving(job: peers.Job, n_slots: int, n_tokens: int, options: list[str]) -> Iterator[Server]:
-    """Start a server on loopback, whose slots each hold `n_tokens` and keep their last prompt."""
+def serving(job: peers.Job, n_slots: int, n_tokens: int, program: list[str]) -> Iterator[Server]:
+    """Start a server on loopback, whose slots each hold `n_tokens` and keep their last prompt.
+
+    `program` is the server's command with any options of the user's.
+    """
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     with TemporaryDirectory() as folder:
         _write_gguf(job.model, path := Path(folder, "model.gguf"))
         command = [
-            *("llama-server", "--model", path, "--offline", "--host", "127.0.0.1", "--port", port),
+            *(*program, "--model", path, "--offline", "--host", "127.0.0.1", "--port", port),
             *("--threads", torch.get_num_threads(), "--threads-http", n_slots + 1),
-            *("--parallel", n_slots, "--ctx-size", n_slots * n_tokens, "--cache-ram", 0, *options),
+            *("--parallel", n_slots, "--ctx-size", n_slots * n_tokens, "--cache-ram", 0),
         ]
         with subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL) as process:
             try:
