@@ -1,7 +1,7 @@
 """Run the checks and benchmarks for a GPU.
 
-The machine needs only torch, transformers, numpy, scikit-learn and pytest. Nothing is downloaded,
-and probestack need not be installed.
+The machine needs only torch, transformers, numpy, platformdirs, scikit-learn and pytest. Nothing is
+downloaded, and probestack need not be installed.
 
     PYTHONPATH=. python benchmarks/gpu.py
 
