@@ -1,5 +1,7 @@
 """The stock back end against plain transformers, and the check that chooses a back end."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from transformers import BertConfig, BertLMHeadModel
@@ -91,8 +93,11 @@ def test_a_torn_or_unwritable_verdict_costs_only_a_check(tiny_model, tmp_path, m
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_wrong_packed_attention_costs_speed_and_not_correctness(tiny_model, monkeypatch, dtype):
-    attend = packed.attend
-    monkeypatch.setattr(packed, "attend", lambda q, kv, bias, options: attend(q, kv, None, options))
+    class SeeingLaterKeys(packed.BlockAttention):
+        def add(self, block, cached):
+            super().add(replace(block, offsets=block.offsets + block.n_keys), cached)
+
+    monkeypatch.setattr(packed, "BlockAttention", SeeingLaterKeys)
     model = load_tiny(tiny_model, dtype)
     chosen = choose_backend(model)
     assert chosen.name == "stock"
