@@ -28,6 +28,8 @@ MILLION = 1_000_000
 NARROW = 2, 2, 8
 """The layers, heads and head size of the model whose store has a million rows."""
 FILTERED_COUNT = "select count(*) from samples where split = 'test' and hallucinated"
+COUNT_BY_TEXT = "select count(*) from samples where question like '%77%' and hallucinated"
+"""Unlike the first count, this reads a column that only the shards have."""
 
 
 def show(what: str, usage: Usage) -> None:
@@ -68,22 +70,23 @@ def long(folder: Path) -> None:
 def counts(folder: Path) -> None:
     """Time `info` and a filtered count on a million rows, beyond their time on 256 rows."""
     small, large = (store_of(folder, n_rows, *NARROW) for n_rows in (256, MILLION))
-    with TemporaryDirectory() as scratch:
-        run_probestack("query", large, FILTERED_COUNT, "--out", saved := Path(scratch, "count.csv"))
-        found, expected = pl.read_csv(saved).item(), plain_count(large)
-    if found != expected:
-        raise SystemExit(f"The query counts {found:,} rows, and polars alone {expected:,}.")
-    print(f"the query and polars alone both count {found:,} rows")
-    for command, *rest in ["info"], ["query", FILTERED_COUNT]:
+    require_plain_count(large, FILTERED_COUNT, pl.col("split") == "test")
+    require_plain_count(large, COUNT_BY_TEXT, pl.col("question").str.contains("77"))
+    commands = {
+        "info": ["info"],
+        "a count by split and label": ["query", FILTERED_COUNT],
+        "a count by text and label": ["query", COUNT_BY_TEXT],
+    }
+    for what, (command, *rest) in commands.items():
         calls = [partial(run_probestack, command, store, *rest) for store in (small, large)]
         # The two take turns, so that a busy spell of the machine slows both.
-        turns = [[seconds_of(call) for call in calls] for _ in range(5)]
+        turns = [[seconds_of(call) for call in calls] for _ in range(3)]
         start_up, whole = map(statistics.median, zip(*turns, strict=True))
-        print(f"{command}: start-up {start_up:.2f} s, and {whole - start_up:.2f} s beyond it")
+        print(f"{what}: start-up {start_up:.2f} s, and {whole - start_up:.2f} s beyond it")
 
 
-def plain_count(store: Path) -> int:
-    """Answer `FILTERED_COUNT` with polars alone."""
+def require_plain_count(store: Path, query: str, condition: pl.Expr) -> None:
+    """Check that a query counts the hallucinated rows that meet a condition, with polars alone."""
 
     def scan(records: list[Path], name: str) -> pl.LazyFrame:
         folders = (json.loads(record.read_text())["folder"] for record in records)
@@ -92,7 +95,9 @@ def plain_count(store: Path) -> int:
     samples = scan(sorted(store.glob("commits/*.json")), "samples.parquet")
     labels = scan([max(store.glob("labels/match/*.json"))], "labels.parquet")
     rows = samples.join(labels, ["id", "draw", "answer_digest"])
-    return rows.filter(split="test", hallucinated=True).select(pl.len()).collect().item()
+    expected = rows.filter(condition, hallucinated=True).select(pl.len()).collect().item()
+    if (found := probestack.open_store(store).sql(query).item()) != expected:
+        raise SystemExit(f"{query!r} counts {found:,} rows, and polars alone {expected:,}.")
 
 
 def growth(folder: Path) -> None:

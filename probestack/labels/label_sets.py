@@ -267,7 +267,7 @@ def commit_labels(
     """Match the verdicts to the store's answers by `key`, and commit them as a label set."""
     answers = snapshot.samples.select(schema.ANSWER_KEY).collect()
     labels = LabelSet(name, labeller, answers.join(table, key, maintain_order="left"))
-    write_label_set(snapshot.files, labels, answers, snapshot.shards_digest)
+    write_label_set(snapshot.files, labels, snapshot.samples, snapshot.shards_digest)
     return labels
 
 

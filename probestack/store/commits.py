@@ -9,7 +9,7 @@ import errno
 import io
 import re
 import secrets
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -216,9 +216,14 @@ def newest_record(files: Files, folder: str) -> str | None:
 
 
 def commit_version(
-    files: Files, folder: str, name: str, record: Commit, revise: Callable[[], pl.DataFrame | None]
+    files: Files,
+    folder: str,
+    name: str,
+    record: Commit,
+    revise: Callable[[], pl.DataFrame | None],
+    beside: Mapping[str, pl.DataFrame] | None = None,
 ) -> None:
-    """Commit a new version of a table as the file `name`.
+    """Commit a new version of a table as the file `name`, with any other tables `beside` it.
 
     `revise` builds the table from the newest version, or returns None if nothing would change. It
     is called again whenever another process commits first.
@@ -226,7 +231,8 @@ def commit_version(
 
     def write(attempt: Attempt) -> Commit:
         assert table is not None
-        attempt.write_table(name, table)
+        for file, each in {name: table, **(beside or {})}.items():
+            attempt.write_table(file, each)
         return record
 
     while True:

@@ -136,7 +136,7 @@ class _Copy:
 
         for name in label_set_names(source.files):
             labels = read_label_set(source.files, name)
-            write_label_set(self.files, replace(labels, table=own(labels.table)), answers)
+            write_label_set(self.files, replace(labels, table=own(labels.table)), answers.lazy())
         for score in read_scores(source.files):
             if len(table := own(score.table)):
                 write_score(self.files, replace(score, table=table))

@@ -8,6 +8,7 @@ from probestack.errors import StoreError, listed
 from probestack.store import schema
 from probestack.store.commits import Commit, check_name, commit_version, newest_record
 from probestack.store.files import Files
+from probestack.store.outline import OUTLINE_FILE, outline_of
 from probestack.store.shards import table_digest
 from probestack.store.strays import own_names, require_own
 
@@ -20,7 +21,8 @@ class LabelsCommit(Commit):
     shards_digest: str = ""
     """The digest of the shards whose answers are the table's first rows, one for one, if any are.
 
-    While a store has just those shards, its readers need no join, and so none of the keys.
+    While a store has just those shards, its readers need no join, and can use the outline of the
+    samples that is committed beside the table.
     """
     source_digest: str = ""
     """The `verdicts_digest` of those first rows."""
@@ -84,13 +86,14 @@ def verdicts_digest(labelled: pl.LazyFrame) -> str:
 
 
 def write_label_set(
-    files: Files, labels: LabelSet, answers: pl.DataFrame, shards_digest: str = ""
+    files: Files, labels: LabelSet, samples: pl.LazyFrame, shards_digest: str = ""
 ) -> None:
     """Commit a new version of a label set, unless the newest one is the same.
 
-    `answers` holds the keys of all the answers that the labeller was given. If they are all those
-    of a snapshot, in its order, `shards_digest` is that snapshot's.
+    `samples` has at least the keys of all the answers that the labeller was given. If they are the
+    whole samples of a snapshot, `shards_digest` is that snapshot's.
     """
+    answers = samples.select(schema.ANSWER_KEY).collect()
     table = schema.conform_labels(labels.table)
 
     def revise() -> pl.DataFrame | None:
@@ -102,13 +105,11 @@ def write_label_set(
         whole = pl.concat([table, later], how="diagonal").select(table.columns)
         return None if newest.table.equals(whole) else whole
 
-    lines_up = shards_digest and table.select(schema.ANSWER_KEY).equals(answers)
-    record = LabelsCommit(
-        labeller=labels.labeller,
-        shards_digest=shards_digest if lines_up else "",
-        source_digest=verdicts_digest(table.lazy()) if lines_up else "",
-    )
-    commit_version(files, f"labels/{labels.name}", LABELS_FILE, record, revise)
+    record, beside = LabelsCommit(labeller=labels.labeller), {}
+    if shards_digest and table.select(schema.ANSWER_KEY).equals(answers):
+        digests = {"shards_digest": shards_digest, "source_digest": verdicts_digest(table.lazy())}
+        record, beside = record.model_copy(update=digests), {OUTLINE_FILE: outline_of(samples)}
+    commit_version(files, f"labels/{labels.name}", LABELS_FILE, record, revise, beside)
 
 
 def describe_labels(labels: LabelSet, samples: pl.LazyFrame) -> str:

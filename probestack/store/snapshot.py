@@ -25,6 +25,7 @@ from probestack.store.labels import (
     verdicts_digest,
 )
 from probestack.store.manifest import MANIFEST, Manifest, find_manifest
+from probestack.store.outline import OUTLINE_FILE, scan_outlined
 from probestack.store.plans import PlannedShard, read_plans, shards_of
 from probestack.store.records import digest_of
 from probestack.store.runs import ProbeRun
@@ -150,17 +151,34 @@ class Snapshot:
 
     def labelled(self, labels: str | None) -> pl.LazyFrame:
         """Return the samples with a label set's verdicts. The default set need not exist yet."""
+        return self._with_verdicts(self._find_labels(labels))
+
+    def labelled_on_demand(self, labels: str | None) -> pl.LazyFrame:
+        """Return the same as `labelled`, but read the shards only when a query needs them.
+
+        A damaged shard then shows as a failure of that query.
+        """
+        found = self._find_labels(labels)
+        if not (found and self._lines_up(found) and OUTLINE_FILE in found.files):
+            return self._with_verdicts(found)
+        samples = scan_outlined(found.scan_table(self.files, OUTLINE_FILE), lambda: self._scan)
+        return pl.concat([samples, self._verdicts(found)], how="horizontal")
+
+    def _lines_up(self, labels: LabelsCommit) -> bool:
+        return labels.shards_digest == self.shards_digest
+
+    def _find_labels(self, labels: str | None) -> LabelsCommit | None:
         if labels is not None:
-            return self._with_verdicts(read_labels_commit(self.files, labels))
+            return read_labels_commit(self.files, labels)
         found = find_labels_commit(self.files, self.manifest.default_labels)
         if found is None and self.shards:
             warnings.warn(
                 f"The store's default labels, '{self.manifest.default_labels}', are not there, "
                 "so no row has a verdict; run `probestack label`, or finish the extraction.",
                 ProbestackWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
-        return self._with_verdicts(found)
+        return found
 
     def labelled_for_run(self, labels: str) -> pl.LazyFrame:
         """Return the samples with the verdicts that a run reads. An empty name gives none."""
@@ -179,7 +197,7 @@ class Snapshot:
             table = pl.LazyFrame(schema=schema.LABELS)
         else:
             table = labels.scan_table(self.files, LABELS_FILE)
-        if labels and labels.shards_digest == self.shards_digest:
+        if labels and self._lines_up(labels):
             # The labeller read these very shards, and so no row of them is repeated either.
             table = table.head(self.n_rows)
         else:
@@ -202,7 +220,7 @@ class Snapshot:
     def source_digest(self, labels: str) -> str:
         """Return a hash that changes whenever an answer or its label does."""
         found = find_labels_commit(self.files, labels) if labels else None
-        if found and found.shards_digest == self.shards_digest:
+        if found and self._lines_up(found):
             return found.source_digest
         return verdicts_digest(self.labelled_for_run(labels))
 

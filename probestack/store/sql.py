@@ -62,10 +62,19 @@ def run_sql(snapshot: Snapshot, query: str, labels: str | None) -> pl.DataFrame:
     """Run a user's SQL over the store's tables. `labels` gives `samples` its verdicts."""
     if not isinstance(query, str):
         raise StoreError(f"Expected `query` as SQL text, not {type(query).__name__}.")
+    try:
+        return _query_store(snapshot, query, labels)
+    except StoreError:
+        # DuckDB disguises the error of a damaged shard. Reading the samples raises it as it is.
+        _ = snapshot.samples
+        raise
+
+
+def _query_store(snapshot: Snapshot, query: str, labels: str | None) -> pl.DataFrame:
     mentioned = set(re.findall(r"\w+", query.lower())) & set(TABLES) or set(TABLES)
     tables = {}
     if "samples" in mentioned:
-        tables["samples"] = snapshot.labelled(labels)
+        tables["samples"] = snapshot.labelled_on_demand(labels)
     if "labels" in mentioned:
         tables["labels"] = _labels(snapshot)
     if "scores" in mentioned:

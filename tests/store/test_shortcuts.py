@@ -43,6 +43,10 @@ def assert_plain(store, labels, needs_join):
     query = "select count(*) from samples where split = 'train' and hallucinated"
     expected = len(rows.filter(split="train", hallucinated=True))
     assert open_store(store).sql(query, labels).item() == expected
+    for columns in ["id", "draw", "split", "finish_reason"], ["response"], rows.columns:
+        names = ", ".join(f'"{name}"' for name in columns)
+        found = open_store(store).sql(f"select {names} from samples where draw = 0", labels)
+        assert found.rows() == rows.filter(draw=0).select(columns).rows()
 
     main = rows.filter(draw=0)
     assert snapshot.main_verdicts(labels).collect().equals(main["hallucinated", "abstained"])
@@ -98,13 +102,19 @@ def test_a_snapshot_keeps_its_rows_while_the_store_gains_rows_and_columns(store,
     assert_plain(store, "given", needs_join=True)
 
 
-def test_a_damaged_shard_stops_a_count_and_leaves_the_summary_right(store):
-    summary = summarise(Snapshot.open(store))
+def test_a_damaged_shard_stops_what_reads_it_and_leaves_the_rest_right(store):
+    summary, count = summarise(Snapshot.open(store)), "select count(*) from samples where "
+    n_training = open_store(store).sql(f"{count} split = 'train'").item()
     path = next(store.glob("shards/00001-*/samples.parquet"))
     path.write_bytes(next(store.glob("shards/00000-*/samples.parquet")).read_bytes())
     with pytest.raises(DamagedStoreError, match="shards/00001"):
-        open_store(store).sql("select count(*) from samples where hallucinated")
+        open_store(store).sql(f"{count} response = 'a'")
     assert summarise(Snapshot.open(store)) == summary
+    assert open_store(store).sql(f"{count} split = 'train'").item() == n_training
+
+    next(store.glob("labels/given/*/outline.parquet")).write_bytes(b"")
+    with pytest.raises(DamagedStoreError):
+        open_store(store).sql(f"{count} split = 'train'")
 
 
 def test_the_summary_refuses_repeated_rows(tiny_model, tmp_path):
