@@ -9,10 +9,10 @@ from importlib.resources import files
 from typing import Any
 
 import jinja2
-import vl_convert
 from markupsafe import Markup
 
 from probestack.evaluate.report.blocks import Chart
+from probestack.evaluate.report.bundle import with_vega
 from probestack.evaluate.report.charts import shared_domains
 from probestack.evaluate.report.glossary import OWN_COLUMNS, Glossary, with_abbreviations
 from probestack.evaluate.report.sections import Section
@@ -66,5 +66,4 @@ def _asset(name: str) -> str:
 
 @cache
 def _script() -> str:
-    """Bundle the report's scripts with vl-convert's copies of Vega, Vega-Lite and Vega-Embed."""
-    return vl_convert.javascript_bundle("\n".join(map(_asset, _SCRIPTS)))
+    return with_vega("\n".join(map(_asset, _SCRIPTS)))
