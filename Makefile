@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt $(PIP_FLAGS)
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
@@ -10,10 +10,10 @@ demo: .venv/installed
 	$(BIN)/probestack run examples/demo.toml
 
 quick: lint
-	$(PYTEST) -m "not servers"
+	$(PYTEST) -m "not models and not servers"
 
 test: .venv/installed-dev
-	$(PYTEST)
+	$(PYTEST) --durations 25
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

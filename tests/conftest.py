@@ -1,20 +1,27 @@
 import gc
 import os
 import shutil
+import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
 
+from probestack.cluster.resources import MALLOC_SETTINGS, thread_settings
 from probestack.flows.server import quiet_prefect
 
 quiet_prefect()
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Threads that spin while they wait would take the other test process's core.
-    os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
+    os.environ.update(thread_settings(1), OMP_WAIT_POLICY="PASSIVE")
+# This is for the processes that start from here, which include those of pytest-xdist.
+os.environ.update(MALLOC_SETTINGS)
+# At its usual threshold, the collector takes a third of the time that the imports take.
+gc.set_threshold(100_000)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=5000)
 settings.load_profile("seeded")
@@ -38,11 +45,24 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def scheduler():
     """The address of a real Dask scheduler with two worker processes."""
-    from probestack.cluster.local import local_cluster
-    from probestack.cluster.resources import thread_settings
+    import dask
 
-    with local_cluster([thread_settings(1)] * 2) as address:
+    from probestack.cluster.local import local_cluster
+    from tests.support.forking import fork_server
+
+    forking = {"distributed.worker.multiprocessing-method": fork_server().get_start_method()}
+    with ExitStack() as stack:
+        with dask.config.set(forking):
+            address = stack.enter_context(local_cluster([thread_settings(1)] * 2))
         yield address
+
+
+@pytest.fixture
+def no_scheduler():
+    """An address at which nothing listens, and which no other program can take."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"tcp://127.0.0.1:{held.getsockname()[1]}"
 
 
 @pytest.fixture(scope="session")
@@ -101,24 +121,34 @@ def store_copy(trained_store, tmp_path):
 
 
 SERVER_FIXTURES = {"scheduler", "prefect_url", "dask", "demo", "s3_url", "page", "browser"}
+MODEL_FOLDERS = {"detector", "engine", "extract", "flows", "models", "release_1"}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Mark the tests that need a server, and send those that share slow fixtures to one process."""
-
-    def group(item):
-        if "demo" in item.fixturenames:
-            return "0-demo"
-        if "prefect_url" in item.fixturenames or item.path.parent.name == "flows":
-            return "1-flows"
-        return item.nodeid.partition("::")[0]
-
-    items.sort(key=group)
+    """Mark the tests that need a server or a model, and order them for two processes."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(group(item).replace("/", "-")))
+        item.add_marker(pytest.mark.xdist_group(_group_of(item).replace("/", "-")))
         if SERVER_FIXTURES & set(item.fixturenames):
             item.add_marker(pytest.mark.servers)
+        if "tiny_model" in item.fixturenames or item.path.parent.name in MODEL_FOLDERS:
+            item.add_marker(pytest.mark.models)
+    # The quick groups come last, so that neither process waits long for the other at the end.
+    slow = {_group_of(item) for item in items if _is_slow(item)}
+    items.sort(key=lambda item: (_group_of(item) not in slow, _group_of(item)))
+
+
+def _group_of(item):
+    """Name the tests that share slow fixtures with this one, and so run in the same process."""
+    if "demo" in item.fixturenames:
+        return "0-demo"
+    if "prefect_url" in item.fixturenames or item.path.parent.name == "flows":
+        return "1-flows"
+    return item.nodeid.partition("::")[0]
+
+
+def _is_slow(item):
+    return any(map(item.get_closest_marker, ("servers", "models")))
 
 
 @pytest.fixture(scope="module", autouse=True)

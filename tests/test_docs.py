@@ -21,7 +21,7 @@ from probestack.config.extract import COMPONENTS, POSITIONS
 from probestack.methods.probe_kinds import PROBE_KINDS
 from probestack.store import schema
 from probestack.store.sql import TABLES
-from tests.support.forked import run_forked
+from tests.support.processes import finish, fork
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
@@ -62,6 +62,7 @@ def on_one_worker(arguments):
 
 def run_examples(page, prefect_url):
     script, n_done, names = "", 0, {}
+    prefect = {"PREFECT_API_URL": prefect_url, "PREFECT_LOGGING_TO_API_ENABLED": "false"}
     for language, code in examples_in(page):
         match language:
             case "sh":
@@ -69,7 +70,7 @@ def run_examples(page, prefect_url):
                 script += code
                 commands = commands_in(script)
                 for arguments in commands[n_done:]:
-                    assert run_forked(on_one_worker(arguments), prefect_url) == 0, arguments
+                    finish(fork(*on_one_worker(arguments), **prefect))
                 n_done = len(commands)
             case "python":
                 exec(code, names)

@@ -52,7 +52,8 @@ def test_objects_are_frozen_during_imports_and_collected_between_them(tmp_path, 
         def __init__(self):
             self.itself = self
 
-    (tmp_path / "many_objects.py").write_text("lists = [[] for _ in range(50_000)]")
+    n_lists = 50_000 + gc.get_threshold()[0]
+    (tmp_path / "many_objects.py").write_text(f"lists = [[] for _ in range({n_lists})]")
     monkeypatch.syspath_prepend(tmp_path)
     n_frozen, callbacks = gc.get_freeze_count(), list(gc.callbacks)
     with frozen_imports():

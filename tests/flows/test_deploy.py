@@ -15,7 +15,7 @@ from probestack.config.experiment import Experiment
 from probestack.flows.deployed import experiment_flow
 from probestack.store.files import files_at
 from probestack.store.heartbeat import heartbeat
-from tests.support.processes import descendants, finish, is_alive, start, wait_until
+from tests.support.processes import descendants, finish, fork, is_alive, wait_until
 from tests.support.runs import STORE, assert_as_undisturbed, wait_for_work, with_cluster
 from tests.support.servers import running
 from tests.support.stores import LABELLED, contents, labelled_questions
@@ -34,7 +34,7 @@ def deployment_named(client, name):
 
 
 def ended(client, run, process):
-    wait_until(lambda: client.read_flow_run(run.id).state.is_final(), process)
+    wait_until(lambda: client.read_flow_run(run.id).state.is_final(), process, pause=0.2)
     return client.read_flow_run(run.id)
 
 
@@ -44,9 +44,9 @@ def test_a_served_deployment_runs_to_its_report_and_can_be_cancelled(
     path = with_cluster(experiment_file, dask.settings)
     schedule = "--cron", "0 3 1 1 *", "--timezone", "Europe/London"
     settings = {"PREFECT_API_URL": prefect_url, "PREFECT_RUNNER_POLL_FREQUENCY": "1"} | SECRETS
-    process = start("deploy", path, "--name", "served", "--out", tmp_path, *schedule, **settings)
+    process = fork("deploy", path, "--name", "served", "--out", tmp_path, *schedule, **settings)
     try:
-        wait_until(lambda: deployment_named(client, "served"), process)
+        wait_until(lambda: deployment_named(client, "served"), process, pause=0.1)
         deployment = deployment_named(client, "served")
         assert deployment.schedules[0].schedule.cron == "0 3 1 1 *"
         form = deployment.parameter_openapi_schema
@@ -114,11 +114,13 @@ def scheduled(experiment, tmp_path):
     return run
 
 
-def test_unchanged_input_does_no_work_and_grown_input_only_the_new(scheduled, tmp_path):
+def test_unchanged_input_does_no_work_and_grown_input_only_the_new(
+    scheduled, tmp_path, no_scheduler
+):
     assert scheduled(100).is_completed()
     out, store = tmp_path / "out", tmp_path / "out" / STORE
     before = {path: path.stat().st_mtime_ns for path in contents(out)}
-    assert scheduled(100, cluster={"scheduler": "tcp://127.0.0.1:1"}).is_completed()
+    assert scheduled(100, cluster={"scheduler": no_scheduler}).is_completed()
     assert {path: path.stat().st_mtime_ns for path in contents(out)} == before
 
     kept = contents(store)

@@ -41,7 +41,9 @@ def test_models_by_data_sets_as_one_flow(experiment, tmp_path):
     assert [len(evaluation.sites) for evaluation in evaluations] == [3, 3, 1, 1]
     assert evaluations[1].statistics.filter(split="test")["rows"].item() == 30
     assert {"MA", "fused"} <= set(evaluations[3].methods["method"])
-    wait_until(lambda: len(task_runs_under(tmp_path / "out")) == 10 + 4 * 5 + 1, seconds=60)
+    wait_until(
+        lambda: len(task_runs_under(tmp_path / "out")) == 10 + 4 * 5 + 1, seconds=60, pause=0.2
+    )
     names = {"extract other/split shard 00002", "label other/sums by given", "train other/sums"}
     assert names <= set(task_runs_under(tmp_path / "out"))
 
@@ -56,10 +58,10 @@ def test_the_report_is_written_and_its_summary_attached_to_the_run(experiment, t
     assert f"| fused | {auroc} |" in summary.data
 
 
-def test_a_second_run_needs_no_worker_and_writes_nothing(experiment, tmp_path):
+def test_a_second_run_needs_no_worker_and_writes_nothing(experiment, tmp_path, no_scheduler):
     (first,) = run_experiment(experiment)
     before = contents(tmp_path)
-    (second,) = run_experiment(experiment | {"cluster": {"scheduler": "tcp://127.0.0.1:1"}})
+    (second,) = run_experiment(experiment | {"cluster": {"scheduler": no_scheduler}})
     assert str(second) == str(first)
     assert contents(tmp_path) == before
 
@@ -96,10 +98,10 @@ def test_a_workers_error_comes_back_as_it_was_raised(dask_experiment, tiny_model
         run_experiment(dask_experiment | {"models": [broken]})
 
 
-def test_a_scheduler_that_is_not_there(experiment, monkeypatch):
+def test_a_scheduler_that_is_not_there(experiment, monkeypatch, no_scheduler):
     monkeypatch.setattr("probestack.cluster.dask._CONNECT_SECONDS", 0.2)
     with pytest.raises(ClusterError, match="No Dask scheduler answers"):
-        run_experiment(experiment | {"cluster": {"scheduler": "tcp://127.0.0.1:1"}})
+        run_experiment(experiment | {"cluster": {"scheduler": no_scheduler}})
 
 
 def test_a_verdict_outlives_its_rows_removal_from_the_input(experiment, tmp_path):

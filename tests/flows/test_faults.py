@@ -14,7 +14,7 @@ from probestack import open_store
 from probestack.cli import main
 from probestack.errors import ModelError, UnfinishedError
 from probestack.flows import run_experiment
-from tests.support.processes import descendants, finish, is_alive, start, wait_until
+from tests.support.processes import descendants, finish, fork, is_alive, wait_until
 from tests.support.runs import STORE, assert_as_undisturbed, flow_run_named, wait_for_work
 from tests.support.stores import LABELLED, labelled_questions
 from tests.support.tiny import save_tiny_model
@@ -164,7 +164,7 @@ def test_a_run_that_is_cancelled_in_prefect_leaves_no_process(
     experiment_file, prefect_url, tmp_path
 ):
     flags = "--out", tmp_path, "--scheduler", "local", "--workers", 1
-    process = start("run", experiment_file, *flags, PREFECT_API_URL=prefect_url)
+    process = fork("run", experiment_file, *flags, PREFECT_API_URL=prefect_url)
     wait_for_work(process, tmp_path / STORE, "commits")
     family = descendants(process)
     # Frozen, so that the run cannot end by itself first.

@@ -16,7 +16,7 @@ import pytest
 from probestack.errors import StoreError
 from probestack.store.files import LocalFiles, files_at
 from probestack.store.verify import find_faults
-from tests.support.processes import descendants, finish, is_alive, start, wait_until
+from tests.support.processes import descendants, finish, fork, is_alive, start, wait_until
 from tests.support.runs import STORE, assert_as_undisturbed, n_committed, wait_for_work
 from tests.support.stores import (
     assert_same_rows,
@@ -29,8 +29,8 @@ from tests.support.stores import (
 @pytest.fixture(scope="module")
 def run(experiment_file, prefect_url):
     """Starts `probestack run` as a process, by default with two workers of its own."""
-    return lambda out, *flags, url=prefect_url: start(
-        "run", experiment_file, "--out", out, *flags, PREFECT_API_URL=url
+    return lambda out, *flags: fork(
+        "run", experiment_file, "--out", out, *flags, PREFECT_API_URL=prefect_url
     )
 
 
@@ -71,10 +71,12 @@ def test_sigkill_at_random_moments(run, complete, undisturbed, tmp_path, request
         assert_as_undisturbed(out / STORE, undisturbed)
 
 
-def test_ctrl_c_then_a_killed_driver_leave_no_process_behind(run, complete, undisturbed, tmp_path):
+def test_ctrl_c_then_a_killed_driver_leave_no_process_behind(
+    experiment_file, complete, undisturbed, tmp_path
+):
     for interrupt, status in ((os.killpg, signal.SIGINT), 130), ((os.kill, signal.SIGKILL), -9):
         # With no address, the run starts a Prefect server of its own.
-        process = run(tmp_path, url="")
+        process = start("run", experiment_file, "--out", tmp_path, PREFECT_API_URL="")
         wait_for_work(process, tmp_path / STORE, "commits", 1)
         family = descendants(process)
         listening = {

@@ -3,7 +3,6 @@
 `pytest tests/flows/test_kills.py --kills 200` is the long form.
 """
 
-import multiprocessing
 import random
 import shutil
 import signal
@@ -16,6 +15,7 @@ from probestack import Detector, open_store
 from probestack.store.files import files_at
 from probestack.store.snapshot import Snapshot
 from probestack.store.verify import find_faults
+from tests.support.forking import fork_server
 from tests.support.killing import run_command
 from tests.support.runs import n_committed
 from tests.support.stores import assert_same_rows, assert_same_run, contents, labelled_questions
@@ -38,8 +38,7 @@ def run(tiny_model, prefect_url, tmp_path_factory):
     """Run a command in a new process, which forks from one that has done the slow imports."""
     data = tmp_path_factory.mktemp("kills") / "sums.csv"
     labelled_questions(80).write_csv(data)
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.support.preloaded"])
+    context = fork_server()
 
     def run(stage, folder, kill_at=None, delay=0.0):
         """Return the process's exit status, and how many changes to files it began."""

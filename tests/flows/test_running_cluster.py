@@ -16,7 +16,7 @@ from probestack.errors import ClusterError
 from probestack.flows import run_experiment
 from probestack.store.snapshot import Snapshot
 from probestack.train.sweep import train_run
-from tests.support.processes import finish, start, wait_until
+from tests.support.processes import finish, fork, wait_until
 from tests.support.runs import STORE, assert_as_undisturbed, wait_for_work, with_cluster
 from tests.support.tasks import call
 
@@ -24,7 +24,7 @@ from tests.support.tasks import call
 @pytest.fixture
 def run(experiment_file, dask, prefect_url, tmp_path):
     path = with_cluster(experiment_file, dask.settings)
-    return lambda: start("run", path, "--out", tmp_path, PREFECT_API_URL=prefect_url)
+    return lambda: fork("run", path, "--out", tmp_path, PREFECT_API_URL=prefect_url)
 
 
 def kill_a_worker_at(dask, process, prefix):
@@ -45,7 +45,7 @@ def kill_a_worker_at(dask, process, prefix):
 
     wait_until(kill, process)
     assert killed
-    wait_until(lambda: killed[0] not in dask.client.nthreads())
+    wait_until(lambda: killed[0] not in dask.client.nthreads(), pause=0.05)
 
 
 def test_workers_killed_mid_shard_and_mid_training(run, dask, undisturbed, tmp_path):
@@ -104,7 +104,7 @@ def test_a_worker_of_another_probestack_is_found_first(experiment, dask, tmp_pat
         ):
             run_experiment(experiment | {"cluster": dask.settings})
     assert not list(tmp_path.glob("out/*/*/shards"))
-    wait_until(lambda: len(dask.client.nthreads()) == 2)
+    wait_until(lambda: len(dask.client.nthreads()) == 2, pause=0.05)
 
 
 def test_a_worker_too_small_for_a_layer_is_found_before_training(store_copy, dask):
@@ -115,7 +115,7 @@ def test_a_worker_too_small_for_a_layer_is_found_before_training(store_copy, das
         with pytest.raises(ClusterError, match=r"the worker tls://\S+ has 900 MB; give it more"):
             train_run([Snapshot.open(str(store_copy))], TrainConfig(name="second"), cluster)
     assert not list(store_copy.glob("probes/second/0*"))
-    wait_until(lambda: len(dask.client.nthreads()) == 2)
+    wait_until(lambda: len(dask.client.nthreads()) == 2, pause=0.05)
 
 
 def test_a_worker_that_cannot_see_the_store_is_found_first(dask_experiment, tmp_path, monkeypatch):

@@ -20,6 +20,7 @@ from tests.support.tiny import END, tiny_tokenizer
 NLI_MODEL = "cross-encoder/nli-deberta-v3-xsmall"
 
 
+@pytest.mark.models
 def test_nli_in_batches_equals_one_pair_at_a_time():
     answers = [
         AnswerToLabel(
@@ -158,6 +159,7 @@ def test_a_function_relabels_a_store_and_earlier_versions_stay(store_copy):
     assert before.items() <= contents(store_copy).items()
 
 
+@pytest.mark.models
 def test_an_answer_cannot_end_the_local_judges_turn():
     prompts = LocalJudge.find("HuggingFaceTB/SmolLM2-135M-Instruct")._runner.prompts
     end = prompts.tokenizer.convert_tokens_to_ids("<|im_end|>")

@@ -4,14 +4,13 @@ import json
 import re
 import signal
 import socket
-import subprocess
-import sys
 
 import openai
 import pytest
 
 from probestack.cli import main
 from probestack.detector.live import MODEL_LOCK
+from tests.support.processes import fork
 from tests.support.serving import CHAT, Served, serving, user
 
 WHY = {"messages": user("Why?")}
@@ -130,8 +129,8 @@ def test_it_does_not_start_without_its_port_or_a_needed_key(capsys, monkeypatch)
 @pytest.mark.servers
 def test_sigterm_lets_requests_finish_and_is_no_failure(detector_folder, monkeypatch):
     monkeypatch.delenv("PROBESTACK_API_KEY", raising=False)
-    command = [sys.executable, "-m", "probestack", "serve", detector_folder, "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    process = fork("serve", detector_folder, "--port", 0)
+    with process.stdout, process.stderr:
         try:
             line = next(line for line in process.stderr if line.startswith("Serving at"))
             served = Served(int(re.search(r":(\d+)/v1", line)[1]))

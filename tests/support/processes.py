@@ -8,6 +8,8 @@ from contextlib import suppress
 
 import psutil
 
+from tests.support.forking import Forked
+
 COMMAND = [sys.executable, "-m", "probestack"]
 
 
@@ -23,6 +25,11 @@ def start(*arguments, **environment):
     )
 
 
+def fork(*arguments, **environment):
+    """Do as `start` does, seconds sooner. This is for where a new interpreter is not the point."""
+    return Forked("probestack", *arguments, **environment)
+
+
 def finish(process, status=0):
     out, err = process.communicate(timeout=600)
     assert process.returncode == status, f"{process.returncode}: {err}"
@@ -30,12 +37,12 @@ def finish(process, status=0):
     return out, err
 
 
-def wait_until(condition, process=None, seconds=300):
+def wait_until(condition, process=None, seconds=300, pause=0.005):
     """Wait until the condition holds, or the process ends."""
     deadline = time.monotonic() + seconds
     while not condition() and (process is None or process.poll() is None):
         assert time.monotonic() < deadline
-        time.sleep(0.005)
+        time.sleep(pause)
 
 
 def descendants(process):

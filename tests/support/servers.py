@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from distributed import Client
 
 from probestack.cluster.slurm import fresh_keys
+from tests.support.forking import Forked
 from tests.support.processes import wait_until
 
 
@@ -20,7 +21,21 @@ def free_port():
 
 
 @contextmanager
+def _killed_at_the_end(process):
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.communicate()
+
+
 def running(module, *arguments, **environment):
+    return _killed_at_the_end(Forked(module, *arguments, piped=False, **environment))
+
+
+def running_afresh(module, *arguments, **environment):
+    """Run it in a new interpreter, which has imported nothing."""
     process = subprocess.Popen(
         [sys.executable, "-P", "-m", module, *map(str, arguments)],
         env=os.environ | environment,
@@ -28,12 +43,7 @@ def running(module, *arguments, **environment):
         stderr=subprocess.DEVNULL,
         start_new_session=True,
     )
-    try:
-        yield process
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+    return _killed_at_the_end(process)
 
 
 def _listens(port):
@@ -51,9 +61,19 @@ def prefect_server_start(home):
         "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
         "DO_NOT_TRACK": "1",
     }
+    # No run depends on these services, which would poll the database for as long as the tests run.
+    unused = (
+        "EVENT_PERSISTER",
+        "FOREMAN",
+        "LATE_RUNS",
+        "PAUSE_EXPIRATIONS",
+        "REPOSSESSOR",
+        "TRIGGERS",
+    )
+    settings |= {f"PREFECT_SERVER_SERVICES_{name}_ENABLED": "false" for name in unused}
     command = "prefect", "server", "start", "--host", "127.0.0.1", "--port", port
     with running(*command, **settings) as process:
-        wait_until(lambda: _listens(port), process)
+        wait_until(lambda: _listens(port), process, pause=0.05)
         yield f"http://127.0.0.1:{port}/api"
 
 
@@ -65,18 +85,28 @@ def dask_with_tls(folder):
     common = "--tls-ca-file", cert, "--tls-cert", cert, "--tls-key", key, "--host", "127.0.0.1"
     common += "--no-dashboard", "--dashboard-address", "127.0.0.1:0"
 
-    def worker(*options, **environment):
-        return running("dask", "worker", address, "--nthreads", 2, *common, *options, **environment)
+    settings = {
+        # A worker that is killed comes back at once, with its nanny's imports.
+        "DASK_DISTRIBUTED__WORKER__MULTIPROCESSING_METHOD": "fork",
+        # By default, each of these processes wakes 150 times a second to monitor itself.
+        "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
+        "DASK_DISTRIBUTED__WORKER__MEMORY__MONITOR_INTERVAL": "2s",
+        "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "1s",
+    }
+    worker = "dask", "worker", address, "--nthreads", 2, *common
+
+    def extra_worker(*options, **environment):
+        return running_afresh(*worker, *options, **environment)
 
     with ExitStack() as stack:
-        stack.enter_context(running("dask", "scheduler", "--port", port, *common))
+        stack.enter_context(running("dask", "scheduler", "--port", port, *common, **settings))
         for _ in range(2):
-            stack.enter_context(worker())
+            stack.enter_context(running(*worker, **settings))
         client = Client(address, security=security, timeout=120, set_as_default=False)
         stack.callback(client.close)
         client.wait_for_workers(2, timeout=120)
-        settings = {"scheduler": address, "tls_ca": cert, "tls_cert": cert, "tls_key": key}
-        yield SimpleNamespace(client=client, settings=settings, worker=worker)
+        joining = {"scheduler": address, "tls_ca": cert, "tls_cert": cert, "tls_key": key}
+        yield SimpleNamespace(client=client, settings=joining, worker=extra_worker)
 
 
 @contextmanager
@@ -84,8 +114,7 @@ def transformers_serve(model):
     port = free_port()
     options = "--host", "127.0.0.1", "--port", port, "--dtype", "float32", "--device", "cpu"
     command = "transformers.cli.transformers", "serve", model, *options
-    with running(
-        *command, HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_UPDATE_CHECK="1"
-    ) as process:
-        wait_until(lambda: _listens(port), process)
+    # The fork server has turned off the hub's telemetry and its check for updates.
+    with running(*command) as process:
+        wait_until(lambda: _listens(port), process, pause=0.05)
         yield f"http://127.0.0.1:{port}/v1"

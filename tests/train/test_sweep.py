@@ -71,10 +71,10 @@ def test_training_resumes_block_by_block(store_copy):
     assert probes(store_copy, "first").equals(expected)
 
 
-def test_the_same_work_is_not_redone_and_a_run_is_never_overwritten(store_copy):
+def test_the_same_work_is_not_redone_and_a_run_is_never_overwritten(store_copy, no_scheduler):
     name = train_probes(store_copy, workers=1, **ONE_ARRAY)
     before = contents(store_copy)
-    assert train_probes(store_copy, scheduler="tcp://127.0.0.1:1", **ONE_ARRAY) == name
+    assert train_probes(store_copy, scheduler=no_scheduler, **ONE_ARRAY) == name
     with pytest.raises(StoreError, match="'first' exists"):
         train_probes(store_copy, name="first", seed=1)
     assert contents(store_copy) == before

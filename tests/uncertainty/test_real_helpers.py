@@ -18,6 +18,8 @@ from tests.support import plain_scores
 from tests.support.plain import load_plain, plain_generate
 from tests.support.stores import contents, extract_here
 
+pytestmark = pytest.mark.models
+
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 HELPERS = {
     "nli_model": "cross-encoder/nli-deberta-v3-xsmall",
