@@ -72,14 +72,15 @@ class Record(StoredFields):
     @classmethod
     def read_all(cls, files: Files, paths: Sequence[str]) -> list[Self]:
         """Read and check thousands of records, several times as fast as one by one."""
-
-        def parse(path: str, data: bytes) -> Self:
-            names_its_path = f'\n"path": {json.dumps(path)},\n'.encode() in data
-            return cls.model_validate_json(data) if names_its_path else cls.read(files, path)
-
         texts = read_each(partial(_read_checked, files), paths)
         with _no_garbage_collection():
-            return list(map(parse, paths, texts))
+            return list(map(partial(cls._parse, files), paths, texts))
+
+    @classmethod
+    def _parse(cls, files: Files, path: str, data: bytes) -> Self:
+        """Parse a record's checked bytes. If they name another path, `read` says which."""
+        names_its_path = f'\n"path": {json.dumps(path)},\n'.encode() in data
+        return cls.model_validate_json(data) if names_its_path else cls.read(files, path)
 
 
 @contextmanager
