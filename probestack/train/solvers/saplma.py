@@ -1,10 +1,12 @@
 """Fit SAPLMA's network (Azaria and Mitchell, 2023) for many sites at once."""
 
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
 
 from probestack.errors import ConfigError
 from probestack.methods.networks import SAPLMA_WIDTHS, saplma_forward, saplma_logits
@@ -43,18 +45,14 @@ def fit(train: LabelledFeatures, validation: LabelledFeatures, options: FitOptio
     }
     weights = {name: tensor.clone().requires_grad_() for name, tensor in best.items()}
     rate = options.learning_rate or LEARNING_RATE
-    optimiser = torch.optim.Adam(weights.values(), lr=rate, fused=True)
+    step = _adam(list(weights.values()), rate)
     best_loss = features.new_full((n_sites,), torch.inf)
 
     for _ in range(options.epochs or EPOCHS):
         for rows in (
             torch.randperm(n_rows, generator=generator).to(features.device).split(BATCH_ROWS)
         ):
-            optimiser.zero_grad()
-            log_loss(
-                saplma_forward(weights, features[:, rows]), train.labels[rows]
-            ).sum().backward()
-            optimiser.step()
+            step(log_loss(saplma_forward(weights, features[:, rows]), train.labels[rows]).sum())
         with torch.no_grad():
             loss = log_loss(saplma_forward(weights, scaled_validation), validation.labels)
             better = (loss < best_loss)[:, None, None]
@@ -68,3 +66,30 @@ def fit(train: LabelledFeatures, validation: LabelledFeatures, options: FitOptio
         )
     saved = {**best, "mean": mean[:, 0], "gain": gain[:, 0]}
     return FittedProbes(saved, partial(saplma_logits, saved))
+
+
+def _adam(weights: list[Tensor], rate: float) -> Callable[[Tensor], None]:
+    """Return a function that takes a step of Adam, with its usual settings, to lower a loss.
+
+    Every run trains this network as a baseline, and `torch.optim.Adam` would first import torch's
+    compiler, which takes longer than the training.
+    """
+    means, squares = ([torch.zeros_like(each) for each in weights] for _ in range(2))
+    counts = [each.new_zeros(()) for each in weights]
+
+    def step(loss: Tensor) -> None:
+        gradients = list(torch.autograd.grad(loss, weights))
+        with torch.no_grad():
+            adam(
+                *(weights, gradients, means, squares, [], counts),
+                fused=True,
+                amsgrad=False,
+                beta1=0.9,
+                beta2=0.999,
+                lr=rate,
+                weight_decay=0,
+                eps=1e-8,
+                maximize=False,
+            )
+
+    return step
