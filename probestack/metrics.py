@@ -64,8 +64,12 @@ def _wins(
     # Float32 counts exactly up to 2**24.
     exact = np.float32 if 2 * positives.shape[1] * negatives.shape[1] < 2**23 else np.float64
     for scorer, sums in enumerate(below.swapaxes(0, 1)):
-        beaten, reached = (
-            np.searchsorted(ranked[scorer], positives[scorer], side) for side in ("left", "right")
+        # Searching in order is several times as fast.
+        rising = np.argsort(positives[scorer])
+        beaten, reached = np.empty((2, len(rising)), np.intp)
+        beaten[rising], reached[rising] = (
+            ranked[scorer].searchsorted(positives[scorer, rising], side)
+            for side in ("left", "right")
         )
         tied = np.flatnonzero(beaten < reached)
         outranked = sums[beaten]
