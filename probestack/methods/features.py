@@ -18,22 +18,28 @@ from probestack.store.run_specs import ProbeBlock
 from probestack.store.snapshot import Snapshot
 
 ActivationReader = Callable[[ArrayName, list[int]], np.ndarray]
-"""A function that reads some layers of an array as float32 (row, layer, *features)."""
+"""A function that reads some layers of an array as (row, layer, *features)."""
 
 FUSED, FUSED_EARLY = "fused", "fused-early"
 
 
-def store_reader(snapshot: Snapshot, row_indices: np.ndarray) -> ActivationReader:
-    """Return a reader of the activations of these rows of a store."""
-    return partial(_read, snapshot, row_indices)
+def store_reader(
+    snapshot: Snapshot, row_indices: np.ndarray, keep_half: bool = False
+) -> ActivationReader:
+    """Return a reader of the activations of these rows. With `keep_half`, it may give float16."""
+    return partial(_read, snapshot, row_indices, keep_half)
 
 
 def _read(
-    snapshot: Snapshot, row_indices: np.ndarray, array: ArrayName, layers: list[int]
+    snapshot: Snapshot,
+    row_indices: np.ndarray,
+    keep_half: bool,
+    array: ArrayName,
+    layers: list[int],
 ) -> np.ndarray:
     if array.tokens_seen is not None:
         return snapshot.read_after(array.component, array.tokens_seen, layers, row_indices)
-    return snapshot.read(*array, layers, rows=row_indices)
+    return snapshot.read(*array, layers, rows=row_indices, keep_half=keep_half)
 
 
 def readable_layers(stored: Sites, array: ArrayName) -> tuple[int, ...]:

@@ -163,15 +163,19 @@ def read_slice(
     features: tuple[int, ...],
     rows: np.ndarray,
     heads: Sequence[int] | None = None,
+    keep_half: bool = False,
 ) -> np.ndarray:
     """Read a slice as float32 of shape (row, layer, *features), with only the wanted heads.
 
     Each layer is given as its chunks in the order of their rows, and `rows` are distinct indices
-    that count through all of those.
+    that count through all of those. With `keep_half`, the slice is float16 if all its chunks are.
     """
     if heads is not None:
         features = (len(heads), *features[1:])
-    result = np.empty((len(rows), len(layers), *features), np.float32)
+    is_half = keep_half and all(
+        each.entry["dtype"] == "float16" for some in layers for each in some
+    )
+    result = np.empty((len(rows), len(layers), *features), np.float16 if is_half else np.float32)
     order = np.argsort(rows, kind="stable")
     rows = rows[order]
 
@@ -204,7 +208,7 @@ def unpadded(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _widen(values: np.ndarray, out: np.ndarray) -> None:
-    if values.dtype == np.float16:
+    if values.dtype == np.float16 and out.dtype == np.float32:
         # A look-up is several times as fast as numpy's conversion, which is done in software.
         _EVERY_FLOAT16.take(values.view(np.uint16), out=out, mode="wrap")
     else:

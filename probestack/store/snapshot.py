@@ -247,15 +247,17 @@ class Snapshot:
         layers: list[int],
         heads: list[int] | None = None,
         rows: np.ndarray | None = None,
+        keep_half: bool = False,
     ) -> np.ndarray:
         """Read the rows at these indices as float32 of shape (row or token, layer, *features).
 
-        The features are `ModelInfo.shapes`, to which a narrower layer is padded with zeros.
+        The features are `ModelInfo.shapes`, to which a narrower layer is padded with zeros. With
+        `keep_half`, values that are stored as float16 stay so.
         """
         rows = self._array_rows(rows)
         if position == TOKENS and rows is not None:
             rows = self._tokens_of(np.unique(rows).astype(np.int64))
-        return self._read(component, position, layers, heads, rows)
+        return self._read(component, position, layers, heads, rows, keep_half)
 
     def _tokens_of(self, rows: np.ndarray) -> np.ndarray:
         """Return the indices of these rows' tokens, at a cost that other rows do not add to."""
@@ -309,13 +311,15 @@ class Snapshot:
         layers: list[int],
         heads: list[int] | None,
         rows: np.ndarray | None,
+        keep_half: bool = False,
     ) -> np.ndarray:
         self._refuse_mixture()
         array = ArrayName(component, position)
         if rows is None:
             rows = np.arange(self.array_lengths(position).sum())
         chunks = [self.catalogue.chunks(array, layer) for layer in layers]
-        return read_slice(self.files, chunks, self.manifest.model.shapes[component], rows, heads)
+        shape = self.manifest.model.shapes[component]
+        return read_slice(self.files, chunks, shape, rows, heads, keep_half)
 
     def array_lengths(self, position: str) -> np.ndarray:
         """Return how many rows, or for `tokens` how many tokens, each shard has in an array."""

@@ -1,8 +1,9 @@
 """Train one block on a worker: read its layers from the stores, fit its probes, and commit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,9 @@ from probestack.train.spans.rows import SpanRows
 # The solver holds several arrays of this many values for each C, so many classes limit its sites.
 _CLASS_LOGITS_AT_ONCE = 2**21
 
+_BySite = dict[str, torch.Tensor]
+"""Named tensors whose first axis is the sites."""
+
 
 @dataclass(frozen=True)
 class _OpenRun:
@@ -60,7 +64,8 @@ class _OpenRun:
     def readers(self) -> list[ActivationReader]:
         """A reader for each store. The run's rows are in the order of the stores."""
         stores = zip(self.snapshots, by_store(self.run.rows, len(self.snapshots)), strict=True)
-        return [store_reader(snapshot, snapshot.places_of(rows)) for snapshot, rows in stores]
+        # torch widens float16 several times as fast as numpy, and half as much goes to a GPU.
+        return [store_reader(each, each.places_of(rows), keep_half=True) for each, rows in stores]
 
     @cached_property
     def span_rows(self) -> SpanRows:
@@ -90,7 +95,7 @@ def train_block(
 ) -> None:
     """Commit the block with this number in the named run, by training it or copying `original`."""
     opened = _open(locations, name, call_id)
-    run, manifest = opened.run, opened.snapshot.manifest
+    run = opened.run
     source = find_run(run.files, original[0]) if original else None
     if original and source and copy_block(source, original[1], run, number):
         return
@@ -105,74 +110,91 @@ def train_block(
         table = _table(run, sigmoid(logits)[None], logits[None], {"kind": block.kind})
         run.write_block(number, table, {RULE_FILE: rule.model_dump_json().encode()})
         return
-    parts = batches(manifest, block, len(run.rows))
-    tables, weights = zip(
-        *(each for batch in parts for each in _train_layers(opened, batch, estimator)), strict=True
-    )
-    shape = site_shape(manifest, block) or (1,)
-    joined = {
-        name: np.concatenate([part[name] for part in weights]).reshape(*shape, *first.shape[1:])
-        for name, first in weights[0].items()
-    }
-    run.write_block(number, pl.concat(tables), {WEIGHTS_FILE: weights_file(joined)})
+    run.write_block(number, *_train_layers(opened, block, estimator))
+
+
+@dataclass(frozen=True)
+class _FitRows:
+    """The places and labels of the training and the validation rows. A number is standardised."""
+
+    splits: list[tuple[torch.Tensor, torch.Tensor]]
+    centre: float
+    scale: float
+
+    @classmethod
+    def of(cls, run: ProbeRun, device: torch.device) -> "_FitRows":
+        places = [run.places_in(split) for split in ("train", "validation")]
+        trained = run.labels[places[0]]
+        centre, scale = (trained.mean(), trained.std()) if run.target_type == "number" else (0, 1)
+        labels = torch.tensor((run.labels - centre) / scale, dtype=torch.float32, device=device)
+        indices = (torch.tensor(each, device=device) for each in places)
+        return cls([(rows, labels[rows]) for rows in indices], centre, scale)
 
 
 def _train_layers(
     opened: _OpenRun, block: ProbeBlock, estimator: Any
-) -> Iterator[tuple[pl.DataFrame, dict[str, np.ndarray]]]:
-    """Fit the probes of some layers, and yield their tables and their weights."""
+) -> tuple[pl.DataFrame, dict[str, bytes]]:
+    """Fit the probes of a block's layers, and return their table and the file of their weights."""
     run, device = opened.run, torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    manifest = opened.snapshot.manifest
-    own_shape = layer_shape(manifest.model, block)
-    features = torch.from_numpy(block_features(opened.read, block, own_shape)).to(device)
-    options, shape = _options(run, block, estimator, device), site_shape(manifest, block)
+    options, rows = _options(run, block, estimator, device), _FitRows.of(run, device)
+    parts = [
+        _train_sites(run, block, torch.from_numpy(features).to(device), rows, options)
+        for features in _site_batches(opened, block, options.loss)
+    ]
+    columns, weights = (_joined(each) for each in zip(*parts, strict=True))
+    shape = site_shape(opened.snapshot.manifest, block)
     # Each site's place among the layers, and then its head. A probe of all layers has neither.
-    places = np.indices(shape).reshape(len(shape), len(features))
-    at_once = len(features)
-    if options.loss.n_outputs > 1:
-        at_once = max(1, _CLASS_LOGITS_AT_ONCE // (options.loss.n_outputs * len(run.rows)))
-    for start in range(0, len(features), at_once):
-        some = slice(start, start + at_once)
-        sites = {
-            **block.model_dump(exclude={"layers"}),
-            "layer": np.take(block.layers, places[0, some]) if shape else None,
-            "head": places[1, some] if len(shape) > 1 else None,
-        }
-        yield _train_sites(run, block, features[some], options, sites)
+    places = np.indices(shape).reshape(len(shape), prod(shape))
+    sites = {
+        **block.model_dump(exclude={"layers"}),
+        "layer": np.take(block.layers, places[0]) if shape else None,
+        "head": places[1] if len(shape) > 1 else None,
+    }
+    scores, logits = columns.pop("scores"), columns.pop("logits", None)
+    by_site = {name: each.reshape(*shape or [1], *each.shape[1:]) for name, each in weights.items()}
+    return _table(run, scores, logits, sites | columns), {WEIGHTS_FILE: weights_file(by_site)}
+
+
+def _site_batches(opened: _OpenRun, block: ProbeBlock, loss: Loss) -> Iterator[np.ndarray]:
+    """Yield the features of the sites that are fitted together, as (site, row, feature)."""
+    manifest, n_rows = opened.snapshot.manifest, len(opened.run.rows)
+    for batch in batches(manifest, block, n_rows):
+        features = block_features(opened.read, batch, layer_shape(manifest.model, batch))
+        at_once = len(features)
+        if loss.n_outputs > 1:
+            at_once = max(1, _CLASS_LOGITS_AT_ONCE // (loss.n_outputs * n_rows))
+        for start in range(0, len(features), at_once):
+            yield features[start : start + at_once]
+
+
+def _joined(parts: Sequence[_BySite]) -> dict[str, np.ndarray]:
+    return {name: torch.cat([part[name] for part in parts]).cpu().numpy() for name in parts[0]}
 
 
 def _train_sites(
-    run: ProbeRun,
-    block: ProbeBlock,
-    features: torch.Tensor,
-    options: FitOptions,
-    sites: dict[str, Any],
-) -> tuple[pl.DataFrame, dict[str, np.ndarray]]:
-    fitted = _fit(run, block, features, options)
-    out_of_fold = None if fitted.out_of_fold is None else fitted.out_of_fold.sigmoid()
-    details = {"c": fitted.c, "converged": fitted.converged, "out_of_fold": out_of_fold}
-    columns = sites | {n: value.cpu().numpy() for n, value in details.items() if value is not None}
-    logits = fitted.logits(features).cpu()
-    weights = {name: tensor.cpu().numpy() for name, tensor in fitted.weights.items()}
+    run: ProbeRun, block: ProbeBlock, features: torch.Tensor, rows: _FitRows, options: FitOptions
+) -> tuple[_BySite, _BySite]:
+    """Fit some sites' probes, and return their columns of the table and their weights."""
+    fitted = _fit(run, block, features, rows, options)
+    logits = fitted.logits(features)
     results = logits.float(), *fitted.weights.values(), fitted.out_of_fold
     if not all(part.isfinite().all() for part in results if part is not None):
         raise diverged(block)
+    out_of_fold = None if fitted.out_of_fold is None else fitted.out_of_fold.sigmoid()
+    columns = {"c": fitted.c, "converged": fitted.converged, "out_of_fold": out_of_fold}
     if run.target_type == "binary":
-        return _table(run, logits.sigmoid().numpy(), logits.numpy(), columns), weights
-    predicted = logits.argmax(1) if run.target_type == "multiclass" else logits
-    return _table(run, predicted.numpy(), None, columns), weights
+        columns |= {"scores": logits.sigmoid(), "logits": logits}
+    else:
+        columns["scores"] = logits.argmax(1) if run.target_type == "multiclass" else logits
+    return {name: value for name, value in columns.items() if value is not None}, fitted.weights
 
 
 def _fit(
-    run: ProbeRun, block: ProbeBlock, features: torch.Tensor, options: FitOptions
+    run: ProbeRun, block: ProbeBlock, features: torch.Tensor, rows: _FitRows, options: FitOptions
 ) -> FittedProbes:
-    """Fit probes on the run's training and validation rows. A number is standardised meanwhile."""
-    device, trained = features.device, run.labels[run.places_in("train")]
-    centre, scale = (trained.mean(), trained.std()) if run.target_type == "number" else (0, 1)
-    labels = torch.tensor((run.labels - centre) / scale, dtype=torch.float32, device=device)
+    """Fit probes on the run's training and validation rows."""
     train, validation = (
-        LabelledFeatures(_at_rows(features, rows), labels[rows])
-        for rows in (torch.tensor(run.places_in(s), device=device) for s in ("train", "validation"))
+        LabelledFeatures(_at_rows(features, places), labels) for places, labels in rows.splits
     )
     fitted = solver_for(block.kind)(train, validation, options)
     if run.target_type != "number":
@@ -180,8 +202,8 @@ def _fit(
     direction, bias = fitted.weights["direction"], fitted.weights["bias"]
     return replace(
         fitted,
-        weights={"direction": direction * scale, "bias": bias * scale + centre},
-        logits=lambda raw: fitted.logits(raw) * scale + centre,
+        weights={"direction": direction * rows.scale, "bias": bias * rows.scale + rows.centre},
+        logits=lambda raw: fitted.logits(raw) * rows.scale + rows.centre,
     )
 
 

@@ -13,6 +13,7 @@ from probestack import ProbestackWarning, open_store
 from probestack.errors import StoreError
 from probestack.store.files import LocalFiles
 from probestack.store.schema import SAMPLES
+from probestack.store.snapshot import Snapshot
 from tests.support.stores import extract_here, labelled_questions, questions
 
 
@@ -192,3 +193,14 @@ def test_a_newer_format_is_refused(store_copy):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 3}))
     with pytest.raises(StoreError, match=r"newer format 3.*upgrade probestack"):
         open_store(store_copy)
+
+
+def test_half_precision_can_be_kept(trained_store):
+    snapshot = Snapshot.open(trained_store)
+    stored = {
+        zarr.open_array(folder / "activations.zarr/mlp/last").dtype
+        for folder in plain_folders(trained_store)
+    }
+    values = snapshot.read("mlp", "last", [0, 1], keep_half=True)
+    assert values.dtype == np.result_type(*stored)
+    np.testing.assert_array_equal(values, plain_array(trained_store, "mlp/last")[:, :2])

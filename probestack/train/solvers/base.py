@@ -10,11 +10,15 @@ from torch.nn.functional import softplus
 
 from probestack.train.solvers.losses import LOGISTIC, Loss
 
+_VALUES_IN_A_PART = 2**18
+# On a GPU, each part costs the launch of a kernel.
+_MAX_PARTS = 16
+
 
 @dataclass(frozen=True)
 class LabelledFeatures:
     features: Tensor
-    """The raw features, as (site, row, feature)."""
+    """The raw features in float16 or float32, as (site, row, feature)."""
     labels: Tensor
     """The labels, as (row,): 1.0 for hallucinated and 0.0 for right, or a target's values."""
 
@@ -70,13 +74,32 @@ def standardise(features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
     A constant feature gets a gain of 0, so that no other value of it can affect a probe.
     """
-    first = features[:, :1]
+    first = features[:, :1].float()
     # Subtracting the first row makes a constant exactly 0, and keeps precision for large means.
-    centred = features - first
-    shift = centred.mean(1, keepdim=True)
-    centred -= shift
-    # Squaring in parts avoids a large temporary array.
-    squares = [part.square().sum(1, keepdim=True) for part in centred.chunk(16, 1)]
-    variance = torch.stack(squares).sum(0) / centred.shape[1]
+    scaled = centred(features, first)
+    shift = scaled.mean(1, keepdim=True)
+    scaled -= shift
+    variance = _sum_of_squares(scaled) / scaled.shape[1]
     gain = variance.rsqrt().masked_fill_(variance == 0, 0)
-    return centred.mul_(gain), first + shift, gain
+    return scaled.mul_(gain), first + shift, gain
+
+
+def centred(features: Tensor, centre: Tensor) -> Tensor:
+    """Subtract a centre from raw features, giving a new contiguous array of float32."""
+    result = centre.new_empty(features.shape)
+    for part, out in zip(in_parts(features), in_parts(result), strict=True):
+        torch.sub(part.float(), centre, out=out)
+    return result
+
+
+def _sum_of_squares(features: Tensor) -> Tensor:
+    first, *others = in_parts(features)
+    sums = first.square()
+    for part in others:
+        sums[:, : part.shape[1]].addcmul_(part, part)
+    return sums.sum(1, keepdim=True)
+
+
+def in_parts(features: Tensor) -> tuple[Tensor, ...]:
+    """Divide the rows, so that temporary arrays are small and stay in the processor's cache."""
+    return features.chunk(min(_MAX_PARTS, 1 + features.numel() // _VALUES_IN_A_PART), 1)

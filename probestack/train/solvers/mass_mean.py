@@ -11,7 +11,7 @@ from probestack.train.solvers.base import FitOptions, FittedProbes, LabelledFeat
 def fit(train: LabelledFeatures, validation: LabelledFeatures, options: FitOptions) -> FittedProbes:
     """Scale the logit as if the classes were normal along the line, with equal variance."""
     wrong = train.labels.bool()
-    classes = train.features[:, ~wrong], train.features[:, wrong]
+    classes = train.features[:, ~wrong].float(), train.features[:, wrong].float()
     low, high = (rows.mean(1, keepdim=True) for rows in classes)
     line = high - low  # (site, 1, feature)
     spread = torch.cat([(classes[0] - low) @ line.mT, (classes[1] - high) @ line.mT], dim=1)
