@@ -5,6 +5,9 @@
 Each side standardises, fits every value of C and chooses one on the validation rows, from float32
 arrays in memory. scikit-learn starts each C from the last and keeps its default tolerance. The gap
 is the worst relative excess of the objective over that of a fully converged solver.
+
+Training itself solves only the chosen C to the end. Each table's last line times that, and says how
+its choice differs from the whole path's.
 """
 
 import argparse
@@ -20,7 +23,7 @@ from threadpoolctl import threadpool_limits
 
 import probestack
 from probestack.train.solvers import linear
-from probestack.train.solvers.base import LabelledFeatures, standardise
+from probestack.train.solvers.base import FitOptions, LabelledFeatures, log_loss, standardise
 from probestack.train.solvers.logistic import SiteFeatures, solve
 
 SOLVERS = ("lbfgs", "newton-cholesky", "newton-cg", "liblinear")
@@ -57,15 +60,31 @@ def with_sklearn(solver: str, train: Split, validation: Split) -> None:
         losses(path, scaled(features, held_out), validation[1]).argmin()
 
 
-def with_probestack(train: Split, validation: Split) -> None:
-    """As `linear.fit`, but on to the path's end."""
-    features, mean, gain = standardise(torch.from_numpy(train[0]))
-    labels, held_out_labels = (torch.tensor(split[1]).float() for split in (train, validation))
+def as_tensors(split: Split) -> LabelledFeatures:
+    return LabelledFeatures(torch.from_numpy(split[0]), torch.tensor(split[1]).float())
+
+
+def with_probestack(train: Split, validation: Split) -> torch.Tensor:
+    """The whole path's mean validation losses, as (site, c)."""
+    fitted, held_out = as_tensors(train), as_tensors(validation)
+    features, mean, gain = standardise(fitted.features)
     path = torch.tensor(linear.default_c_values(features.shape[2]))
-    held_out = LabelledFeatures(
-        (torch.from_numpy(validation[0]) - mean).mul_(gain), held_out_labels
-    )
-    linear.best_c(held_out, solve(SiteFeatures.of(features), labels, path))
+    solution = solve(SiteFeatures.of(features), fitted.labels, path)
+    logits = solution.weights @ (held_out.features - mean).mul_(gain).mT
+    return log_loss(logits + solution.biases[..., None], held_out.labels)
+
+
+def as_in_training(train: Split, validation: Split) -> list[int]:
+    """The place of each site's chosen C in the path."""
+    probes = linear.fit(as_tensors(train), as_tensors(validation), FitOptions())
+    path = linear.default_c_values(train[0].shape[2])
+    return [path.index(c) for c in probes.c.tolist()]
+
+
+def regrets(train: Split, validation: Split) -> torch.Tensor:
+    """By how much each site's chosen C has a higher validation loss than the path's best."""
+    by_c, chosen = with_probestack(train, validation), as_in_training(train, validation)
+    return by_c[range(len(chosen)), chosen] - by_c.amin(1)
 
 
 def gaps(train: Split, solvers: tuple[str, ...]) -> dict[str, float]:
@@ -87,6 +106,7 @@ def gaps(train: Split, solvers: tuple[str, ...]) -> dict[str, float]:
 
 def compare(title: str, layers: list[tuple[Split, Split]], solvers: tuple[str, ...]) -> None:
     fits = {"probestack": with_probestack, **{s: partial(with_sklearn, s) for s in solvers}}
+    fits["training"] = as_in_training
     # In turns, so that a busy moment of the machine falls on no side alone.
     times = [
         [[seconds_of(partial(fit, *layer)) for fit in fits.values()] for layer in layers]
@@ -97,12 +117,18 @@ def compare(title: str, layers: list[tuple[Split, Split]], solvers: tuple[str, .
     worst = [gaps(train, solvers) for train, _ in layers]
     n_rows, width = layers[0][0][0].shape[1:]
     print(f"{title}: {n_sites} sites, {n_rows:,} rows of {width} features, 8 values of C")
+    in_training = per_site.pop("training")
     for name, time_taken in per_site.items():
         ratio, gap = time_taken / per_site["probestack"], max(found[name] for found in worst)
         print(
             f"  {name:<16}{1000 * time_taken:7.1f} ms a site {ratio:6.1f}x   gap {gap:.0e}",
             flush=True,
         )
+    lost = torch.cat([regrets(*layer) for layer in layers])
+    print(
+        f"  as in training  {1000 * in_training:7.1f} ms a site; another C at {(lost > 0).sum()} "
+        f"sites, whose validation loss is at most {lost.max():.0e} higher"
+    )
 
 
 def load(store: probestack.Store, component: str) -> list[tuple[Split, Split]]:

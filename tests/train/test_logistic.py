@@ -10,7 +10,7 @@ from sklearn.preprocessing import StandardScaler
 from probestack.train.solvers import linear
 from probestack.train.solvers.base import FitOptions, LabelledFeatures, standardise
 from probestack.train.solvers.logistic import SiteFeatures, solve
-from tests.support.objective import DEVICE, worst_gap
+from tests.support.objective import DEVICE, objective, worst_gap
 
 
 def make_data(kind, n_rows, width, seed=0):
@@ -120,3 +120,34 @@ def test_sites_that_are_constant_but_for_a_few_rows():
     random = np.random.default_rng(0)
     sites = (random.random((40, 600, 64)) < 0.002) * (random.random((40, 1, 64)) < 0.2)
     assert worst_gap(sites + np.float32(3), random.random(600) < 0.5, [0.01, 1.0]) < 1e-4
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("width", [16, 150])
+def test_the_chosen_c_of_half_precision_features_is_solved_to_the_end(kind, width):
+    features, labels = make_data(kind, 500, width)
+    features = features.astype(np.float16)
+    x, y = torch.tensor(features[None], device=DEVICE), torch.tensor(labels, device=DEVICE).float()
+    fitted = linear.fit(
+        LabelledFeatures(x[:, :400], y[:400]), LabelledFeatures(x[:, 400:], y[400:]), FitOptions()
+    )
+    scaler, c = StandardScaler().fit(features[:400].astype(float)), fitted.c.item()
+    scaled = scaler.transform(features[:400].astype(float))
+    exact = LogisticRegression(C=c, solver="newton-cholesky", tol=1e-10).fit(scaled, labels[:400])
+    least = objective(scaled, labels[:400], c, exact.coef_[0], exact.intercept_[0])
+    weights = fitted.weights["direction"][0].double().cpu().numpy() * scaler.scale_
+    bias = fitted.logits(x[:, :400]).mean().item()  # The scaled features have a mean of 0.
+    assert fitted.converged.all()
+    assert objective(scaled, labels[:400], c, weights, bias) == pytest.approx(least, rel=1e-4)
+
+
+def test_a_sites_probe_does_not_depend_on_the_sites_beside_it():
+    sites = np.stack([make_data(kind, 500, 12)[0] for kind in ("plain", "constant", "collinear")])
+    x = torch.tensor(sites, device=DEVICE)
+    y = torch.tensor(make_data("plain", 500, 12)[1], device=DEVICE).float()
+
+    def fit(x):
+        splits = LabelledFeatures(x[:, :400], y[:400]), LabelledFeatures(x[:, 400:], y[400:])
+        return linear.fit(*splits, FitOptions())
+
+    assert fit(x).c.tolist() == [fit(site[None]).c.item() for site in x]

@@ -1,13 +1,26 @@
 """Fit linear probes: logistic or ridge regression on standardised features, with C tuned."""
 
-from functools import partial
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from probestack.train.solvers.base import FitOptions, FittedProbes, LabelledFeatures, standardise
-from probestack.train.solvers.logistic import SiteFeatures, Solution, solve
+from probestack.train.solvers.base import (
+    FitOptions,
+    FittedProbes,
+    LabelledFeatures,
+    centred,
+    in_parts,
+    standardise,
+)
+from probestack.train.solvers.logistic import SiteFeatures, Solution, outputs_of, solve
 from probestack.train.solvers.losses import LOGISTIC, Loss
+from probestack.train.solvers.products import Products, fastest_dtype, products_of
+
+# An unfinished fit's validation loss is taken to be off by up to this many standard errors.
+_STANDARD_ERRORS = 2
+# To gain this share of the validation loss or less, no value of C is worth more solving.
+_TIE = 3e-4
 
 
 def default_c_values(width: int, loss: Loss = LOGISTIC) -> tuple[float, ...]:
@@ -19,63 +32,73 @@ def default_c_values(width: int, loss: Loss = LOGISTIC) -> tuple[float, ...]:
     return tuple(10 ** (half / 2) / width for half in halves)
 
 
+@torch.inference_mode()
 def fit(train: LabelledFeatures, validation: LabelledFeatures, options: FitOptions) -> FittedProbes:
-    """Solve for each value of C, and keep the one with the lowest validation loss at each site."""
+    """Survey the values of C until each site's best is clear, and then solve for that one."""
     (features, mean, gain), loss = standardise(train.features), options.loss
     path = sorted(options.c_values or default_c_values(features.shape[2], loss))
     sites, c_values = SiteFeatures.of(features), features.new_tensor(path)
-    scaled_validation = LabelledFeatures((validation.features - mean).mul_(gain), validation.labels)
-    is_done = partial(_is_past_best, scaled_validation, loss)
-    solution = solve(sites, train.labels, c_values, is_done=is_done, loss=loss)
+    scaled = centred(validation.features, mean).mul_(gain)
+    judge = _Judge(products_of(scaled.to(fastest_dtype(scaled.device))), validation.labels, loss)
+    survey = solve(
+        sites, train.labels, c_values, is_done=judge.is_sure, loss=loss, may_be_rough=True
+    )
+    best = judge.losses(survey).argmin(1, keepdim=True)
+    start = survey.parameters.take_along_dim(best[..., None, None], 1)
+    solution = solve(sites, train.labels, c_values[best], loss=loss, start=start)
 
-    best = best_c(scaled_validation, solution, loss)
-    chosen = torch.arange(len(best), device=best.device), best
-    by_output = len(best), loss.n_outputs, -1
-    direction = solution.weights[chosen].view(by_output) * gain
-    bias = solution.biases[chosen].view(by_output)
+    parameters = solution.parameters[:, 0]  # (site, output, feature + 1)
+    direction, bias = parameters[..., :-1] * gain, parameters[..., -1:]
 
     def predict(raw: Tensor) -> Tensor:
-        return (direction @ (raw - mean).mT + bias).squeeze(1)
+        parts = [(part.float() - mean) @ direction.mT for part in in_parts(raw)]
+        return (torch.cat(parts, 1).mT + bias).squeeze(1)
 
     raw_bias = bias[..., 0] - (direction * mean).sum(-1)
     return FittedProbes(
         weights={"direction": direction.squeeze(1), "bias": raw_bias.squeeze(1)},
         logits=predict,
-        c=torch.tensor(path, dtype=torch.float64)[best.cpu()],
-        converged=solution.converged[chosen],
+        c=torch.tensor(path, dtype=torch.float64)[best[:, 0].cpu()],
+        converged=solution.converged[:, 0],
         out_of_fold=None
         if options.folds is None
         else _out_of_fold(sites, train.labels, c_values[best], options.folds),
     )
 
 
-def best_c(
-    scaled_validation: LabelledFeatures, solution: Solution, loss: Loss = LOGISTIC
-) -> Tensor:
-    """Return the index of each site's best C, given validation rows scaled like training rows."""
-    # The loss is steadier than a ranking metric, and leaves the probabilities calibrated.
-    products = solution.weights.flatten(1, -2) @ scaled_validation.features.mT
-    outputs = products + solution.biases.flatten(1)[..., None]
-    losses = loss.total(outputs.unflatten(1, (-1, loss.n_outputs)), scaled_validation.labels)
-    return losses.flatten(1).argmin(1)
+@dataclass(frozen=True)
+class _Judge:
+    """Compares the values of C on validation rows, which are scaled like the training rows."""
 
+    features: Products
+    labels: Tensor
+    loss: Loss
 
-def _is_past_best(scaled_validation: LabelledFeatures, loss: Loss, solution: Solution) -> Tensor:
-    """Return whether each site has converged up to the value of C after its best.
+    def losses(self, solution: Solution) -> Tensor:
+        """Return the validation losses, as (site, c)."""
+        # The loss is steadier than a ranking metric, and leaves the probabilities calibrated.
+        outputs = outputs_of(solution.parameters, self.features)
+        return self.loss.total(outputs, self.labels).flatten(1)
 
-    Larger values take the longest, so they are not waited for.
-    """
-    indices = torch.arange(solution.converged.shape[1], device=scaled_validation.labels.device)
-    is_needless = indices > best_c(scaled_validation, solution, loss)[:, None] + 1
-    return (solution.converged | is_needless).all(1)
+    def is_sure(self, solution: Solution) -> Tensor:
+        """Return whether further solving is unlikely to show a clearly better C at each site.
+
+        Values beyond the one after the best take the longest, so they are not waited for.
+        """
+        losses = self.losses(solution)
+        # Errors in the weights that add a share to the objective change the loss on new rows with
+        # a variance of about that share of the loss.
+        variance = (solution.likely_excess * losses).masked_fill_(solution.converged, 0)
+        doubt, best = _STANDARD_ERRORS * variance.sqrt(), losses.argmin(1, keepdim=True)
+        cannot_win = losses - doubt >= (losses * (1 - _TIE) + doubt).gather(1, best)
+        places = torch.arange(losses.shape[1], device=losses.device)
+        return (cannot_win | (places == best) | (places > best + 1)).all(1)
 
 
 def _out_of_fold(sites: SiteFeatures, labels: Tensor, c: Tensor, folds: Tensor) -> Tensor:
-    """Return each training row's logit from the fold that held it out.
+    """Return each training row's logit from the fold that held it out. `c` is (site, 1).
 
     The folds start from zero, because the full fit has seen the held-out labels.
     """
-    solution = solve(sites, labels, c[:, None].expand(-1, len(folds)), left_out=folds)
-    return (
-        (sites.features.over_features(solution.weights) + solution.biases[..., None]) * folds
-    ).sum(1)
+    solution = solve(sites, labels, c.expand(-1, len(folds)), left_out=folds)
+    return (outputs_of(solution.parameters, sites.for_checking.products)[:, :, 0] * folds).sum(1)

@@ -2,25 +2,29 @@
 
 Each problem minimises scikit-learn's objective, `C * sum(loss) + |w|^2 / 2`, with a free bias.
 The method is nonlinear conjugate gradients, preconditioned by the leading eigenvectors of the
-site's Gram matrix, which all values of C share. An iteration reads the features twice.
+site's covariance, which all values of C share. An iteration reads the features twice. Where the
+device is faster in bfloat16, such rough products draft a solution, which exact ones then finish.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from probestack.train.solvers.losses import LOGISTIC, Loss, problem_sum
-from probestack.train.solvers.products import Products, products_of
+from probestack.train.solvers.preconditioner import Preconditioner
+from probestack.train.solvers.products import PlainProducts, Products, fastest_dtype, products_of
 
 # The objective may stay above its minimum by this share of it.
 _TOLERANCE = 5e-5
 _MAX_ITERATIONS = 3000
-# A check costs a logarithm for each row and, on a GPU, a wait for the device.
-_ITERATIONS_BETWEEN_CHECKS = 3
-_MAX_EIGENVECTORS = 64
+# A problem that takes longer may be too hard for rough products.
+_MAX_ROUGH_ITERATIONS = 40
+# From zero, hardly any problem is solved in fewer steps, and a check waits for a GPU.
+_UNCHECKED_STEPS = 2
 _ITERATIONS_TO_FULL_DAMPING = 200
 # Dropping solved sites copies the others, so it waits until this share or less is still open.
 _OPEN_SHARE_TO_DROP_AT = 0.7
@@ -28,104 +32,136 @@ _OPEN_SHARE_TO_DROP_AT = 0.7
 
 @dataclass(frozen=True)
 class Solution:
-    weights: Tensor
-    """The weights, as (site, c, feature), or (site, c, class, feature) for the multinomial loss."""
-    biases: Tensor
-    """The biases, as (site, c) or (site, c, class)."""
-    converged: Tensor
-    """Whether each problem met the tolerance, as (site, c)."""
+    parameters: Tensor
+    """The weights followed by the bias, as (site, c, output, feature + 1)."""
+    excess: Tensor
+    """A bound on the share by which each objective exceeds its minimum, as (site, c)."""
+    likely_excess: Tensor
+    """An estimate of that share, which is usually far closer but may be too low."""
+
+    @property
+    def weights(self) -> Tensor:
+        """The weights, as (site, c, feature), or (site, c, class, feature) for several classes."""
+        return self.parameters.squeeze(2)[..., :-1]
+
+    @property
+    def biases(self) -> Tensor:
+        """The biases, as (site, c) or (site, c, class)."""
+        return self.parameters.squeeze(2)[..., -1]
+
+    @property
+    def converged(self) -> Tensor:
+        return self.excess <= _TOLERANCE
 
 
-def solve(
-    sites: "SiteFeatures",
-    labels: Tensor,
-    c_values: Tensor,
-    left_out: Tensor | None = None,
-    is_done: Callable[[Solution], Tensor] = lambda solution: solution.converged.all(1),
-    loss: Loss = LOGISTIC,
-) -> Solution:
-    """Solve the problem of each site and each value of C.
-
-    `c_values` are (c,) or (site, c), in ascending order. For the logistic loss, `left_out` is a (c,
-    row) mask of the rows that each of a site's problems ignores. Given the solution so far,
-    `is_done` says which sites need no more work.
-    """
-    state = _State.start(sites, labels, c_values, left_out, loss)
-    parameters = state.parameters.clone()
-    converged = torch.zeros_like(parameters[..., 0, 0], dtype=torch.bool)
-    solution = Solution(parameters.squeeze(2)[..., :-1], parameters.squeeze(2)[..., -1], converged)
-    for iteration in range(1, _MAX_ITERATIONS + 1):
-        curvature = _update_direction(state, sites, labels, loss)
-        if iteration % _ITERATIONS_BETWEEN_CHECKS == 0:
-            done = state.is_near_optimum(labels, loss)
-            index = sites.indices, slice(-done.shape[1], None)
-            parameters[index], converged[index] = state.parameters, done
-            open_sites, done = ~is_done(solution)[sites.indices].cpu(), done.cpu()
-            # An overflow never recovers, and the caller reports it.
-            if not open_sites.any() or parameters.isnan().any():
-                break
-            # Solved problems leave the batch, both whole sites and the small values of C.
-            if open_sites.float().mean() <= _OPEN_SHARE_TO_DROP_AT:
-                sites, curvature = sites.only(open_sites), curvature[open_sites]
-                state = state.only(open_sites)
-            if n_solved := int(done.all(0).cumprod(0).sum()):
-                larger = slice(None), slice(n_solved, None)
-                state, curvature = state.only(larger), curvature[larger]
-        damping = loss.curvature_growth * min(1, iteration / _ITERATIONS_TO_FULL_DAMPING)
-        _take_step(state, sites, curvature, loss, damping)
-    return solution
+IsDone = Callable[[Solution], Tensor]
+"""A function that says, given the solution so far, which sites need no more work."""
 
 
 @dataclass(frozen=True)
 class SiteFeatures:
-    """The features of some sites, with the leading eigenpairs of each site's Gram matrix X'X."""
+    """The centred features of some sites, in the forms that the solver reads."""
 
-    indices: Tensor
-    features: Products
-    eigenvectors: Tensor
-    """The eigenvectors, as (site, feature, rank)."""
-    eigenvalues: Tensor
-    """The ascending eigenvalues, as (site, 1, 1, rank). The smallest stands in for the rest."""
+    values: Tensor
+    """The features, as (site, row, feature)."""
+    products: Products
+    preconditioner: Preconditioner
+    is_rough: bool = False
+    """Whether the products are right to only about three digits."""
 
     @classmethod
-    def of(cls, features: Tensor) -> "SiteFeatures":
-        """Prepare centred features of shape (site, row, feature)."""
-        n_sites, n_rows, width = features.shape
-        products = products_of(features)
-        if width <= 2 * _MAX_EIGENVECTORS:
-            values, vectors = _eigen_of_gram(features)
-        else:
-            # Evenly spaced rows already lean towards the leading directions, with no random draw.
-            rank = min(_MAX_EIGENVECTORS, n_rows)
-            sample = features[:, :: n_rows // rank][:, :rank]
-            basis = torch.linalg.qr(products.over_rows(products.over_features(sample)).mT).Q
-            values, rotation = _eigen_of_gram(products.over_features(basis.mT).mT)
-            vectors = basis @ rotation
-        indices = torch.arange(n_sites, device=features.device)
-        return cls(indices, products, vectors, values.clamp(min=0)[:, None, None])
+    def of(cls, features: Tensor, dtype: torch.dtype | None = None) -> "SiteFeatures":
+        """Prepare the features for products in a dtype, by default the device's fastest."""
+        rounded = features.to(dtype or fastest_dtype(features.device))
+        products, is_rough = products_of(rounded), rounded.dtype != features.dtype
+        return cls(features, products, Preconditioner.of(rounded, products), is_rough)
 
-    def only(self, kept: Tensor) -> "SiteFeatures":
-        features = self.features.of_sites(kept)
-        return SiteFeatures(
-            self.indices[kept], features, self.eigenvectors[kept], self.eigenvalues[kept]
-        )
+    @property
+    def for_checking(self) -> "SiteFeatures":
+        """The same with exact products that take no preparation, for an iteration or two."""
+        return SiteFeatures(self.values, PlainProducts(self.values.mT), self.preconditioner)
 
-    def precondition(self, gradient: Tensor, curvature: Tensor, penalty: Tensor) -> Tensor:
-        """Multiply (site, c, output, feature) by the inverse of `curvature * X'X + penalty * I`."""
-        flat = gradient.flatten(1, 2)
-        along = flat @ self.eigenvectors
-        inverse = (1 / (curvature * self.eigenvalues + penalty)).flatten(1, 2)
-        if along.shape == flat.shape:
-            return ((along * inverse) @ self.eigenvectors.mT).view_as(gradient)
-        rest = inverse[..., :1]
-        scaled = (flat * rest).baddbmm_(along * (inverse - rest), self.eigenvectors.mT)
-        return scaled.view_as(gradient)
+    @cached_property
+    def exact(self) -> "SiteFeatures":
+        """The same with exact products and an exact preconditioner, for many iterations."""
+        return SiteFeatures.of(self.values, self.values.dtype)
 
 
-def _eigen_of_gram(features: Tensor) -> tuple[Tensor, Tensor]:
-    # In float32, LAPACK can fail on the repeated zeros of a site with many constant features.
-    values, vectors = torch.linalg.eigh((features.mT @ features).double())
-    return values.to(features.dtype), vectors.to(features.dtype)
+def solve(
+    sites: SiteFeatures,
+    labels: Tensor,
+    c_values: Tensor,
+    left_out: Tensor | None = None,
+    is_done: IsDone = lambda solution: solution.converged.all(1),
+    loss: Loss = LOGISTIC,
+    start: Tensor | None = None,
+    may_be_rough: bool = False,
+) -> Solution:
+    """Solve the problem of each site and each value of C.
+
+    `c_values` are (c,) or (site, c), in ascending order. For the logistic loss, `left_out` is a (c,
+    row) mask of the rows that each of a site's problems ignores. `start` holds the parameters to
+    begin with. With `may_be_rough`, a draft that is done is not checked with exact products.
+    """
+    penalty = (1 / c_values)[..., None, None].expand(len(sites.values), -1, -1, -1)
+    problems = _Problems(labels, penalty, left_out, loss, is_done)
+    if sites.is_rough:
+        n_iterations = min(_MAX_ROUGH_ITERATIONS, _MAX_ITERATIONS)
+        draft, all_are_done = _descend(sites, problems, start, n_iterations)
+        if all_are_done and may_be_rough:
+            return draft
+        sites, start = sites.for_checking if all_are_done else sites.exact, draft.parameters
+    return _descend(sites, problems, start, _MAX_ITERATIONS)[0]
+
+
+@dataclass(frozen=True)
+class _Problems:
+    labels: Tensor
+    penalty: Tensor
+    """The inverse of each C, as (site, c, 1, 1)."""
+    left_out: Tensor | None
+    loss: Loss
+    is_done: IsDone
+
+
+def _descend(
+    sites: SiteFeatures, problems: _Problems, start: Tensor | None, n_iterations: int
+) -> tuple[Solution, bool]:
+    """Improve the parameters, and return them with whether every site is done."""
+    products, preconditioner, loss = sites.products, sites.preconditioner, problems.loss
+    state = _State.start(sites, problems, start)
+    n_sites, n_c = state.penalty.shape[:2]
+    solution = Solution(state.parameters.clone(), *state.penalty.new_ones(2, n_sites, n_c))
+    in_batch, is_open = torch.arange(n_sites), torch.ones(n_sites, dtype=torch.bool)
+    for iteration in range(1, n_iterations + 1):
+        curvature, reached = _update_direction(state, products, preconditioner, problems)
+        if start is not None or iteration > _UNCHECKED_STEPS:
+            # A site's result is final once it is done, so that the others cannot change it.
+            _copy_sites(reached, is_open, solution, in_batch[is_open])
+            is_open = ~problems.is_done(solution).cpu()[in_batch]
+            if not is_open.any():
+                return solution, True
+            # An overflow never recovers, and the caller reports it.
+            if solution.parameters.isnan().any():
+                break
+            # Solved problems leave the batch, both whole sites and the small values of C.
+            if is_open.float().mean() <= _OPEN_SHARE_TO_DROP_AT:
+                products, preconditioner = products.of_sites(is_open), preconditioner.only(is_open)
+                state, curvature = state.only(is_open), curvature[is_open]
+                in_batch, is_open = in_batch[is_open], is_open[is_open]
+            if n_solved := int(reached.converged.all(0).cumprod(0).sum()):
+                larger = slice(None), slice(n_solved, None)
+                state, curvature = state.only(larger), curvature[larger]
+        damping = loss.curvature_growth * min(1, iteration / _ITERATIONS_TO_FULL_DAMPING)
+        _take_step(state, products, curvature, loss, damping)
+    return solution, False
+
+
+def _copy_sites(source: Solution, chosen: Tensor, target: Solution, places: Tensor) -> None:
+    """Copy the chosen sites to these places. The source may lack the smallest values of C."""
+    for field in fields(Solution):
+        values = getattr(source, field.name)[chosen]
+        getattr(target, field.name)[places, -values.shape[1] :] = values
 
 
 @dataclass
@@ -144,21 +180,16 @@ class _State:
     """The gradient times the preconditioned gradient, about twice the gap to the optimum."""
 
     @classmethod
-    def start(
-        cls,
-        sites: SiteFeatures,
-        labels: Tensor,
-        c_values: Tensor,
-        left_out: Tensor | None,
-        loss: Loss,
-    ) -> "_State":
-        (n_sites, width, _), n_rows = sites.eigenvectors.shape, len(labels)
-        shape = n_sites, c_values.shape[-1], loss.n_outputs, width + 1
-        parameters, gradient, direction = sites.eigenvectors.new_zeros(3, *shape)
-        kept = labels if left_out is None else torch.where(left_out, torch.nan, labels)
-        parameters[..., -1] = loss.start(kept)
-        penalty = (1 / c_values)[..., None, None].expand(n_sites, -1, -1, -1)
-        outputs = parameters[..., -1:].repeat(1, 1, 1, n_rows)
+    def start(cls, sites: SiteFeatures, problems: _Problems, start: Tensor | None) -> "_State":
+        labels, penalty, left_out = problems.labels, problems.penalty, problems.left_out
+        shape = *penalty.shape[:2], problems.loss.n_outputs, sites.values.shape[2] + 1
+        parameters, gradient, direction = penalty.new_zeros(3, *shape)
+        if start is None:
+            kept = labels if left_out is None else torch.where(left_out, torch.nan, labels)
+            parameters[..., -1] = problems.loss.start(kept)
+            outputs = parameters[..., -1:].repeat(1, 1, 1, len(labels))
+        else:
+            outputs = outputs_of(parameters.copy_(start), sites.products)
         if left_out is not None:
             # An infinite logit on the side of a row's label adds no loss, gradient or curvature.
             outputs = torch.where(left_out[:, None], (2 * labels - 1) * torch.inf, outputs)
@@ -167,29 +198,29 @@ class _State:
     def only(self, index: Any) -> "_State":
         return _State(*(getattr(self, field.name)[index].contiguous() for field in fields(self)))
 
-    def is_near_optimum(self, labels: Tensor, loss: Loss) -> Tensor:
-        # The penalty makes the objective strongly convex in the weights, so the gradient bounds
-        # the gap. The preconditioner's estimate alone is far too low where rows are outliers.
-        weights, slope = self.parameters[..., :-1], self.gradient[..., :-1]
-        gap = (_dot(slope, slope) / self.penalty + self.descent) / 2
-        objective = loss.total(self.outputs, labels) + self.penalty * _dot(weights, weights) / 2
-        return (gap <= _TOLERANCE * objective)[..., 0, 0]
+
+def outputs_of(parameters: Tensor, products: Products) -> Tensor:
+    """Apply parameters (site, c, output, feature + 1), giving (site, c, output, row)."""
+    # To the products, each output of each C is one more row of a matrix.
+    outputs = products.over_features(parameters[..., :-1].flatten(1, 2))
+    return outputs.unflatten(1, parameters.shape[1:3]).add_(parameters[..., -1:])
 
 
 def _dot(left: Tensor, right: Tensor) -> Tensor:
     return problem_sum(left * right)
 
 
-def _update_direction(state: _State, sites: SiteFeatures, labels: Tensor, loss: Loss) -> Tensor:
-    """Update the gradient and the search direction, and return the rows' curvature weights."""
-    residual, curvature, total = loss.derivatives(state.outputs, labels)
-    # To the products, each output of each C is one more row of a matrix.
-    shape = *residual.shape[:-1], -1
-    by_weights = sites.features.over_rows(residual.flatten(1, 2)).view(shape)
-    by_weights.addcmul_(state.penalty, state.parameters[..., :-1])
+def _update_direction(
+    state: _State, products: Products, preconditioner: Preconditioner, problems: _Problems
+) -> tuple[Tensor, Solution]:
+    """Update the search direction, and return the rows' curvature and the solution so far."""
+    weights, penalty, loss = state.parameters[..., :-1], state.penalty, problems.loss
+    residual, curvature, total = loss.derivatives(state.outputs, problems.labels)
+    by_weights = products.over_rows(residual.flatten(1, 2)).view_as(weights)
+    by_weights.addcmul_(penalty, weights)
     by_bias = residual.sum(-1, keepdim=True)
     total.clamp_(min=1e-12)
-    scaled_weights = sites.precondition(by_weights, total / len(labels), state.penalty)
+    scaled_weights = preconditioner.apply(by_weights, total, penalty)
     gradient = torch.cat([by_weights, by_bias], -1)
     scaled = loss.project(torch.cat([scaled_weights, by_bias / total], -1))
 
@@ -198,15 +229,20 @@ def _update_direction(state: _State, sites: SiteFeatures, labels: Tensor, loss: 
     beta = (descent - _dot(state.gradient, scaled)) / state.descent
     state.direction = beta.nan_to_num_(0, 0).clamp_(min=0) * state.direction - scaled
     state.gradient, state.descent = gradient, descent
-    return curvature
+
+    # The penalty makes the objective strongly convex in the weights, so the gradient bounds the
+    # gap. The preconditioner's estimate alone is far too low where rows are outliers.
+    twice_gap = descent.addcdiv(_dot(by_weights, by_weights), penalty)
+    twice_objective = (2 * loss.floor(residual)).addcmul_(penalty, _dot(weights, weights))
+    excess, likely_excess = twice_gap / twice_objective, descent / twice_objective
+    return curvature, Solution(state.parameters, excess.flatten(1), likely_excess.flatten(1))
 
 
 def _take_step(
-    state: _State, sites: SiteFeatures, curvature: Tensor, loss: Loss, damping: float
+    state: _State, products: Products, curvature: Tensor, loss: Loss, damping: float
 ) -> None:
     """Take a damped Newton step along the direction."""
-    weights, bias = state.direction[..., :-1], state.direction[..., -1:]
-    change = sites.features.over_features(weights.flatten(1, 2)).view_as(curvature).add_(bias)
+    weights, change = state.direction[..., :-1], outputs_of(state.direction, products)
     second_derivative = loss.curvature_along(change, curvature)
     second_derivative += state.penalty * _dot(weights, weights)
     step = (-_dot(state.gradient, state.direction) / second_derivative).nan_to_num_(0, 0, 0)

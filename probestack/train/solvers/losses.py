@@ -42,6 +42,10 @@ class Loss(ABC):
         The first two have the shape of `outputs`, and the third is summed over the rows.
         """
 
+    @abstractmethod
+    def floor(self, gradient: Tensor) -> Tensor:
+        """Return a lower bound on `total` that needs no logarithm. It overwrites the gradient."""
+
     def curvature_along(self, change: Tensor, weights: Tensor) -> Tensor:
         """Return the second derivative along a change of the outputs. It overwrites `weights`."""
         return problem_sum(weights.mul_(change).mul_(change))
@@ -67,6 +71,10 @@ class LogisticLoss(Loss):
         curvature = torch.addcmul(probability, probability, probability, value=-1)
         return probability.sub_(labels), curvature, curvature.sum(-1, keepdim=True)
 
+    def floor(self, gradient: Tensor) -> Tensor:
+        # With p for the probability of a row's own class, -log(p) is at least 1 - p.
+        return problem_sum(gradient.abs_())
+
 
 class MultinomialLoss(Loss):
     """The loss of scikit-learn's `LogisticRegression` on more classes."""
@@ -85,6 +93,9 @@ class MultinomialLoss(Loss):
         probability = outputs.softmax(-2)
         curvature = torch.addcmul(probability, probability, probability, value=-1)
         return probability - self._one_hot(labels), probability, curvature.sum(-1, keepdim=True)
+
+    def floor(self, gradient: Tensor) -> Tensor:
+        return problem_sum(gradient.abs_()) / 2
 
     def curvature_along(self, change: Tensor, weights: Tensor) -> Tensor:
         # A row's curvature is the variance of its change under the classes' probabilities.
@@ -115,6 +126,9 @@ class SquaredLoss(Loss):
     def derivatives(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         curvature = torch.full_like(outputs[..., :1], len(labels))
         return outputs - labels, torch.ones_like(outputs), curvature
+
+    def floor(self, gradient: Tensor) -> Tensor:
+        return problem_sum(gradient.square_()) / 2
 
 
 LOGISTIC = LogisticLoss()

@@ -1,8 +1,8 @@
 """Compute the two matrix products that take most of the logistic solver's time.
 
 The features are multiplied by a matrix with only a few rows, so a CPU's usual routine spends most
-of its time rearranging the features. With oneDNN they are reordered only once. This module imports
-only torch.
+of its time rearranging the features. With oneDNN they are reordered only once. The products are
+computed in the features' dtype, and given in float32. This module imports only torch.
 """
 
 from dataclasses import dataclass
@@ -22,23 +22,27 @@ class PlainProducts:
     """The products as ordinary batched matrix multiplications, on any device."""
 
     features: Tensor
-    """The features as (site, feature, row), the layout in which both products are fastest."""
+    """The features, as (site, feature, row)."""
 
     def over_features(self, weights: Tensor) -> Tensor:
         """Multiply weights (site, k, feature) by the features, giving (site, k, row)."""
-        return weights.contiguous() @ self.features
+        return (weights.to(self.features.dtype).contiguous() @ self.features).float()
 
     def over_rows(self, values: Tensor) -> Tensor:
         """Multiply values (site, k, row) by the features, giving (site, k, feature)."""
-        return values @ self.features.mT
+        return (values.to(self.features.dtype) @ self.features.mT).float()
 
     def of_sites(self, kept: Tensor) -> "PlainProducts":
-        return PlainProducts(self.features[kept])
+        # On a CPU, copying whole sites in their own layout is far faster than indexing.
+        is_by_row = self.features.mT.is_contiguous()
+        sites = self.features.mT if is_by_row else self.features
+        sites = sites.index_select(0, kept.nonzero()[:, 0].to(sites.device))
+        return PlainProducts(sites.mT if is_by_row else sites)
 
 
 @dataclass(frozen=True)
 class ReorderedProducts:
-    """The same products through oneDNN, with a reordered copy of the features for each."""
+    """The same products through oneDNN, with each site's features in a layout for each."""
 
     by_row: list[Tensor]
     by_feature: list[Tensor]
@@ -51,7 +55,8 @@ class ReorderedProducts:
 
     def of_sites(self, kept: Tensor) -> "ReorderedProducts":
         return ReorderedProducts(
-            list(compress(self.by_row, kept)), list(compress(self.by_feature, kept))
+            list(compress(self.by_row, kept.tolist())),
+            list(compress(self.by_feature, kept.tolist())),
         )
 
 
@@ -60,13 +65,27 @@ Products = PlainProducts | ReorderedProducts
 
 def products_of(features: Tensor) -> Products:
     """Choose the fastest products for features of shape (site, row, feature)."""
-    if features.is_cpu and features.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        features = features.contiguous()
-        narrow = features.shape[2] <= _STRIP_WIDTH
-        return ReorderedProducts(
-            _reorder(features), list(features.mT) if narrow else _reorder(features.mT)
-        )
-    return PlainProducts(features.mT.contiguous())
+    if not (features.is_cpu and torch.backends.mkldnn.is_available()):
+        return PlainProducts(features.mT.contiguous())
+    features, is_narrow = features.contiguous(), features.shape[2] <= _STRIP_WIDTH
+    if features.dtype == torch.float32:
+        by_feature = list(features.mT) if is_narrow else _reorder(features.mT)
+        return ReorderedProducts(_reorder(features), by_feature)
+    # A draft takes few iterations, which repay only the cheaper reordering of a wide site.
+    if is_narrow:
+        return PlainProducts(features.mT)
+    return ReorderedProducts(_reorder(features), list(features.mT))
+
+
+def fastest_dtype(device: torch.device) -> torch.dtype:
+    """Return bfloat16 on a CPU that multiplies it natively, and otherwise float32."""
+    is_native = (
+        device.type == "cpu"
+        and torch.cpu._is_avx512_bf16_supported()
+        and torch.backends.mkldnn.is_available()
+        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+    return torch.bfloat16 if is_native else torch.float32
 
 
 def _reorder(matrices: Tensor) -> list[Tensor]:
@@ -75,5 +94,6 @@ def _reorder(matrices: Tensor) -> list[Tensor]:
 
 def _multiply(left: Tensor, reordered: list[Tensor]) -> Tensor:
     product = torch.ops.mkldnn._linear_pointwise.default
-    pairs = zip(left.contiguous(), reordered, strict=True)
-    return torch.stack([product(rows, matrix, None, "none", [], "") for rows, matrix in pairs])
+    pairs = zip(left.to(reordered[0].dtype).contiguous(), reordered, strict=True)
+    parts = [product(rows, matrix, None, "none", [], "") for rows, matrix in pairs]
+    return torch.stack(parts).float()
