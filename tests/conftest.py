@@ -15,16 +15,19 @@ from probestack.cluster.resources import MALLOC_SETTINGS, thread_settings
 from probestack.flows.server import quiet_prefect
 
 quiet_prefect()
-if "PYTEST_XDIST_WORKER" in os.environ:
-    # Threads that spin while they wait would take the other test process's core.
-    os.environ.update(thread_settings(1), OMP_WAIT_POLICY="PASSIVE")
-# This is for the processes that start from here, which include those of pytest-xdist.
-os.environ.update(MALLOC_SETTINGS)
 # At its usual threshold, the collector takes a third of the time that the imports take.
 gc.set_threshold(100_000)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=5000)
 settings.load_profile("seeded")
+
+
+def pytest_xdist_setupnodes():
+    """Set up the test processes before they start, since pytest's plugins import numpy early.
+
+    Threads that spin while they wait would take the other test process's core.
+    """
+    os.environ.update(thread_settings(1) | MALLOC_SETTINGS, OMP_WAIT_POLICY="PASSIVE")
 
 
 @pytest.fixture(scope="session")
