@@ -1,7 +1,7 @@
 """Start or join a Dask cluster, and run tasks on its workers."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
@@ -42,6 +42,9 @@ _HANDSHAKE_ATTEMPTS = 4
 _POLL_SECONDS = 5
 _ASSUMED_WORKERS = 64
 """A user's cluster may grow, so it gets tasks for this many workers even if it has fewer."""
+
+_loading = threading.Lock()
+"""Unpickling imports libraries, and two threads that import at once may see them half made."""
 
 
 class DaskWorkers(Workers):
@@ -106,13 +109,28 @@ class DaskWorkers(Workers):
 
 def _run_on_worker(pickled_task: bytes, build: str, file_hashes: FileHashes, topic: str) -> bytes:
     check_this_worker(build, file_hashes)
+    send = partial(get_worker().log_event, topic)
+    return pickle.dumps(_load_task(pickled_task).run(lambda reported: reported and send(reported)))
+
+
+def _begin_on_worker(pickled_task: bytes) -> None:
+    """Run a task on a thread of its own. Dask would give fewer tasks to a worker that had it."""
+
+    def run() -> None:
+        with suppress(Exception):
+            _load_task(pickled_task).run(lambda _: None)
+
+    threading.Thread(target=run, daemon=True).start()
+
+
+def _load_task(pickled_task: bytes) -> Task[Any]:
     limit_spinning()
-    task: Task[Any] = pickle.loads(pickled_task)
+    with _loading:
+        task: Task[Any] = pickle.loads(pickled_task)
     if task.slow_import:
         # This is a separate call, because libraries keep alive the frames that imported them.
         compute(import_without_gc, task.slow_import)
-    send = partial(get_worker().log_event, topic)
-    return pickle.dumps(task.run(lambda reported: reported and send(reported)))
+    return task
 
 
 def _is_connected(client: Client) -> bool:
@@ -142,9 +160,19 @@ class DaskCluster(Cluster):
         self._stack.close()
 
     def prepare(self) -> None:
-        """Prepare local workers only. A user's are up, and Slurm's would hold idle nodes."""
-        if self.config.scheduler in (None, LOCAL):
+        if self._starts_ahead:
             self._start_template("extract")
+
+    def start_early(self, request: ResourceRequest, make_warm_up: Callable[[], Task[None]]) -> None:
+        if self._starts_ahead:
+            pickled_task = pickle.dumps(make_warm_up())
+            with self.workers(request) as workers:
+                workers.client.run(_begin_on_worker, pickled_task, on_error="ignore")
+
+    @property
+    def _starts_ahead(self) -> bool:
+        """Only local workers do. A user's are up, and Slurm's would hold idle nodes."""
+        return self.config.scheduler in (None, LOCAL)
 
     def _start_template(self, stage: Stage) -> None:
         if self._template is None:

@@ -1,12 +1,12 @@
 """Make the cluster that the settings ask for. Every stage gets its workers from here."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 
 from probestack.cluster import gpus
 from probestack.cluster.process import is_command
 from probestack.cluster.resources import ResourceRequest, available_memory
-from probestack.cluster.workers import Cluster, InProcessCluster, SharedFile, Workers
+from probestack.cluster.workers import Cluster, InProcessCluster, SharedFile, Task, Workers
 from probestack.config.cluster import ClusterConfig
 
 # A task that could exhaust the memory gets a process of its own, whose death is reported.
@@ -43,6 +43,12 @@ class _WorkersIfNeeded(Cluster):
     def workers(
         self, request: ResourceRequest, shared: Iterable[SharedFile] = ()
     ) -> AbstractContextManager[Workers]:
+        return self._cluster_for(request).workers(request, shared)
+
+    def start_early(self, request: ResourceRequest, make_warm_up: Callable[[], Task[None]]) -> None:
+        self._cluster_for(request).start_early(request, make_warm_up)
+
+    def _cluster_for(self, request: ResourceRequest) -> Cluster:
         is_small = _MEMORY_MARGIN * request.worker_bytes <= available_memory()
         # Workers that have started are kept busy, since they may hold the model already.
         if self._last_used is self._here and request.n_tasks == 1 and is_small:
@@ -50,7 +56,7 @@ class _WorkersIfNeeded(Cluster):
         else:
             self._here.close()
             self._last_used = self._local_workers()
-        return self._last_used.workers(request, shared)
+        return self._last_used
 
     def _local_workers(self) -> Cluster:
         self._dask = self._dask or _dask_cluster(self.config)
@@ -72,7 +78,9 @@ class _WorkersIfNeeded(Cluster):
 def _keep_to_cpu_quota() -> None:
     """Use no more threads than a worker would. Torch counts cores that a container may not use."""
     import torch
-    from dask.system import CPU_COUNT
 
-    if torch.get_num_threads() > CPU_COUNT:
-        torch.set_num_threads(CPU_COUNT)
+    if (n_threads := torch.get_num_threads()) > 1:
+        from dask.system import CPU_COUNT
+
+        if n_threads > CPU_COUNT:
+            torch.set_num_threads(CPU_COUNT)

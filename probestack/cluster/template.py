@@ -26,6 +26,7 @@ _MODULES: dict[Stage, list[str]] = {
     "train": _COMMON_MODULES,
     "extract": [
         *_COMMON_MODULES,
+        "transformers.modeling_layers",
         "transformers.modeling_utils",
         "transformers.models.auto.modeling_auto",
         "transformers.models.auto.tokenization_auto",

@@ -91,6 +91,14 @@ class Cluster(ABC):
     def prepare(self) -> None:  # noqa: B027
         """Begin in the background whatever makes workers start sooner, if they are sure to."""
 
+    def start_early(  # noqa: B027
+        self, request: ResourceRequest, make_warm_up: Callable[[], Task[None]]
+    ) -> None:
+        """Start workers ahead of their stage if that saves time, and have each begin a warm-up.
+
+        Nobody waits for that task or sees its errors, so the stage must not rely on it.
+        """
+
     @abstractmethod
     def end_extraction(self) -> None:
         """Free the memory of the model, or of the helper model that ran after it."""

@@ -84,6 +84,18 @@ class ShardTask(Task[None]):
             ) from None
 
 
+@dataclass(frozen=True)
+class LoadingTask(Task[None]):
+    """The task of loading a job's model, ahead of its first shard."""
+
+    job: ExtractionJob
+
+    slow_import: ClassVar[str] = ShardTask.slow_import
+
+    def run(self, report: ReportProgress) -> None:
+        compute(runner_for, self.job)
+
+
 def _generate(
     job: ExtractionJob, rows: pl.DataFrame, known: list[KnownAnswer], report: ReportProgress
 ) -> tuple[pl.DataFrame, Activations]:

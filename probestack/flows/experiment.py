@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from importlib import import_module
 
 from probestack.cluster.worker_state import clear_locals
 from probestack.cluster.workers import Cluster
@@ -20,7 +21,7 @@ from probestack.errors import (
 from probestack.evaluate.evaluation import AnyEvaluation, evaluate_probes
 from probestack.evaluate.report.summary import source_digest, summary
 from probestack.extract.plan import ExtractionPlan
-from probestack.flows.extraction import extract, plan_stores
+from probestack.flows.extraction import extract, load_model_early, plan_stores
 from probestack.flows.labelling import label, labelling_stage, scoring_for
 from probestack.flows.preview import check_before_extraction, preview
 from probestack.flows.tasks import as_task, run_flow
@@ -34,6 +35,7 @@ from probestack.uncertainty.scoring import plan_scoring
 
 FLOW_NAME = "probestack-run"
 
+_EVALUATION_IMPORTS = "sklearn.linear_model", "probestack.evaluate.report.page"
 _REPORT = "report.html"
 _HEAD_BYTES = 1024
 _REPORT_END = b"</html>"
@@ -45,6 +47,11 @@ def run_as_flow(experiment: Experiment, cluster: Cluster) -> list[AnyEvaluation]
     cluster.prepare()
     plans = plan_experiment(experiment, note)
     check_before_extraction(plans)
+    if first := next((plan for plan in plans if plan.n_missing), None):
+        load_model_early(first, cluster)
+        # While the workers load the model, the driver has time for these and for the flow's start.
+        for module in _EVALUATION_IMPORTS:
+            import_module(module)
 
     def body() -> list[AnyEvaluation]:
         with heartbeat([plan.files for plan in plans]):

@@ -1,6 +1,7 @@
 """Run the extraction stage, which gives a store its missing rows, with all of its sites."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 
@@ -10,22 +11,21 @@ from probestack.cluster.slurm_gpus import job_gpus
 from probestack.cluster.workers import Cluster, ReportProgress, Task
 from probestack.config.cluster import SLURM, ClusterConfig
 from probestack.config.experiment import StoreConfig
-from probestack.errors import (
-    StoreError,
-)
+from probestack.errors import ModelError, StoreError
 from probestack.extract.answer_check import warn_of_unusable_answers
 from probestack.extract.capture_plan import with_added_sites
 from probestack.extract.plan import ExtractionPlan, plan_extraction
 from probestack.extract.recipe import native_dtype_here
-from probestack.extract.worker import ShardTask
+from probestack.extract.worker import LoadingTask, ShardTask
 from probestack.flows.capture import fill_captures
 from probestack.flows.labelling import label, labelling_stage
 from probestack.flows.preview import check_before_extraction, preview
-from probestack.flows.shards import ShardWork, run_shards
+from probestack.flows.shards import ShardWork, complete_job, run_shards
 from probestack.flows.tasks import prefect_if_watched, run_flow
 from probestack.progress import note
 from probestack.store.commits import remove_losing_attempts
 from probestack.store.heartbeat import heartbeat
+from probestack.store.plans import even_shards
 from probestack.store.shards import Shard, read_commits
 from probestack.store.snapshot import Snapshot
 
@@ -77,6 +77,15 @@ def plan_stores(stores: Sequence[StoreConfig], config: ClusterConfig) -> list[Ex
             return workers.run(_NativeDtypeTask())
 
     return [with_added_sites(plan_extraction(store, default_dtype)) for store in stores]
+
+
+def load_model_early(plan: ExtractionPlan, cluster: Cluster) -> None:
+    """Start the workers of a store's extraction, and have them begin to load its model."""
+    n_shards = len(even_shards(plan.n_missing, plan.sizing.shard_rows))
+    request = ResourceRequest("extract", n_shards, plan.sizing.worker_bytes)
+    # A model that cannot be fetched fails again within the flow, where the other stores go on.
+    with suppress(ModelError):
+        cluster.start_early(request, lambda: LoadingTask(complete_job(plan.job, cluster.config)))
 
 
 def extract(plan: ExtractionPlan, cluster: Cluster) -> Snapshot:

@@ -12,6 +12,7 @@ from pathlib import PurePosixPath
 from probestack.cluster.resources import ResourceRequest
 from probestack.cluster.slurm_gpus import gpus_per_model
 from probestack.cluster.workers import Cluster, SharedFile, Task
+from probestack.config.cluster import ClusterConfig
 from probestack.errors import UnfinishedError, describe, is_transient, listed
 from probestack.extract.worker import ExtractionJob
 from probestack.flows.tasks import as_task, run_tasks
@@ -39,11 +40,15 @@ class ShardWork:
     worker_bytes: int
 
 
+def complete_job(job: ExtractionJob, config: ClusterConfig) -> ExtractionJob:
+    """Download the model once, so that not every worker does, and say how many GPUs it gets."""
+    return replace(job, source=job.source.fetched(), n_gpus=gpus_per_model(config))
+
+
 def run_shards(work: ShardWork, cluster: Cluster, on_done: Callable[[int], object] = int) -> None:
     """Carry out the tasks on the cluster, and call `on_done` with each finished shard's number."""
     config, source, numbers = cluster.config, work.job.source, list(work.tasks)
-    # The model is downloaded once, here, and not by every worker at the same time.
-    job = replace(work.job, source=source.fetched(), n_gpus=gpus_per_model(config))
+    job = complete_job(work.job, config)
     newest_plan = plan_path(max(numbered_records(files_at(job.location), "plans"), default=0))
     shared = [SharedFile(job.location, newest_plan)]
     shared += [SharedFile(str(path.parent), path.name) for path in job.source.local_files()]

@@ -46,10 +46,25 @@ def test_forked_workers_have_their_own_threads_and_are_replaced_when_they_die(mo
         with cluster.workers(ResourceRequest("train", 2, 1)) as workers:
             assert workers.run(call(compute, thread_counts)) == {1}
             assert workers.run(call(os.getppid)) == parent.pid
-        # A fork copies neither threads nor the locks that they hold.
-        assert not any("polars" in region.path for region in parent.memory_maps())
     wait_until(lambda: not is_alive(parent), seconds=30)
     assert forkserver.connect_to_new_process == connect
+
+
+@pytest.mark.servers
+def test_workers_that_start_early_warm_up_and_outlive_its_errors(tmp_path):
+    def touch_and_fail():
+        (tmp_path / str(os.getpid())).touch()
+        raise RuntimeError
+
+    request = ResourceRequest("extract", 2, 1)
+    with open_cluster(ClusterConfig(workers=2)) as cluster:
+        cluster.start_early(request, lambda: call(touch_and_fail))
+        wait_until(lambda: len(list(tmp_path.iterdir())) == 2, seconds=60)
+        with cluster.workers(request) as workers:
+            assert (tmp_path / str(workers.run(call(os.getpid)))).exists()
+            parent = psutil.Process(workers.run(call(os.getppid)))
+        # A fork copies no threads, and polars would wait for its own for ever.
+        assert not any("polars" in region.path for region in parent.memory_maps())
 
 
 def test_a_template_that_was_never_used_ends_with_its_cluster():
