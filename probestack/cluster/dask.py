@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from typing import Any
 from uuid import uuid4
@@ -29,11 +29,11 @@ from probestack.cluster.resources import (
     available_memory,
 )
 from probestack.cluster.slurm import SlurmJobs, job_memory, slurm_jobs
-from probestack.cluster.template import forking_workers
+from probestack.cluster.template import Template
 from probestack.cluster.worker_state import compute, import_without_gc, release
 from probestack.cluster.workers import Cluster, Result, SharedFile, Task, Workers
 from probestack.config.base import expand_home
-from probestack.config.cluster import LOCAL, SLURM, ClusterConfig, Stage
+from probestack.config.cluster import LOCAL, SLURM, ClusterConfig
 from probestack.errors import ClusterError, first_line
 from probestack.progress import note
 
@@ -143,25 +143,24 @@ class DaskCluster(Cluster):
     def __init__(self, config: ClusterConfig) -> None:
         super().__init__(config)
         self._stack = ExitStack()
-        self._template: ExitStack | None = None
-        """Keeps the process that local workers are forked from, which outlives any set of them."""
+        self._template = Template()
         self._client: Client | None = None
         self._jobs: SlurmJobs | None = None
         self._spec: Any = None
         """What the running workers were started for: an address, environments, or a job's size."""
 
     def close(self) -> None:
-        with self._template or nullcontext():
-            self._template = None
+        with closing(self._template):
             self._close_workers()
 
     def _close_workers(self) -> None:
         self._client = self._jobs = None
+        self._template.wake()
         self._stack.close()
 
     def prepare(self) -> None:
         if self._starts_ahead:
-            self._start_template("extract")
+            self._template.start("extract")
 
     def start_early(self, request: ResourceRequest, make_warm_up: Callable[[], Task[None]]) -> None:
         if self._starts_ahead:
@@ -173,11 +172,6 @@ class DaskCluster(Cluster):
     def _starts_ahead(self) -> bool:
         """Only local workers do. A user's are up, and Slurm's would hold idle nodes."""
         return self.config.scheduler in (None, LOCAL)
-
-    def _start_template(self, stage: Stage) -> None:
-        if self._template is None:
-            self._template = ExitStack()
-            self._template.enter_context(forking_workers(stage))
 
     def end_extraction(self) -> None:
         """End any Slurm jobs, or else have the workers free the model's memory."""
@@ -214,7 +208,7 @@ class DaskCluster(Cluster):
             return self._start_jobs(request)
         spec = local.worker_environments(config, request, gpus.visible_gpus(), self._initial_memory)
         if not (client := self._reuse_client(spec)):
-            self._start_template(request.stage)
+            self._template.start(request.stage)
             client = self._connect(self._stack.enter_context(local.local_cluster(spec)))
         return client, len(spec)
 

@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import forkserver
 from typing import Any
 from unittest.mock import patch
@@ -34,45 +34,62 @@ _MODULES: dict[Stage, list[str]] = {
 }
 
 
-@contextmanager
-def forking_workers(stage: Stage) -> Iterator[None]:
-    """Start a template for a stage and the later ones, and have Dask fork its workers from it.
+class Template:
+    """The process that Dask forks its workers from, between `start` and `close`.
 
     Workers start afresh where a fork is unsafe: outside Linux, and on a machine with GPUs, since a
     library that asks for them as it is imported would fix their choice for every worker.
     """
-    with ExitStack() as stack:
-        if sys.platform == "linux" and not may_have_gpus() and (template := _start(stage)):
-            stack.callback(_stop, template)
-            # Multiprocessing's own fork server may be the caller's, so a private one stands in.
-            for name in "connect_to_new_process", "set_forkserver_preload":
-                stack.enter_context(patch.object(forkserver, name, getattr(template, name)))
-            settings = {
-                "distributed.worker.multiprocessing-method": "forkserver",
-                "distributed.worker.preload": [
-                    _SETUP,
-                    *dask.config.get("distributed.worker.preload", []),
-                ],
-            }
-            stack.enter_context(dask.config.set(settings))
-        yield
+
+    def __init__(self) -> None:
+        self._stack = ExitStack()
+        self._server: Any = None
+
+    def start(self, stage: Stage) -> None:
+        """Begin the imports of a stage and of the later ones, unless the template is running."""
+        if self._server or sys.platform != "linux" or may_have_gpus():
+            return
+        # The path of the temporary folder may be too long for a socket.
+        with suppress(OSError):
+            self._server = _start_fork_server(stage)
+            self._stack.enter_context(_used_by_dask(self._server))
+
+    def wake(self) -> None:
+        """Resume the template if it was suspended, since only it can tell when a worker ends."""
+        if self._server:
+            os.kill(self._server._forkserver_pid, signal.SIGCONT)
+
+    def close(self) -> None:
+        """End the template at once. By itself, it would finish its imports and then undo them."""
+        self._stack.close()
+        if server := self._server:
+            self._server = None
+            os.kill(server._forkserver_pid, signal.SIGKILL)
+            server._stop()
 
 
-def _start(stage: Stage) -> forkserver.ForkServer | None:
-    """Start the template's process without waiting for its imports, or return None."""
-    template = forkserver.ForkServer()
-    template.set_forkserver_preload([_SETUP, *_MODULES[stage]])
+def _start_fork_server(stage: Stage) -> forkserver.ForkServer:
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload([_SETUP, *_MODULES[stage]])
     # A fork server would otherwise import from the working directory, and not from our path.
     path = {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     with patch.dict(os.environ, MALLOC_SETTINGS | thread_settings(1) | path), sigint_blocked():
-        try:
-            template.ensure_running()
-        except OSError:
-            return None  # The path of the temporary folder may be too long for a socket.
-    return template
+        server.ensure_running()
+    return server
 
 
-def _stop(template: Any) -> None:
-    """End the template at once. Left to itself, it would finish its imports and then undo them."""
-    os.kill(template._forkserver_pid, signal.SIGKILL)
-    template._stop()
+@contextmanager
+def _used_by_dask(server: forkserver.ForkServer) -> Iterator[None]:
+    preloads = dask.config.get("distributed.worker.preload", [])
+    settings = {
+        "distributed.worker.multiprocessing-method": "forkserver",
+        "distributed.worker.preload": [_SETUP, *preloads],
+    }
+    # Multiprocessing's own fork server may be the caller's, so this private one stands in.
+    stand_in = patch.multiple(
+        forkserver,
+        connect_to_new_process=server.connect_to_new_process,
+        set_forkserver_preload=server.set_forkserver_preload,
+    )
+    with dask.config.set(settings), stand_in:
+        yield

@@ -8,7 +8,7 @@ from multiprocessing import forkserver
 import psutil
 import pytest
 
-from probestack.cluster import gpus, local, template
+from probestack.cluster import gpus, local
 from probestack.cluster.factory import open_cluster
 from probestack.cluster.process import SPIN_SETTINGS
 from probestack.cluster.resources import ResourceRequest
@@ -79,5 +79,6 @@ def test_a_template_that_was_never_used_ends_with_its_cluster():
 def test_no_worker_is_forked_on_a_machine_with_gpus(monkeypatch):
     monkeypatch.setattr(gpus, "_GPU_DEVICES", ["/dev/null"])
     connect = forkserver.connect_to_new_process
-    with template.forking_workers("extract"):
+    with open_cluster(ClusterConfig()) as cluster:
+        cluster.prepare()
         assert forkserver.connect_to_new_process == connect
