@@ -42,8 +42,8 @@ def serve(
         note(describe_detector(loaded))
         # OpenMP keeps a pool for each thread that has computed. With two, it takes the cores to be
         # crowded and sleeps between operations. So the model is loaded on a thread that ends.
-        with ThreadPool(1) as loading:
-            server = http_server(loading.apply(build_api, (loaded, config)))
+        with ThreadPool(1) as pool:
+            server = http_server(pool.apply(build_api, (loaded, config)))
         # A full collection would stop all requests while it visits the libraries' objects.
         gc.freeze()
         note(f"Serving at {url_of(listener)}/v1; stop with Ctrl-C.")
