@@ -17,8 +17,6 @@ from probestack.train.solvers.logistic import SiteFeatures, Solution, outputs_of
 from probestack.train.solvers.losses import LOGISTIC, Loss
 from probestack.train.solvers.products import Products, fastest_dtype, products_of
 
-# An unfinished fit's validation loss is taken to be off by up to this many standard errors.
-_STANDARD_ERRORS = 2
 # To gain this share of the validation loss or less, no value of C is worth more solving.
 _TIE = 3e-4
 
@@ -87,9 +85,9 @@ class _Judge:
         """
         losses = self.losses(solution)
         # Errors in the weights that add a share to the objective change the loss on new rows with
-        # a variance of about that share of the loss.
-        variance = (solution.likely_excess * losses).masked_fill_(solution.converged, 0)
-        doubt, best = _STANDARD_ERRORS * variance.sqrt(), losses.argmin(1, keepdim=True)
+        # a variance of about that share of the loss, and `excess` bounds the share.
+        doubt = (solution.excess * losses).sqrt().masked_fill_(solution.converged, 0)
+        best = losses.argmin(1, keepdim=True)
         cannot_win = losses - doubt >= (losses * (1 - _TIE) + doubt).gather(1, best)
         places = torch.arange(losses.shape[1], device=losses.device)
         return (cannot_win | (places == best) | (places > best + 1)).all(1)

@@ -36,8 +36,6 @@ class Solution:
     """The weights followed by the bias, as (site, c, output, feature + 1)."""
     excess: Tensor
     """A bound on the share by which each objective exceeds its minimum, as (site, c)."""
-    likely_excess: Tensor
-    """An estimate of that share, which is usually far closer but may be too low."""
 
     @property
     def weights(self) -> Tensor:
@@ -131,7 +129,7 @@ def _descend(
     products, preconditioner, loss = sites.products, sites.preconditioner, problems.loss
     state = _State.start(sites, problems, start)
     n_sites, n_c = state.penalty.shape[:2]
-    solution = Solution(state.parameters.clone(), *state.penalty.new_ones(2, n_sites, n_c))
+    solution = Solution(state.parameters.clone(), state.penalty.new_ones(n_sites, n_c))
     in_batch, is_open = torch.arange(n_sites), torch.ones(n_sites, dtype=torch.bool)
     for iteration in range(1, n_iterations + 1):
         curvature, reached = _update_direction(state, products, preconditioner, problems)
@@ -159,9 +157,9 @@ def _descend(
 
 def _copy_sites(source: Solution, chosen: Tensor, target: Solution, places: Tensor) -> None:
     """Copy the chosen sites to these places. The source may lack the smallest values of C."""
-    for field in fields(Solution):
-        values = getattr(source, field.name)[chosen]
-        getattr(target, field.name)[places, -values.shape[1] :] = values
+    index = places, slice(-source.excess.shape[1], None)
+    target.parameters[index] = source.parameters[chosen]
+    target.excess[index] = source.excess[chosen]
 
 
 @dataclass
@@ -234,8 +232,7 @@ def _update_direction(
     # gap. The preconditioner's estimate alone is far too low where rows are outliers.
     twice_gap = descent.addcdiv(_dot(by_weights, by_weights), penalty)
     twice_objective = (2 * loss.floor(residual)).addcmul_(penalty, _dot(weights, weights))
-    excess, likely_excess = twice_gap / twice_objective, descent / twice_objective
-    return curvature, Solution(state.parameters, excess.flatten(1), likely_excess.flatten(1))
+    return curvature, Solution(state.parameters, (twice_gap / twice_objective).flatten(1))
 
 
 def _take_step(
