@@ -47,7 +47,8 @@ def run_as_flow(experiment: Experiment, cluster: Cluster) -> list[AnyEvaluation]
     cluster.prepare()
     plans = plan_experiment(experiment, note)
     check_before_extraction(plans)
-    if first := next((plan for plan in plans if plan.n_missing), None):
+    first = next((plan for plan in plans if plan.n_missing), None)
+    if first and not experiment.cluster.runs_in_process:
         load_model_early(first, cluster)
         # While the workers load the model, the driver has time for these and for the flow's start.
         for module in _EVALUATION_IMPORTS:
