@@ -178,6 +178,8 @@ def warm_extraction(
     from probestack.config.experiment import Experiment
     from probestack.extract.plan import plan_extraction
     from probestack.extract.worker import ShardTask
+    from probestack.store.files import files_at
+    from probestack.store.manifest import create_store
 
     folder.mkdir()
     experiment = Experiment.read(experiment_file(folder, questions, n_rows, 1))
@@ -187,7 +189,8 @@ def warm_extraction(
     shard, job = plan.claim()[0], replace(plan.job, source=plan.source.fetched())
 
     def extract() -> None:
-        workers.run(ShardTask(replace(job, location=mkdtemp(dir=folder)), shard))
+        create_store(files_at(location := mkdtemp(dir=folder)), plan.manifest)
+        workers.run(ShardTask(replace(job, location=location), shard))
 
     extract()
     return extract
