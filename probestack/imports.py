@@ -28,11 +28,13 @@ def stop_freezing_imports() -> None:
 
 @contextmanager
 def frozen_imports() -> Iterator[None]:
+    was_freezing = _freeze_if_importing in gc.callbacks
     freeze_imports()
     try:
         yield
     finally:
-        stop_freezing_imports()
+        if not was_freezing:
+            stop_freezing_imports()
 
 
 def _freeze_if_importing(phase: str, _: object) -> None:

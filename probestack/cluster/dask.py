@@ -46,6 +46,9 @@ _ASSUMED_WORKERS = 64
 _loading = threading.Lock()
 """Unpickling imports libraries, and two threads that import at once may see them half made."""
 
+_is_extracting = threading.Event()
+"""On a worker, this is set from the start of a warm-up until extraction has ended."""
+
 
 class DaskWorkers(Workers):
     """Runs tasks through a Dask client.
@@ -119,8 +122,17 @@ def _begin_on_worker(pickled_task: bytes) -> None:
     def run() -> None:
         with suppress(Exception):
             _load_task(pickled_task).run(lambda _: None)
+        # The other workers may have done all the work while this one was loading the model.
+        if not _is_extracting.is_set():
+            compute(release)
 
+    _is_extracting.set()
     threading.Thread(target=run, daemon=True).start()
+
+
+def _end_extraction_on_worker() -> None:
+    _is_extracting.clear()
+    release()
 
 
 def _load_task(pickled_task: bytes) -> Task[Any]:
@@ -178,7 +190,7 @@ class DaskCluster(Cluster):
         if self._jobs:
             self.close()
         elif self._client and _is_connected(self._client):
-            self._client.run(release, on_error="ignore")
+            self._client.run(_end_extraction_on_worker, on_error="ignore")
 
     @contextmanager
     def workers(

@@ -32,7 +32,7 @@ def limit_spinning() -> None:
 
 @contextmanager
 def as_command() -> Iterator[None]:
-    """Make a command's process compute like a worker's. A caller's own process is left alone."""
+    """Make a command's process compute like a worker's. The Python interface never does this."""
     before, token = set(os.environ), _is_command.set(True)
     _tune_malloc()
     limit_spinning()

@@ -1,5 +1,6 @@
 """Describe what a stage needs from its workers. Planning uses this, so it does not import Dask."""
 
+import resource
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,10 +68,11 @@ def thread_settings(n_cores: int) -> dict[str, str]:
 
 
 def available_memory() -> int:
-    """Return the bytes that are free on this machine, within any limit of its container."""
-    limits = [psutil.virtual_memory().available]
-    # Dask knows the limit too, but takes a fifth of a second to import.
+    """Return the bytes that are free on this machine, within the limits of its container or job."""
+    # Slurm states a job's memory as the limit on the resident set.
+    limits = [psutil.virtual_memory().available, resource.getrlimit(resource.RLIMIT_RSS)[1]]
+    # Dask knows these limits too, but takes a fifth of a second to import.
     for name in _CGROUP_LIMITS:
         with suppress(OSError, ValueError):
             limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(filter(None, limits))
+    return min(limit for limit in limits if limit > 0)

@@ -16,6 +16,7 @@ import dask
 
 from probestack.cluster.gpus import may_have_gpus
 from probestack.cluster.local import sigint_blocked
+from probestack.cluster.process import is_command
 from probestack.cluster.resources import MALLOC_SETTINGS, thread_settings
 from probestack.config.cluster import Stage
 
@@ -38,16 +39,18 @@ class Template:
     """The process that Dask forks its workers from, between `start` and `close`.
 
     Workers start afresh where a fork is unsafe: outside Linux, and on a machine with GPUs, since a
-    library that asks for them as it is imported would fix their choice for every worker.
+    library that asks for them as it is imported would fix their choice for every worker. They
+    do so for a call from Python too, because a template changes settings of the whole process.
     """
 
     def __init__(self) -> None:
         self._stack = ExitStack()
         self._server: Any = None
+        self._is_allowed = is_command() and sys.platform == "linux"
 
     def start(self, stage: Stage) -> None:
         """Begin the imports of a stage and of the later ones, unless the template is running."""
-        if self._server or sys.platform != "linux" or may_have_gpus():
+        if self._server or not self._is_allowed or may_have_gpus():
             return
         # The path of the temporary folder may be too long for a socket.
         with suppress(OSError):

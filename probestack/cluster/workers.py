@@ -89,7 +89,7 @@ class Cluster(ABC):
         """Provide workers that can read the shared files, waiting until at least one is ready."""
 
     def prepare(self) -> None:  # noqa: B027
-        """Begin in the background whatever makes workers start sooner, if they are sure to."""
+        """Begin in the background whatever makes workers start sooner, should they be needed."""
 
     def start_early(  # noqa: B027
         self, request: ResourceRequest, make_warm_up: Callable[[], Task[None]]

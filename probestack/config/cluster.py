@@ -120,8 +120,8 @@ class SchedulerConfig(Settings):
     """Holds the settings of `[cluster]` that are also flags of `train`."""
 
     scheduler: Annotated[Address, AfterValidator(_check_scheduler)] | None = None
-    """Where the work runs: local (worker processes; the default), in-process (the default with one
-    worker), slurm, or the address of a running Dask scheduler."""
+    """Where the work runs: local (worker processes), in-process, slurm, or the address of a running
+    Dask scheduler. The default is local, but in-process for one worker or for one small task."""
 
     workers: Count = None
     """The number of local workers or Slurm jobs. The local default is one per GPU, or else as many

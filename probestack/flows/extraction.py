@@ -11,7 +11,7 @@ from probestack.cluster.slurm_gpus import job_gpus
 from probestack.cluster.workers import Cluster, ReportProgress, Task
 from probestack.config.cluster import SLURM, ClusterConfig
 from probestack.config.experiment import StoreConfig
-from probestack.errors import ModelError, StoreError
+from probestack.errors import StoreError
 from probestack.extract.answer_check import warn_of_unusable_answers
 from probestack.extract.capture_plan import with_added_sites
 from probestack.extract.plan import ExtractionPlan, plan_extraction
@@ -84,7 +84,7 @@ def load_model_early(plan: ExtractionPlan, cluster: Cluster) -> None:
     n_shards = len(even_shards(plan.n_missing, plan.sizing.shard_rows))
     request = ResourceRequest("extract", n_shards, plan.sizing.worker_bytes)
     # A model that cannot be fetched fails again within the flow, where the other stores go on.
-    with suppress(ModelError):
+    with suppress(Exception):
         cluster.start_early(request, lambda: LoadingTask(complete_job(plan.job, cluster.config)))
 
 

@@ -57,7 +57,7 @@ def has_own_server() -> bool:
     """Return whether the user's settings name a Prefect server."""
     if not _may_have_settings():
         return False
-    with _quietly():
+    with without_telemetry():
         return bool(user_settings().api.url)
 
 
@@ -82,7 +82,8 @@ def _mentions_prefect(path: Path, part_of: Callable[[str], object]) -> bool:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def without_telemetry() -> Iterator[None]:
+    """Hold the settings of `quiet_prefect`. They stop the model hub's telemetry too."""
     with ExitStack() as stack:
         for name in quiet_prefect():
             stack.callback(os.environ.pop, name, None)
@@ -93,10 +94,12 @@ def _quietly() -> Iterator[None]:
 def prefect_server() -> Iterator[None]:
     """Start a private server, unless the user's settings name a server.
 
-    This yields at once, so that planning can go on while the server starts.
+    This does not wait for a private server, so that planning can go on while it starts.
     """
-    with _quietly(), ExitStack() as stack:
-        if not has_own_server():
+    with without_telemetry(), ExitStack() as stack:
+        if has_own_server():
+            require_server()  # A wrong address should show before any model is downloaded.
+        else:
             url = stack.enter_context(_private_server())
             stack.enter_context(_private_settings(url))
             stack.enter_context(_without_proxies())

@@ -13,7 +13,12 @@ from uuid import UUID
 
 from probestack.cluster.workers import Workers
 from probestack.errors import describe, is_transient
-from probestack.flows.server import has_own_server, prefect_server, require_server
+from probestack.flows.server import (
+    has_own_server,
+    prefect_server,
+    require_server,
+    without_telemetry,
+)
 from probestack.progress import NOTES, note
 
 T = TypeVar("T")
@@ -57,7 +62,8 @@ def without_prefect() -> Iterator[None]:
     """Make tasks plain calls, which are retried alike but need no server and are not recorded."""
     token = _uses_prefect.set(False)
     try:
-        yield
+        with without_telemetry():
+            yield
     finally:
         _uses_prefect.reset(token)
 

@@ -2,9 +2,11 @@
 
 import gc
 import os
+import resource
 import subprocess
 import sys
 import weakref
+from functools import partial
 from importlib import import_module
 
 import pytest
@@ -67,6 +69,12 @@ def test_objects_are_frozen_during_imports_and_collected_between_them(tmp_path, 
 
 def test_the_available_memory_is_within_the_limit_that_dask_finds():
     assert 0 < available_memory() <= MEMORY_LIMIT
+
+
+def test_the_available_memory_is_within_that_of_a_slurm_job():
+    code = "from probestack.cluster.resources import available_memory; print(available_memory())"
+    limit = partial(resource.setrlimit, resource.RLIMIT_RSS, (2**28, 2**28))
+    assert int(subprocess.check_output([sys.executable, "-c", code], preexec_fn=limit)) == 2**28
 
 
 @pytest.mark.parametrize(

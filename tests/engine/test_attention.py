@@ -2,6 +2,7 @@
 
 import platform
 import random
+import shutil
 
 import pytest
 import torch
@@ -20,6 +21,8 @@ NARROWER_VECTORS = ["c++ -mno-avx512f", "c++ -mno-avx"] if platform.machine() ==
 
 @pytest.fixture
 def compiler(request, monkeypatch):
+    if request.param != NO_COMPILER and not shutil.which("g++"):
+        pytest.skip("GCC is not installed")
     monkeypatch.setenv("CXX", request.param)
     library.load_library.cache_clear()
     assert (library.load_library() is None) == (request.param == NO_COMPILER)

@@ -167,8 +167,8 @@ def test_a_run_that_is_cancelled_in_prefect_leaves_no_process(
     process = fork("run", experiment_file, *flags, PREFECT_API_URL=prefect_url)
     wait_for_work(process, tmp_path / STORE, "commits")
     family = descendants(process)
-    # Frozen, so that the run cannot end by itself first. Their template must report their end.
-    for worker in (member for member in family if not member.children()):
+    # Frozen, so that the run cannot end by itself first.
+    for worker in family:
         worker.send_signal(signal.SIGSTOP)
     with get_client(sync_client=True) as client:
         client.set_flow_run_state(flow_run_named(tmp_path).id, Cancelling())

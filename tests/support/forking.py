@@ -6,8 +6,8 @@ import os
 import runpy
 import signal
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import chdir
+from concurrent import futures
+from contextlib import chdir, suppress
 from pathlib import Path
 from unittest.mock import patch
 
@@ -40,6 +40,13 @@ class Forked:
             self.stdout, self.stderr = (os.fdopen(os.dup(end.fileno())) for end in (out, err))
         with started:
             self.pid = started.recv()
+        # multiprocessing would wait at exit for a process that a failed test has left running.
+        atexit.register(self._kill_if_left_running)
+
+    def _kill_if_left_running(self):
+        if self.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
 
     @property
     def returncode(self):
@@ -61,9 +68,10 @@ class Forked:
 
     def communicate(self, timeout=None):
         """Return all that the process and its children write. It is killed if it takes too long."""
-        with self.stdout, self.stderr, ThreadPoolExecutor(2) as pool:
+        with self.stdout, self.stderr, futures.ThreadPoolExecutor(2) as pool:
             texts = [pool.submit(stream.read) for stream in (self.stdout, self.stderr)]
-            if self.wait(timeout) is None:
+            # A child that outlives the process keeps the streams open.
+            if futures.wait(texts, timeout).not_done or self.wait(timeout) is None:
                 os.killpg(self.pid, signal.SIGKILL)
                 raise TimeoutError(texts[1].result())
             return tuple(text.result() for text in texts)

@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import logging
 import os
+import platform
 import shlex
 import struct
 import subprocess
@@ -57,14 +58,15 @@ def load_library() -> ctypes.CDLL | None:
             _compile(command, path)
         return ctypes.CDLL(str(path))
     except (OSError, subprocess.CalledProcessError) as error:
-        _logger.info("The CPU kernels could not be built, so torch does their work: %s", error)
+        reason = getattr(error, "stderr", None) or error
+        _logger.info("The CPU kernels could not be built, so torch does their work: %s", reason)
         return None
 
 
 def _identity(command: list[str]) -> str:
     """Hash all that the library depends on. Machines of several kinds may share a home folder."""
     sources = [path.read_text() for path in sorted([*_FOLDER.glob("*.cpp"), *_FOLDER.glob("*.h")])]
-    facts = command, sources, sorted(torch.cpu.get_capabilities().items())
+    facts = command, sources, platform.libc_ver(), sorted(torch.cpu.get_capabilities().items())
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 
@@ -74,5 +76,7 @@ def _compile(command: list[str], path: Path) -> None:
     with TemporaryDirectory(dir=path.parent) as scratch:
         built = Path(scratch, path.name)
         sources = sorted(_FOLDER.glob("*.cpp"))
-        subprocess.run([*command, *sources, "-o", built], check=True, capture_output=True)
+        subprocess.run(
+            [*command, *sources, "-o", built], check=True, capture_output=True, text=True
+        )
         built.replace(path)

@@ -134,7 +134,7 @@ def _descend(
     for iteration in range(1, n_iterations + 1):
         curvature, reached = _update_direction(state, products, preconditioner, problems)
         if start is not None or iteration > _UNCHECKED_STEPS:
-            # A site's result is final once it is done, so that the others cannot change it.
+            # A site keeps the result that it has when it is done, however long the others go on.
             _copy_sites(reached, is_open, solution, in_batch[is_open])
             is_open = ~problems.is_done(solution).cpu()[in_batch]
             if not is_open.any():
