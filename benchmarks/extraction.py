@@ -43,7 +43,7 @@ from probestack.engine.backends.packing import n_shared, pack
 from probestack.engine.rows import Transcript
 from probestack.extract import worker
 from probestack.extract.plan import ExtractionPlan, plan_extraction
-from probestack.models import onednn
+from probestack.models import prepacking
 from probestack.models.loading import best_device
 from probestack.store.recipe import Recipe
 
@@ -93,9 +93,9 @@ def matmul_ceilings(model: PreTrainedModel) -> dict[str, float]:
     """Return the operations a second of one large product, in each way that torch offers."""
     size, placement = 2048, {"dtype": model.dtype, "device": model.device}
     layers = {"torch's default": nn.Sequential(nn.Linear(size, size, bias=False, **placement))}
-    if onednn.can_prepack(model):
-        layers["oneDNN, prepacked"] = deepcopy(layers["torch's default"])
-        onednn.prepack_linear_layers(layers["oneDNN, prepacked"])
+    if prepacking.can_prepack(model):
+        layers["prepacked"] = deepcopy(layers["torch's default"])
+        prepacking.prepack_linear_layers(layers["prepacked"])
     states = torch.randn(size, size, **placement)
     return {
         name: 2 * size**3 / median_seconds(lambda layer=layer: layer(states)[0, 0].item())

@@ -123,6 +123,21 @@ def store_copy(trained_store, tmp_path):
     return Path(shutil.copytree(trained_store, tmp_path / "store"))
 
 
+@pytest.fixture
+def compiler(request, monkeypatch):
+    """Build the kernels with the compiler that the test is parametrised with."""
+    from probestack.kernels import library
+    from tests.support.kernels import NO_COMPILER
+
+    if request.param != NO_COMPILER and not shutil.which("g++"):
+        pytest.skip("GCC is not installed")
+    monkeypatch.setenv("CXX", request.param)
+    library.load_library.cache_clear()
+    assert (library.load_library() is None) == (request.param == NO_COMPILER)
+    yield
+    library.load_library.cache_clear()
+
+
 SERVER_FIXTURES = {"scheduler", "prefect_url", "dask", "demo", "s3_url", "page", "browser"}
 MODEL_FOLDERS = {"detector", "engine", "extract", "flows", "models", "release_1"}
 

@@ -19,8 +19,8 @@ from probestack.engine.backends.inspection import UnsupportedError
 from probestack.engine.backends.packed import PackedBackend
 from probestack.engine.backends.stock import StockBackend
 from probestack.engine.check import TrialError, check_backend
-from probestack.engine.kernels.library import has_kernels_for
 from probestack.errors import ModelError
+from probestack.kernels.library import has_kernels_for
 from probestack.models.architectures import Architecture
 from probestack.models.configuration import read_json
 from probestack.models.in_memory import is_patched

@@ -20,7 +20,7 @@ from probestack.engine.reasoning import locate_parts, with_opening_marker
 from probestack.engine.requests import Request
 from probestack.engine.results import Generation
 from probestack.errors import ModelError
-from probestack.models import loading, onednn
+from probestack.models import loading, prepacking
 from probestack.models.architectures import Architecture
 from probestack.models.context_tokens import context_ranges
 from probestack.models.prompts import PromptBuilder
@@ -43,8 +43,8 @@ def prepare_model(model: PreTrainedModel) -> PreTrainedModel:
     architecture = Architecture.of(model)
     use_exact_attention(model)
     # A recurrent layer's decoding step computes with weights in ways that the trial did not see.
-    if onednn.can_prepack(model) and not architecture.mixes_without_attention:
-        onednn.prepack_linear_layers(model, architecture.borrowed_layers)
+    if prepacking.can_prepack(model) and not architecture.mixes_without_attention:
+        prepacking.prepack_linear_layers(model, architecture.borrowed_layers)
     return model
 
 

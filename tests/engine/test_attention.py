@@ -1,33 +1,18 @@
 """Block attention, with each build of the kernel and with torch, against plain float64."""
 
-import platform
 import random
-import shutil
 
 import pytest
 import torch
 
 from probestack.engine.backends.attention import BlockAttention, ScoreOptions
 from probestack.engine.backends.layout import QueryBlock
-from probestack.engine.kernels import library
 from probestack.engine.requests import Budget, Request
+from probestack.kernels import library
 from tests.support.engine import assert_equals_plain_pass, make_engine, random_prompts
+from tests.support.kernels import NARROWER_VECTORS, NO_COMPILER
 from tests.support.plain import load_plain
 from tests.support.tiny import CONFIGS, save_tiny_model
-
-NO_COMPILER = "false"
-NARROWER_VECTORS = ["c++ -mno-avx512f", "c++ -mno-avx"] if platform.machine() == "x86_64" else []
-
-
-@pytest.fixture
-def compiler(request, monkeypatch):
-    if request.param != NO_COMPILER and not shutil.which("g++"):
-        pytest.skip("GCC is not installed")
-    monkeypatch.setenv("CXX", request.param)
-    library.load_library.cache_clear()
-    assert (library.load_library() is None) == (request.param == NO_COMPILER)
-    yield
-    library.load_library.cache_clear()
 
 
 def plain_attention(query, cached, window, scale):

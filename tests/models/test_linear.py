@@ -7,7 +7,7 @@ import torch
 from probestack.engine.backends.packed import PackedBackend
 from probestack.engine.requests import Request
 from probestack.models.loading import load_weights
-from probestack.models.onednn import can_prepack, prepack_linear_layers
+from probestack.models.prepacking import can_prepack, prepack_linear_layers
 from tests.support.engine import engine_on, random_prompts
 from tests.support.tiny import CONFIGS, save_tiny_model
 
@@ -18,7 +18,7 @@ def test_each_family_gives_what_it_gave(name, dtype, tolerance, tmp_path):
     model = load_weights(save_tiny_model(tmp_path, name), dtype, torch.device("cpu"))
     engine = engine_on(PackedBackend(model))
     if not can_prepack(engine.model):
-        pytest.skip("oneDNN is not used for this dtype on this device")
+        pytest.skip("nothing is prepacked for this dtype on this processor")
     requests = [Request(prompt, given_ids=[3, 4]) for prompt in random_prompts(6)]
     plain = engine.generate(requests)
     prepack_linear_layers(engine.model, min_weights=0)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from probestack.engine.backends.layout import QueryBlock
-from probestack.engine.kernels.library import call_kernel, has_kernels_for
+from probestack.kernels.library import call_kernel, has_kernels_for
 
 _NO_WINDOW = 2**31 - 1
 

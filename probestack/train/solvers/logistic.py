@@ -72,7 +72,7 @@ class SiteFeatures:
         """Prepare the features for products in a dtype, by default the device's fastest."""
         rounded = features.to(dtype or fastest_dtype(features.device))
         products, is_rough = products_of(rounded), rounded.dtype != features.dtype
-        return cls(features, products, Preconditioner.of(rounded, products), is_rough)
+        return cls(features, products, Preconditioner.of(features, products), is_rough)
 
     @property
     def for_checking(self) -> "SiteFeatures":

@@ -1,8 +1,8 @@
 """Compute the two matrix products that take most of the logistic solver's time.
 
 The features are multiplied by a matrix with only a few rows, so a CPU's usual routine spends most
-of its time rearranging the features. With oneDNN they are reordered only once. The products are
-computed in the features' dtype, and given in float32. This module imports only torch.
+of its time rearranging the features. With oneDNN or our own kernel they are reordered only once.
+The products are at least as exact as the features' dtype, and are given in float32.
 """
 
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from itertools import compress
 
 import torch
 from torch import Tensor
+
+from probestack.kernels.product import PackedMatrices, has_fast_products
 
 # This is only a hint, since the layout works for any number of rows.
 _USUAL_ROWS = 8
@@ -60,11 +62,30 @@ class ReorderedProducts:
         )
 
 
-Products = PlainProducts | ReorderedProducts
+@dataclass(frozen=True)
+class KernelProducts:
+    """The same products through our own kernel, which takes all sites in one call."""
+
+    by_row: PackedMatrices
+    by_feature: PackedMatrices
+
+    def over_features(self, weights: Tensor) -> Tensor:
+        return self.by_row.multiply(weights)
+
+    def over_rows(self, values: Tensor) -> Tensor:
+        return self.by_feature.multiply(values)
+
+    def of_sites(self, kept: Tensor) -> "KernelProducts":
+        return KernelProducts(self.by_row.only(kept), self.by_feature.only(kept))
+
+
+Products = PlainProducts | ReorderedProducts | KernelProducts
 
 
 def products_of(features: Tensor) -> Products:
     """Choose the fastest products for features of shape (site, row, feature)."""
+    if has_fast_products(features.device, features.dtype):
+        return KernelProducts(PackedMatrices.of(features), PackedMatrices.of(features.mT))
     if not (features.is_cpu and torch.backends.mkldnn.is_available()):
         return PlainProducts(features.mT.contiguous())
     features, is_narrow = features.contiguous(), features.shape[2] <= _STRIP_WIDTH
@@ -78,14 +99,16 @@ def products_of(features: Tensor) -> Products:
 
 
 def fastest_dtype(device: torch.device) -> torch.dtype:
-    """Return bfloat16 on a CPU that multiplies it natively, and otherwise float32."""
+    """Return bfloat16 on a CPU that multiplies it faster, and otherwise float32."""
     is_native = (
         device.type == "cpu"
         and torch.cpu._is_avx512_bf16_supported()
         and torch.backends.mkldnn.is_available()
         and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     )
-    return torch.bfloat16 if is_native else torch.float32
+    return (
+        torch.bfloat16 if is_native or has_fast_products(device, torch.bfloat16) else torch.float32
+    )
 
 
 def _reorder(matrices: Tensor) -> list[Tensor]:
