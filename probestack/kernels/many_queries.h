@@ -23,10 +23,14 @@ template <typename Receiver>
 void multiply(const float* left, int64_t row_stride, int64_t column_stride, const Tile* right,
               int64_t n, Receiver receive) {
     Floats sums[PRODUCT_ROWS][GROUP_VECTORS] = {};
-    for (int64_t column = 0; column < n; column++, left += column_stride)
+#pragma GCC unroll 2
+    for (int64_t column = 0; column < n; column++, left += column_stride) {
+        Floats factors[GROUP_VECTORS];
+        for (int v = 0; v < GROUP_VECTORS; v++) factors[v] = in_register(right[column].vectors[v]);
         for (int row = 0; row < PRODUCT_ROWS; row++)
             for (int v = 0; v < GROUP_VECTORS; v++)
-                sums[row][v] += left[row * row_stride] * right[column].vectors[v];
+                sums[row][v] += left[row * row_stride] * factors[v];
+    }
 #pragma GCC unroll 8
     for (int row = 0; row < PRODUCT_ROWS; row++)
 #pragma GCC unroll 3
@@ -58,7 +62,7 @@ class ManyQueries {
     }
 
   private:
-    static constexpr int CHUNK_KEYS = 32;
+    static constexpr int CHUNK_KEYS = LANES == 16 ? 32 : 64;
 
     const Block& block;
     const int64_t key_vectors, entry_vectors;

@@ -51,6 +51,14 @@ inline void widen(const Stored* source, int64_t n, Floats* target) {
     for (int64_t f = n - n % LANES; f < n; f++) floats_of(target)[f] = widened(source[f]);
 }
 
+// Make the compiler load a value once. A load at each use is slower than the arithmetic.
+inline Floats in_register(Floats value) {
+#if defined(__AVX__)
+    asm("" : "+v"(value));
+#endif
+    return value;
+}
+
 inline Floats all_lanes(float value) { return value - Floats{}; }
 
 inline Ints lane_numbers() {
