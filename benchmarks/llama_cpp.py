@@ -54,15 +54,18 @@ class Server:
 
 
 @contextmanager
-def serving(job: peers.Job, n_slots: int, n_tokens: int, program: list[str]) -> Iterator[Server]:
+def serving(
+    job: peers.Job, n_slots: int, n_tokens: int, program: list[str], dtype: str
+) -> Iterator[Server]:
     """Start a server on loopback, whose slots each hold `n_tokens` and keep their last prompt.
 
-    `program` is the server's command with any options of the user's.
+    `program` is the server's command with any options of the user's, and `dtype` is that of the
+    model's matrices.
     """
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     with TemporaryDirectory() as folder:
-        _write_gguf(job.model, path := Path(folder, "model.gguf"))
+        _write_gguf(job.model, path := Path(folder, "model.gguf"), dtype)
         command = [
             *(*program, "--model", path, "--offline", "--host", "127.0.0.1", "--port", port),
             *("--threads", torch.get_num_threads(), "--threads-http", n_slots + 1),
@@ -84,8 +87,8 @@ def _wait_until_ready(process: subprocess.Popen, url: str) -> None:
     raise SystemExit(f"Failed: {process.args}")
 
 
-def _write_gguf(model: Any, path: Path) -> None:
-    """Write a Llama with a byte-level tokenizer, such as SmolLM2, in float32."""
+def _write_gguf(model: Any, path: Path, dtype: str) -> None:
+    """Write a Llama with a byte-level tokenizer, such as SmolLM2. Norms stay in float32."""
     import gguf
 
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
@@ -102,7 +105,10 @@ def _write_gguf(model: Any, path: Path) -> None:
     for name, weight in model.named_parameters():
         is_rotated = name.endswith(("q_proj.weight", "k_proj.weight"))
         values = _interleaved(weight, config.head_dim) if is_rotated else weight
-        writer.add_tensor(names.get_name(name, [".weight"]), values.detach().float().cpu().numpy())
+        array = (
+            values.detach().float().cpu().numpy().astype(dtype if values.ndim > 1 else "float32")
+        )
+        writer.add_tensor(names.get_name(name, [".weight"]), array)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -107,7 +107,10 @@ def _cautions(
         yield "Caution: it is not shown to be better than chance."
     by_length = max(length["auroc"], 1 - length["auroc"])
     if by_length >= main["auroc_low"] and not length["auroc_low"] <= 0.5 <= length["auroc_high"]:
-        yield f"Caution: the answer's length alone reaches {by_length:.3f}, so may be all it sees."
+        yield (
+            f"Caution: the answer's length alone reaches {by_length:.3f}, so length may be all "
+            "that the detector sees."
+        )
     error = main["calibration_error"]
     if is_poorly_calibrated(rule.probabilities(rule.scores(held_out.values)), error):
         yield f"Caution: its probabilities are off by {error:.2f} on average."

@@ -19,6 +19,7 @@ from probestack.store.commits import remove_losing_attempts
 from probestack.store.heartbeat import heartbeat
 from probestack.store.manifest import MANIFEST, Manifest
 from probestack.store.reader import StoreLike, snapshots_of
+from probestack.store.run_choice import finished_run
 from probestack.store.runs import ProbeRun
 from probestack.store.snapshot import Snapshot
 from probestack.store.span_runs import is_span_run
@@ -79,6 +80,7 @@ def train_run(
         _run_tasks(snapshots, runs[0], tasks, cluster)
     else:
         note(f"The probe run '{runs[0].name}' is already trained.")
+    _note_if_not_default(runs[0])
     if n_unconverged := len(runs[0].metrics().filter(converged=False)):
         note(
             f"{n_unconverged:,} probes did not converge; `converged` in the table `probes` "
@@ -86,6 +88,11 @@ def train_run(
         )
     remove_losing_attempts(snapshots[0].files, [run.folder for run in work])
     return runs[0].name
+
+
+def _note_if_not_default(run: ProbeRun) -> None:
+    if run.spec.target is None and (default := finished_run(run.files, None).name) != run.name:
+        note(f"Other commands take the newer run '{default}', unless you pass --run {run.name}.")
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,13 @@ def test_saved_weights_predictions_and_metrics_agree(trained_store, component, h
         assert probe[f"{split}_macro_f1"] == pytest.approx(expected)
 
 
+def test_training_an_older_run_again_says_that_it_is_not_the_default(store_copy, capsys):
+    train_probes(store_copy, name="second", workers=1, layers=0, **ONE_ARRAY)
+    assert "newer run" not in capsys.readouterr().err
+    train_probes(store_copy, name="first", workers=1)
+    assert "take the newer run 'second', unless you pass --run first" in capsys.readouterr().err
+
+
 def test_labels_are_joined_by_id_and_not_by_order(store_copy):
     """Trap 10."""
     relabel(store_copy, "shuffled", lambda rows: rows.sample(fraction=1, shuffle=True, seed=0))
