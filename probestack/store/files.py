@@ -5,6 +5,7 @@ import os
 import secrets
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -19,6 +20,8 @@ TEMPORARY_SUFFIX = ".tmp"
 
 _UNSUPPORTED = errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS
 _N_BATCHES = 128
+_THREAD_SECONDS_A_FILE = 1e-4
+"""The time that threads lose on each file, as they take turns with Python's lock."""
 
 _Item = TypeVar("_Item")
 
@@ -88,14 +91,17 @@ def files_at(location: str | os.PathLike[str]) -> Files:
 
 
 def read_each(read: Callable[[_Item], bytes], items: Sequence[_Item]) -> list[bytes]:
-    """Read a file for each item, in threads, and return their contents in order.
+    """Read a file for each item, and return their contents in order.
 
-    Thousands of files go in batches, since a task for each would cost more than reading it.
+    Thousands of files go in batches, since a task for each would cost more than reading it. The
+    first batch shows whether the files are slow enough to repay more than one thread.
     """
-    size = max(1, len(items) // _N_BATCHES)
-    batches = (items[start : start + size] for start in range(0, len(items), size))
-    with ThreadPoolExecutor() as pool:
-        return list(chain.from_iterable(pool.map(lambda batch: [*map(read, batch)], batches)))
+    size, started = max(1, len(items) // _N_BATCHES), time.perf_counter()
+    first = [*map(read, items[:size])]
+    is_quick = time.perf_counter() - started < size * _THREAD_SECONDS_A_FILE
+    batches = (items[start : start + size] for start in range(size, len(items), size))
+    with ThreadPoolExecutor(1 if is_quick else None) as pool:
+        return [*chain(first, *pool.map(lambda batch: [*map(read, batch)], batches))]
 
 
 def replace_file(path: Path, data: bytes | memoryview) -> None:
