@@ -49,8 +49,8 @@ def fit(train: LabelledFeatures, validation: LabelledFeatures, options: FitOptio
     direction, bias = parameters[..., :-1] * gain, parameters[..., -1:]
 
     def predict(raw: Tensor) -> Tensor:
-        parts = [(part.float() - mean) @ direction.mT for part in in_parts(raw)]
-        return (torch.cat(parts, 1).mT + bias).squeeze(1)
+        parts = [direction @ (part.float() - mean).mT for part in in_parts(raw)]
+        return (torch.cat(parts, 2) + bias).squeeze(1)
 
     raw_bias = bias[..., 0] - (direction * mean).sum(-1)
     return FittedProbes(

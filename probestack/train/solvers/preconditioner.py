@@ -10,6 +10,8 @@ from probestack.train.solvers.products import Products
 _MAX_EIGENVECTORS = 64
 # A site up to this wide gets all of its eigenvectors.
 _NARROW = 128
+# So many rows show the leading directions well enough. Their eigenvalues come from all rows.
+_ROWS_FOR_BASIS = 900
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Preconditioner:
 
     @classmethod
     def of(cls, features: Tensor, products: Products) -> "Preconditioner":
-        """Decompose centred features of shape (site, row, feature), through their products."""
+        """Decompose centred features of shape (site, row, feature), given with their products."""
         _, n_rows, width = features.shape
         if width <= _NARROW:
             values, vectors = _eigen_of_gram(features)
@@ -29,7 +31,8 @@ class Preconditioner:
             # Evenly spaced rows already lean towards the leading directions, with no random draw.
             rank = min(_MAX_EIGENVECTORS, n_rows)
             sample = features[:, :: n_rows // rank][:, :rank]
-            basis = torch.linalg.qr(products.over_rows(products.over_features(sample)).mT).Q
+            some_rows = features[:, :: max(1, n_rows // _ROWS_FOR_BASIS)]
+            basis = torch.linalg.qr((sample @ some_rows.mT @ some_rows).mT).Q
             values, rotation = _eigen_of_gram(products.over_features(basis.mT).mT)
             # The basis finds its weakest directions only in part, so the rest hold larger values.
             values, vectors = values.maximum(2 * values[:, :1]), basis @ rotation
