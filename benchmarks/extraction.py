@@ -97,8 +97,9 @@ def matmul_ceilings(model: PreTrainedModel) -> dict[str, float]:
         layers["prepacked"] = deepcopy(layers["torch's default"])
         prepacking.prepack_linear_layers(layers["prepacked"])
     states = torch.randn(size, size, **placement)
+    # A shared machine's speed wanders from second to second, so this takes many products.
     return {
-        name: 2 * size**3 / median_seconds(lambda layer=layer: layer(states)[0, 0].item())
+        name: 2 * size**3 / median_seconds(lambda layer=layer: layer(states)[0, 0].item(), 51)
         for name, layer in layers.items()
     }
 
