@@ -6,7 +6,7 @@ No side is timed loading the model. probestack is timed writing its store; the p
 arrays in memory. `hooks` is timed at each batch size, and the other batched peers at its best. A
 peer's rate does not grow with more batches, so `--every` may give it only some of the prompts. The
 one that takes a prompt at a time is given an eighth of those. llama.cpp is timed with each
-server's command, dtype and number of slots, after every slot has cached the shared prefix.
+`--llama-server` and each number of slots, after every slot has cached the shared prefix.
 
 With `--prompt-tokens`, QUESTIONS is a file of RAGTruth, whose prompts of about that length get
 answers of up to 128 tokens.
@@ -154,7 +154,8 @@ def time_llama_cpp(
 ) -> None:
     prompts = store.samples()["prompt_ids"].to_list()
     n_tokens = max(map(len, prompts)) + job.max_new_tokens + 1
-    for n_slots, program, dtype in product(given.slots, given.llama_servers, given.llama_dtypes):
+    servers = given.llama_server or [("float32", "llama-server")]
+    for n_slots, (dtype, program) in product(given.slots, servers):
         with llama_cpp.serving(job, n_slots, n_tokens, shlex.split(program), dtype) as server:
             server.cache_in_every_slot(prompts[0][: n_shared(*prompts)])
             title = f"{program}, {dtype}, {n_slots} slots"
@@ -202,8 +203,7 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", choices=[*PEERS, LLAMA_CPP], default=["hooks"])
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[16, 32, 64, 128])
     parser.add_argument("--slots", type=int, nargs="+", default=[16, 64])
-    parser.add_argument("--llama-servers", nargs="+", default=["llama-server"])
-    parser.add_argument("--llama-dtypes", nargs="+", default=["float32"])
+    parser.add_argument("--llama-server", nargs=2, action="append", metavar=("DTYPE", "COMMAND"))
     parser.add_argument("--every", type=int, default=1)
     parser.add_argument("--dtype")
     parser.add_argument("--engine", default="auto")
