@@ -127,7 +127,7 @@ def timed(*arguments: object, checkout: Path = CHECKOUT) -> tuple[float, float]:
 def compare_orchestration(folder: Path, questions: Path, n_rows: int) -> None:
     """Time whole processes, with all cores in one worker. The run starts its own Prefect server."""
     # This fills the caches of the engine's check and of the server's database, for both sides.
-    timed("-m", "probestack", "run", experiment_file(folder, questions, 60, 1))
+    timed("-m", "probestack", "run", experiment_file(folder, questions, 101, 1))
     for rows in sorted({100, n_rows}):
         plain, ours = (experiment_file(folder, questions, rows, workers) for workers in (None, 1))
         without, _ = timed(Path(__file__).resolve(), "plainly", plain)
