@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -37,17 +38,24 @@ class _OneDnnLinear(_PrepackedLinear):
 class _KernelLinear(_PrepackedLinear):
     def __init__(self, plain: nn.Linear) -> None:
         super().__init__(plain)
-        weight = plain.weight.detach()
-        # Most checkpoints are in bfloat16. Kept so, they give the same sums from half the bytes.
-        halved = weight.bfloat16()
-        is_exact = torch.equal(halved.to(weight.dtype), weight)
-        self.packed = PackedMatrices.of((halved if is_exact else weight)[None])
+        self.packed = PackedMatrices.of(_narrowest(plain.weight.detach().contiguous())[None])
 
     def forward(self, states: Tensor) -> Tensor:
         output = self.packed.multiply(states.reshape(1, -1, states.shape[-1]))
         if self.bias is not None:
             output += self.bias
         return output.view(*states.shape[:-1], self.packed.n_outputs).to(states.dtype)
+
+
+def _narrowest(weight: Tensor) -> Tensor:
+    """View float32 weights as bfloat16 if that changes none of them, as in most checkpoints.
+
+    They then give the same sums from half the bytes. A bfloat16 is the upper half of a float32.
+    """
+    if weight.dtype != torch.float32:
+        return weight
+    bits_in_use = np.bitwise_or.reduce(weight.view(torch.int32).numpy(), axis=None)
+    return weight if bits_in_use & 0xFFFF else weight.view(torch.bfloat16)[:, 1::2]
 
 
 def can_prepack(model: PreTrainedModel) -> bool:

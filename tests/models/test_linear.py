@@ -29,3 +29,12 @@ def test_each_family_gives_what_it_gave(name, dtype, tolerance, tmp_path):
         np.testing.assert_allclose(ours, theirs, atol=tolerance * np.abs(theirs).max())
     ours, theirs = ([answer.logprobs for answer in each.answers] for each in (prepacked, plain))
     np.testing.assert_allclose(ours, theirs, atol=tolerance * 10 / 3)
+
+
+@pytest.mark.parametrize("stored_as", [torch.bfloat16, torch.float32])
+def test_float32_weights_keep_every_bit(stored_as):
+    layers = torch.nn.Sequential(torch.nn.Linear(40, 33, bias=False))
+    weight = layers[0].weight.data = torch.randn(33, 40).to(stored_as).float()
+    prepack_linear_layers(layers, min_weights=0)
+    with torch.inference_mode():
+        assert torch.equal(layers(torch.eye(40)), weight.T)
