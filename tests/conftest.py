@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -15,6 +16,8 @@ from probestack.cluster.resources import MALLOC_SETTINGS, thread_settings
 from probestack.flows.server import quiet_prefect
 
 quiet_prefect()
+# A shell's background job ignores Ctrl-C, which some tests send.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # At its usual threshold, the collector takes a third of the time that the imports take.
 gc.set_threshold(100_000)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)

@@ -5,7 +5,7 @@ import os
 from threadpoolctl import threadpool_limits
 
 from probestack.cluster.process import limit_spinning
-from probestack.imports import freeze_imports
+from probestack.garbage_collection import freeze_imports
 
 limit_spinning()
 freeze_imports()

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from probestack.cluster.resources import MALLOC_SETTINGS
-from probestack.imports import frozen_imports
+from probestack.garbage_collection import frozen_imports
 
 SPIN_SETTINGS = {"GOMP_SPINCOUNT": "1000", "KMP_BLOCKTIME": "1"}
 """How long a waiting thread spins before it sleeps: in turns for GNU's OpenMP, and in milliseconds

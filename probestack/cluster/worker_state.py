@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from probestack.errors import is_bug
-from probestack.imports import frozen_imports
+from probestack.garbage_collection import frozen_imports
 
 T = TypeVar("T")
 

@@ -1,9 +1,7 @@
 """Read a whole question set: join its inputs, and give every row an id and a split."""
 
-import gc
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 from hashlib import blake2b
@@ -23,6 +21,7 @@ from probestack.data.rows import INPUT_PREFIX, question_rows
 from probestack.data.sources import Part, open_source
 from probestack.data.splits import assign_splits, n_seen_test_rows, question_groups
 from probestack.errors import DataError
+from probestack.garbage_collection import collection_paused
 from probestack.store.schema import SPANS
 
 _COLUMNS = (
@@ -92,22 +91,10 @@ def read_questions(
     `long_form` says whether the rows are for that task, and by default they show it themselves.
     Their responses then stay exactly as given, and they are grouped by source.
     """
-    with _garbage_collection_paused():
+    with collection_paused():
         sources = data.sources().items()
         parts = [part for split, source in sources for part in open_source(source, split)]
         return _assemble(parts, data, as_release_1, False if as_release_1 else long_form)
-
-
-@contextmanager
-def _garbage_collection_paused() -> Iterator[None]:
-    """Pause the garbage collector, which would spend a quarter of the time on the new cells."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _read_parts(

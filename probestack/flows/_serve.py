@@ -18,7 +18,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from probestack.imports import freeze_imports
+from probestack.garbage_collection import freeze_imports
 
 
 def serve(descriptor: int) -> None:

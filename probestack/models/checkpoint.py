@@ -17,7 +17,7 @@ from transformers.modeling_utils import load_state_dict
 from transformers.utils import logging
 
 from probestack.errors import ModelError, first_line, listed
-from probestack.imports import stop_freezing_imports
+from probestack.garbage_collection import stop_freezing_imports
 
 _OTHER_MODALITIES = (
     r"(vision|visual|image|audio|speech)(_(tower|model|encoder))?|embed_(vision|audio)"

@@ -1,17 +1,16 @@
 """Read and write records: JSON files that name their own path and end in their own checksum."""
 
 import errno
-import gc
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
 from probestack.errors import DamagedStoreError
+from probestack.garbage_collection import collection_paused
 from probestack.store.files import Files, read_each
 
 _TRAILER_LENGTH = len(b',\n"checksum": ""\n}\n') + 64
@@ -73,7 +72,7 @@ class Record(StoredFields):
     def read_all(cls, files: Files, paths: Sequence[str]) -> list[Self]:
         """Read and check thousands of records, several times as fast as one by one."""
         texts = read_each(partial(_read_checked, files), paths)
-        with _no_garbage_collection():
+        with collection_paused():
             return list(map(partial(cls._parse, files), paths, texts))
 
     @classmethod
@@ -81,18 +80,6 @@ class Record(StoredFields):
         """Parse a record's checked bytes. If they name another path, `read` says which."""
         names_its_path = f'\n"path": {json.dumps(path)},\n'.encode() in data
         return cls.model_validate_json(data) if names_its_path else cls.read(files, path)
-
-
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """Pause the collector, which would go through all objects many times while a list grows."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def read_fields(files: Files, path: str) -> dict[str, Any]:

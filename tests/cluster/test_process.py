@@ -17,7 +17,7 @@ from probestack.cluster.process import SPIN_SETTINGS, as_command
 from probestack.cluster.resources import ResourceRequest, available_memory
 from probestack.cluster.workers import InProcessCluster
 from probestack.config.cluster import ClusterConfig
-from probestack.imports import frozen_imports
+from probestack.garbage_collection import frozen_imports
 
 WAIT_VARIABLES = *SPIN_SETTINGS, "OMP_WAIT_POLICY"
 

@@ -1,7 +1,8 @@
-"""Keep the garbage collector away from imports, in the processes that probestack owns.
+"""Keep the garbage collector away from work that makes many lasting objects.
 
 Importing torch, transformers and Prefect makes millions of objects that live for ever. The
-collector would visit each of them many times, which takes nearly as long as the imports do.
+collector would visit each of them many times, which takes nearly as long as the imports do. Imports
+are frozen only in the processes that probestack owns.
 """
 
 import gc
@@ -9,6 +10,18 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+
+
+@contextmanager
+def collection_paused() -> Iterator[None]:
+    """Pause the collector, which would go through all objects many times while a list grows."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def freeze_imports() -> None:
