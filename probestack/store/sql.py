@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -54,6 +55,8 @@ _CLASSES = pl.Schema({"classes": pl.List(pl.String)})
 
 # Arrow reports a failure in mid-stream as an `OSError`. A panic of polars is not an `Exception`.
 _CONVERSION_ERRORS = pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError, UnicodeError
+
+_POLL_SECONDS = 0.1
 
 Where = pl.Expr | str | None
 
@@ -151,7 +154,6 @@ def _connection_to(tables: Mapping[str, pl.LazyFrame]) -> Iterator["duckdb.DuckD
         except RuntimeError as error:
             # This is all that DuckDB makes of Ctrl-C.
             if str(error) == "Query interrupted":
-                connection.interrupt()  # Otherwise closing waits for DuckDB's other threads.
                 raise KeyboardInterrupt from None
             raise
 
@@ -167,7 +169,22 @@ def _sql_error(error: BaseException, renamed: Mapping[str, str]) -> StoreError:
 
 
 def _run(connection: "duckdb.DuckDBPyConnection", query: str) -> pl.DataFrame:
+    """Run a query on another thread, since DuckDB may ignore Ctrl-C until a long scan ends."""
     require_harmless(connection, query)
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(_result_of, connection, query)
+        try:
+            # Polars' handler of Ctrl-C restarts a wait that has no time limit.
+            while not running.done():
+                wait([running], _POLL_SECONDS)
+        finally:
+            while not running.done():
+                connection.interrupt()
+                wait([running], _POLL_SECONDS)
+    return running.result()
+
+
+def _result_of(connection: "duckdb.DuckDBPyConnection", query: str) -> pl.DataFrame:
     result = connection.sql(query)
     return pl.DataFrame() if result is None else fetch_result(result)
 

@@ -2,9 +2,9 @@
 
 import datetime
 import json
-import signal
+import subprocess
+import sys
 import tempfile
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -236,11 +236,21 @@ def test_every_type_can_be_printed_and_saved(query):
     assert len(json.loads(FORMATS["json"](result))) == len(result)
 
 
-def test_ctrl_c_during_a_query_is_an_interruption():
-    query_tables("select 1", {})
-    threading.Timer(0.5, signal.raise_signal, [signal.SIGINT]).start()
-    with pytest.raises(KeyboardInterrupt):
-        query_tables("select count(*) from range(10000000000) where hash(range) = 3", {})
+def test_ctrl_c_ends_a_query_that_would_take_days():
+    script = """
+import signal, threading
+from probestack.store.sql import query_tables
+
+query_tables("select 1", {})
+for _ in range(4):
+    try:
+        threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+        query_tables(f"select count(*) from range({10**15}) where hash(range) = 3", {})
+    except KeyboardInterrupt:
+        print("interrupted")
+"""
+    said = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120)
+    assert said.split() == ["interrupted"] * 4
 
 
 def test_repeated_names_are_numbered_and_the_order_is_kept():
