@@ -1,9 +1,6 @@
 """Describe what a stage needs from its workers. Planning uses this, so it does not import Dask."""
 
-import resource
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
@@ -24,11 +21,6 @@ _THREAD_POOLS = "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "P
 
 MALLOC_SETTINGS = {"MALLOC_TRIM_THRESHOLD_": str(2**28), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 """Without these, malloc returns each freed tensor to the kernel, and faults the next one in."""
-
-_CGROUP_LIMITS = (
-    *("memory.max", "memory.high"),
-    *("memory/memory.limit_in_bytes", "memory/memory.soft_limit_in_bytes"),
-)
 
 DASK_SETTINGS = {
     # Each time that Dask wakes to monitor itself, it stalls the OpenMP threads that fill the cores.
@@ -69,10 +61,6 @@ def thread_settings(n_cores: int) -> dict[str, str]:
 
 def available_memory() -> int:
     """Return the bytes that are free on this machine, within the limits of its container or job."""
-    # Slurm states a job's memory as the limit on the resident set.
-    limits = [psutil.virtual_memory().available, resource.getrlimit(resource.RLIMIT_RSS)[1]]
-    # Dask knows these limits too, but takes a fifth of a second to import.
-    for name in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(limit for limit in limits if limit > 0)
+    from distributed.system import MEMORY_LIMIT
+
+    return min(psutil.virtual_memory().available, MEMORY_LIMIT)
