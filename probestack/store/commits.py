@@ -221,7 +221,7 @@ def commit_version(
     name: str,
     record: Commit,
     revise: Callable[[], pl.DataFrame | None],
-    beside: Mapping[str, pl.DataFrame] | None = None,
+    beside: Mapping[str, pl.LazyFrame] | None = None,
 ) -> None:
     """Commit a new version of a table as the file `name`, with any other tables `beside` it.
 
@@ -231,8 +231,9 @@ def commit_version(
 
     def write(attempt: Attempt) -> Commit:
         assert table is not None
-        for file, each in {name: table, **(beside or {})}.items():
-            attempt.write_table(file, each)
+        attempt.write_table(name, table)
+        for file, other in (beside or {}).items():
+            attempt.write_table(file, other.collect())
         return record
 
     while True:

@@ -13,12 +13,12 @@ OUTLINE_FILE = "outline.parquet"
 OUTLINED = {"id", "draw", "split", "finish_reason"}
 
 
-def outline_of(samples: pl.LazyFrame) -> pl.DataFrame:
+def outline_of(samples: pl.LazyFrame) -> pl.LazyFrame:
     others = {
         name: dtype for name, dtype in samples.collect_schema().items() if name not in OUTLINED
     }
     nulls = (pl.lit(None, dtype).alias(name) for name, dtype in others.items())
-    return samples.with_columns(nulls).collect()
+    return samples.with_columns(nulls)
 
 
 def scan_outlined(outline: pl.LazyFrame, samples: Callable[[], pl.LazyFrame]) -> pl.LazyFrame:
