@@ -129,10 +129,20 @@ def compare_orchestration(folder: Path, questions: Path, n_rows: int) -> None:
     # This fills the caches of the engine's check and of the server's database, for both sides.
     timed("-m", "probestack", "run", experiment_file(folder, questions, 101, 1))
     for rows in sorted({100, n_rows}):
-        plain, ours = (experiment_file(folder, questions, rows, workers) for workers in (None, 1))
+        turns = [time_both_ways(folder, questions, rows) for _ in range(REPEATS)]
+        extra = sorted(within - without for without, within in turns)
+        print(
+            f"{rows:,} rows: {median(without for without, _ in turns):.1f} s plainly, and "
+            f"{median(extra):.1f} s more as a run ({extra[0]:.1f} to {extra[-1]:.1f} s)"
+        )
+
+
+def time_both_ways(folder: Path, questions: Path, n_rows: int) -> tuple[float, float]:
+    """Return the seconds that a new experiment takes plainly, and then as a run."""
+    with TemporaryDirectory(dir=folder) as out:
+        plain, ours = (experiment_file(Path(out), questions, n_rows, n) for n in (None, 1))
         without, _ = timed(Path(__file__).resolve(), "plainly", plain)
-        within, _ = timed("-m", "probestack", "run", ours)
-        print(f"{rows:,} rows: {without:.1f} s plainly, and {within - without:.1f} s more as a run")
+        return without, timed("-m", "probestack", "run", ours)[0]
 
 
 def compare_one_row(folder: Path, questions: Path, n_rows: int, others: list[Path]) -> None:
