@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, partialmethod
 from pathlib import Path
 from tomllib import loads
@@ -16,6 +16,7 @@ from unittest.mock import patch
 from pydantic import BaseModel, ValidationError
 
 from probestack.config.base import explain
+from probestack.environment import environment_defaults
 from probestack.errors import ClusterError, ConfigError, first_line
 
 if TYPE_CHECKING:
@@ -30,14 +31,10 @@ _CLIENT_SECTIONS = "api", "client", "cloud", "flows", "results", "tasks"
 """The sections of Prefect's settings that say how to reach a server, or name things on one."""
 
 
-def quiet_prefect() -> list[str]:
-    """Turn off Prefect's telemetry and console log. Call this before Prefect is imported.
-
-    Returns the names of the environment variables that were added.
-    """
-    added = [name for name in _QUIET if name not in os.environ]
-    os.environ.update({name: _QUIET[name] for name in added})
-    return added
+def quiet_prefect() -> None:
+    """Turn off Prefect's telemetry and console log. Call this before Prefect is imported."""
+    for name, value in _QUIET.items():
+        os.environ.setdefault(name, value)
 
 
 def user_settings() -> "PrefectSettings":
@@ -81,13 +78,9 @@ def _mentions_prefect(path: Path, part_of: Callable[[str], object]) -> bool:
         return True
 
 
-@contextmanager
-def without_telemetry() -> Iterator[None]:
+def without_telemetry() -> AbstractContextManager[None]:
     """Hold the settings of `quiet_prefect`. They stop the model hub's telemetry too."""
-    with ExitStack() as stack:
-        for name in quiet_prefect():
-            stack.callback(os.environ.pop, name, None)
-        yield
+    return environment_defaults(_QUIET)
 
 
 @contextmanager

@@ -1,11 +1,13 @@
 """Load a stock transformers model onto the best available device."""
 
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from probestack.environment import environment_defaults
 from probestack.errors import ModelError
 from probestack.models.checkpoint import LOAD_ERRORS, TOO_LARGE, load_checkpoint, load_failure
 from probestack.models.configuration import causal_class, read_config
@@ -54,20 +56,29 @@ def load_weights(
     over them, and the first keeps the KV cache.
     """
     name = str(folder)
-    model = load_checkpoint(
-        causal_class(read_config(Path(folder), name, own_code), name, own_code),
-        folder,
-        own_code,
-        dtype=getattr(torch, dtype),
-        attn_implementation=attention,
-        **_placement(device, n_gpus),
-    )
+    with _on_this_thread() if device.type == "cpu" else nullcontext():
+        model = load_checkpoint(
+            causal_class(read_config(Path(folder), name, own_code), name, own_code),
+            folder,
+            own_code,
+            dtype=getattr(torch, dtype),
+            attn_implementation=attention,
+            **_placement(device, n_gpus),
+        )
     if any(parameter.device.type != device.type for parameter in model.parameters()):
         raise ModelError(f"The weights in {folder} do not fit {n_gpus} GPUs; {TOO_LARGE}.")
     if getattr(model, "is_quantized", False):
         _cast_unquantized_weights(model, getattr(torch, dtype))
         _unpack_weights(model, folder)
     return model
+
+
+def _on_this_thread() -> AbstractContextManager[None]:
+    """Have transformers read weights without its threads, each of which has a heap of its own.
+
+    Prepacked weights and the cache can then reuse the memory that the plain weights leave.
+    """
+    return environment_defaults({"HF_DEACTIVATE_ASYNC_LOAD": "1"})
 
 
 def _cast_unquantized_weights(model: PreTrainedModel, dtype: torch.dtype) -> None:
