@@ -1,5 +1,6 @@
 """Describe where a model keeps its components, from its class and configuration alone."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ _UNLIMITED_CONTEXT = 2**20
 """The context that is assumed for a model that states none, as recurrent models do."""
 
 _ABSENT = {"mlp": "its layers have no MLP", "attention": "its layers have no attention heads"}
+
+_DTYPE = re.compile(r'"dtype": [^,\n]*')
 
 _known: dict[tuple[type, str], "Architecture"] = {}
 
@@ -50,7 +53,8 @@ class Architecture:
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Architecture":
         """Describe a model, which needs no weights. Refuse one whose layers cannot be found."""
-        key = type(model), model.config.to_json_string(use_diff=False)
+        # The trial pass is in float32, so a plan and its loaded model can share one.
+        key = type(model), _DTYPE.sub("", model.config.to_json_string(use_diff=False))
         if key not in _known:
             try:
                 _known[key] = _discover(model)
