@@ -28,9 +28,11 @@ settings.load_profile("seeded")
 def pytest_xdist_setupnodes():
     """Set up the test processes before they start, since pytest's plugins import numpy early.
 
-    Threads that spin while they wait would take the other test process's core.
+    Threads that spin while they wait would take the other test process's core. Huge pages save a
+    few percent of the time.
     """
     os.environ.update(thread_settings(1) | MALLOC_SETTINGS, OMP_WAIT_POLICY="PASSIVE")
+    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
 
 
 @pytest.fixture(scope="session")
@@ -154,9 +156,15 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.servers)
         if "tiny_model" in item.fixturenames or item.path.parent.name in MODEL_FOLDERS:
             item.add_marker(pytest.mark.models)
-    # The quick groups come last, so that neither process waits long for the other at the end.
-    slow = {_group_of(item) for item in items if _is_slow(item)}
-    items.sort(key=lambda item: (_group_of(item) not in slow, _group_of(item)))
+    # Servers start late, since they poll until the end. The quick groups come last, so that neither
+    # process then waits long for the other.
+    stages = {
+        _group_of(item): stage
+        for stage, marker in [(0, "models"), (1, "servers")]
+        for item in items
+        if item.get_closest_marker(marker)
+    }
+    items.sort(key=lambda item: (stages.get(_group_of(item), 2), _group_of(item)))
 
 
 def _group_of(item):
@@ -166,10 +174,6 @@ def _group_of(item):
     if "prefect_url" in item.fixturenames or item.path.parent.name == "flows":
         return "1-flows"
     return item.nodeid.partition("::")[0]
-
-
-def _is_slow(item):
-    return any(map(item.get_closest_marker, ("servers", "models")))
 
 
 @pytest.fixture(scope="module", autouse=True)
