@@ -20,6 +20,7 @@ from probestack.engine.reasoning import locate_parts, with_opening_marker
 from probestack.engine.requests import Request
 from probestack.engine.results import Generation
 from probestack.errors import ModelError
+from probestack.kernels.library import note_on_kernels
 from probestack.models import loading, prepacking
 from probestack.models.architectures import Architecture
 from probestack.models.context_tokens import context_ranges
@@ -60,8 +61,8 @@ class ModelRunner:
     prompts: PromptBuilder
     engine: Engine
     decoder: Decoder
-    note: str | None = None
-    """A sentence that says why the model does not run on a faster back end."""
+    notes: tuple[str, ...] = ()
+    """Sentences that say why the model runs more slowly than it could."""
 
     @classmethod
     def of(
@@ -93,7 +94,8 @@ class ModelRunner:
         spec = spec.selecting(capture)
         stop = stop_criteria(prompts, decoding, loading.end_token_ids(model, prompts.tokenizer))
         engine = Engine(choice.backend, spec, stop, budget, executor)
-        return cls(prompts, engine, decoder, choice.note)
+        notes = choice.note, note_on_kernels(model.device, model.dtype)
+        return cls(prompts, engine, decoder, tuple(filter(None, notes)))
 
     def with_contexts(self, requests: Sequence[Request], rows: pl.DataFrame) -> list[Request]:
         """Mark each request's context, if it is needed. The rows have equally many draws each."""

@@ -85,7 +85,7 @@ class ReplayTask(Task[None]):
             return
         job = replace(self.job, recipe=replay_recipe(self.manifest.recipe, self.capture.sites))
         # A commit would take an error in reading the weights for one in writing the store.
-        if note := compute(_load, job):
+        for note in compute(_load, job):
             report(note)
         try:
             write_part(files, self.capture, self.number, partial(self._write, job, tokens, report))
@@ -144,9 +144,9 @@ def _runs_within(sizes: np.ndarray, limit: int) -> Iterator[slice]:
     yield slice(start, len(sizes))
 
 
-def _load(job: ExtractionJob) -> str | None:
-    """Load the model, and return any note on its back end."""
-    return runner_for(job).note
+def _load(job: ExtractionJob) -> tuple[str, ...]:
+    """Load the model, and return any notes on its speed."""
+    return runner_for(job).notes
 
 
 def _read(

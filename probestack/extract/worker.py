@@ -101,8 +101,8 @@ def _generate(
 ) -> tuple[pl.DataFrame, Activations]:
     """Answer a shard's rows. The engine takes turns with the worker's other shard at every step."""
     runner = compute(runner_for, job)
-    if runner.note:
-        report(runner.note)
+    for note in runner.notes:
+        report(note)
     requests = reading_requests(known, job.recipe)
     requests = requests or compute(requests_for, rows, runner.prompts, job.recipe)
     requests = compute(runner.with_contexts, requests, rows)

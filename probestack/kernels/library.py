@@ -31,8 +31,21 @@ _logger = logging.getLogger(__name__)
 
 
 def has_kernels_for(device: torch.device, dtype: torch.dtype) -> bool:
-    is_suitable = device.type == "cpu" and dtype in (torch.float32, torch.bfloat16)
-    return is_suitable and load_library() is not None
+    return _suits_kernels(device, dtype) and load_library() is not None
+
+
+def note_on_kernels(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Return a sentence for the user, if the kernels would help here but cannot be built."""
+    if _suits_kernels(device, dtype) and load_library() is None:
+        return (
+            "The CPU kernels cannot be built, so torch does their work more slowly. They need "
+            "GCC's c++, and a cache folder that can be written to."
+        )
+    return None
+
+
+def _suits_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cpu" and dtype in (torch.float32, torch.bfloat16)
 
 
 def call_kernel(name: str, dtype: torch.dtype, **fields: Tensor | float | None) -> None:

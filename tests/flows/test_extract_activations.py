@@ -1,11 +1,14 @@
 """The function and the flags that lead to one extraction."""
 
+import os
+
 import pytest
 
 import probestack
 from probestack.cli import main
 from probestack.errors import ConfigError
 from tests.support.completions import scripted_server
+from tests.support.kernels import NO_COMPILER
 from tests.support.stores import questions
 
 
@@ -62,3 +65,13 @@ def test_the_flags_of_run_reach_the_workers_job(tiny_model, tmp_path, monkeypatc
         main(["run", str(tmp_path / "e.toml"), "--dry-run", *flags])
     found = [(plan.job.engine, plan.config.extract.trust_remote_code) for plan in plans]
     assert found == [("packed", None), ("stock", True)]
+
+
+@pytest.mark.filterwarnings("ignore::probestack.ProbestackWarning")
+@pytest.mark.parametrize("compiler", ["c++", NO_COMPILER], indirect=True)
+def test_a_missing_compiler_is_mentioned_once(compiler, tiny_model, tmp_path, capsys):
+    probestack.extract.extract_activations(
+        tiny_model, questions(4), tmp_path, shots=0, shard_size=2, workers=1
+    )
+    n_notes = capsys.readouterr().err.count("The CPU kernels cannot be built")
+    assert n_notes == (os.environ["CXX"] == NO_COMPILER)
