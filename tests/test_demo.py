@@ -26,8 +26,8 @@ def test_the_model_gets_some_questions_right_and_some_wrong(demo):
     assert 0.25 < labels.mean() < 0.75
 
 
-def test_a_second_run_needs_no_model(demo, tmp_path, prefect_url):
+def test_a_second_run_needs_no_model(demo, tmp_path):
     before = contents(demo.store)
-    again = demo.make(HF_HOME=str(tmp_path), HF_HUB_OFFLINE="1", PREFECT_API_URL=prefect_url)
+    again = demo.make(HF_HOME=str(tmp_path), HF_HUB_OFFLINE="1")
     assert again.stdout == demo.first_run.stdout
     assert contents(demo.store) == before

@@ -60,9 +60,8 @@ def on_one_worker(arguments):
     return arguments + ["--workers", "1"] * any(flag.name == "--workers" for flag in flags)
 
 
-def run_examples(page, prefect_url):
+def run_examples(page):
     script, n_done, names = "", 0, {}
-    prefect = {"PREFECT_API_URL": prefect_url, "PREFECT_LOGGING_TO_API_ENABLED": "false"}
     for language, code in examples_in(page):
         match language:
             case "sh":
@@ -70,7 +69,7 @@ def run_examples(page, prefect_url):
                 script += code
                 commands = commands_in(script)
                 for arguments in commands[n_done:]:
-                    finish(fork(*on_one_worker(arguments), **prefect))
+                    finish(fork(*on_one_worker(arguments)))
                 n_done = len(commands)
             case "python":
                 exec(code, names)
@@ -82,7 +81,7 @@ def run_examples(page, prefect_url):
 
 
 @pytest.fixture(scope="module")
-def folder_after(demo, prefect_url, tmp_path_factory):
+def folder_after(demo, tmp_path_factory):
     """Run a page's examples once, in a copy of the folder that the page before it has left."""
 
     @cache
@@ -93,7 +92,7 @@ def folder_after(demo, prefect_url, tmp_path_factory):
         # No command changes a file in place, so links are as good as copies.
         shutil.copytree(source, folder, symlinks=True, copy_function=os.link)
         with chdir(folder):
-            run_examples(PAGES[name], prefect_url)
+            run_examples(PAGES[name])
         return folder
 
     return folder_after

@@ -2,12 +2,14 @@
 
 import atexit
 import multiprocessing.forkserver
+import multiprocessing.util
 import os
 import runpy
 import signal
 import sys
 from concurrent import futures
 from contextlib import chdir, suppress
+from itertools import pairwise
 from pathlib import Path
 from unittest.mock import patch
 
@@ -77,6 +79,20 @@ class Forked:
             return tuple(text.result() for text in texts)
 
 
+def _spawn_or_fork(path, arguments, descriptors, spawn=multiprocessing.util.spawnv_passfds):
+    """Fork a command's template for its workers, which would otherwise repeat the slow imports."""
+    if "multiprocessing.forkserver" not in arguments[-1]:
+        return spawn(path, arguments, descriptors)
+    if pid := os.fork():
+        return pid
+    try:
+        for below, above in pairwise([2, *sorted(descriptors), os.sysconf("SC_OPEN_MAX")]):
+            os.closerange(below + 1, above)
+        exec(arguments[-1])
+    finally:
+        os._exit(0)
+
+
 def _run(command, environment, outputs, started):
     import dask.config
     from prefect.context import refresh_global_settings_context
@@ -96,6 +112,7 @@ def _run(command, environment, outputs, started):
     dask.config.refresh()
     refresh_global_settings_context()
 
+    multiprocessing.util.spawnv_passfds = _spawn_or_fork
     sys.argv = command
     try:
         runpy.run_module(command[0], run_name="__main__", alter_sys=True)
