@@ -15,7 +15,6 @@ try:
     from botocore.exceptions import BotoCoreError, ClientError, HTTPClientError
     from botocore.exceptions import ConnectionError as Unreachable
     from botocore.handlers import add_expect_header
-    from botocore.loaders import create_loader
 except ImportError:
     raise StoreError("A store on S3 needs boto3; install probestack with its 's3' extra.") from None
 
@@ -34,9 +33,6 @@ _CHECKSUM_DEFAULTS = {
     for name in ("request_checksum_calculation", "response_checksum_validation")
 }
 
-_API_LOADER = create_loader()
-"""This keeps S3's API description, which each session would otherwise parse anew."""
-
 
 class S3Files:
     """The `Files` of a store on S3. The server must honour conditional puts (`If-None-Match`)."""
@@ -48,7 +44,6 @@ class S3Files:
         with self._store_errors():
             settings = Config(max_pool_connections=32, retries={"mode": "standard"})
             session = botocore.session.Session(session_vars=_CHECKSUM_DEFAULTS)
-            session.register_component("data_loader", _API_LOADER)
             self._client = boto3.Session(botocore_session=session).client("s3", config=settings)
         # After "Expect: 100-continue", a refused or empty put can stall its connection.
         self._client.meta.events.unregister("before-call.s3", add_expect_header)
